@@ -1,0 +1,1 @@
+"""A compiler for tile kernels written in Triton's language."""

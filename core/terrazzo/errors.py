@@ -1,0 +1,80 @@
+"""The errors that every layer may raise, and the source positions that they point at."""
+
+from __future__ import annotations
+
+import linecache
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """A stretch of one line of kernel source, and the call that led there."""
+
+    file: str
+    line: int
+    column: int = 0
+    end_column: int = 0
+    function: str = ""
+    caller: Span | None = None
+
+    def render(self) -> str:
+        """The chain of calls, outermost first, each with its source line and a caret."""
+        lines = [self.caller.render()] if self.caller else []
+        lines.append(f'  File "{self.file}", line {self.line}, in {self.function}')
+        text = linecache.getline(self.file, self.line).rstrip()
+        if text:
+            indent = len(text) - len(text.lstrip())
+            width = max(min(self.end_column, len(text)) - self.column, 1)
+            lines += [f"    {text[indent:]}", f"    {' ' * (self.column - indent)}{'^' * width}"]
+        return "\n".join(lines)
+
+
+class TerrazzoError(Exception):
+    """The base of every error that terrazzo raises on purpose."""
+
+
+class LocatedError(TerrazzoError):
+    """An error that belongs to a line of a kernel."""
+
+    def __init__(self, message: str, span: Span | None = None) -> None:
+        super().__init__(message, span)
+        self.message = message
+        self.span = span
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.span.render()}" if self.span else self.message
+
+
+class CompilationError(LocatedError):
+    """The kernel is not a valid program, or the target cannot compile it."""
+
+
+class IRError(CompilationError):
+    """An op breaks its type rule, or a function is malformed."""
+
+
+class DeviceAssertionError(LocatedError, AssertionError, RuntimeError):
+    """A `tl.device_assert` failed while the kernel ran."""
+
+    @classmethod
+    def at(cls, message: str, program_id: tuple[int, ...], span: Span | None) -> DeviceAssertionError:
+        return cls(f"device assertion failed in program {program_id}: {message}".rstrip(": "), span)
+
+
+class TargetError(TerrazzoError, RuntimeError):
+    """No installed plugin serves the target, or the device cannot run the code."""
+
+
+class OutOfResources(TerrazzoError):
+    """The kernel needs more of something than the device has. The autotuner skips such configs."""
+
+    def __init__(self, required: int, limit: int, name: str) -> None:
+        super().__init__(required, limit, name)
+        self.required = required
+        self.limit = limit
+        self.name = name
+
+    def __str__(self) -> str:
+        return (
+            f"out of resource: {self.name}: the kernel needs {self.required} and the limit is "
+            f"{self.limit}. Use smaller blocks or fewer stages."
+        )

@@ -1,0 +1,36 @@
+"""The intermediate representation: SSA values with tile types, structured regions, and one op table."""
+
+from terrazzo.ir import numerics, ops, types
+from terrazzo.ir.builder import Builder
+from terrazzo.ir.expr import Expr
+from terrazzo.ir.nodes import Block, Function, Op, Parameter, Value
+from terrazzo.ir.simplify import constant_of, unbroadcast
+from terrazzo.ir.table import TABLE, Machine, OpKind, Trait, define, has_effects, is_pure, require
+from terrazzo.ir.types import DType, Kind, Shape, Type
+
+__all__ = [
+    "TABLE",
+    "Block",
+    "Builder",
+    "DType",
+    "Expr",
+    "Function",
+    "Kind",
+    "Machine",
+    "Op",
+    "OpKind",
+    "Parameter",
+    "Shape",
+    "Trait",
+    "Type",
+    "Value",
+    "constant_of",
+    "define",
+    "has_effects",
+    "is_pure",
+    "numerics",
+    "ops",
+    "require",
+    "types",
+    "unbroadcast",
+]

@@ -1,0 +1,97 @@
+"""The four things that a program is made of: values, ops, blocks and functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from terrazzo.errors import Span
+from terrazzo.ir.types import DType, Shape, Type
+
+if TYPE_CHECKING:
+    from terrazzo.ir.table import OpKind
+
+
+class Value:
+    """A result of `op`, or an argument of a block when `op` is None."""
+
+    __slots__ = ("dtype", "op", "shape", "type")
+
+    def __init__(self, type: Type, op: Op | None = None) -> None:
+        self.type = type
+        self.dtype: DType = type.dtype
+        self.shape: Shape = type.shape
+        self.op = op
+
+    def defined_by(self, kind: OpKind) -> Op | None:
+        """The op that gives this value, if it is of that kind."""
+        return self.op if self.op is not None and self.op.kind is kind else None
+
+    def __repr__(self) -> str:
+        return f"<{self.op.kind.name if self.op else 'argument'}: {self.type}>"
+
+
+class Op:
+    """One use of an entry in the op table. Ops do not change once built; passes build new ones."""
+
+    __slots__ = ("attrs", "kind", "operands", "regions", "results", "span")
+
+    def __init__(
+        self,
+        kind: OpKind,
+        operands: tuple[Value, ...],
+        attrs: dict[str, Any],
+        regions: tuple[Block, ...] = (),
+        span: Span | None = None,
+    ) -> None:
+        self.kind = kind
+        self.operands = operands
+        self.attrs = attrs
+        self.regions = regions
+        self.span = span
+        self.results = tuple([Value(type, self) for type in kind.infer(self)])
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    def __repr__(self) -> str:
+        return f"<{self.kind.name} {self.attrs or ''}{[value.type for value in self.results]}>"
+
+
+class Block:
+    """A sequence of ops that takes `args` and yields `results`. It sees the values of enclosing blocks."""
+
+    __slots__ = ("args", "ops", "results")
+
+    def __init__(self, arg_types: Iterable[Type] = ()) -> None:
+        self.args = [Value(type) for type in arg_types]
+        self.ops: list[Op] = []
+        self.results: list[Value] = []
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in program order, each before those in its regions."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What is known of a kernel's argument. `divisibility` counts bytes for a pointer."""
+
+    name: str
+    divisibility: int = 1
+
+
+@dataclass
+class Function:
+    """A kernel with every call inlined. `body.args` are scalars, one for each of `parameters`."""
+
+    name: str
+    parameters: list[Parameter]
+    body: Block
+    attrs: dict[str, Any] = field(default_factory=dict)

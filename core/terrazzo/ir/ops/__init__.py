@@ -1,0 +1,58 @@
+"""The core's ops, by name: `ops.add`, `ops.load`, `ops.for_`."""
+
+from terrazzo.ir.ops.arithmetic import (
+    abs_,
+    add,
+    and_,
+    bitcast,
+    cast,
+    const,
+    div,
+    eq,
+    le,
+    lt,
+    maximum,
+    minimum,
+    mul,
+    mulhi,
+    ne,
+    neg,
+    or_,
+    rem,
+    select,
+    shl,
+    shr,
+    sub,
+    xor,
+)
+from terrazzo.ir.ops.collective import dot, histogram, map_, reduce, scan
+from terrazzo.ir.ops.control import for_, if_, num_programs, program_id, while_
+from terrazzo.ir.ops.debug import assert_, assume, extern, hint, inline_asm, print_
+from terrazzo.ir.ops.math import (
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    fma,
+    log,
+    log2,
+    rint,
+    rsqrt,
+    sin,
+    sqrt,
+    trunc,
+)
+from terrazzo.ir.ops.memory import (
+    addptr,
+    atomic_cas,
+    atomic_rmw,
+    barrier,
+    guarded,
+    interval,
+    load,
+    store,
+    strided,
+)
+from terrazzo.ir.ops.shape import broadcast, concat, gather, iota, permute, reshape, slice_

@@ -1,0 +1,23 @@
+"""The hooks that a module in the entry-point group `terrazzo` may implement."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from terrazzo.plugin.interfaces import Family, Options, Stage, Target
+
+hookspec = pluggy.HookspecMarker("terrazzo")
+hookimpl = pluggy.HookimplMarker("terrazzo")
+
+
+@hookspec
+def terrazzo_family() -> Family | None:
+    """The hardware family that this plugin brings."""
+
+
+@hookspec
+def terrazzo_edit_pipeline(target: Target, options: Options, stages: list[Stage]) -> None:
+    """Change any target's pipeline in place."""

@@ -1,0 +1,152 @@
+"""What a plugin implements: a `Family` of targets, a `Backend` that compiles and a `Driver` that launches."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
+    from terrazzo.ir import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    """A chip to compile for, such as `Target("cpu", "x86-64-v3", 1)`. An empty `arch` means the device's."""
+
+    backend: str
+    arch: int | str
+    warp_size: int
+
+
+@dataclass(frozen=True)
+class Options:
+    """The compile options of every target. A back end subclasses this to add and to validate its own."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    debug: bool = False
+    sanitize_overflow: bool = True
+    enable_fp_fusion: bool = True
+    launch_cooperative_grid: bool = False
+    extern_libs: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the front end checks a kernel against."""
+
+    #: The element types that the target lacks.
+    missing_dtypes: frozenset[DType] = frozenset()
+    default_dot_precision: str = "ieee"
+    max_tile_elements: int = 1 << 20
+
+
+#: Facts that stages record for the driver. They are cached as JSON.
+Metadata = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a pipeline. The first is given an IR `Function`, and the last returns the binary.
+
+    The output of a stage that is `kept` appears under its name in `kernel.asm`, and can be dumped and
+    overridden. Outputs are a `Function`, text or bytes.
+    """
+
+    name: str
+    run: Callable[[Any, Metadata], Any]
+    kept: bool = False
+
+
+class Backend(abc.ABC):
+    """The compiler for one target. Making one, and compiling with it, needs no device."""
+
+    options_class: type[Options] = Options
+    #: Options of other targets that mean nothing here. They are accepted, and left out of cache keys.
+    ignored_options: frozenset[str] = frozenset()
+    capabilities = Capabilities()
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abc.abstractmethod
+    def stages(self, options: Any) -> list[Stage]:
+        """The pipeline for these options."""
+
+    @abc.abstractmethod
+    def hash(self) -> str:
+        """All that decides the output, beyond the kernel, the options and the core: chip, code, tools."""
+
+    def semantic_class(self) -> type[Semantic]:
+        """The language's rules on this target."""
+        from terrazzo.frontend import Semantic
+
+        return Semantic
+
+    def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
+        """Entries of `kernel.asm` that are made from the others when first asked for."""
+        return {}
+
+
+Grid = tuple[int, int, int]
+
+#: Runs a loaded kernel: `launcher(grid, stream, args)`. There is one argument for each parameter of the IR
+#: function: an address for a pointer, else a Python number that fits. No extent of the grid is zero.
+Launcher = Callable[[Grid, int, Sequence[Any]], None]
+
+
+class Driver(abc.ABC):
+    """Runs binaries on a family's devices. Its constructor takes no arguments."""
+
+    @classmethod
+    @abc.abstractmethod
+    def is_active(cls) -> bool:
+        """Whether a device is present. Must not initialise it."""
+
+    @abc.abstractmethod
+    def get_current_target(self) -> Target: ...
+
+    @abc.abstractmethod
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        """At least `multiprocessor_count`, `max_shared_mem`, `max_num_regs` and `warpSize`."""
+
+    @abc.abstractmethod
+    def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
+        """Load what the last stage made, or raise `TargetError` if the device cannot run it.
+
+        `metadata["name"]` is the IR function's name, and `metadata["parameters"]` names the type of each
+        of its parameters, as in `["*f32", "i32"]`. The code is unloaded when the launcher is dropped.
+        """
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
+    def synchronize(self) -> None:  # noqa: B027  (a driver whose launches block has nothing to do)
+        """Wait for every launch so far."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """A plugin's hardware. The factories are called on first use, so that importing a plugin is cheap."""
+
+    #: The plugin's name for `DEFAULT_BACKEND`.
+    name: str
+    #: The `backend` field of its targets.
+    backend: str
+    #: Where tensors must be, as torch names devices.
+    device_types: tuple[str, ...]
+    #: The architecture names to list for users.
+    architectures: tuple[str, ...]
+    #: The target for an architecture name, or None if the name is not this family's.
+    parse_architecture: Callable[[str], Target | None]
+    make_backend: Callable[[Target], Backend]
+    driver_class: Callable[[], type[Driver]]
+    #: Modules of builtins by their name in `tl.extra`, as import paths.
+    language_extras: Mapping[str, str] = field(default_factory=dict)
