@@ -27,7 +27,7 @@ from terrazzo.ir.ops.arithmetic import (
 )
 from terrazzo.ir.ops.collective import dot, histogram, map_, reduce, scan
 from terrazzo.ir.ops.control import for_, if_, num_programs, program_id, while_
-from terrazzo.ir.ops.debug import assert_, assume, extern, hint, inline_asm, print_
+from terrazzo.ir.ops.debug import assert_, assume, extern, hint, host_call, inline_asm, print_
 from terrazzo.ir.ops.math import (
     ceil,
     cos,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,6 +36,12 @@ def print_(*values: Array, prefix: str, hex: bool = False, op: Op, machine: Mach
             else:
                 text = format(numerics.to_number(element, dtype), "f" if dtype.is_float else "d")
             print(start % (*machine.program_id, *index) + text)
+
+
+@define(no_results, Trait.WRITES)
+def host_call(*values: Array, function: Callable[..., object]) -> None:
+    """Give the values to a Python function, as `print` and `breakpoint()` do. Only for the interpreter."""
+    function(*values)
 
 
 def _condition_type(op: Op) -> Sequence[Type]:
