@@ -1,0 +1,141 @@
+"""The machine that applies each op's meaning, one program after another."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from terrazzo.interpreter.memory import Extent, Fault, Memory, OutOfBoundsError
+from terrazzo.interpreter.pointers import element, origin_of, result_origin, with_origin
+from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics
+from terrazzo.ir.numerics import Array, Number
+
+#: An op, and its meaning as a function from operands to results.
+_Step = tuple[Op, Callable[[list[Array]], Sequence[Array]]]
+
+
+def run(
+    function: Function,
+    grid: Sequence[int],
+    args: Sequence[Number],
+    extents: Sequence[Extent | None] | None = None,
+) -> None:
+    """Run every program of `grid`, with axis 0 changing fastest.
+
+    `args` has an address for each pointer parameter and a number for each other. `extents` has, for each
+    parameter, None or the bytes that it may reach; any other access raises `OutOfBoundsError`.
+    """
+    names = [parameter.name for parameter in function.parameters]
+    extents = [None] * len(names) if extents is None else extents
+    if not len(args) == len(extents) == len(names):
+        raise TypeError(f"{function.name} takes {names}, not {len(args)} values and {len(extents)} extents")
+    x, y, z = (*grid, 1, 1)[:3]
+    with np.errstate(all="ignore"):
+        arrays = [numerics.to_array(arg, v.dtype) for arg, v in zip(args, function.body.args, strict=True)]
+        for k, value in enumerate(function.body.args):
+            if value.dtype.is_pointer:
+                arrays[k] = with_origin(arrays[k], k + 1)
+        machine = _Interpreter((x, y, z), Memory(names, extents), function.body.args)
+        for k, j in itertools.product(range(z), range(y)):
+            for i in range(x):
+                machine.program_id = i, j, k
+                machine.run(function.body, arrays)
+
+
+class _Interpreter:
+    """The `Machine` for one launch."""
+
+    def __init__(self, grid: tuple[int, int, int], memory: Memory, parameters: Sequence[Value]) -> None:
+        self.grid = grid
+        self.program_id = 0, 0, 0
+        self._memory = memory
+        self._arrays: dict[Value, Array] = {}
+        #: The values that are the same throughout the launch. Their ops run once.
+        self._invariant = set(parameters)
+        self._steps: dict[Block, list[_Step]] = {}
+        self._runs_on_arrays = functools.cache(_runs_on_arrays)
+        #: The element for which a region over scalars is running.
+        self._lane: tuple[int, ...] = ()
+
+    def run(self, block: Block, args: Sequence[Array]) -> list[Array]:
+        arrays = self._arrays
+        arrays.update(zip(block.args, args, strict=True))
+        steps = self._steps.get(block)
+        if steps is None:
+            steps = self._plan(block)
+        try:
+            for op, apply in steps:
+                for value, array in zip(op.results, apply([arrays[v] for v in op.operands]), strict=True):
+                    arrays[value] = array
+        except Fault as fault:
+            raise self._out_of_bounds(op, fault) from None
+        return [arrays[value] for value in block.results]
+
+    def run_lanes(self, block: Block, args: Sequence[Array]) -> list[Array]:
+        shape = np.shape(args[0])
+        if self._runs_on_arrays(block):
+            return [r if np.shape(r) == shape else np.broadcast_to(r, shape) for r in self.run(block, args)]
+        results = [np.empty(shape, numerics.numpy_dtype(value.dtype)) for value in block.results]
+        origins = {k: np.empty(shape, int) for k, value in enumerate(block.results) if value.dtype.is_pointer}
+        outer = self._lane
+        for lane in np.ndindex(shape):
+            self._lane = outer + lane
+            for k, scalar in enumerate(self.run(block, [element(arg, lane) for arg in args])):
+                results[k][lane] = scalar
+                if k in origins:
+                    origins[k][lane] = origin_of(scalar)
+        self._lane = outer
+        return [with_origin(tile, origins[k]) if k in origins else tile for k, tile in enumerate(results)]
+
+    def read(self, addresses: Array, mask: Array, dtype: DType) -> Array:
+        return self._memory.read(addresses, mask, numerics.numpy_dtype(dtype))
+
+    def write(self, addresses: Array, mask: Array, values: Array) -> None:
+        self._memory.write(addresses, mask, values)
+
+    def _plan(self, block: Block) -> list[_Step]:
+        """Run the invariant ops of `block`, and return the others."""
+        steps = self._steps[block] = []
+        for op in block.ops:
+            apply = self._meaning(op)
+            if op.kind.needs_machine or not is_pure(op) or not self._invariant.issuperset(op.operands):
+                steps.append((op, apply))
+            else:
+                self._invariant.update(op.results)
+                results = apply([self._arrays[value] for value in op.operands])
+                self._arrays.update(zip(op.results, results, strict=True))
+        return steps
+
+    def _meaning(self, op: Op) -> Callable[[list[Array]], Sequence[Array]]:
+        evaluate: Any = functools.partial(op.kind.evaluate, op, machine=self)
+        if op.kind.needs_machine or not any(value.dtype.is_pointer for value in op.operands):
+            return evaluate
+        gives_pointers = [value.dtype.is_pointer for value in op.results] == [True]
+
+        def tracking_origins(operands: list[Array]) -> Sequence[Array]:
+            results = evaluate([np.asarray(operand) for operand in operands])
+            return [with_origin(results[0], result_origin(op, operands))] if gives_pointers else results
+
+        return tracking_origins
+
+    def _out_of_bounds(self, op: Op, fault: Fault) -> OutOfBoundsError:
+        lane = self._lane + fault.lane
+        where = f"program {self.program_id}" + (f", lane {list(lane)}" if lane else "")
+        return OutOfBoundsError(f"{op.kind.name} out of bounds in {where}: {fault.problem}", op.span)
+
+
+def _runs_on_arrays(block: Block) -> bool:
+    """Whether a region over scalars gives every lane's results when its arguments are whole arrays."""
+    varying = set(block.args)
+    for op in block.ops:
+        if op.regions or not is_pure(op):
+            return False
+        if not varying.isdisjoint(op.operands):
+            if not op.kind.elementwise:
+                return False
+            varying.update(op.results)
+    return not any(value.dtype.is_pointer for value in block.results)
