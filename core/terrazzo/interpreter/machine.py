@@ -11,7 +11,7 @@ import numpy as np
 
 from terrazzo.interpreter.memory import Extent, Fault, Memory, OutOfBoundsError
 from terrazzo.interpreter.pointers import element, origin_of, result_origin, with_origin
-from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics
+from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics, ops
 from terrazzo.ir.numerics import Array, Number
 
 #: An op, and its meaning as a function from operands to results.
@@ -132,6 +132,8 @@ def _runs_on_arrays(block: Block) -> bool:
     """Whether a region over scalars gives every lane's results when its arguments are whole arrays."""
     varying = set(block.args)
     for op in block.ops:
+        if op.kind is ops.assert_ or op.kind is ops.assume:
+            continue
         if op.regions or not is_pure(op):
             return False
         if not varying.isdisjoint(op.operands):
