@@ -42,7 +42,7 @@ def simplify(b: Builder, op: Op) -> Value | None:
     for rule in _RULES.get(op.kind, ()):
         if (replacement := rule(b, op)) is not None:
             return replacement
-    if op.kind.elementwise and len(op.results) == 1 and not (op.kind.reads or op.kind.writes):
+    if op.kind.elementwise and len(op.results) == 1 and not (op.kind.reads or op.kind.writes or op.regions):
         return _compute_before_broadcast(b, op) if op.result.shape else _fold(b, op)
     return None
 
@@ -120,6 +120,12 @@ def _known_guard(b: Builder, op: Op) -> Value | None:
     guard, structured, general = op.operands
     known = constant_of(guard)
     return None if known is None else structured if known else general
+
+
+@_rule(ops.interval)
+def _whole_interval(b: Builder, op: Op) -> Value | None:
+    whole = [constant_of(bound) for bound in op.operands] == [0, op.attrs["size"]]
+    return b.const(True, i1, op.result.shape) if whole else None
 
 
 @_rule(ops.cast, ops.bitcast, ops.broadcast, ops.reshape)

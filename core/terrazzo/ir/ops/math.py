@@ -11,9 +11,9 @@ import numpy as np
 from terrazzo.ir import numerics
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.numerics import Array
-from terrazzo.ir.ops.rules import same
-from terrazzo.ir.table import OpKind, Trait, define
-from terrazzo.ir.types import Kind, f64
+from terrazzo.ir.ops.rules import check_region, common_shape, same
+from terrazzo.ir.table import Machine, OpKind, Trait, define, require
+from terrazzo.ir.types import Kind, Type, f64, i1
 
 
 def _unary(name: str, function: Callable[[Array], Array]) -> OpKind:
@@ -30,11 +30,25 @@ rint = _unary("rint", np.rint)
 rsqrt = _unary("rsqrt", lambda value: 1 / np.sqrt(value))
 exp = _unary("exp", np.exp)
 exp2 = _unary("exp2", np.exp2)
+expm1 = _unary("expm1", np.expm1)
 log = _unary("log", np.log)
 log2 = _unary("log2", np.log2)
+log10 = _unary("log10", np.log10)
+log1p = _unary("log1p", np.log1p)
 sin = _unary("sin", np.sin)
 cos = _unary("cos", np.cos)
+tan = _unary("tan", np.tan)
+tanh = _unary("tanh", np.tanh)
 erf = _unary("erf", np.vectorize(math.erf, otypes=[np.float64]))
+
+
+@define(same(Kind.FLOAT), Trait.ELEMENTWISE)
+def pow_(base: Array, exponent: Array, *, op: Op) -> Array:
+    """With the special cases of C's `pow`."""
+    # NumPy takes a square root for a lone exponent of 0.5, which differs at -0.0 and -inf.
+    base, exponent = np.asarray(base, np.float64), np.asarray(exponent, np.float64)
+    base = np.where((exponent == 0.5) & (np.isinf(base) | (base == 0)), np.abs(base), base)
+    return numerics.convert(np.power(base, exponent), f64, op.result.dtype)
 
 
 @define(same(Kind.FLOAT), Trait.ELEMENTWISE)
@@ -69,3 +83,24 @@ def _exact_fma(lhs: float, rhs: float, addend: float) -> float:
         return float(exact)
     except OverflowError:
         return math.inf if exact > 0 else -math.inf
+
+
+def _patch_type(op: Op) -> Type:
+    value, needed, *inputs = op.operands
+    common_shape(op)
+    require(op, needed.dtype is i1 and inputs, "needs an i1 and at least one input after the value")
+    check_region(op, op.regions[0], [Type(each.dtype) for each in inputs], [Type(value.dtype)])
+    return value.type
+
+
+@define(_patch_type, Trait.ELEMENTWISE, regions=1)
+def patch(value: Array, needed: Array, *inputs: Array, op: Op, machine: Machine) -> Array:
+    """`value`, but where `needed` is true what the region makes of that element of `inputs`.
+
+    The region is the long path for a rare case. It works on scalars, uses no value from outside itself
+    other than constants, and may loop. It must not run for other elements, where it might never end.
+    """
+    patched, needed = np.array(value), np.asarray(needed)
+    if needed.any():
+        (patched[needed],) = machine.run_lanes(op.regions[0], [np.asarray(each)[needed] for each in inputs])
+    return patched

@@ -1,0 +1,1 @@
+"""Libraries that back ends build on."""

@@ -1,0 +1,52 @@
+"""Arithmetic on f16 and bf16 for targets that only store them."""
+
+from __future__ import annotations
+
+from terrazzo.codegen.math.floats import bits_of, sum_to_odd
+from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
+from terrazzo.ir.types import bf16, f16, f32, f64, i1
+from terrazzo.passes import Rule
+
+NARROW_FLOATS = (f16, bf16)
+
+
+def compute_in_f32(b: Builder, op: Op) -> Value | None:
+    """f32 has over twice the digits, so `+ - * /` and `sqrt` are still correctly rounded."""
+    dtype = op.operands[0].dtype
+    if dtype not in NARROW_FLOATS:
+        return None
+    wide = b.emit(op.kind, *(b.cast(value, f32) for value in op.operands), **op.attrs)
+    return wide if wide.dtype is i1 else b.cast(wide, dtype)
+
+
+def fma_in_f64(b: Builder, op: Op) -> Value:
+    """For f32 and narrower, whose products are exact in f64."""
+    lhs, rhs, addend = (Expr(b, value).cast(f64) for value in op.operands)
+    return sum_to_odd(lhs * rhs, addend).cast(op.result.dtype).value
+
+
+def _fma(b: Builder, op: Op) -> Value | None:
+    return fma_in_f64(b, op) if op.result.dtype in NARROW_FLOATS else None
+
+
+def _change_sign(b: Builder, op: Op) -> Value | None:
+    if op.result.dtype not in NARROW_FLOATS:
+        return None
+    word = bits_of(Expr(b, op.operands[0]))
+    return (word ^ 0x8000 if op.kind is ops.neg else word & 0x7FFF).bitcast(op.result.dtype).value
+
+
+_COMPUTED = (
+    *(ops.add, ops.sub, ops.mul, ops.div, ops.rem, ops.minimum, ops.maximum),
+    *(ops.eq, ops.ne, ops.lt, ops.le),
+    *(ops.floor, ops.ceil, ops.trunc, ops.rint, ops.sqrt, ops.rsqrt, ops.pow_),
+    *(ops.exp, ops.exp2, ops.expm1, ops.log, ops.log2, ops.log10, ops.log1p),
+    *(ops.sin, ops.cos, ops.tan, ops.tanh, ops.erf),
+)
+
+NARROW_FLOAT_RULES: dict[OpKind, Rule] = {
+    **dict.fromkeys(_COMPUTED, compute_in_f32),
+    ops.fma: _fma,
+    ops.neg: _change_sign,
+    ops.abs_: _change_sign,
+}
