@@ -52,6 +52,8 @@ def wrap(number: int, dtype: DType) -> int:
 def convert(array: Array, source: DType, target: DType, rounding: str = "rtne") -> Array:
     """The meaning of the `cast` op."""
     array = np.asarray(array)
+    if _is_native(source, target, rounding):
+        return array.astype(numpy_dtype(target))
     if source.is_float:
         array = _widen(array, source)
     if target is types.i1:
@@ -63,6 +65,12 @@ def convert(array: Array, source: DType, target: DType, rounding: str = "rtne") 
     if target.bits >= 32:
         return array.astype(numpy_dtype(target))
     return _round_float(_sticky_float(array), target, "rtne")
+
+
+def _is_native(source: DType, target: DType, rounding: str) -> bool:
+    """Whether `astype` converts between these floats as `cast` must. It takes f64 to bf16 in two steps."""
+    floats = source.kind is Kind.FLOAT and target.kind is Kind.FLOAT and rounding == "rtne"
+    return floats and (target.bits >= 32 or source is types.f32)
 
 
 def _widen(array: Array, dtype: DType) -> Array:

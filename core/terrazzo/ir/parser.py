@@ -20,13 +20,14 @@ _TOKEN = re.compile(
     rf"""(?P<skipped> \s+ | \#[^\n]* )
     | (?P<value> %[A-Za-z0-9_.]+ )
     | (?P<span> @[0-9]+ )
-    | (?P<number> -?[0-9]+ (?:\.[0-9]*)? (?:e[-+]?[0-9]+)? | -?(?:inf|nan)(?![\w.]) )
-    | (?P<word> \**{WORD} )
+    | (?P<number> -?[0-9]+ (?:\.[0-9]*)? (?:e[-+]?[0-9]+)? )
+    | (?P<word> \**{WORD} | -inf | -nan )
     | (?P<string> "(?: [^"\\\n\r] | \\[\\"nrtxuU] )*" )
     | (?P<symbol> . )""",
     re.VERBOSE,
 )
-_CONSTANTS = {"None": None, "True": True, "False": False}
+_CONSTANTS: dict[str, Any] = {"None": None, "True": True, "False": False}
+_CONSTANTS |= {name: float(name) for name in ("inf", "-inf", "nan", "-nan")}
 
 
 class _Token(NamedTuple):

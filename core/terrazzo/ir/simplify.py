@@ -56,7 +56,8 @@ def _fold(b: Builder, op: Op) -> Value | None:
         arrays = [value.op.kind.evaluate(value.op, ())[0] for value in op.operands if value.op]
         result = np.asarray(op.kind.evaluate(op, arrays)[0])
         number = numerics.to_number(result, dtype)
-        # A constant keeps neither the payload of a NaN nor an 8-bit infinity.
+        # A constant keeps neither the sign and payload of a NaN nor an 8-bit infinity.
+        number = math.nan if number != number else number
         exact = numerics.to_array(number, dtype).tobytes() == result.tobytes()
     return b.const(number, dtype) if exact else None
 

@@ -58,8 +58,10 @@ def _nonzero(divisor: Array) -> Array:
 @define(same(Kind.INTEGER), _SYMMETRIC)
 def mulhi(lhs: Array, rhs: Array, *, op: Op) -> Array:
     """The upper half of the double-width product."""
-    product = np.asarray(lhs).astype(object) * np.asarray(rhs).astype(object)
-    return np.asarray(product >> op.result.dtype.bits, lhs.dtype)
+    bits = op.result.dtype.bits
+    wide = object if bits == 64 else f"{lhs.dtype.kind}8"
+    product = np.asarray(lhs).astype(wide) * np.asarray(rhs).astype(wide)
+    return np.asarray(product >> np.asarray(bits, wide), lhs.dtype)
 
 
 @define(same(Kind.NUMBER), _EACH)

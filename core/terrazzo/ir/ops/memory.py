@@ -10,7 +10,7 @@ from terrazzo.ir.nodes import Op
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import common_shape, no_results, valid_shape
 from terrazzo.ir.table import Machine, Trait, define, require
-from terrazzo.ir.types import DType, Shape, Type, i1, i32, i64
+from terrazzo.ir.types import DType, Kind, Shape, Type, i1, i32, i64
 
 
 def _pointee(op: Op) -> DType:
@@ -131,19 +131,27 @@ def _atomic_type(op: Op) -> Type:
     update = op.attrs.get("update", "xchg")
     require(op, update in ATOMIC_UPDATES, f"has no update {update!r}")
     require(op, type.dtype.is_integer or update not in ("and", "or", "xor"), f"{update} needs integers")
+    require(op, type.dtype.kind in Kind.NUMBER or update == "xchg", f"{update} needs numbers")
     return type
 
 
 def _update_each(
     op: Op, machine: Machine, pointer: Array, mask: Array, update: Callable, *values: Array
 ) -> Array:
-    olds = np.zeros(np.shape(pointer), values[0].dtype)
-    for lane in map(tuple, np.argwhere(mask)):
-        only = np.zeros(olds.shape, bool)
-        only[lane] = True
-        olds[lane] = machine.read(pointer, only, op.result.dtype)[0]
-        new = update(olds[lane], *(value[lane] for value in values))
-        machine.write(pointer, only, np.broadcast_to(new, olds.shape))
+    """Lanes that share an address take turns in row-major order, and all others go at once."""
+    operands = [np.asarray(value)[mask] for value in values]
+    _, first, cell, counts = np.unique(np.asarray(pointer)[mask], True, True, True)
+    queue, heads = np.argsort(cell, kind="stable"), np.cumsum(counts) - counts
+    seen = machine.read(pointer, mask, op.result.dtype)
+    cells = seen[first]
+    for turn in range(counts.max(initial=0)):
+        busy = np.flatnonzero(counts > turn)
+        lanes = queue[heads[busy] + turn]
+        seen[lanes] = cells[busy]
+        cells[busy] = update(seen[lanes], *(operand[lanes] for operand in operands))
+    olds, news = np.zeros(np.shape(mask), seen.dtype), np.zeros(np.shape(mask), seen.dtype)
+    olds[mask], news[mask] = seen, cells[cell]
+    machine.write(pointer, mask, news)
     return olds
 
 
@@ -178,7 +186,8 @@ def atomic_cas(
     """Like `atomic_rmw`, writing `value` where memory has the same bits as `expected`."""
 
     def swap(old: Array, expected: Array, new: Array) -> Array:
-        return new if old.tobytes() == expected.tobytes() else old
+        bits = f"u{old.itemsize}"
+        return np.where(old.view(bits) == expected.view(bits), new, old)
 
     return _update_each(op, machine, pointer, mask, swap, expected, value)
 
