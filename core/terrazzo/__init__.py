@@ -1,1 +1,107 @@
 """A compiler for tile kernels written in Triton's language."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from terrazzo import knobs
+
+if TYPE_CHECKING:
+    from terrazzo import compat, compiler, errors, language, plugin, runtime, testing, tools
+    from terrazzo.errors import CompilationError, OutOfResources, TerrazzoError
+    from terrazzo.language.aggregates import aggregate
+    from terrazzo.language.builtins.core import must_use_result
+    from terrazzo.language.function import constexpr_function
+    from terrazzo.plugin import Target as GPUTarget
+    from terrazzo.runtime import (
+        AsyncCompileMode,
+        FutureKernel,
+        JITFunction,
+        KernelInterface,
+        MockTensor,
+        TensorWrapper,
+        driver,
+        reinterpret,
+        set_allocator,
+    )
+    from terrazzo.runtime.autotuner import Config, autotune, heuristics
+    from terrazzo.runtime.compiler import compile
+    from terrazzo.runtime.jit import jit
+    from terrazzo.runtime.kernel import CompiledKernel
+    from terrazzo.runtime.sizes import cdiv, next_power_of_2
+    from terrazzo.runtime.sources import ASTSource
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ASTSource",
+    "AsyncCompileMode",
+    "CompilationError",
+    "CompiledKernel",
+    "Config",
+    "FutureKernel",
+    "GPUTarget",
+    "JITFunction",
+    "KernelInterface",
+    "MockTensor",
+    "OutOfResources",
+    "TensorWrapper",
+    "TerrazzoError",
+    "aggregate",
+    "autotune",
+    "cdiv",
+    "compat",
+    "compile",
+    "compiler",
+    "constexpr_function",
+    "driver",
+    "errors",
+    "heuristics",
+    "jit",
+    "knobs",
+    "language",
+    "must_use_result",
+    "next_power_of_2",
+    "plugin",
+    "reinterpret",
+    "runtime",
+    "set_allocator",
+    "testing",
+    "tools",
+]
+
+# Each name is imported on first use, so that a program pays only for the parts that it needs.
+_HOMES = {
+    "errors": "CompilationError OutOfResources TerrazzoError",
+    "language.aggregates": "aggregate",
+    "language.builtins.core": "must_use_result",
+    "language.function": "constexpr_function",
+    "compiler": "ASTSource CompiledKernel GPUTarget compile",
+    "runtime": "AsyncCompileMode FutureKernel driver set_allocator",
+    "runtime.autotuner": "Config autotune heuristics",
+    "runtime.jit": "JITFunction KernelInterface MockTensor TensorWrapper jit reinterpret",
+    "runtime.sizes": "cdiv next_power_of_2",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
+    home = next((module for module, names in _HOMES.items() if name in names.split()), None)
+    module = importlib.import_module(f"terrazzo.{home or name}")
+    globals()[name] = value = getattr(module, name) if home else module
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])
+
+
+def _plugin_knobs() -> dict[str, knobs.base_knobs]:
+    from terrazzo.plugin.registry import knob_groups
+
+    return knob_groups()
+
+
+knobs.group_sources.append(_plugin_knobs)

@@ -2,6 +2,7 @@
 
 from terrazzo.plugin.hooks import hookimpl
 from terrazzo.plugin.interfaces import (
+    API_VERSION,
     Backend,
     Capabilities,
     Driver,
@@ -15,6 +16,7 @@ from terrazzo.plugin.interfaces import (
 )
 
 __all__ = [
+    "API_VERSION",
     "Backend",
     "Capabilities",
     "Driver",

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from terrazzo.knobs import base_knobs
     from terrazzo.plugin.interfaces import Family, Options, Stage, Target
 
 hookspec = pluggy.HookspecMarker("terrazzo")
@@ -16,6 +19,11 @@ hookimpl = pluggy.HookimplMarker("terrazzo")
 @hookspec
 def terrazzo_family() -> Family | None:
     """The hardware family that this plugin brings."""
+
+
+@hookspec
+def terrazzo_knobs() -> Mapping[str, base_knobs] | None:
+    """This plugin's groups of knobs, by their names in `terrazzo.knobs`."""
 
 
 @hookspec

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
+
+from terrazzo import knobs
 
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
     from terrazzo.ir import DType
+
+#: The version of these interfaces. A plugin states the one it was written for as `TERRAZZO_API_VERSION`.
+API_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,18 @@ class Options:
     enable_fp_fusion: bool = True
     launch_cooperative_grid: bool = False
     extern_libs: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        """The options that `given` names, and defaults for the rest. None means the default."""
+        names = {option.name for option in fields(cls)}
+        values = {name: value for name, value in given.items() if name in names and value is not None}
+        values["debug"] = bool(values.get("debug") or knobs.runtime.debug)
+        fuse = values.get("enable_fp_fusion", knobs.language.default_fp_fusion)
+        values["enable_fp_fusion"] = bool(fuse) and not knobs.language.force_disable_fp_fusion
+        libraries = dict(values.get("extern_libs", ()))
+        values["extern_libs"] = tuple((name, str(path)) for name, path in libraries.items())
+        return cls(**values)
 
 
 @dataclass(frozen=True)
@@ -79,7 +96,12 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def hash(self) -> str:
-        """All that decides the output, beyond the kernel, the options and the core: chip, code, tools."""
+        """All that decides the output beyond the kernel, the target, the options, and the source files of
+        the core and of this plugin: the chip's features, the versions of tools."""
+
+    def parse_options(self, options: Mapping[str, Any]) -> Options:
+        """This back end's options among `options`. Other names are passed over."""
+        return self.options_class.parse(options)
 
     def semantic_class(self) -> type[Semantic]:
         """The language's rules on this target."""
@@ -131,6 +153,28 @@ class Driver(abc.ABC):
     def synchronize(self) -> None:  # noqa: B027  (a driver whose launches block has nothing to do)
         """Wait for every launch so far."""
 
+    @property
+    def utils(self) -> Driver:
+        """Where Triton's users look for `get_device_properties`."""
+        return self
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cpu")
+
+    def get_device_interface(self) -> Any:
+        """torch's module for the device, such as `torch.cpu`."""
+        import torch
+
+        return getattr(torch, self.get_active_torch_device().type)
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        """The function that times a launch on this device."""
+        import terrazzo
+
+        return terrazzo.testing.do_bench
+
 
 @dataclass(frozen=True)
 class Family:
@@ -150,3 +194,5 @@ class Family:
     driver_class: Callable[[], type[Driver]]
     #: Modules of builtins by their name in `tl.extra`, as import paths.
     language_extras: Mapping[str, str] = field(default_factory=dict)
+    #: DLPack's numbers for its devices. The host's need not be listed.
+    dlpack_device_types: tuple[int, ...] = ()

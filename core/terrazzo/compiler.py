@@ -1,0 +1,9 @@
+"""Compiling a kernel for a target, without launching it."""
+
+from terrazzo.plugin import Target as GPUTarget
+from terrazzo.runtime.compiler import compile
+from terrazzo.runtime.driver import make_backend
+from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.sources import ASTSource, IRSource
+
+__all__ = ["ASTSource", "CompiledKernel", "GPUTarget", "IRSource", "compile", "make_backend"]

@@ -1,0 +1,49 @@
+"""From a launch to running code: specialisation, the cache, devices, and tuning."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from terrazzo.errors import OutOfResources
+from terrazzo.language import extra
+from terrazzo.plugin.registry import language_extras
+from terrazzo.runtime._allocation import set_allocator
+from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
+from terrazzo.runtime.cache import RedisRemoteCacheBackend, RemoteCacheBackend
+from terrazzo.runtime.driver import driver
+from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, reinterpret
+
+__all__ = [
+    "AsyncCompileMode",
+    "Autotuner",
+    "CompileWorkers",
+    "Config",
+    "FutureKernel",
+    "Heuristics",
+    "JITFunction",
+    "KernelInterface",
+    "MockTensor",
+    "OutOfResources",
+    "RedisRemoteCacheBackend",
+    "RemoteCacheBackend",
+    "TensorWrapper",
+    "autotune",
+    "compile_workers",
+    "driver",
+    "reinterpret",
+    "set_allocator",
+]
+
+# What a plain launch does not need is imported on first use.
+_LAZY = dict.fromkeys(["Autotuner", "Config", "Heuristics", "autotune"], "autotuner")
+_LAZY |= dict.fromkeys(["CompileWorkers", "compile_workers"], "workers")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+extra.add_source(language_extras)

@@ -1,0 +1,155 @@
+"""From a launch's arguments to its specialisation key and the flat list of numbers that a launcher takes."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from terrazzo.plugin import Grid
+from terrazzo.runtime.arguments import Readers, readers
+from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.tensors import SIGNATURE_NAMES
+
+#: Called as the kernel is. Returns the key's part for each parameter, the flat numbers, each parameter's
+#: argument, and the keywords that name no parameter.
+Binder = Callable[..., tuple[tuple[Any, ...], list[Any], tuple[Any, ...], dict[str, Any]]]
+
+_MAX_GRID = 2**31 - 1
+
+
+class KernelParam:
+    """One parameter of a kernel, and how its arguments are specialised."""
+
+    def __init__(
+        self,
+        num: int,
+        param: inspect.Parameter,
+        do_not_specialize: bool,
+        do_not_specialize_on_alignment: bool,
+    ) -> None:
+        self.num = num
+        self.name = param.name
+        self.default = param.default
+        self.has_default = param.default is not param.empty
+        self.kind = param.kind
+        self.do_not_specialize = do_not_specialize
+        self.do_not_specialize_on_alignment = do_not_specialize_on_alignment
+        written = "" if param.annotation is param.empty else _written(param.annotation)
+        self.annotation = _canonical(written)
+        self.is_constexpr = "constexpr" in self.annotation
+        self.is_const = self.annotation == "const" or self.annotation.startswith("*k")
+        self._is_python_int = written == "int"
+
+    @cached_property
+    def annotation_type(self) -> str:
+        """The annotation if it is the name of a type in signatures, else the empty string."""
+        return self.annotation if self.annotation.lstrip("*k") in SIGNATURE_NAMES else ""
+
+    @property
+    def readers(self) -> Readers | None:
+        if self.is_constexpr:
+            return None
+        annotation = "int" if self._is_python_int else self.annotation_type or "const" * self.is_const
+        return readers(annotation, not self.do_not_specialize, not self.do_not_specialize_on_alignment)
+
+
+def _written(annotation: Any) -> str:
+    if isinstance(annotation, type):
+        return annotation.__name__
+    if hasattr(annotation, "element_ty"):
+        return ("*k" if annotation.const else "*") + _written(annotation.element_ty)
+    return str(annotation).strip("'\" ")
+
+
+def _canonical(text: str) -> str:
+    """A signature's name for a type, from the ways to write it: `tl.int32`, `const float*`, `*fp16`."""
+    text = text.strip()
+    if "constexpr" in text:
+        return "constexpr"
+    if text.endswith(")") and "pointer_type(" in text:
+        element, _, rest = text.partition("pointer_type(")[2][:-1].partition(",")
+        return ("*k" if "True" in rest else "*") + _canonical(element)
+    if text.startswith(("const ", "*k")):
+        return "*k" + _canonical(text.removeprefix("const ").removeprefix("*k").strip("* "))
+    if text.startswith("*") or text.endswith("*"):
+        return "*" + _canonical(text.strip("*"))
+    name = text.rpartition(".")[2]
+    return SIGNATURE_NAMES.get(name, name) if text.replace(".", "_").isidentifier() else text
+
+
+def make_binder(kernel: str, params: Sequence[KernelParam], tables: Sequence[Readers | None]) -> Binder:
+    """Generate a function with the kernel's parameters, so that Python itself does the matching.
+
+    A parameter with no table is a constexpr.
+    """
+    # The generated code's own names must differ from every parameter's.
+    own = "_" * (1 + max([len(p.name) - len(p.name.lstrip("_")) for p in params], default=0))
+    names = [param.name for param in params]
+
+    def blame(arguments: Sequence[Any]) -> None:
+        for name, table, argument in zip(names, tables, arguments, strict=True):
+            try:
+                constant_key(argument) if table is None else table[type(argument)](argument, [])
+            except Exception as error:
+                kind = OverflowError if isinstance(error, OverflowError) else TypeError
+                raise kind(f"argument {name!r} of {kernel}: {error}") from None
+
+    scope: dict[str, Any] = {
+        "type": type,
+        "int": int,
+        "key": constant_key,
+        "blame": blame,
+        "Error": Exception,
+    }
+    header, parts = [], []
+    for position, (param, table) in enumerate(zip(params, tables, strict=True)):
+        name = param.name
+        scope[f"default{position}"], scope[f"read{position}"] = param.default, table
+        if param.kind is inspect.Parameter.KEYWORD_ONLY and not any(entry[0] == "*" for entry in header):
+            header.append("*")
+        if param.kind is inspect.Parameter.VAR_POSITIONAL:
+            header.append(f"*{name}")
+        else:
+            header.append(f"{name}={own}default{position}" if param.has_default else name)
+        if table is None:
+            parts.append(f"{name} if {own}type({name}) is {own}int else {own}key({name})")
+        else:
+            parts.append(f"{own}read{position}[{own}type({name})]({name}, {own}values)")
+    source = f"""
+def bind({_each(header)}**{own}options):
+    {own}values = []
+    {own}arguments = ({_each(names)})
+    try:
+        return ({_each(parts)}), {own}values, {own}arguments, {own}options
+    except {own}Error:
+        {own}blame({own}arguments)
+        raise
+"""
+    namespace = {own + name: value for name, value in scope.items()}
+    exec(compile(source, f"<arguments of {kernel}>", "exec"), namespace)
+    bind = namespace["bind"]
+    bind.__qualname__ = kernel
+    return bind
+
+
+def _each(items: Sequence[str]) -> str:
+    return "".join(f"{item}, " for item in items)
+
+
+def complete_grid(grid: Any) -> Grid:
+    """Three extents, from the one to three that a launch gives."""
+    try:
+        count = len(grid)
+        x, y, z = (grid[0], 1, 1) if count == 1 else (grid[0], grid[1], 1) if count == 2 else grid
+        if not type(x) is type(y) is type(z) is int:
+            x, y, z = operator.index(x), operator.index(y), operator.index(z)
+    except (TypeError, ValueError, LookupError):
+        raise TypeError(
+            f"the grid must be a tuple of one to three integers, such as (8,), and not {grid!r}"
+        ) from None
+    if not 0 <= x | y | z <= _MAX_GRID:
+        raise ValueError(f"each extent of the grid must be from 0 to {_MAX_GRID}, unlike {(x, y, z)}")
+    return x, y, z

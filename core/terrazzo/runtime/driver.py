@@ -1,0 +1,163 @@
+"""Which driver is active, which device a launch goes to, and which target it is compiled for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from terrazzo import knobs
+from terrazzo.errors import TargetError
+from terrazzo.plugin import Backend, Driver, Family, Launcher, Metadata, Target
+from terrazzo.plugin.registry import registry
+from terrazzo.runtime.locks import exclusive
+
+
+class InterpreterDriver(Driver):
+    """Answers a program's questions about its device when kernels are interpreted and no plugin has one."""
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return knobs.runtime.interpret
+
+    def get_current_target(self) -> Target:
+        return Target("cpu", "interpreter", 1)
+
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        return {"multiprocessor_count": 1, "max_shared_mem": 1 << 30, "max_num_regs": 1 << 16, "warpSize": 1}
+
+    def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
+        raise TargetError("the interpreter cannot load machine code")
+
+
+INTERPRETER = InterpreterDriver()
+
+
+class DriverConfig:
+    """The type of `driver`. Nothing is chosen, and no plugin loaded, until `active` or `default` is read."""
+
+    def __init__(self) -> None:
+        self._default: Driver | None = None
+        self._active: Driver | None = None
+        self._instances: dict[type[Driver], Driver] = {}
+
+    @property
+    def default(self) -> Driver:
+        """The driver of `DEFAULT_BACKEND`, else of `OVERRIDE_ARCH`, else an accelerator's, else the CPU's."""
+        if self._default is None:
+            family = _default_family()
+            if family is None and InterpreterDriver.is_active():
+                return INTERPRETER
+            if family is None:
+                raise registry().missing("no plugin has a device to run kernels on", "cpu")
+            self._default = self._instance(family)
+        return self._default
+
+    @property
+    def active(self) -> Driver:
+        """The driver for launches that have no tensor to say where they go."""
+        if self._active is None:
+            if (default := self.default) is INTERPRETER:
+                return default
+            self._active = default
+        return self._active
+
+    def set_active(self, driver: Driver) -> None:
+        self._active = driver
+
+    def reset_active(self) -> None:
+        self._active = self.default
+
+    def of(self, family: Family) -> Driver:
+        """The family's driver, which is the active one if that is of its kind."""
+        active = self._active
+        return active if active and isinstance(active, family.driver_class()) else self._instance(family)
+
+    def _instance(self, family: Family) -> Driver:
+        kind = family.driver_class()
+        with exclusive(kind):
+            if kind not in self._instances:
+                self._instances[kind] = kind()
+        return self._instances[kind]
+
+
+driver = DriverConfig()
+
+
+def _has_device(family: Family) -> bool:
+    return family.driver_class().is_active()
+
+
+def _default_family() -> Family | None:
+    families = registry().families
+    if name := knobs.runtime.default_backend:
+        named = next((family for family in families if family.name == name), None)
+        if named is None:
+            known = ", ".join(family.name for family in families) or "none"
+            raise registry().missing(f"DEFAULT_BACKEND is {name!r}, and the plugins in use are {known}", name)
+        if not _has_device(named):
+            raise TargetError(f"DEFAULT_BACKEND is {name!r}, but that plugin finds no device")
+        return named
+    override = overriding_target()
+    preferred = override.backend if override else None
+    ranked = sorted(families, key=lambda family: (family.backend != preferred, "cpu" in family.device_types))
+    return next(filter(_has_device, ranked), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """One of a driver's devices. Make them with `device_of`, so that each exists once."""
+
+    driver: Driver
+    index: int
+
+
+device_of = functools.cache(Device)
+
+
+def active_device() -> Device:
+    active = driver.active
+    return device_of(active, active.get_current_device())
+
+
+def device_holding(device_type: str, index: int) -> Device:
+    """The device that torch calls `device_type:index`."""
+    for family in registry().families:
+        if device_type in family.device_types and _has_device(family):
+            return device_of(driver.of(family), index)
+    raise registry().missing(f"no plugin runs kernels on {device_type!r} tensors", device_type)
+
+
+def device_running(target: Target) -> Device:
+    """The current device of the plugin that compiles for `target`."""
+    family = registry().family_of(target)
+    if not _has_device(family):
+        raise TargetError(
+            f"the kernel is compiled for {target.backend} {target.arch}, and there is no such device"
+        )
+    chosen = driver.of(family)
+    return device_of(chosen, chosen.get_current_device())
+
+
+def overriding_target() -> Target | None:
+    name = knobs.runtime.override_arch
+    return registry().parse_architecture(name) if name else None
+
+
+def current_target(device: Device | None = None) -> Target:
+    """What kernels for this device, or for the active one, are compiled for."""
+    return overriding_target() or (device.driver if device else driver.active).get_current_target()
+
+
+def make_backend(target: Target) -> Backend:
+    """The compiler for `target`. Only a target whose `arch` is empty needs a device."""
+    if not isinstance(target, Target):
+        raise TypeError(f"the target must be a GPUTarget, not {target!r}")
+    family, backends = registry().family_of(target), registry().backends
+    if target.arch == "":
+        override = overriding_target()
+        fits = override is not None and override.backend == target.backend
+        target = override if override and fits else device_running(target).driver.get_current_target()
+    if target not in backends:
+        backends[target] = family.make_backend(target)
+    return backends[target]

@@ -1,0 +1,34 @@
+"""The parts of a cache key that describe the compiler, as opposed to the kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from terrazzo.plugin import Backend, Options
+from terrazzo.plugin.registry import registry
+from terrazzo.runtime.cache.keys import compiler_key, digest, source_digest
+
+
+def toolchain_key(backend: Backend) -> str:
+    """Covers the target, its tools, and the code of the core and of each plugin that has a say."""
+    family = registry().family_of(backend.target)
+    involved = [p for p in registry().plugins.values() if p.family is family or p.edits_pipelines]
+    sources = sorted((plugin.name, source_digest(plugin.module_name)) for plugin in involved)
+    return digest(compiler_key(), sources, backend.target, backend.hash())
+
+
+def effective_options(backend: Backend, options: Options) -> dict[str, Any]:
+    """The options that can change the back end's output."""
+    return {name: value for name, value in vars(options).items() if name not in backend.ignored_options}
+
+
+def library_digests(options: Options) -> list[str]:
+    """What the files in `extern_libs` hold."""
+    digests = []
+    for _, path in options.extern_libs:
+        try:
+            with open(path, "rb") as library:
+                digests.append(digest(library.read()))
+        except OSError:  # the back end may have no use for it
+            digests.append("")
+    return digests

@@ -1,0 +1,43 @@
+"""Kernels under TERRAZZO_INTERPRET=1: the front end's IR, run by the interpreter, with no plugin or cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from terrazzo import interpreter, ir, knobs
+from terrazzo.plugin import Launcher, Options
+from terrazzo.runtime.arguments import views
+from terrazzo.runtime.compiler import build_ir
+from terrazzo.runtime.driver import Device
+from terrazzo.runtime.kernel import CompiledKernel, Handles
+from terrazzo.runtime.pipeline import FIRST_STAGE, clean
+from terrazzo.runtime.relaunch import follow, leaf_readers
+from terrazzo.runtime.sources import ASTSource, walk_types
+from terrazzo.runtime.writes import written_parameters
+
+
+class InterpretedKernel(CompiledKernel):
+    def __init__(self, src: ASTSource, options: Mapping[str, Any]) -> None:
+        parsed = Options.parse(options)
+        self._ir = function = clean(build_ir(src, parsed, None))
+        if knobs.compilation.verify:
+            ir.verify(function)
+        recorded = {**vars(parsed), "name": function.name, "written": written_parameters(function)}
+        self.metadata_group = {}
+        self._describe(src, src.hash(), None, recorded, {FIRST_STAGE: ir.to_text(function)})
+        self._leaves = [(path, type) for path, type in walk_types(src.types()) if type != "constexpr"]
+
+    def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
+        extents = []
+        for path, type_name in self._leaves:
+            argument = follow(args, path)
+            part = leaf_readers(type_name)[type(argument)](argument, [])
+            extents += [view.extent if view else None for view in views(argument, part)]
+        return lambda grid, stream, values: interpreter.run(self._ir, grid, values, extents)
+
+    def _init_handles(self) -> None:
+        self.module = self.module or Handles()
+
+    def _current_device(self) -> None:
+        return None

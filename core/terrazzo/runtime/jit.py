@@ -1,0 +1,311 @@
+"""`@jit`: a function that is compiled, for each kind of arguments, when it is launched."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, overload
+
+from terrazzo import knobs
+from terrazzo.language.function import ConstexprFunction, DeviceFunction, constexpr_function
+from terrazzo.runtime._async_compile import FutureKernel, active_mode
+from terrazzo.runtime.arguments import mangle_type
+from terrazzo.runtime.binder import Binder, KernelParam, complete_grid, make_binder
+from terrazzo.runtime.compiler import Compilation
+from terrazzo.runtime.constants import check_globals
+from terrazzo.runtime.driver import active_device, driver
+from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.locks import exclusive
+from terrazzo.runtime.mode import launch_mode
+from terrazzo.runtime.placement import Placement
+from terrazzo.runtime.specialization import Specialization
+from terrazzo.runtime.tensors import MockTensor, TensorWrapper, reinterpret
+
+__all__ = [
+    "ConstexprFunction",
+    "JITFunction",
+    "KernelInterface",
+    "KernelParam",
+    "MockTensor",
+    "TensorWrapper",
+    "constexpr_function",
+    "jit",
+    "mangle_type",
+    "reinterpret",
+]
+
+T = TypeVar("T")
+
+_BOUND_TO_PROCESS = ("fn", "__globals__", "used_global_vals", "_hash_lock", "_repr", "launch_metadata")
+
+
+class KernelInterface(Generic[T]):
+    """Anything that can be launched as `kernel[grid](*args)`. A subclass needs only `run`."""
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> Any:
+        """Compile for these arguments and do not launch. An element type stands for a tensor of that type."""
+        return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+
+class _Plan(NamedTuple):
+    """What a launch's key leads to: a place to run, and the kernel's name in `device_caches`."""
+
+    at: Placement
+    device_index: int
+    kernel_key: str
+    follows_active_device: bool
+
+
+def _new_device_cache() -> tuple[dict[str, Any]]:
+    return ({},)
+
+
+#: Every function that is alive, so that specialisation data can name those that are arguments.
+live_functions: weakref.WeakValueDictionary[int, JITFunction] = weakref.WeakValueDictionary()
+
+
+class JITFunction(DeviceFunction, KernelInterface[T]):
+    """A kernel, or a function for kernels to call."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        version: object = None,
+        do_not_specialize: Iterable[int | str] | None = None,
+        do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+        debug: bool | None = None,
+        noinline: bool | None = None,
+        repr: Callable[[Any], str] | None = None,
+        launch_metadata: Callable[..., dict[str, Any]] | None = None,
+    ) -> None:
+        super().__init__(fn, noinline)
+        self.module = fn.__module__
+        self.version = version
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self.debug = debug
+        self.launch_metadata = launch_metadata
+        self._repr = repr
+        self._fn_name = f"{fn.__module__}.{fn.__qualname__}"
+        self.params = [
+            KernelParam(
+                index,
+                parameter,
+                bool({index, name} & set(self.do_not_specialize)),
+                bool({index, name} & set(self.do_not_specialize_on_alignment)),
+            )
+            for index, (name, parameter) in enumerate(self.signature.parameters.items())
+        ]
+        self.constexprs = [param.num for param in self.params if param.is_constexpr]
+        self.pre_run_hooks: list[Callable[..., Any]] = []
+        #: PyTorch saves and replaces this around pickling.
+        self._hash_lock = None
+        self._forget_kernels()
+        live_functions[id(self)] = self
+
+    def _forget_kernels(self) -> None:
+        #: `device_caches[index][0]` holds the kernels of the devices with that index.
+        self.device_caches: dict[int, tuple[dict[str, Any]]] = collections.defaultdict(_new_device_cache)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    @functools.cached_property
+    def _bind(self) -> Binder:
+        return make_binder(self.__name__, self.params, [param.readers for param in self.params])
+
+    def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        """The launch path. All that is not needed each time is behind `_plan`."""
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        parts, values, arguments, options = self._bind(*args, **kwargs)
+        key = (parts, launch_mode(), driver._active, self.debug, repr(options) if options else None)
+        plan = self._plans.get(key)
+        kernel = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
+        if not plan or not kernel or (plan.follows_active_device and plan.at.device is not active_device()):
+            plan, kernel = self._plan(parts, arguments, options, warmup)
+            self._plans[key] = plan
+            if kernel is None:
+                return None
+        if self.used_global_vals:
+            check_globals(self)
+        if not warmup:
+            if type(kernel) is FutureKernel:
+                kernel = kernel.result()
+            if callable(grid):
+                grid = grid(dict(zip(self.arg_names, arguments, strict=False)))
+            kernel.launch(complete_grid(grid), plan.at, values, arguments)
+        return kernel
+
+    def specialize(self, *args: Any, **kwargs: Any) -> tuple[Placement, Specialization]:
+        """Where a launch with these arguments would run, and what it would compile."""
+        parts, _, arguments, options = self._bind(*args, **kwargs)
+        at = self._place(parts, arguments)
+        at.device = at.device or (None if launch_mode().interpret else active_device())
+        return at, Specialization.of_launch(self, arguments, parts, options, at.device)
+
+    def _place(self, parts: Sequence[Any], arguments: Sequence[Any]) -> Placement:
+        return Placement(self.__name__, self.arg_names, arguments, parts, launch_mode().interpret)
+
+    def _plan(
+        self, parts: Sequence[Any], arguments: Sequence[Any], options: dict[str, Any], warmup: bool
+    ) -> tuple[_Plan, Any]:
+        at = self._place(parts, arguments)
+        follows_active_device = at.device is None and not launch_mode().interpret
+        if follows_active_device:
+            at.device = active_device()
+        variant = Specialization.of_launch(self, arguments, parts, options, at.device)
+        plan = _Plan(at, variant.device_index, variant.key, follows_active_device)
+        return plan, self._kernel_for(variant, warmup)
+
+    def _kernel_for(self, variant: Specialization, warmup: bool) -> CompiledKernel | FutureKernel | None:
+        with exclusive((id(self), variant.key)):
+            kernels = self.device_caches.setdefault(variant.device_index, _new_device_cache())[0]
+            if variant.key in kernels:
+                return kernels[variant.key]
+            if self._call_hook(knobs.runtime.jit_cache_hook, variant, warmup):
+                return None
+
+            def settle(kernel: CompiledKernel | None) -> None:
+                if kernel is None:
+                    kernels.pop(variant.key, None)
+                else:
+                    kernels[variant.key] = kernel
+                    self._call_hook(knobs.runtime.jit_post_compile_hook, variant, warmup)
+
+            if variant.target is None:
+                from terrazzo.runtime.interpreted import InterpretedKernel
+
+                kernel: CompiledKernel = InterpretedKernel(variant.src, variant.options)
+            else:
+                compilation = Compilation(variant.src, variant.target, variant.options)
+                if mode := active_mode.get():
+                    kernels[variant.key] = future = mode.submit(compilation, settle)
+                    return future
+                kernel = compilation.run()
+            settle(kernel)
+            return kernel
+
+    def _call_hook(self, hook: knobs.HookChain, variant: Specialization, warmup: bool) -> Any:
+        if not hook:
+            return None
+        from terrazzo.runtime.preload import hook_arguments
+
+        return hook(**hook_arguments(self, variant, warmup))
+
+    def preload(self, specialization_data: str) -> CompiledKernel | FutureKernel | None:
+        """Compile, or fetch from the cache, the kernel that a hook's `specialization_data` describes."""
+        from terrazzo.runtime.preload import deserialize
+
+        return self._kernel_for(deserialize(self, specialization_data), warmup=True)
+
+    def add_pre_run_hook(self, hook: Callable[..., Any]) -> None:
+        """Have `hook` called with the arguments of each launch, before anything else."""
+        if not callable(hook):
+            raise TypeError(f"a hook must be callable, and {hook!r} is not")
+        self.pre_run_hooks.append(hook)
+
+    def repr(self, specialization: Any) -> str:
+        """The kernel's name. `specialization` has the attributes `constants` and `signature`."""
+        return self._repr(specialization) if self._repr else self._fn_name
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        super()._unsafe_update_src(new_src)
+        self._forget_kernels()
+
+    def without_function(self) -> JITFunction:
+        """A copy that has the source and the parameters and pickles anywhere, but cannot be compiled."""
+        return _restore(self._portable_state())
+
+    def _portable_state(self) -> dict[str, Any]:
+        state = self.__getstate__() | dict.fromkeys(_BOUND_TO_PROCESS) | {"pre_run_hooks": []}
+        return {
+            name: value for name, value in state.items() if name not in ("_bind", "_plans", "device_caches")
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name, as Python's functions are. One that PyTorch has taken `fn` from goes by value."""
+        if self.fn is None:
+            return _restore, (self._portable_state(),)
+        try:
+            found = _find(self.module, self.__qualname__)
+        except (ImportError, AttributeError):
+            found = None
+        if found is not self:
+            import pickle
+
+            raise pickle.PicklingError(f"cannot pickle {self!r}: it is not at the top level of its module")
+        return _find, (self.module, self.__qualname__)
+
+    def __copy__(self) -> JITFunction:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), pre_run_hooks=list(self.pre_run_hooks))
+        twin._forget_kernels()
+        return twin
+
+    def __deepcopy__(self, memo: object) -> JITFunction:
+        return self
+
+
+def _find(module: str, name: str) -> Any:
+    found = operator.attrgetter(name)(importlib.import_module(module))
+    while not isinstance(found, JITFunction):  # it may be inside an autotuner
+        found = found.fn
+    return found
+
+
+def _restore(state: dict[str, Any]) -> JITFunction:
+    husk: JITFunction = object.__new__(JITFunction)
+    vars(husk).update(state)
+    husk._forget_kernels()
+    return husk
+
+
+@overload
+def jit(fn: Callable[..., Any]) -> JITFunction: ...
+@overload
+def jit(
+    *,
+    version: object = None,
+    repr: Callable[[Any], str] | None = None,
+    launch_metadata: Callable[..., dict[str, Any]] | None = None,
+    do_not_specialize: Iterable[int | str] | None = None,
+    do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+    debug: bool | None = None,
+    noinline: bool | None = None,
+) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def jit(
+    fn: Callable[..., Any] | None = None,
+    *,
+    version: object = None,
+    repr: Callable[[Any], str] | None = None,
+    launch_metadata: Callable[..., dict[str, Any]] | None = None,
+    do_not_specialize: Iterable[int | str] | None = None,
+    do_not_specialize_on_alignment: Iterable[int | str] | None = None,
+    debug: bool | None = None,
+    noinline: bool | None = None,
+) -> Any:
+    """Make a function a kernel, which is launched as `kernel[grid](*args)` or called from another.
+
+    It is compiled once for each combination of constexpr values, argument types, integers that are 1, and
+    integers and addresses that are multiples of 16. `do_not_specialize` lists, by name or position, the
+    parameters whose values must not matter; `do_not_specialize_on_alignment`, those for which only 1 does.
+    `debug` makes assertions live. `repr(specialization)` names the compiled kernel, and
+    `launch_metadata(grid, metadata, arguments)` returns a dict for the launch hooks.
+    """
+
+    def decorate(fn: Callable[..., Any]) -> JITFunction:
+        if not callable(fn):
+            raise TypeError(f"@jit decorates a function, not {fn!r}")
+        exempt = do_not_specialize, do_not_specialize_on_alignment
+        return JITFunction(fn, version, *exempt, debug, noinline, repr, launch_metadata)
+
+    return decorate if fn is None else decorate(fn)

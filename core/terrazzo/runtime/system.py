@@ -1,0 +1,43 @@
+"""All that the runtime needs from the operating system and from the insides of CPython."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+#: Keeps a terminal's Ctrl-C from reaching a child process, whose parent decides what becomes of it.
+DETACHED: dict[str, Any] = {"creationflags": 0x200} if os.name == "nt" else {"start_new_session": True}
+
+_word_at = ctypes.c_size_t.from_address
+_OBJECT_HEADER = object.__basicsize__
+
+
+def array_address(array: Any) -> int:
+    """`array.ctypes.data`, ten times as fast. NumPy's ABI puts the pointer after the object's header."""
+    return _word_at(id(array) + _OBJECT_HEADER).value
+
+
+def variable_watcher(names: Sequence[str]) -> Callable[[], object]:
+    """A function whose result changes when one of these environment variables does."""
+    environ: Any = os.environ
+    # `os.environ.get` encodes the name and raises and catches two exceptions for a variable that is unset.
+    keys, get = [environ.encodekey(name) for name in names], environ._data.get
+    source = f"lambda: ({''.join(f'get({key!r}), ' for key in keys)})"
+    return eval(source, {"get": get})
+
+
+def on_fork(**callbacks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where processes can fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**callbacks)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe_exit(status: int) -> str:
+    """A child process's return code in words."""
+    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"

@@ -1,0 +1,189 @@
+"""A pool of warm processes that compile.
+
+LLVM compiles under one lock and ends its process on an error, so parallel and risky compilations go here.
+The children are fresh interpreters, not `multiprocessing`'s, which would run the user's script again.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import IO, Any
+
+from terrazzo import knobs
+from terrazzo.errors import CompilationError
+from terrazzo.runtime.system import DETACHED, describe_exit, on_fork, usable_cores
+
+_MAIN = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import terrazzo.runtime.workers as w; w.serve()"
+)
+_MOST_BY_DEFAULT = 8
+
+
+class WorkerError(CompilationError):
+    """A compile worker died, or was stopped for taking too long."""
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    rest = memoryview(len(message).to_bytes(8, "little") + message)
+    while rest:
+        rest = rest[pipe.write(rest) :]
+
+
+def _read(pipe: IO[bytes], count: int) -> bytes:
+    data = bytearray()
+    while len(data) < count:
+        if not (chunk := pipe.read(count - len(data))):
+            raise EOFError
+        data += chunk
+    return bytes(data)
+
+
+def _receive(pipe: IO[bytes]) -> bytes:
+    return _read(pipe, int.from_bytes(_read(pipe, 8), "little"))
+
+
+def serve() -> None:
+    """The child's life: answer calls until the parent closes the pipe, or dies."""
+    with open(os.dup(0), "rb", buffering=0) as requests, open(os.dup(1), "wb", buffering=0) as replies:
+        os.dup2(2, 1)  # what a stage prints must not get into a reply
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            while True:
+                _send(replies, _answer(_receive(requests)))
+
+
+def _answer(request: bytes) -> bytes:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        return pickle.dumps((function(*args, **kwargs), None, ""))
+    except Exception as error:
+        trace = traceback.format_exc()
+        try:
+            return pickle.dumps((None, pickle.loads(pickle.dumps(error)), trace))
+        except Exception:
+            return pickle.dumps((None, CompilationError(f"{type(error).__name__}: {error}"), trace))
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # The pipes have no buffers, and so no locks that a fork could inherit.
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-c", _MAIN, json.dumps([os.path.abspath(path) for path in sys.path])],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            **DETACHED,
+        )
+        self.timed_out = False
+
+    def call(self, request: bytes, timeout: float) -> bytes:
+        watchdog = threading.Timer(timeout, self._time_out)
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            _send(self.process.stdin, request)
+            return _receive(self.process.stdout)
+        except (EOFError, OSError):
+            fate = describe_exit(self.process.wait())
+            if self.timed_out:
+                fate = f"was stopped after {timeout:g} s (TERRAZZO_COMPILE_TIMEOUT)"
+            self._log.seek(0)
+            last_words = self._log.read()[-2000:].decode(errors="replace").strip()
+            raise WorkerError(f"a compile worker {fate}\n{last_words}".strip()) from None
+        finally:
+            watchdog.cancel()
+
+    def _time_out(self) -> None:
+        self.timed_out = True
+        self.process.kill()
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.disown()
+
+    def disown(self) -> None:
+        for file in (self.process.stdin, self.process.stdout, self._log):
+            file.close()
+        self.process.returncode = self.process.returncode or 0
+
+
+class CompileWorkers(Executor):
+    """An executor whose processes start when needed and then stay. One that dies is replaced."""
+
+    def __init__(self, max_workers: int | None = None) -> None:
+        self.max_workers = max_workers or knobs.compilation.workers or min(usable_cores(), _MOST_BY_DEFAULT)
+        self._begin()
+        _pools.add(self)
+
+    def _begin(self) -> None:
+        self._threads = ThreadPoolExecutor(self.max_workers, "terrazzo-compile")
+        self._workers: set[_Worker] = set()
+        self._idle: list[_Worker] = []
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._threads.submit(self._call, pickle.dumps((fn, args, kwargs)), knobs.compilation.timeout)
+
+    def _call(self, request: bytes, timeout: float, may_retry: bool = True) -> Any:
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = _Worker()
+            self._workers.add(worker)
+        try:
+            reply = worker.call(request, timeout)
+        except WorkerError:
+            was_dismissed = worker not in self._workers
+            self._workers.discard(worker)
+            worker.stop()
+            # The death may have nothing to do with this call: the system kills processes for memory.
+            if may_retry and not worker.timed_out and not was_dismissed:
+                return self._call(request, timeout, may_retry=False)
+            raise
+        self._idle.append(worker)
+        result, error, trace = pickle.loads(reply)
+        if error is not None:
+            raise error from RuntimeError(f"in a compile worker:\n{trace}")
+        return result
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Stop the processes, even in mid-call unless `wait`. The pool can be used again afterwards."""
+        threads, workers = self._threads, self._workers
+        threads.shutdown(wait, cancel_futures=cancel_futures or not wait)
+        self._begin()
+        for worker in list(workers):
+            worker.process.kill()
+        threads.shutdown()
+        for worker in list(workers):
+            worker.stop()
+
+    def _after_fork(self) -> None:
+        for worker in self._workers:
+            worker.disown()
+        self._begin()
+
+
+_pools: weakref.WeakSet[CompileWorkers] = weakref.WeakSet()
+on_fork(after_in_child=lambda: [pool._after_fork() for pool in _pools])
+atexit.register(lambda: [pool.shutdown(wait=False) for pool in _pools])
+
+
+@functools.cache
+def compile_workers() -> CompileWorkers:
+    """The pool that this process shares."""
+    return CompileWorkers()
