@@ -48,6 +48,10 @@ class CompilationError(LocatedError):
     """The kernel is not a valid program, or the target cannot compile it."""
 
 
+class CompileTimeAssertionFailure(CompilationError):
+    """A `tl.static_assert` failed."""
+
+
 class IRError(CompilationError):
     """An op breaks its type rule, or a function is malformed."""
 

@@ -1,0 +1,1 @@
+"""The functions that kernels call, by topic. Each states a signature; `Semantic` holds the rules."""

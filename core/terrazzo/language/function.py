@@ -1,0 +1,175 @@
+"""Python functions that kernels can call: those compiled from source, and those run while compiling."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from terrazzo.errors import CompilationError, Span
+from terrazzo.language import source
+from terrazzo.language.builtins.core import active_semantic
+from terrazzo.language.values import as_constexpr, unwrap
+
+if TYPE_CHECKING:
+    from terrazzo.language.dependencies import References, UsedGlobals
+
+#: What `SourceFunction.lookup` finds for a name that is not defined.
+MISSING: Any = object()
+
+
+class SourceFunction:
+    """A function together with its source, which is parsed and hashed on first use."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        definition = inspect.unwrap(fn)
+        if not isinstance(definition, FunctionType):
+            raise TypeError(f"a kernel must be a function defined with `def`, not {fn!r}")
+        self.fn: Any = fn
+        self.__name__ = fn.__name__
+        self.__qualname__ = fn.__qualname__
+        self.__module__ = fn.__module__
+        self.__doc__ = fn.__doc__
+        self.__globals__ = definition.__globals__
+        #: Part of terrazzo itself, whose code is in every cache key already.
+        self.is_library = (fn.__module__ or "").startswith("terrazzo.")
+        #: The cached `cache_key`. Set it to None to have it computed again.
+        self.hash: str | None = None
+        self.used_global_vals: UsedGlobals = {}
+        self._references: References | None = None
+        self._captured: dict[str, Any] = {}
+        self._lines = None if self.is_library else source.file_lines(definition)
+        self._source: source.Source | None = None
+        self._tree: ast.Module | None = None
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.fn)
+
+    @functools.cached_property
+    def arg_names(self) -> list[str]:
+        return list(self.signature.parameters)
+
+    @property
+    def source(self) -> source.Source:
+        if self._source is None:
+            definition = inspect.unwrap(self.fn)
+            self._source = source.find_source(definition, self._lines or source.file_lines(definition))
+        return self._source
+
+    @property
+    def src(self) -> str:
+        """The source text, from `def` on."""
+        return self.source.text
+
+    @src.setter
+    def src(self, text: str) -> None:
+        raise AttributeError(
+            "src cannot be set; call _unsafe_update_src(), and clear the hash of each caller"
+        )
+
+    @property
+    def starting_line_number(self) -> int:
+        return self.source.line
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        """Compile this text from now on. Callers keep their old `hash` until it is cleared."""
+        try:
+            original = source.find_source(inspect.unwrap(self.fn), self._lines or [])
+        except CompilationError:
+            original = None
+        unchanged = original is not None and original.text == new_src
+        self._source = original if unchanged else source.in_memory(new_src, f"edited {self.__name__}")
+        self._tree = self.hash = None
+
+    def parse(self) -> ast.Module:
+        """The tree of `src`: a module that holds one function. It is shared, so leave it unchanged."""
+        if self._tree is None:
+            try:
+                self._tree = ast.parse(self.src)
+            except SyntaxError as error:
+                line = self.source.line + (error.lineno or 1) - 1
+                span = Span(self.source.file, line, function=self.__name__)
+                raise CompilationError(f"invalid syntax: {error.msg}", span) from None
+        return self._tree
+
+    def namespace_of(self, name: str) -> dict[str, Any]:
+        """The closure or the globals, whichever binds `name`. A closure keeps the first value seen."""
+        definition = inspect.unwrap(self.fn)
+        free = definition.__code__.co_freevars
+        if name not in free:
+            return self.__globals__
+        if name not in self._captured:
+            try:
+                self._captured[name] = definition.__closure__[free.index(name)].cell_contents
+            except ValueError:
+                return {}
+        return self._captured
+
+    def lookup(self, name: str) -> Any:
+        """What a name that is not local means in this function, or `MISSING`."""
+        value = self.namespace_of(name).get(name, MISSING)
+        return getattr(builtins, name, MISSING) if value is MISSING else value
+
+    def get_capture_scope(self) -> dict[str, Any]:
+        free = inspect.unwrap(self.fn).__code__.co_freevars
+        return self.__globals__ | {name: self.lookup(name) for name in free if self.namespace_of(name)}
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the source and of all that it reaches: functions, constexpr globals and closures."""
+        if self.hash is None:
+            from terrazzo.language.dependencies import refresh
+
+            refresh(self)
+        assert self.hash is not None
+        return self.hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.source  # noqa: B018  (read it while the file is at hand)
+        return vars(self) | {"_references": None, "_lines": None, "_tree": None, "_captured": {}}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.__module__}:{self.__qualname__})"
+
+
+class DeviceFunction(SourceFunction):
+    """A function in the kernel language. Every call is inlined, so `noinline` changes no result."""
+
+    def __init__(self, fn: Callable[..., Any], noinline: bool | None = None) -> None:
+        super().__init__(fn)
+        self.noinline = noinline
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        semantic = active_semantic.get()
+        if semantic is None:
+            raise RuntimeError(
+                f"Cannot call @jit function {self.__name__} outside of the scope of a kernel. "
+                f"Launch it as {self.__name__}[grid](...)."
+            )
+        return semantic.call(self, args, kwargs)
+
+
+class ConstexprFunction(SourceFunction):
+    """Plain Python that a kernel may call on compile-time values. The host can call it too."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+        result = self.fn(*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
+        return result if _semantic is None else as_constexpr(result)
+
+
+def device_function(fn: Callable[..., Any]) -> DeviceFunction:
+    """`jit` for functions that are only ever called from kernels."""
+    return DeviceFunction(fn)
+
+
+def constexpr_function(fn: Callable[..., Any]) -> ConstexprFunction:
+    """Let kernels call a Python function on constexprs. Its result is a constexpr."""
+    return ConstexprFunction(fn)
