@@ -16,16 +16,33 @@ class Span(NamedTuple):
     function: str = ""
     caller: Span | None = None
 
-    def render(self) -> str:
-        """The chain of calls, outermost first, each with its source line and a caret."""
-        lines = [self.caller.render()] if self.caller else []
-        lines.append(f'  File "{self.file}", line {self.line}, in {self.function}')
+    def render(self, relative: bool = False) -> str:
+        """The chain of calls, outermost first, each with its source line and a caret.
+
+        `relative` adds the line and column within the function's own `src`.
+        """
+        frames: list[str] = []
+        span: Span | None = self
+        while span is not None:
+            if (frame := span._render_frame(relative)) not in frames:  # recursion repeats its frames
+                frames.append(frame)
+            span = span.caller
+        return "\n".join(reversed(frames))
+
+    def _render_frame(self, relative: bool) -> str:
+        lines = [f'  File "{self.file}", line {self.line}, in {self.function}{self._offset() * relative}']
         text = linecache.getline(self.file, self.line).rstrip()
         if text:
             indent = len(text) - len(text.lstrip())
             width = max(min(self.end_column, len(text)) - self.column, 1)
             lines += [f"    {text[indent:]}", f"    {' ' * (self.column - indent)}{'^' * width}"]
         return "\n".join(lines)
+
+    def _offset(self) -> str:
+        for above, text in enumerate(reversed(linecache.getlines(self.file)[: self.line])):
+            if text.lstrip().startswith(f"def {self.function}("):
+                return f", at {above + 1}:{self.column - text.index('def')}:"
+        return ""
 
 
 class TerrazzoError(Exception):
@@ -46,6 +63,11 @@ class LocatedError(TerrazzoError):
 
 class CompilationError(LocatedError):
     """The kernel is not a valid program, or the target cannot compile it."""
+
+    def __str__(self) -> str:
+        if self.span is None:
+            return self.message
+        return f"cannot compile {self.span.function}\n{self.span.render(relative=True)}\n{self.message}"
 
 
 class CompileTimeAssertionFailure(CompilationError):

@@ -1,0 +1,130 @@
+"""Reductions, scans, histograms, and functions that are applied to each element."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from terrazzo.frontend.semantic.shapes import ShapeRules
+from terrazzo.ir import Block, OpKind, Type, ops
+from terrazzo.language import core as tl
+from terrazzo.language.core import dtype, tensor
+from terrazzo.language.values import unwrap
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _like(given: Any, results: Sequence[tensor]) -> Any:
+    """A tuple if the user gave one, else the only result."""
+    return tuple(results) if isinstance(given, list | tuple) else results[0]
+
+
+class CollectiveRules(ShapeRules):
+    def _scalar_region(
+        self, fn: Any, types: Sequence[dtype], literal_types: Sequence[dtype] = ()
+    ) -> tuple[Block, list[dtype]]:
+        """A region that calls `fn` on scalars, and the types that it yields."""
+        with self.builder.inside(Block([Type(type.ir) for type in types])) as block:
+            returned = _several(unwrap(self.call(fn, list(map(tensor, block.args, types)))))
+            for position, type in enumerate(literal_types[: len(returned)]):
+                if isinstance(returned[position], int | float):
+                    returned[position] = self.constant(returned[position], type)
+            results = [self.to_tensor(value) for value in returned]
+        if any(result.handle.shape for result in results):
+            raise TypeError(f"a function of scalars must return scalars, not {results}")
+        block.results = [result.handle for result in results]
+        return block, [result.dtype for result in results]
+
+    def _combine(self, kind: OpKind, tiles: Sequence[tensor], axis: int, combine_fn: Any) -> list[tensor]:
+        types = [tile.dtype for tile in tiles]
+        region, returned = self._scalar_region(combine_fn, types * 2, types)
+        if returned != types:
+            expected, found = (", ".join(map(str, listed)) for listed in (types, returned))
+            raise TypeError(f"combine_fn must return the types that it combines, ({expected}), not ({found})")
+        results = self.builder.create(kind, [tile.handle for tile in tiles], [region], axis=axis)
+        return list(map(tensor, results, types))
+
+    def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False) -> Any:
+        tiles = self.broadcast(*_several(input))
+        kept = list(tiles[0].handle.shape)
+        if axis is None:
+            tiles, axis, kept = [self.reshape(tile, [tile.numel]) for tile in tiles], 0, [1] * len(kept)
+        else:
+            axis = self.axis(axis, len(kept))
+            kept[axis] = 1
+        results = self._combine(ops.reduce, tiles, axis, combine_fn)
+        return _like(input, [self.reshape(result, kept) for result in results] if keep_dims else results)
+
+    def associative_scan(self, input: Any, axis: Any, combine_fn: Any, reverse: bool = False) -> Any:
+        tiles = self.broadcast(*_several(input))
+        axis = self.axis(axis, len(tiles[0].handle.shape))
+
+        def in_order(tiles: list[tensor]) -> list[tensor]:
+            return [self.flip(tile, axis) for tile in tiles] if reverse else tiles
+
+        return _like(input, in_order(self._combine(ops.scan, in_order(tiles), axis, combine_fn)))
+
+    def histogram(self, input: Any, num_bins: Any, mask: Any) -> tensor:
+        input, mask = self.to_tensor(input), self.to_tensor(True if mask is None else mask)
+        if len(input.handle.shape) != 1 or not input.dtype.is_int() or not mask.dtype.is_bool():
+            raise TypeError(
+                f"histogram needs a 1-d tile of integers and a boolean mask, not {input} and {mask}"
+            )
+        (bins,) = self.shape([num_bins])
+        input = self.cast(input, tl.int32) if input.dtype.int_bitwidth < 32 else input
+        return self.emit(
+            ops.histogram, tl.int32, input, self.broadcast_to(mask, input.handle.shape), bins=bins
+        )
+
+    def map_elementwise(self, fn: Any, args: Sequence[Any], pack: Any) -> Any:
+        """With `pack`, `fn` takes that many neighbours of each argument in turn, and returns likewise."""
+        if not args:
+            raise TypeError("map_elementwise needs at least one tile")
+        tiles, pack = self.broadcast(*args), operator.index(pack)
+        shape, size = tiles[0].handle.shape, tiles[0].handle.type.size
+        if pack < 1 or size % pack:
+            raise ValueError(f"pack must divide the number of elements, {size}, but is {pack}")
+        if pack > 1:
+            groups = [self.reshape(tile, (size // pack, pack)) for tile in tiles]
+            tiles = [self.take(group, 1, slice(lane, lane + 1)) for group in groups for lane in range(pack)]
+        region, types = self._scalar_region(fn, [tile.dtype for tile in tiles])
+        if len(types) % pack:
+            raise ValueError(f"with pack={pack}, the function must return {pack} values for each result")
+        results = list(
+            map(tensor, self.builder.create(ops.map_, [tile.handle for tile in tiles], [region]), types)
+        )
+        if pack > 1:
+            packs = [results[first : first + pack] for first in range(0, len(results), pack)]
+            results = [
+                self.reshape(self.emit(ops.concat, lanes[0].dtype, *lanes, axis=1), shape) for lanes in packs
+            ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def inline_asm(self, text: str, constraints: str, args: Any, type: Any, pure: bool, pack: Any) -> Any:
+        types = [self.element_type(each) for each in _several(type)]
+        results = self.builder.create(
+            ops.inline_asm,
+            [tile.handle for tile in self.broadcast(*args)] if args else [],
+            text=text,
+            constraints=constraints,
+            dtypes=tuple(each.ir for each in types),
+            pure=bool(pure),
+            pack=operator.index(pack),
+        )
+        return _like(type, list(map(tensor, results, types)))
+
+    def extern_elementwise(
+        self, args: Sequence[Any], symbols: Mapping[tuple[dtype, ...], tuple[str, dtype]], pure: bool
+    ) -> tensor:
+        tiles = self.broadcast(*args) if args else []
+        given = tuple(tile.dtype for tile in tiles)
+        if given not in symbols and tiles and not any(type.is_ptr() for type in given):
+            tiles = self.promote(*args)
+        if (entry := symbols.get(tuple(tile.dtype for tile in tiles))) is None:
+            accepted = "; ".join(", ".join(map(str, types)) for types in symbols)
+            raise TypeError(f"the external function takes ({accepted}), not ({', '.join(map(str, given))})")
+        symbol, type = entry
+        return self.emit(ops.extern, type, *tiles, symbol=symbol, dtypes=(type.ir,), pure=bool(pure))
