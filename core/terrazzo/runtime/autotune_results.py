@@ -1,0 +1,53 @@
+"""Keeping what a tuning found in the cache, for later processes."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from terrazzo.runtime import cache
+from terrazzo.runtime.autotune_config import Config
+from terrazzo.runtime.constants import constant_key
+
+FORMAT = 1
+
+#: What each config that was tried took: a number, or a list that starts with the median.
+Timings = dict[Config, Any]
+
+
+class StoredTimings:
+    """The entry for one choice among `configs`. `conditions` is all else that the choice depends on.
+
+    Configs are stored by position, so that they come back as the caller's own objects, hooks and all.
+    """
+
+    def __init__(self, configs: Sequence[Config], conditions: Sequence[object]) -> None:
+        self._configs = configs
+        settings = [sorted(config.all_kwargs().items()) for config in configs]
+        self._key = f"autotune {FORMAT} {conditions} {constant_key(settings)}"
+
+    def load(self) -> Timings | None:
+        data = cache.get_bytes(self._key)
+        if data is None:
+            return None
+        return {self._configs[position]: time for position, time in json.loads(data)}
+
+    def save(self, timings: Timings) -> None:
+        records = [[self._configs.index(config), time] for config, time in timings.items()]
+        cache.put_bytes(self._key, json.dumps(records, default=lambda value: value.tolist()).encode())
+
+
+def fastest(timings: Timings) -> Config:
+    return min(timings, key=lambda config: _median(timings[config]))
+
+
+def any_ran(timings: Timings) -> bool:
+    return any(_median(time) < math.inf for time in timings.values())
+
+
+def _median(time: Any) -> float:
+    return float(np.ravel(time)[0])

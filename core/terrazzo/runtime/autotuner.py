@@ -1,0 +1,411 @@
+"""`@autotune`: time a kernel's configs on its first launch, and use the fastest from then on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from terrazzo import knobs
+from terrazzo.errors import CompileTimeAssertionFailure, OutOfResources
+from terrazzo.runtime import autotune_buffers as buffers
+from terrazzo.runtime import timing
+from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
+from terrazzo.runtime.autotune_config import AutotunerError, Config, hashable
+from terrazzo.runtime.autotune_results import StoredTimings, Timings, any_ran, fastest
+from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
+from terrazzo.runtime.constants import constant_key, function_key
+from terrazzo.runtime.heuristics import Heuristics, argument_names, heuristics
+from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor
+from terrazzo.runtime.locks import exclusive
+from terrazzo.runtime.mode import launch_mode
+
+__all__ = ["Autotuner", "AutotunerError", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
+
+#: These rule out one config. Any other error is the kernel's, and ends the tuning.
+_UNFIT = (OutOfResources, CompileTimeAssertionFailure)
+_QUANTILES = (0.5, 0.2, 0.8)
+#: Compiling fewer kernels than this takes less time than starting worker processes.
+_WORTH_WORKERS = 4
+
+_dtype_name = functools.lru_cache(maxsize=None, typed=True)(str)
+
+
+class _PerThread:
+    """An attribute that each thread has its own value of. Unlike a `threading.local`, it can be copied."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, tuner: object, owner: type | None = None) -> Any:
+        return self if tuner is None else vars(tuner).get(self.name, {}).get(threading.get_ident())
+
+    def __set__(self, tuner: object, value: Any) -> None:
+        values = vars(tuner).setdefault(self.name, {})
+        values[threading.get_ident()] = value
+        if value is None:
+            del values[threading.get_ident()]
+
+
+class Autotuner(KernelInterface):
+    """A kernel wrapped by `autotune`, which describes the parameters.
+
+    `cache` maps each key to its config. `best_config` is the config of the latest launch, and
+    `configs_timings` and `bench_time` tell of the latest tuning.
+    """
+
+    #: The positional arguments of the launch being tuned, by name.
+    nargs = _PerThread()
+    #: The saved contents of the arguments in `restore_value`, during a trial.
+    restore_copies = _PerThread()
+    _stopwatch = _PerThread()
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: Sequence[str],
+        configs: Iterable[Config] | None,
+        key: Sequence[str],
+        reset_to_zero: Iterable[str] | None,
+        restore_value: Iterable[str] | None,
+        pre_hook: Callable[..., object] | None = None,
+        post_hook: Callable[..., object] | None = None,
+        prune_configs_by: dict[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        self.fn = fn
+        self.arg_names = arg_names
+        self.configs = list(configs or ()) or [Config({})]
+        self.keys = key
+        self.cache: dict[tuple[Any, ...], Config] = {}
+        self.cache_results = cache_results
+        self.reset_to_zero = list(reset_to_zero or ())
+        self.restore_value = list(restore_value or ())
+        self.restore_copies = {}
+        self.pre_hook = pre_hook or self._prepare_buffers
+        self.post_hook = post_hook or self._restore_buffers
+        self.user_defined_pre_hook = pre_hook is not None
+        self.user_defined_post_hook = post_hook is not None
+        pruning = prune_configs_by or {}
+        self.early_config_prune = pruning.get("early_config_prune")
+        self.perf_model = pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k", 1.0)
+        self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
+        self._do_bench = do_bench
+        self.base_fn = [*_layers(fn)][-1]
+        self._first_place: object = None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        config = self.configs[0]
+        if len(self.configs) > 1:
+            key = self._key(args, kwargs)
+            config = self.cache.get(key) or self._choose(key, args, kwargs)
+        self.best_config = config
+        if config.pre_hook is not None:
+            config.pre_hook(self._named(args, kwargs, config))
+        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Compile every config that pruning leaves, and return the kernels."""
+        with self._launch_of(args):
+            configs = self.prune_configs(kwargs)
+        args = tuple(map(MockTensor.wrap_dtype, args))
+        return [self._compile(args, kwargs, config) for config in configs]
+
+    def prune_configs(self, kwargs: dict[str, Any]) -> list[Config]:
+        """The configs that `prune_configs_by` leaves for the launch with `self.nargs` and these keywords."""
+        configs = list(self.configs)
+        if self.early_config_prune is not None:
+            configs = list(self.early_config_prune(configs, self.nargs, **kwargs) or ())
+            if not configs:
+                raise AutotunerError(
+                    "No valid autotuner configs after pruning. "
+                    "`early_config_prune` should return at least one config."
+                )
+        if self.perf_model is None:
+            return configs
+        count = self.configs_top_k
+        if isinstance(count, float) and 0 <= count <= 1:
+            count = int(count * len(self.configs))
+        elif not isinstance(count, int) or count < 0:
+            raise TypeError(f"top_k must be a number of configs, or a share of them up to 1.0, not {count!r}")
+        if len(configs) > count:
+            configs.sort(key=lambda config: self.perf_model(**self.nargs | kwargs | config.all_kwargs()))
+        return configs[: max(count, 1)]
+
+    @functools.cached_property
+    def do_bench(self) -> Callable[..., Any]:
+        """`do_bench(launch, quantiles=...)` times one config."""
+        if self._do_bench is not None:
+            return self._do_bench
+        given = {"warmup": self.num_warmups, "rep": self.num_reps}
+        if durations := {name: value for name, value in given.items() if value is not None}:
+            return functools.partial(timing.do_bench, **durations)  # type: ignore[arg-type]
+        return self._race
+
+    def _race(self, launch: Callable[[], object], quantiles: Sequence[float] = _QUANTILES) -> list[float]:
+        return (self._stopwatch or Stopwatch(Site.of(self.nargs or {})))(launch, quantiles)
+
+    def _bench(self, *args: Any, config: Config, **meta: Any) -> Any:
+        """What `do_bench` says of `config`, or infinities if it does not fit the device."""
+        settings = config.all_kwargs()
+        if twice := sorted(meta.keys() & settings.keys()):
+            raise ValueError(
+                f"{', '.join(twice)} must come either from the launch or from a config, not both"
+            )
+        named = self._named(args, meta, config)
+
+        def trial() -> None:
+            if config.pre_hook is not None:
+                config.pre_hook(named)
+            self.pre_hook(named)
+            try:
+                self.fn.run(*args, **meta, **settings)
+            except BaseException as error:
+                self.post_hook(named, exception=error)
+                raise
+            self.post_hook(named, exception=None)
+
+        try:
+            return self.do_bench(trial, quantiles=_QUANTILES)
+        except _UNFIT as error:
+            if knobs.autotuning.print:
+                print(f"Autotuning of {self._name} skips the config {config}: {error}")
+            return [math.inf] * len(_QUANTILES)
+
+    def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The values of `keys`, then the tensors' dtypes. Libraries fill `cache` with keys of this form."""
+        named = dict(zip(self.arg_names, args, strict=False))
+        named.update({name: value for name, value in kwargs.items() if name in self.arg_names})
+        key = [hashable(named[name]) for name in self.keys if name in named]
+        tensors = [value for value in named.values() if hasattr(value, "dtype")]
+        key += [_dtype_name(tensor.dtype) for tensor in tensors]
+        device = getattr(tensors[0], "device", None) if tensors else None
+        place = "interpreter" if launch_mode().interpret else getattr(device, "type", "cpu")
+        self._first_place = self._first_place or place
+        return tuple(key) if place == self._first_place else (*key, place)
+
+    def _choose(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Config:
+        with exclusive((id(self), key)), self._launch_of(args):
+            if key in self.cache:
+                return self.cache[key]
+            configs = self.prune_configs(kwargs)
+            if kwargs.get("warmup"):  # nothing may run, so the choice is left to the first launch
+                return self._first_fit(configs, args, kwargs)
+            if len(configs) == 1:
+                return self.cache.setdefault(key, configs[0])
+            site = Site.of(self.nargs | kwargs)
+            configs = site.distinct(configs, self.arg_names)
+            if len(configs) == 1 or (site.device is None and self.do_bench == self._race):
+                best = self._first_fit(configs, args, kwargs)  # the interpreter's times would mean nothing
+            elif any_ran(timings := self._timings(key, site, configs, args, kwargs)):
+                best = fastest(timings)
+            else:
+                return configs[0]  # its launch raises the error that they all had
+            # Also when no trial ran: a result must not depend on what the cache holds.
+            self.pre_hook(self._named(args, kwargs, best), reset_only=True)
+            return self.cache.setdefault(key, best)
+
+    def _timings(
+        self,
+        key: tuple[Any, ...],
+        site: Site,
+        configs: list[Config],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Timings:
+        """Read the configs' times from the cache or measure them, and tell those who asked."""
+        stored = self._stored(key, site, configs, self.nargs | kwargs)
+        timings, duration = stored and stored.load(), None
+        if not timings:
+            start = time.perf_counter()
+            timings = self._measure(site, configs, args, kwargs)
+            self.bench_time = duration = time.perf_counter() - start
+        self.configs_timings = timings
+        if not any_ran(timings):
+            return timings
+        best = fastest(timings)
+        if duration is not None and stored:
+            stored.save(timings)
+        if duration is not None and knobs.autotuning.print:
+            print(
+                f"Autotuning of {self._name} for the key {key} tried {len(timings)} of {len(configs)} "
+                f"configs in {duration:.2f} s; best config selected: {best}"
+            )
+        knobs.autotuning.listener(
+            fn=self._kernel or self.fn,
+            key=key,
+            best_config=best,
+            configs_timings=timings,
+            duration=duration,
+            cache_hit=duration is None,
+        )
+        return timings
+
+    def _stored(
+        self, key: tuple[Any, ...], site: Site, configs: list[Config], named: dict[str, Any]
+    ) -> StoredTimings | None:
+        kernel = self._kernel
+        if kernel is None or not (self.cache_results or knobs.autotuning.cache):
+            return None
+        # Other constexprs make another kernel, which this result may not even fit.
+        constants = [named.get(param.name) for param in kernel.params if param.is_constexpr]
+        measure = getattr(self.do_bench, "__qualname__", type(self.do_bench).__qualname__)
+        try:
+            conditions = [function_key(kernel), constant_key([key, constants]), measure, site.identity()]
+            return StoredTimings(configs, conditions)
+        except TypeError:  # some value has no name that another process would know it by
+            return None
+
+    def _measure(
+        self, site: Site, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Timings:
+        """Compile and time in turns, so that compiling does not disturb the times."""
+        deadline = time.perf_counter() + site.budget()
+        waiting = spread(configs) if self.do_bench == self._race else configs
+        timings: Timings = {}
+        self._stopwatch = Stopwatch(site)
+
+        def is_out_of_time() -> bool:
+            return time.perf_counter() > deadline and any_ran(timings)
+
+        with Progress(self._name, len(configs)) as progress:
+            for batch in site.batches(waiting):
+                if is_out_of_time():
+                    break
+                if site.device is not None:
+                    compiling = time.perf_counter()
+                    self._compile_in_parallel(batch, args, kwargs, lambda: progress.show(len(timings)))
+                    if time.perf_counter() > deadline:  # these are paid for, so they get a chance to run
+                        deadline = time.perf_counter() + (time.perf_counter() - compiling) / 4
+                for config in batch:
+                    if is_out_of_time():
+                        break
+                    timings[config] = self._bench(*args, config=config, **kwargs)
+                    progress.show(len(timings))
+        return timings
+
+    def _compile_in_parallel(
+        self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], tick: Callable[[], None]
+    ) -> None:
+        """This only fills the cache. A config that fails here fails again in its trial, which reports it."""
+        from terrazzo.runtime.workers import compile_workers
+
+        # A wrapper of another kind might launch the kernel even when asked only to compile it.
+        is_plain = all(isinstance(fn, Heuristics | JITFunction) for fn in [*_layers(self.fn)][:-1])
+        if is_plain and len(configs) >= _WORTH_WORKERS and compile_workers().max_workers > 1:
+            with AsyncCompileMode(compile_workers(), ignore_errors=True):
+                kernels = []
+                for config in configs:
+                    with contextlib.suppress(Exception):
+                        kernels.append(self._compile(args, kwargs, config))
+                for kernel in kernels:
+                    if isinstance(kernel, FutureKernel):
+                        kernel.result(ignore_errors=True)
+                    tick()
+
+    def _first_fit(self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any]) -> Config:
+        for config in configs[:-1]:
+            with contextlib.suppress(*_UNFIT):
+                self._compile(args, kwargs, config)
+                return config
+        return configs[-1]
+
+    def _compile(self, args: Sequence[Any], kwargs: dict[str, Any], config: Config) -> Any:
+        if config.pre_hook is not None:  # it may set a descriptor's block shape, which is part of its type
+            config.pre_hook(self._named(args, kwargs, config))
+        return self.fn.run(*args, **kwargs | {"warmup": True}, **config.all_kwargs())
+
+    def _prepare_buffers(self, named: dict[str, Any], reset_only: bool = False) -> None:
+        for name in (*self.reset_to_zero, *self.restore_value):
+            if name not in self.arg_names:
+                raise AutotunerError(f"{self._name} has no parameter {name!r} to reset or to restore")
+        for name in self.reset_to_zero:
+            buffers.zero(name, named.get(name))
+        if not reset_only:
+            self.restore_copies = {name: buffers.save(name, named.get(name)) for name in self.restore_value}
+
+    def _restore_buffers(self, named: dict[str, Any], exception: BaseException | None) -> None:
+        for name, saved in (self.restore_copies or {}).items():
+            buffers.restore(name, named.get(name), saved)
+        self.restore_copies = {}
+
+    def _named(self, args: Sequence[Any], kwargs: dict[str, Any], config: Config) -> dict[str, Any]:
+        return dict(zip(self.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
+
+    @contextlib.contextmanager
+    def _launch_of(self, args: Sequence[Any]) -> Iterator[None]:
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        try:
+            yield
+        finally:
+            self.nargs = self._stopwatch = None
+
+    @property
+    def _kernel(self) -> JITFunction | None:
+        return next((fn for fn in _layers(self.fn) if isinstance(fn, JITFunction)), None)
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.base_fn, "__name__", "a kernel")
+
+
+def _layers(fn: Any) -> Iterator[Any]:
+    """A kernel's wrappers from the outside in, then the kernel, then its Python function."""
+    while fn is not None:
+        yield fn
+        fn = getattr(fn, "fn", None)
+
+
+def autotune(
+    configs: Iterable[Config] | None,
+    key: Sequence[str],
+    prune_configs_by: dict[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Callable[..., object] | None = None,
+    post_hook: Callable[..., object] | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Decorate a kernel to pick the fastest of `configs`, anew for each value of the arguments named in `key`.
+
+    Tuning runs the kernel many times. The arguments named in `reset_to_zero` are zeroed before each trial
+    and before the launch that follows; those in `restore_value` are put back after each trial.
+    `pre_hook(arguments, reset_only=False)` and `post_hook(arguments, exception)` replace these two steps.
+
+    `prune_configs_by` may hold `early_config_prune(configs, arguments, **keywords)`, which returns those to
+    keep, and `perf_model(**arguments)`, which estimates a time so that only the `top_k` best are tried.
+
+    `do_bench(launch, quantiles)` replaces the measurement; `warmup` and `rep` fix its length in milliseconds.
+    `cache_results` keeps results on disk even when `knobs.autotuning.cache` is off.
+    """
+
+    def decorate(fn: Any) -> Autotuner:
+        names = argument_names(fn, "autotune")
+        hooks, measurement = (pre_hook, post_hook), (warmup, rep, use_cuda_graph, do_bench)
+        return Autotuner(
+            fn,
+            names,
+            configs,
+            key,
+            reset_to_zero,
+            restore_value,
+            *hooks,
+            prune_configs_by,
+            *measurement,
+            cache_results,
+        )
+
+    return decorate

@@ -1,0 +1,78 @@
+"""Timing a function that launches kernels."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from terrazzo.errors import TargetError
+from terrazzo.runtime.driver import driver
+
+_SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
+    "min": min,
+    "max": max,
+    "mean": statistics.fmean,
+    "median": statistics.median,
+    "all": list,
+}
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    grad_to_none: Iterable[Any] | None = None,
+    quantiles: Sequence[float] | None = None,
+    return_mode: str = "mean",
+) -> Any:
+    """The time of one call of `fn`, in milliseconds.
+
+    After a first call, which may compile, `fn` runs for `warmup` ms unmeasured and then for `rep` ms, at
+    least once. The `grad` of each tensor in `grad_to_none` is cleared before each call. The result is a list
+    of the `quantiles` (a number if there is just one), or else what `return_mode` names: "min", "max",
+    "mean", "median", or "all" for every time.
+    """
+    if return_mode not in _SUMMARIES:
+        raise ValueError(f"return_mode must be one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
+    tensors = list(grad_to_none) if grad_to_none is not None else []
+    synchronize = synchronizer()
+
+    def measure() -> float:
+        for tensor in tensors:
+            tensor.grad = None
+        return time_once(fn, synchronize)
+
+    def repeat(milliseconds: float) -> list[float]:
+        end = time.perf_counter() + milliseconds / 1e3
+        times = []
+        while time.perf_counter() < end:
+            times.append(measure())
+        return times
+
+    measure()
+    repeat(warmup)
+    times = repeat(rep) or [measure()]
+    if quantiles is None:
+        return _SUMMARIES[return_mode](times)
+    values = np.quantile(times, quantiles).tolist()
+    return values[0] if len(values) == 1 else values
+
+
+def time_once(fn: Callable[[], object], synchronize: Callable[[], None]) -> float:
+    """Milliseconds from the call of `fn` until the device is idle."""
+    synchronize()
+    start = time.perf_counter()
+    fn()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
+def synchronizer() -> Callable[[], None]:
+    try:
+        return driver.active.synchronize
+    except TargetError:  # with no device there is nothing to wait for
+        return lambda: None
