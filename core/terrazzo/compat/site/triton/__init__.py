@@ -1,0 +1,5 @@
+"""terrazzo, standing in for Triton."""
+
+from terrazzo.compat import _importer
+
+_importer.adopt(__name__)
