@@ -171,6 +171,9 @@ class proton_knobs(base_knobs):
     """The profiler."""
 
     disable = env_bool("TRITON_PROTON_DISABLE", doc="Make the profiler record nothing.")
+    record_dir = env_opt_str(
+        "TRITON_PROFILE_DIR", doc="Where each process records its launches. `terrazzo run --profile` sets it."
+    )
     cupti_lib_dir = env_opt_str("TRITON_CUPTI_LIB_PATH", inert=True)
     cupti_lib_blackwell_dir = env_opt_str("TRITON_CUPTI_LIB_BLACKWELL_PATH", inert=True)
     hsa_runtime_path = env_opt_str("TRITON_HSA_RUNTIME_PATH", inert=True)

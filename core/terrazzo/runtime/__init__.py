@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from terrazzo import knobs
 from terrazzo.errors import OutOfResources
 from terrazzo.language import extra
 from terrazzo.plugin.registry import language_extras
@@ -47,3 +48,8 @@ def __getattr__(name: str) -> Any:
 
 
 extra.add_source(language_extras)
+
+if knobs.proton.record_dir:
+    from terrazzo.runtime.profiler import Recorder
+
+    Recorder(knobs.proton.record_dir).attach()

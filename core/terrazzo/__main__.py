@@ -1,0 +1,5 @@
+import sys
+
+from terrazzo.cli import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+"""The `terrazzo` command."""
+
+from terrazzo.cli._main import main
+
+__all__ = ["main"]
