@@ -1,0 +1,82 @@
+"""The CPU's pipeline. The compiler proper is imported only when a kernel is not in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import llvmlite
+from terrazzo.errors import CompilationError, OutOfResources
+from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
+
+from terrazzo_cpu import toolchain
+from terrazzo_cpu.chips import chip_named
+
+if TYPE_CHECKING:
+    from terrazzo.ir import Function
+
+#: The most scratch memory that one program may need.
+MAX_SCRATCH_BYTES = 1 << 30
+
+_GPU_OPTIONS = (
+    *("num_warps", "num_stages", "num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz"),
+    *("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
+)
+
+
+class CPUBackend(Backend):
+    ignored_options = frozenset(_GPU_OPTIONS)
+
+    def __init__(self, target: Target) -> None:
+        self._chip = chip_named(target.arch)
+        super().__init__(Target("cpu", self._chip.name, 1))
+
+    def hash(self) -> str:
+        return f"{self._chip.name} llvmlite {llvmlite.__version__}"
+
+    def stages(self, options: Options) -> list[Stage]:
+        from terrazzo_cpu import lowering
+
+        return [
+            Stage("structure", lambda function, _: lowering.structure(function)),
+            Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),
+            Stage("llir", lambda function, metadata: self._emit(function, options, metadata), kept=True),
+            Stage("obj", lambda text, _: toolchain.object_code(text, self._chip), kept=True),
+        ]
+
+    def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
+        return {"asm": lambda outputs: toolchain.assembly(outputs["llir"], self._chip)}
+
+    def _emit(self, function: Function, options: Options, metadata: Metadata) -> str:
+        from terrazzo.ir import ops
+
+        from terrazzo_cpu.emit.kernel import KernelEmitter
+
+        emitter = KernelEmitter(function, self._chip, contract=options.enable_fp_fusion)
+        scratch = emitter.context.schedule.scratch_bytes
+        if scratch > MAX_SCRATCH_BYTES:
+            raise OutOfResources(scratch, MAX_SCRATCH_BYTES, "scratch memory")
+        # The prefix keeps a kernel named `memcpy` from being taken for the C library's.
+        symbol = "terrazzo_" + function.name.replace("\0", "_")
+        text, defined = emitter.emit(symbol), set[str]()
+        calls = [op for op in function.body.walk() if op.kind is ops.extern]
+        if calls:
+            text, defined = toolchain.link_libraries(
+                text, self._chip, (path for _, path in options.extern_libs)
+            )
+        for call in calls:
+            if (name := call.attrs["symbol"]) not in defined and not toolchain.process_has(name):
+                raise CompilationError(
+                    f"no library defines {name!r}; name one that does in extern_libs", call.span
+                )
+        metadata.update(
+            symbol=symbol,
+            scratch=scratch,
+            shared=max(scratch, 1),
+            n_regs=self._chip.vector_registers,
+            n_spills=0,
+            cooperative=options.launch_cooperative_grid,
+            prints=any(op.kind is ops.print_ for op in function.body.walk()),
+            assertions=[[op.attrs["message"], op.span] for op in emitter.context.assertions],
+        )
+        return text

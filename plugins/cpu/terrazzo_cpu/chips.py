@@ -1,0 +1,71 @@
+"""The processors that code can be generated for, and what the code generator must know of each."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from dataclasses import dataclass
+
+from terrazzo.errors import TargetError
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    machine: str
+    #: LLVM's features, which a host must have to run the code.
+    features: frozenset[str]
+    vector_bytes: int
+    vector_registers: int
+    #: The narrowest element, in bits, that a masked vector load or store takes; 0 if there are none.
+    masked_bits: int = 0
+    has_fma: bool = True
+    converts_f16: bool = True
+
+    @property
+    def triple(self) -> str:
+        return f"{self.machine}-unknown-linux-gnu"
+
+
+_V2 = frozenset(["cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"])
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_NEON = frozenset(["neon"])
+
+#: Each machine's chips, from the least to the most capable.
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("x86-64-v2", "x86_64", _V2, 16, 16, has_fma=False, converts_f16=False),
+        Chip("x86-64-v3", "x86_64", _V3, 32, 16, masked_bits=32),
+        Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8),
+        Chip("armv8-a", "aarch64", _NEON, 16, 32),
+        Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse"}, 16, 32),
+    )
+}
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    import llvmlite.binding as llvm
+
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def runs_here(chip: Chip) -> bool:
+    return chip.machine == platform.machine() and chip.features <= _host_features()
+
+
+@functools.cache
+def host_chip() -> Chip:
+    for chip in reversed(CHIPS.values()):
+        if runs_here(chip):
+            return chip
+    raise TargetError(f"this {platform.machine()} processor is none of {', '.join(CHIPS)}")
+
+
+def chip_named(name: int | str) -> Chip:
+    """An empty name means the host's."""
+    if name and name not in CHIPS:
+        raise TargetError(f"unknown CPU architecture {name!r}; choose one of {', '.join(CHIPS)}")
+    return CHIPS[str(name)] if name else host_chip()

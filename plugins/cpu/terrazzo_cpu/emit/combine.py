@@ -1,0 +1,166 @@
+"""Nests that reduce or scan, along the lanes of a row or across rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from terrazzo.codegen.llvm import Reg, Variable, constant, constants
+from terrazzo.ir import Op, ops
+from terrazzo.ir.types import i1
+
+from terrazzo_cpu.emit.context import Context, Coord, Index
+from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.schedule.steps import Nest
+from terrazzo_cpu.schedule.tails import single_combiner
+
+
+def combining_emitter(context: Context, nest: Nest) -> NestEmitter:
+    assert nest.action is not None
+    emitter = _AcrossRows(context, nest)
+    if nest.action.attrs["axis"] != emitter.axis:
+        return emitter
+    return (_RowReduction if nest.action.kind is ops.reduce else _RowScan)(context, nest)
+
+
+def _identity(combiner: Op | None) -> Reg | None:
+    """The element that combining with changes nothing, for the combiners that have an obvious one."""
+    if combiner is None:
+        return None
+    kind, dtype = combiner.kind, combiner.result.dtype
+    if kind not in (ops.maximum, ops.minimum):
+        number = {ops.add: -0.0, ops.mul: 1, ops.and_: -1, ops.or_: 0, ops.xor: 0}.get(kind)
+        return None if number is None else constant(number, dtype)
+    if not dtype.is_float:
+        return constant(dtype.lowest if kind is ops.maximum else dtype.highest, dtype)
+    infinity = "-inf" if kind is ops.maximum else "inf"
+    return constant(float(infinity if combiner.attrs["propagate_nan"] else "nan"), dtype)
+
+
+class _Combining(NestEmitter):
+    def __init__(self, context: Context, nest: Nest) -> None:
+        super().__init__(context, nest)
+        assert nest.action is not None
+        self.op = nest.action
+        self.combiner = single_combiner(self.op)
+        self.identity = _identity(self.combiner)
+
+    def combine(self, earlier: Sequence[Reg], later: Sequence[Reg]) -> list[Reg]:
+        return self.context.combine(self.op, earlier, later)
+
+    def choose(self, condition: Reg, if_true: Sequence[Reg], if_false: Sequence[Reg]) -> list[Reg]:
+        pairs = zip(if_true, if_false, strict=True)
+        return [self.w.splat(self.w.op(ops.select, condition, a, b), max(a.lanes, b.lanes)) for a, b in pairs]
+
+    def variables(self, lanes: int) -> list[Variable]:
+        """One for each operand, holding the identity if there is one."""
+        dtypes = [value.dtype for value in self.nest.inputs]
+        return [self.w.variable(dtype, lanes, self.identity or constant(0, dtype)) for dtype in dtypes]
+
+    def write_results(self, at: Index, results: Sequence[Reg], evaluator: Evaluator) -> None:
+        for value, reg in zip(self.op.results, results, strict=True):
+            if value.shape:
+                place = self.context.place(self.context.schedule.buffers[value], at)
+                self.context.write(place, reg, evaluator.lanes, evaluator.valid)
+            else:
+                self.context.scalars[value] = reg
+
+
+def _get(variables: Sequence[Variable]) -> list[Reg]:
+    return [variable.get() for variable in variables]
+
+
+def _set(variables: Sequence[Variable], values: Sequence[Reg]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
+
+
+class _RowReduction(_Combining):
+    """Each lane has its own partial result, and they are folded together at the row's end."""
+
+    def __init__(self, context: Context, nest: Nest) -> None:
+        super().__init__(context, nest)
+        if self.identity is None:
+            self.max_vectors = 1
+
+    def begin_row(self, row: Index) -> None:
+        self._partials = {lanes: self.variables(lanes) for lanes in {self.lanes, self.fast_lanes}}
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, column, valid = self.w, at[self.axis].first, evaluator.valid
+        values, partials = self.inputs(evaluator, at), self._partials[evaluator.lanes]
+        if self.nest.bound and not fast:
+            valid = w.below(column, self.extent, evaluator.lanes)
+            if self.combiner and self.combiner.kind is ops.add:
+                last = w.op(ops.sub, self.extent, 1)
+                count = w.cast(w.op(ops.sub, self.size, last), values[0].dtype)
+                values = self.choose(
+                    w.below(column, last, evaluator.lanes), values, [w.op(ops.mul, values[0], count)]
+                )
+        before = _get(partials)
+        after = self.choose(valid, self.combine(before, values), before)
+        _set(partials, after if self.identity else self.choose(w.op(ops.eq, column, 0), values, after))
+
+    def end_row(self, row: Index) -> None:
+        values = self._fold(_get(self._partials[self.fast_lanes]), self.lanes)
+        if self.fast_lanes != self.lanes:
+            values = self.combine(values, _get(self._partials[self.lanes]))
+        self.write_results(
+            row[: self.axis] + row[self.axis + 1 :], self._fold(values, 1), Evaluator(self.context)
+        )
+
+    def _fold(self, values: list[Reg], lanes: int) -> list[Reg]:
+        while (half := values[0].lanes // 2) >= lanes:
+            low, high = (
+                [self.w.shuffle(v, range(start, start + half)) for v in values] for start in (0, half)
+            )
+            values = self.combine(low, high)
+        return values
+
+
+class _RowScan(_Combining):
+    """Scans each vector in registers, then combines it with the total of those before it."""
+
+    max_vectors = 1
+
+    def begin_row(self, row: Index) -> None:
+        self._totals = self.variables(1)
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, lanes, values = self.w, evaluator.lanes, self.inputs(evaluator, at)
+        distance = 1
+        while distance < lanes:
+            # The upper half of each group of lanes takes in the last lane of the lower half.
+            takes = [bool(lane & distance) for lane in range(lanes)]
+            sources = [lane // distance * distance - 1 if takes[lane] else lane for lane in range(lanes)]
+            earlier = [w.shuffle(value, sources) for value in values]
+            values = self.choose(constants(takes, i1), self.combine(earlier, values), values)
+            distance *= 2
+        totals, last = _get(self._totals), [w.lane(value, lanes - 1) for value in values]
+        results, totals = self.combine(totals, values), self.combine(totals, last)
+        if self.identity is None:
+            first = w.op(ops.eq, at[self.axis].first, 0)
+            results, totals = self.choose(first, values, results), self.choose(first, last, totals)
+        _set(self._totals, totals)
+        self.write_results(at, results, evaluator)
+
+
+class _AcrossRows(_Combining):
+    """Combines each row with the result for the rows before it, which is in the result's buffer."""
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, context, axis = self.w, self.context, self.op.attrs["axis"]
+        values, position = self.inputs(evaluator, at), at[axis].first
+        if self.op.kind is ops.reduce:
+            target = previous = at[:axis] + at[axis + 1 :]
+        else:
+            before = Coord(w.op(ops.maximum, w.op(ops.sub, position, 1), 0))
+            target, previous = at, (*at[:axis], before, *at[axis + 1 :])
+        buffers = [context.schedule.buffers[result] for result in self.op.results]
+        so_far = [
+            context.read(buffer, context.place(buffer, previous), evaluator.lanes) for buffer in buffers
+        ]
+        first = w.op(ops.eq, position, 0)
+        # In the first row the buffer holds rubbish, which a combiner with a slow path must not see.
+        so_far = so_far if self.combiner else self.choose(first, values, so_far)
+        self.write_results(target, self.choose(first, values, self.combine(so_far, values)), evaluator)

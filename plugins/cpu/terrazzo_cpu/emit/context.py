@@ -1,0 +1,122 @@
+"""What every part of the emitter shares: the writer, the schedule, and the registers of scalars."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.errors import CompilationError
+from terrazzo.ir import Block, Op, Shape, Value, ops
+from terrazzo.ir.types import i1, i32, pointer_to, u8
+
+from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
+from terrazzo_cpu.schedule.steps import Buffer, Schedule, dense_strides
+
+SCRATCH = Reg(pointer_to(u8), 1, "%scratch")
+
+
+class Coord(NamedTuple):
+    """An index along one axis: `first` in lane 0, and `step` more in each lane after it."""
+
+    first: Reg
+    step: int = 0
+
+
+Index = tuple[Coord, ...]
+ORIGIN = Coord(index(0))
+
+
+class Place(NamedTuple):
+    """Elements of a buffer: the first one's address, and the distance from each lane to the next."""
+
+    pointer: Reg
+    step: int
+
+
+@dataclass
+class Context:
+    w: VectorWriter
+    schedule: Schedule
+    #: Emits a region over scalars, and returns what it yields.
+    run_region: Callable[[Block, Sequence[Reg]], list[Reg]]
+    scalars: dict[Value, Reg] = field(default_factory=dict)
+    #: The assertions so far. The kernel returns the number of the one that failed, from 1.
+    assertions: list[Op] = field(default_factory=list)
+
+    def start_of(self, buffer: Buffer) -> Reg:
+        return as_pointer_to(self.w.offset(SCRATCH, buffer.root.offset), buffer.type.dtype)
+
+    def locate(self, pointer: Reg, strides: Sequence[int], at: Index) -> Place:
+        w, offset = self.w, index(0)
+        for coord, stride in zip(at, strides, strict=True):
+            offset = w.op(ops.add, offset, w.op(ops.mul, coord.first, stride))
+        return Place(w.offset(pointer, offset), sum(c.step * s for c, s in zip(at, strides, strict=True)))
+
+    def place(self, buffer: Buffer, at: Index, shape: Shape | None = None) -> Place:
+        """Where an element is. `shape` reads the buffer as if it had that one."""
+        shape = buffer.type.shape if shape is None else shape
+        if not buffer.panel:
+            return self.locate(self.start_of(buffer), dense_strides(shape), at)
+        column, width = at[-1], buffer.panel
+        panel = Coord(self.w.instruction("udiv", column.first, index(width)))
+        within = Coord(self.w.instruction("urem", column.first, index(width)), column.step)
+        strides = dense_strides((*shape[:-2], math.ceil(shape[-1] / width), shape[-2], width))
+        return self.locate(self.start_of(buffer), strides, (*at[:-2], panel, at[-2], within))
+
+    def read(self, buffer: Buffer, place: Place, lanes: int, valid: Reg = TRUE) -> Reg:
+        """Lanes that are not `valid` hold rubbish."""
+        w, (pointer, step) = self.w, place
+        if step in (0, 1) or lanes == 1:
+            loaded = w.load(pointer, lanes if step else 1)
+        elif valid.known and -1 <= step <= 4:
+            lowest = min(step * (lanes - 1), 0)
+            around = w.load(w.offset(pointer, lowest), lanes * abs(step))
+            loaded = w.shuffle(around, [lane * step - lowest for lane in range(lanes)])
+        else:
+            pointers = w.offset(pointer, w.ramp(constant(0, i32), step, lanes))
+            loaded = w.gather(
+                pointers, valid, constant(0, u8 if buffer.type.dtype is i1 else buffer.type.dtype)
+            )
+        return w.op(ops.ne, loaded, 0) if buffer.type.dtype is i1 else loaded
+
+    def write(self, place: Place, value: Reg, lanes: int, valid: Reg = TRUE) -> None:
+        w, (pointer, step) = self.w, place
+        value = w.splat(w.cast(value, u8) if value.dtype is i1 else value, lanes)
+        if step == 1 or lanes == 1:
+            w.store_row(pointer, value, valid)
+        else:
+            w.scatter(w.offset(pointer, w.ramp(constant(0, i32), step, lanes)), value, valid)
+
+    def apply(self, op: Op, operands: Sequence[Reg], valid: Reg = TRUE) -> Reg:
+        """An elementwise op or a constant, on scalars or vectors."""
+        if op.kind is ops.const:
+            return constant(op.attrs["value"], op.result.dtype)
+        if op.kind is ops.patch:
+            return self._patch(op, operands, valid)
+        if not self.w.supports(op.kind):
+            raise CompilationError(f"the CPU back end has no code for `{op.kind.name}`", op.span)
+        return self.w.op(op.kind, *operands, **op.attrs)
+
+    def _patch(self, op: Op, operands: Sequence[Reg], valid: Reg) -> Reg:
+        w, (value, needed, *inputs) = self.w, operands
+        lanes = max(reg.lanes for reg in (*operands, valid))
+        needed, result = w.splat(w.both(needed, valid), lanes), w.variable(value.dtype, lanes, value)
+        with w.when(w.any_of(needed), likely=False):
+            patched, spilled = w.spill(result.get()), [w.spill(reg) for reg in inputs]
+            with w.each_lane(needed) as lane:
+                (replacement,) = self.run_region(op.regions[0], [w.pick(each, lane) for each in spilled])
+                w.store(w.offset(patched.address, lane), replacement)
+            result.set(patched.get())
+        return result.get()
+
+    def combine(self, op: Op, earlier: Sequence[Reg], later: Sequence[Reg]) -> list[Reg]:
+        """Apply the region of a `reduce` or a `scan` to vectors."""
+        (region,) = op.regions
+        local = dict(zip(region.args, (*earlier, *later), strict=True))
+        for inner in region.ops:
+            local[inner.result] = self.apply(inner, [local.get(v) or self.scalars[v] for v in inner.operands])
+        lanes = max(reg.lanes for reg in (*earlier, *later))
+        return [self.w.splat(local.get(value) or self.scalars[value], lanes) for value in region.results]

@@ -1,0 +1,123 @@
+"""Nests whose action is not arithmetic: atomics, histograms, printing, assertions and external calls."""
+
+from __future__ import annotations
+
+from terrazzo.codegen.llvm import Reg, constant, type_name
+from terrazzo.ir import Op, ops, types
+from terrazzo.ir.ops.debug import print_format
+from terrazzo.ir.types import i32, i64, u64
+
+from terrazzo_cpu.emit.context import Context, Index
+from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.schedule.steps import Nest
+
+PROGRAM_ID = [Reg(i32, 1, f"%program{axis}") for axis in range(3)]
+_ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
+
+
+class _Serial(NestEmitter):
+    """Takes one element at a time."""
+
+    max_lanes = 1
+
+    def __init__(self, context: Context, nest: Nest) -> None:
+        super().__init__(context, nest)
+        assert nest.action is not None
+        self.op: Op = nest.action
+        self.has_fast_body = False
+
+    def set_result(self, at: Index, reg: Reg) -> None:
+        if at:
+            self.context.write(self.context.place(self.context.schedule.buffers[self.op.result], at), reg, 1)
+        else:
+            self.context.scalars[self.op.result] = reg
+
+
+class AtomicEmitter(_Serial):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, (pointer, *values, mask) = self.w, self.inputs(evaluator, at)
+        dtype, ordering = values[0].dtype, _ORDERINGS[self.op.attrs["ordering"]]
+        old = w.variable(dtype, initial=constant(0, dtype))
+        with w.when(mask):
+            if self.op.kind is ops.atomic_cas:
+                bits = types.integer(dtype.bits)
+                expected, new = (w.op(ops.bitcast, value, dtype=bits) for value in values)
+                on_failure = {"release": "monotonic", "acq_rel": "acquire"}.get(ordering, ordering)
+                pair = w.emit(bits, 1, f"cmpxchg {pointer}, {expected}, {new} {ordering} {on_failure}").ref
+                found = w.emit(bits, 1, f"extractvalue {{{type_name(bits)}, i1}} {pair}, 0")
+                old.set(w.op(ops.bitcast, found, dtype=dtype))
+            else:
+                update = self.op.attrs["update"]
+                if dtype.is_float and update != "xchg":
+                    update = f"f{update}"
+                elif update in ("min", "max") and not dtype.is_signed:
+                    update = f"u{update}"
+                old.set(w.emit(dtype, 1, f"atomicrmw {update} {pointer}, {values[0]} {ordering}"))
+        self.set_result(at, old.get())
+
+
+class HistogramEmitter(_Serial):
+    def begin(self) -> None:
+        self._counts = self.context.start_of(self.context.schedule.buffers[self.op.result])
+        with self.w.count(0, self.op.attrs["bins"]) as bin:
+            self.w.store(self.w.offset(self._counts, bin), constant(0, i32))
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, (value, mask) = self.w, self.inputs(evaluator, at)
+        bin = w.cast(w.cast(value, i64), u64)
+        with w.when(w.both(mask, w.op(ops.lt, bin, self.op.attrs["bins"]))):
+            count = w.offset(self._counts, bin)
+            w.store(count, w.op(ops.add, w.load(count), 1))
+
+
+class PrintEmitter(_Serial):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, op = self.w, self.op
+        args = [*PROGRAM_ID, *(w.cast(coord.first, i32) for coord in at)]
+        if self.nest.inputs:
+            label = self.nest.operand if len(op.operands) > 1 else None
+            conversion, number = self._formatted(*self.inputs(evaluator, at))
+            format, args = (
+                print_format(op.attrs["prefix"], self.nest.shape, label) + conversion,
+                [*args, number],
+            )
+        else:
+            format = "pid (%d, %d, %d)" + op.attrs["prefix"].replace("%", "%%")
+        # One write for each line keeps the lines of different threads apart.
+        function, text = w.declare("dprintf", "i32", ["i32", "ptr", "..."]), w.string(format + "\n")
+        w.do(f"call i32 (i32, ptr, ...) {function}(i32 1, {text}, {', '.join(map(str, args))})")
+
+    def _formatted(self, value: Reg) -> tuple[str, Reg]:
+        w, dtype = self.w, value.dtype
+        if self.op.attrs["hex"] or dtype.is_pointer:
+            bits = w.op(ops.bitcast, value, dtype=types.integer(dtype.bits, signed=False))
+            return f"0x%0{2 * dtype.bytes}llx", w.cast(bits, u64)
+        if dtype.is_float:
+            return "%f", w.cast(value, types.f64)
+        return ("%lld", w.cast(value, i64)) if dtype.is_signed else ("%llu", w.cast(value, u64))
+
+
+class ExternEmitter(_Serial):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        self.set_result(
+            at, self.w.call(self.op.attrs["symbol"], self.op.result.dtype, 1, *self.inputs(evaluator, at))
+        )
+
+
+class AssertEmitter(NestEmitter):
+    def begin(self) -> None:
+        assert self.nest.action is not None
+        self.context.assertions.append(self.nest.action)
+        self._number = constant(len(self.context.assertions), i32)
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w = self.w
+        fails = w.both(w.op(ops.xor, evaluator.get(self.nest.inputs[0], at), True), evaluator.valid)
+        with w.when(w.any_of(fails), likely=False):
+            w.leave(self._number)
+
+
+class AssumeEmitter(_Serial):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        self.w.call_void("llvm.assume", *self.inputs(evaluator, at))

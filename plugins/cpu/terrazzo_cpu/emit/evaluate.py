@@ -1,0 +1,230 @@
+"""Evaluate tiles at one index of a loop nest, a vector at a time.
+
+What is the same in every lane stays a scalar, so the row part of an address or a mask costs no vector work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.ir import Op, Value, ops
+from terrazzo.ir.types import i1, i32, i64, u8, u32, u64
+from terrazzo.passes import source_axes
+
+from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
+from terrazzo_cpu.emit.vectors import TRUE, index
+from terrazzo_cpu.schedule.steps import dense_strides
+
+
+class _Addresses(NamedTuple):
+    """A scalar pointer, and in each lane an offset from it, if there is one."""
+
+    base: Reg
+    offsets: Reg | None = None
+    #: Whether the offsets are consecutive, where that is known without looking at them.
+    consecutive: Reg | None = None
+
+
+@dataclass
+class Assumptions:
+    """What is true throughout the fast part of a row."""
+
+    scalars: set[Value] = field(default_factory=set)
+    #: The start and stop of an interval, and the coordinate that lies in it.
+    intervals: set[tuple[Value, Value, Coord]] = field(default_factory=set)
+
+
+class Evaluator:
+    """One pass through a loop's body. Ask for values outside any branch: they are remembered."""
+
+    def __init__(
+        self,
+        context: Context,
+        lanes: int = 1,
+        computed: Collection[Value] = (),
+        valid: Reg = TRUE,
+        assumed: Assumptions | None = None,
+    ) -> None:
+        self.context = context
+        self.w = context.w
+        self.lanes = lanes
+        #: Which lanes are inside the tile.
+        self.valid = valid
+        self._computed = computed
+        self._assumed = assumed or Assumptions()
+        self._known: dict[tuple[Value, Index], Reg] = {}
+
+    def get(self, value: Value, at: Index = ()) -> Reg:
+        if not value.shape:
+            return TRUE if value in self._assumed.scalars else self.context.scalars[value]
+        reg = self._known.get((value, at))
+        if reg is None:
+            if value.op and self._is_evaluated_here(value):
+                reg = self.compute(value.op, at)
+            else:
+                reg = self._read(value, at, value)
+            self._known[value, at] = reg
+        return reg
+
+    def _is_evaluated_here(self, value: Value) -> bool:
+        return value in self._computed or value in self.context.schedule.recomputed
+
+    def _read(self, stored: Value, at: Index, seen_as: Value) -> Reg:
+        buffer = self.context.schedule.buffers[stored]
+        return self.context.read(
+            buffer, self.context.place(buffer, at, seen_as.shape), self.lanes, self.valid
+        )
+
+    def compute(self, op: Op, at: Index) -> Reg:
+        w, kind = self.w, op.kind
+        if (view := self._look_through(op, at)) is not None:
+            return self.get(*view)
+        if kind is ops.reshape:
+            return self._read(op.operands[0], at, op.result)
+        if kind is ops.iota:
+            return self._position(at[0])
+        if kind is ops.interval:
+            if (op.operands[0], op.operands[1], at[0]) in self._assumed.intervals:
+                return TRUE
+            start, stop, position = self.get(op.operands[0]), self.get(op.operands[1]), self._position(at[0])
+            return w.both(
+                TRUE if start.known == 0 else w.op(ops.le, start, position), w.op(ops.lt, position, stop)
+            )
+        if kind is ops.strided:
+            return self._pointers(self._strided(op, at))
+        if kind is ops.gather:
+            return self._gather(op, at)
+        if kind is ops.load:
+            return self._load(op, at)
+        operands = []
+        for operand in op.operands:
+            operands.append(self.get(operand, at))
+        return self.context.apply(op, operands, self.valid)
+
+    def _position(self, coord: Coord) -> Reg:
+        return self.w.ramp(self.w.cast(coord.first, i32), coord.step, self.lanes)
+
+    def _look_through(self, op: Op, at: Index) -> tuple[Value, Index] | None:
+        """If `op` only rearranges or chooses, the element of its operand that it gives."""
+        if op.kind is ops.guarded:
+            guard, structured, general = op.operands
+            return structured if guard in self._assumed.scalars else general, at
+        if op.kind is ops.slice_:
+            axis, step = op.attrs["axis"], op.attrs["step"]
+            first = self.w.op(ops.add, self.w.op(ops.mul, at[axis].first, step), op.attrs["start"])
+            return op.operands[0], (*at[:axis], Coord(first, at[axis].step * step), *at[axis + 1 :])
+        if (axes := source_axes(op)) is None:
+            return None
+        (source,) = op.operands
+        return source, tuple(
+            ORIGIN if size == 1 else at[axis] for axis, size in zip(axes, source.shape, strict=True)
+        )
+
+    def _gather(self, op: Op, at: Index) -> Reg:
+        w, (source, indices), axis = self.w, op.operands, op.attrs["axis"]
+        buffer, picked = self.context.schedule.buffers[source], self.get(indices, at)
+        if picked.dtype.bits < 32:
+            picked = w.cast(picked, i32)
+        unsigned = w.cast(picked, u64 if picked.dtype.bits == 64 else u32)
+        inside = w.both(w.op(ops.lt, unsigned, source.shape[axis]), self.valid)
+        row = self.context.place(buffer, (*at[:axis], ORIGIN, *at[axis + 1 :]))
+        offsets = w.op(ops.mul, w.cast(picked, i32), dense_strides(source.shape)[axis])
+        offsets = w.op(ops.add, offsets, w.ramp(constant(0, i32), row.step, self.lanes))
+        pointers, zero = (
+            w.offset(row.pointer, offsets),
+            constant(0, u8 if source.dtype is i1 else source.dtype),
+        )
+        if self.lanes == 1:
+            loaded = w.load_row(pointers, 1, inside, zero)
+        else:
+            loaded = w.gather(w.splat(pointers, self.lanes), inside, zero)
+        return w.op(ops.ne, loaded, 0) if source.dtype is i1 else loaded
+
+    def _strided(self, op: Op, at: Index) -> _Addresses:
+        w, (base, *strides) = self.w, (self.get(operand) for operand in op.operands)
+        offset = step = index(0)
+        for coord, stride in zip(at, strides, strict=True):
+            offset = w.op(ops.add, offset, w.op(ops.mul, coord.first, stride))
+            step = w.op(ops.add, step, w.op(ops.mul, stride, coord.step))
+        if step.known == 0 or self.lanes == 1:
+            return _Addresses(w.offset(base, offset))
+        offsets = w.op(ops.mul, w.ramp(index(0), 1, self.lanes), step)
+        return _Addresses(w.offset(base, offset), offsets, w.op(ops.eq, step, 1))
+
+    def _addresses(self, pointer: Value, at: Index) -> _Addresses:
+        """Keeps the offsets narrow and apart from the base, so that testing them is cheap."""
+        w, op = self.w, pointer.op
+        if op is not None and pointer.shape and self._is_evaluated_here(pointer):
+            if op.kind is ops.strided:
+                return self._strided(op, at)
+            if (view := self._look_through(op, at)) is not None:
+                return self._addresses(*view)
+            if op.kind is ops.addptr:
+                addresses, offset = self._addresses(op.operands[0], at), self.get(op.operands[1], at)
+                if offset.lanes == 1:
+                    return addresses._replace(base=w.offset(addresses.base, offset))
+                if addresses.offsets is not None:
+                    offset = w.op(ops.add, w.cast(addresses.offsets, i64), w.cast(offset, i64))
+                return _Addresses(addresses.base, offset if offset.dtype.bits >= 32 else w.cast(offset, i32))
+        return _Addresses(self.get(pointer, at))
+
+    def _pointers(self, addresses: _Addresses) -> Reg:
+        return (
+            addresses.base if addresses.offsets is None else self.w.offset(addresses.base, addresses.offsets)
+        )
+
+    def _as_row(self, addresses: _Addresses) -> tuple[Reg, Reg]:
+        """Whether the lanes' addresses are consecutive, and the first of them."""
+        w, (base, offsets, consecutive) = self.w, addresses
+        if consecutive is not None:
+            return consecutive, base
+        if offsets is None or base.lanes > 1:
+            pointers = w.splat(self._pointers(addresses), self.lanes)
+            first = w.lane(pointers, 0)
+            return w.all_of(w.op(ops.eq, pointers, w.offset(first, w.ramp(index(0), 1, self.lanes)))), first
+        start = w.lane(offsets, 0)
+        in_step = w.all_of(w.op(ops.eq, offsets, w.ramp(start, 1, self.lanes)))
+        return w.both(in_step, w.op(ops.le, start, start.dtype.highest - self.lanes)), w.offset(base, start)
+
+    def _is_seldom_scattered(self, pointer: Value) -> bool:
+        """Whether this is the general form of a pointer that has a strided one."""
+        guarded = pointer.defined_by(ops.guarded)
+        return guarded is not None and guarded.operands[0] not in self._assumed.scalars
+
+    def _load(self, op: Op, at: Index) -> Reg:
+        w, pointer, volatile = self.w, op.operands[0], op.attrs["volatile"]
+        other, mask = self.get(op.operands[1], at), w.both(self.get(op.operands[2], at), self.valid)
+        addresses = self._addresses(pointer, at)
+        if addresses.offsets is None and addresses.base.lanes == 1:
+            loaded = w.load_row(addresses.base, 1, w.any_of(mask), w.lane(other, 0), volatile)
+            return loaded if mask.lanes == other.lanes == 1 else w.op(ops.select, mask, loaded, other)
+        consecutive, first = self._as_row(addresses)
+        if consecutive.known:
+            return w.load_row(first, self.lanes, mask, other, volatile)
+        result = w.variable(other.dtype, self.lanes)
+        with w.when(consecutive) as otherwise:
+            result.set(w.load_row(first, self.lanes, mask, other, volatile))
+            otherwise()
+            if volatile or self._is_seldom_scattered(pointer):
+                result.set(w.gather_compactly(self._pointers(addresses), mask, other, volatile))
+            else:
+                result.set(w.gather(self._pointers(addresses), mask, other))
+        return result.get()
+
+    def store(self, pointer: Value, at: Index, value: Reg, mask: Reg) -> None:
+        w, addresses = self.w, self._addresses(pointer, at)
+        if self.lanes == 1:
+            w.store_row(addresses.base, value, mask)
+            return
+        value, (consecutive, first) = w.splat(value, self.lanes), self._as_row(addresses)
+        if consecutive.known:
+            w.store_row(first, value, mask)
+            return
+        with w.when(consecutive) as otherwise:
+            w.store_row(first, value, mask)
+            otherwise()
+            scatter = w.scatter_compactly if self._is_seldom_scattered(pointer) else w.scatter
+            scatter(w.splat(self._pointers(addresses), self.lanes), value, mask)

@@ -1,0 +1,187 @@
+"""Vector memory accesses, and the arithmetic that a CPU does better in its own way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from terrazzo.codegen.llvm import ArithmeticWriter, Reg, Variable, constant, constants, type_name, type_suffix
+from terrazzo.ir import DType, ops
+from terrazzo.ir.types import f64, i1, i32, i64, pointer_to, u8, u64
+
+from terrazzo_cpu.chips import Chip
+
+TRUE = constant(True, i1)
+
+
+def index(number: int) -> Reg:
+    return constant(number, i64)
+
+
+class VectorWriter(ArithmeticWriter):
+    """A mask here is an i1 vector or scalar, and may be a constant. Masked lanes touch no memory."""
+
+    def __init__(self, chip: Chip, contract: bool) -> None:
+        super().__init__(contract)
+        self.chip = chip
+
+    def native_lanes(self, dtype: DType) -> int:
+        return self.chip.vector_bytes // dtype.bytes
+
+    def ramp(self, first: Reg, step: int, lanes: int) -> Reg:
+        """`first`, `first + step`, and so on."""
+        if not step or lanes == 1:
+            return first
+        return self.op(ops.add, first, constants([lane * step for lane in range(lanes)], first.dtype))
+
+    def below(self, first: Reg, stop: Reg, lanes: int) -> Reg:
+        """Which of the indices from `first` are below `stop`."""
+        return self.op(
+            ops.lt, self.ramp(constant(0, i32), 1, lanes), self.cast(self.op(ops.sub, stop, first), i32)
+        )
+
+    def both(self, *conditions: Reg) -> Reg:
+        result = TRUE
+        for condition in conditions:
+            result = self.op(ops.and_, result, condition)
+        return result
+
+    def offset(self, pointer: Reg, elements: Reg | int) -> Reg:
+        elements = index(elements) if isinstance(elements, int) else elements
+        return pointer if elements.known == 0 else self.op(ops.addptr, pointer, elements)
+
+    def prefetch(self, pointer: Reg, level: int = 1) -> None:
+        self.call_void("llvm.prefetch.p0", pointer, *(constant(number, i32) for number in (0, 4 - level, 1)))
+
+    def load(self, pointer: Reg, lanes: int = 1, volatile: bool = False) -> Reg:
+        dtype = _pointee(pointer)
+        return self.emit(
+            dtype, lanes, f"load {'volatile ' * volatile}{type_name(dtype, lanes)}, {pointer}, align 1"
+        )
+
+    def store(self, pointer: Reg, value: Reg) -> None:
+        self.do(f"store {value}, {pointer}, align 1")
+
+    def load_row(self, pointer: Reg, lanes: int, mask: Reg, other: Reg, volatile: bool = False) -> Reg:
+        """Consecutive elements."""
+        if mask.known:
+            return self.load(pointer, lanes, volatile)
+        if mask.lanes > 1 and self._has_masked_access(other.dtype) and not volatile:
+            name = f"llvm.masked.load.{type_suffix(other.dtype, lanes)}.p0"
+            return self.call(name, other.dtype, lanes, pointer, mask, self.splat(other, lanes))
+        result = self.variable(other.dtype, lanes, other)
+        with self.when(self.all_of(mask)) as otherwise:
+            result.set(self.load(pointer, lanes, volatile))
+            if mask.lanes > 1:
+                otherwise()
+                with self.each_lane(mask) as lane:
+                    self.store(
+                        self.offset(result.address, lane), self.load(self.offset(pointer, lane), 1, volatile)
+                    )
+        return result.get()
+
+    def store_row(self, pointer: Reg, value: Reg, mask: Reg) -> None:
+        if mask.known:
+            self.store(pointer, value)
+            return
+        # Even where there is a masked store, it is slow enough to be worth the test.
+        with self.when(self.all_of(mask)) as otherwise:
+            self.store(pointer, value)
+            if mask.lanes == 1:
+                return
+            otherwise()
+            if self._has_masked_access(value.dtype):
+                self.call_void(
+                    f"llvm.masked.store.{type_suffix(value.dtype, value.lanes)}.p0", value, pointer, mask
+                )
+            else:
+                values = self.spill(value)
+                with self.each_lane(mask) as lane:
+                    self.store(self.offset(pointer, lane), self.pick(values, lane))
+
+    def gather(self, pointers: Reg, mask: Reg, other: Reg) -> Reg:
+        """Without branches: masked lanes read from the stack."""
+        dtype, lanes = other.dtype, pointers.lanes
+        if not mask.known:
+            pointers = self.op(
+                ops.select, mask, pointers, self.variable(dtype, initial=constant(0, dtype)).address
+            )
+        name = f"llvm.masked.gather.{type_suffix(dtype, lanes)}.v{lanes}p0"
+        loaded = self.call(
+            name, dtype, lanes, pointers, constant(True, i1, lanes), Reg(dtype, lanes, "poison")
+        )
+        return self.op(ops.select, mask, loaded, other)
+
+    def scatter(self, pointers: Reg, value: Reg, mask: Reg) -> None:
+        lanes = pointers.lanes
+        if not mask.known:
+            pointers = self.op(ops.select, mask, pointers, self.variable(value.dtype).address)
+        name = f"llvm.masked.scatter.{type_suffix(value.dtype, lanes)}.v{lanes}p0"
+        self.call_void(name, self.splat(value, lanes), pointers, constant(True, i1, lanes))
+
+    def gather_compactly(self, pointers: Reg, mask: Reg, other: Reg, volatile: bool = False) -> Reg:
+        """`gather` as a loop, for where it seldom runs."""
+        result, addresses = self.variable(other.dtype, pointers.lanes, other), self.spill(pointers)
+        with self.each_lane(self.splat(mask, pointers.lanes)) as lane:
+            self.store(self.offset(result.address, lane), self.load(self.pick(addresses, lane), 1, volatile))
+        return result.get()
+
+    def scatter_compactly(self, pointers: Reg, value: Reg, mask: Reg) -> None:
+        addresses, values = self.spill(pointers), self.spill(self.splat(value, pointers.lanes))
+        with self.each_lane(self.splat(mask, pointers.lanes)) as lane:
+            self.store(self.pick(addresses, lane), self.pick(values, lane))
+
+    def spill(self, vector: Reg) -> Variable:
+        """Put a vector on the stack, for `pick`."""
+        return self.variable(vector.dtype, vector.lanes, vector)
+
+    def pick(self, spilled: Variable, lane: Reg) -> Reg:
+        if spilled.lanes == 1 or spilled.dtype is i1:
+            return self.lane(spilled.get(), lane)
+        return self.load(self.offset(spilled.address, lane))
+
+    @contextlib.contextmanager
+    def each_lane(self, mask: Reg) -> Iterator[Reg]:
+        """Write a loop over the numbers of the lanes that are set."""
+        if mask.lanes == 1:
+            with self.when(mask):
+                yield index(0)
+            return
+        bits = f"i{mask.lanes} {self.emit(u64, 1, f'bitcast {mask} to i{mask.lanes}').ref}"
+        left = self.variable(
+            u64, initial=self.emit(u64, 1, f"{'zext' if mask.lanes < 64 else 'bitcast'} {bits} to i64")
+        )
+        with self.repeat(lambda: self.op(ops.ne, left.get(), 0)):
+            current = left.get()
+            yield self.cast(self.intrinsic("cttz", current, TRUE), i64)
+            left.set(self.op(ops.and_, current, self.op(ops.sub, current, 1)))
+
+    def _has_masked_access(self, dtype: DType) -> bool:
+        return 0 < self.chip.masked_bits <= dtype.bits
+
+    def divide_integers(self, name: str, lhs: Reg, rhs: Reg) -> Reg:
+        """No CPU divides integer vectors, but the f64 quotient of 32-bit numbers truncates rightly."""
+        if lhs.lanes == 1 or rhs.known is not None or lhs.dtype.bits > 32:
+            return super().divide_integers(name, lhs, rhs)
+        ratio = self.instruction("fdiv", self.cast(lhs, f64), self.cast(rhs, f64))
+        quotient = self.convert("fptosi" if lhs.dtype.is_signed else "fptoui", ratio, lhs.dtype)
+        return quotient if name == "div" else self.op(ops.sub, lhs, self.op(ops.mul, quotient, rhs))
+
+    def extremum(self, name: str, lhs: Reg, rhs: Reg, propagate_nan: bool) -> Reg:
+        """LLVM's own propagation of NaN also orders zeros, which takes x86 twice the instructions."""
+        if not (propagate_nan and lhs.dtype.is_float and self.chip.machine == "x86_64"):
+            return super().extremum(name, lhs, rhs, propagate_nan)
+        rhs_wins = self.op(ops.lt, rhs, lhs) if name == "min" else self.op(ops.lt, lhs, rhs)
+        if rhs.known is None or rhs.known != rhs.known:
+            rhs_wins = self.op(ops.or_, rhs_wins, self.op(ops.ne, rhs, rhs))
+        return self.op(ops.select, rhs_wins, rhs, lhs)
+
+
+def _pointee(pointer: Reg) -> DType:
+    assert pointer.dtype.pointee is not None
+    return pointer.dtype.pointee
+
+
+def as_pointer_to(pointer: Reg, dtype: DType) -> Reg:
+    """The same address with another element type. Bools are bytes."""
+    return pointer._replace(dtype=pointer_to(u8 if dtype is i1 else dtype))

@@ -1,0 +1,119 @@
+"""The IR passes of the CPU pipeline, which leave only ops that the emitter has code for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from terrazzo import passes
+from terrazzo.codegen import math
+from terrazzo.errors import CompilationError
+from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Value, constant_of, ops, types
+from terrazzo.ir.types import f16, f32, f64, i32
+from terrazzo.passes import DECOMPOSITIONS, Rule, Strided
+
+from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.schedule.steps import lane_axis
+
+
+def structure(function: Function) -> Function:
+    """Straight-line combiners, and accesses with a base, strides and bounds wherever they have them."""
+    function = passes.decompose(passes.flatten_combiners(function), _GENERIC)
+    function = passes.recover_accesses(passes.carry_offsets(passes.fuse_dot_sums(function)))
+    return passes.remove_dead_code(function)
+
+
+def legalize(function: Function, chip: Chip) -> Function:
+    """Arithmetic that the chip has instructions for."""
+    native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
+    tables = [_LEGAL, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
+    rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
+    return passes.remove_dead_code(passes.decompose(function, rules))
+
+
+def _atomic(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    """Arithmetic on narrow floats needs a compare-and-swap loop around the conversions."""
+    narrow = op.result.dtype.is_float and op.result.dtype.bits < 32
+    return DECOMPOSITIONS[ops.atomic_rmw](b, op) if narrow else None
+
+
+def _tile_assumption(b: Builder, op: Op) -> Sequence[Value] | None:
+    return () if op.operands[0].shape else None
+
+
+def _refuse_assembly(b: Builder, op: Op) -> None:
+    message = "inline assembly is written for a GPU and cannot run on a CPU; choose a path by the target"
+    raise CompilationError(message, op.span)
+
+
+_GENERIC: dict[OpKind, Rule] = {
+    ops.map_: DECOMPOSITIONS[ops.map_],
+    ops.hint: DECOMPOSITIONS[ops.hint],
+    ops.atomic_rmw: _atomic,
+    ops.assume: _tile_assumption,
+    ops.barrier: lambda b, op: (),  # A program is one thread.
+    ops.inline_asm: _refuse_assembly,
+}
+
+
+def _dot(b: Builder, op: Op) -> Value | None:
+    """The micro-kernel takes one type, of 32 bits or more. The casts happen as the operands are packed."""
+    left, right, acc = (Expr(b, operand) for operand in op.operands)
+    if left.dtype is right.dtype is acc.dtype and acc.dtype.bits >= 32:
+        return None
+
+    def product(dtype: types.DType, start: Expr) -> Expr:
+        operands = (_cast_before_permute(each, dtype) for each in (left, right))
+        return Expr(b, b.emit(ops.dot, *operands, start.cast(dtype).value)).cast(acc.dtype)
+
+    if acc.dtype.is_float:
+        return product(f64 if f64 in (left.dtype, right.dtype, acc.dtype) else f32, acc).value
+    largest = max(left.dtype.highest, -left.dtype.lowest) * max(right.dtype.highest, -right.dtype.lowest)
+    if largest * left.value.shape[-1] <= 1 << 24:
+        # Every partial sum is exact in f32, where a multiply and an add are one instruction.
+        return (acc + product(f32, Expr(b, b.const(0, f32, op.result.shape)))).value
+    return product(acc.dtype if acc.dtype.bits >= 32 else i32, acc).value
+
+
+def _cast_before_permute(tile: Expr, dtype: types.DType) -> Value:
+    """So that a transposition writes straight into the packed operand."""
+    if permute := tile.value.defined_by(ops.permute):
+        return tile.b.emit(ops.permute, tile.b.cast(permute.operands[0], dtype), **permute.attrs)
+    return tile.cast(dtype).value
+
+
+def _along_rows(b: Builder, op: Op) -> Sequence[Value] | None:
+    """Access a tile whose columns are contiguous as its transpose, whose rows are."""
+    pointer, shape = Strided.of(op.operands[0]), op.operands[0].shape
+    if pointer is None or constant_of(pointer.strides[lane_axis(shape)]) in (0, 1):
+        return None
+    contiguous = [axis for axis, stride in enumerate(pointer.strides) if constant_of(stride) == 1]
+    if not contiguous or shape[contiguous[0]] < 4:
+        return None
+    order = (*(axis for axis in range(len(shape)) if axis != contiguous[0]), contiguous[0])
+    general, *rest = (b.emit(ops.permute, operand, order=order) for operand in op.operands)
+    turned = b.emit(
+        ops.strided, pointer.base, *(pointer.strides[axis] for axis in order), shape=general.shape
+    )
+    if guarded := op.operands[0].defined_by(ops.guarded):
+        general = b.emit(ops.permute, guarded.operands[2], order=order)
+        turned = b.emit(ops.guarded, guarded.operands[0], turned, general)
+    back = tuple(map(order.index, range(len(shape))))
+    return [
+        b.emit(ops.permute, result, order=back) for result in b.create(op.kind, [turned, *rest], **op.attrs)
+    ]
+
+
+def _print(b: Builder, op: Op) -> Sequence[Value] | None:
+    narrow = [v.dtype.kind in Kind.FLOAT | Kind.FLOAT8 and v.dtype.bits < 32 for v in op.operands]
+    if op.attrs["hex"] or not any(narrow):
+        return None
+    widened = [b.cast(v, f32) if is_narrow else v for v, is_narrow in zip(op.operands, narrow, strict=True)]
+    return b.create(ops.print_, widened, **op.attrs)
+
+
+_LEGAL: dict[OpKind, Rule] = {
+    ops.dot: _dot,
+    ops.load: _along_rows,
+    ops.store: _along_rows,
+    ops.print_: _print,
+}

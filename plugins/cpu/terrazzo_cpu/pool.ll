@@ -1,0 +1,373 @@
+; The thread pool. It holds no GIL, and hands out programs in increasing order.
+;
+; A launch offers seats, and a worker joins by taking one. When the programs run out, the caller withdraws
+; the seats that are left, so it never waits for a worker that was slow to wake.
+
+; `pool.py` fills this in. The kernel's arguments follow it.
+%Launch = type {
+  ptr,       ;  0 kernel
+  ptr,       ;  1 the kernel's nanoseconds per program, as last measured
+  ptr,       ;  2 scratch memory, a slice for each thread
+  i64,       ;  3 bytes in a slice
+  ptr,       ;  4 GOMP_parallel, to borrow OpenMP's threads; or null
+  [3 x i32], ;  5 grid
+  i32,       ;  6 threads
+  i64,       ;  7 programs in the grid
+  i64,       ;  8 the next program to hand out
+  i32,       ;  9 slices given out
+  i32,       ; 10 the number of an assertion that failed
+  i64,       ; 11 the program where it did
+  i64        ; 12 whether all programs must run at once
+}
+
+@busy = internal global i32 0, align 64
+@workers = internal global i32 0
+@launch = internal global ptr null, align 64
+@seats = internal global i32 0
+@finished = internal global i32 0, align 64
+@sleepers = internal global i32 0, align 64
+@mutex = internal global [64 x i8] zeroinitializer, align 64
+@wakeup = internal global [64 x i8] zeroinitializer, align 64
+
+; Less work than this, in nanoseconds, is done sooner than it is shared out.
+@worth_sharing = internal constant i64 6000
+; How long an idle worker watches for the next launch before it sleeps.
+@patience = internal constant i64 100000
+
+declare i32 @clock_gettime(i32, ptr)
+declare i32 @sched_yield()
+declare i32 @usleep(i32)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_detach(i64)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_broadcast(ptr)
+
+; Called once at first, and again in the child of a fork, which has no workers.
+define void @terrazzo_pool_reset() {
+  store i32 0, ptr @busy
+  store i32 0, ptr @workers
+  store i32 0, ptr @seats
+  store i32 0, ptr @sleepers
+  call i32 @pthread_mutex_init(ptr @mutex, ptr null)
+  call i32 @pthread_cond_init(ptr @wakeup, ptr null)
+  ret void
+}
+
+define internal i64 @now() {
+  %time = alloca [2 x i64]
+  call i32 @clock_gettime(i32 1, ptr %time)
+  %seconds = load i64, ptr %time
+  %fraction.at = getelementptr i64, ptr %time, i64 1
+  %fraction = load i64, ptr %fraction.at
+  %whole = mul i64 %seconds, 1000000000
+  %nanoseconds = add i64 %whole, %fraction
+  ret i64 %nanoseconds
+}
+
+; Run the programs from %first up to %end, which is greater.
+define internal void @run(ptr %l, ptr %scratch, i64 %first, i64 %end) {
+entry:
+  %kernel = load ptr, ptr %l
+  %args = getelementptr %Launch, ptr %l, i64 1
+  %grid = getelementptr %Launch, ptr %l, i64 0, i32 5
+  %height.at = getelementptr i32, ptr %grid, i64 1
+  %width = load i32, ptr %grid
+  %height = load i32, ptr %height.at
+  %width.64 = zext i32 %width to i64
+  %height.64 = zext i32 %height to i64
+  %x.64 = urem i64 %first, %width.64
+  %rows = udiv i64 %first, %width.64
+  %y.64 = urem i64 %rows, %height.64
+  %z.64 = udiv i64 %rows, %height.64
+  %x.first = trunc i64 %x.64 to i32
+  %y.first = trunc i64 %y.64 to i32
+  %z.first = trunc i64 %z.64 to i32
+  br label %program
+program:
+  %number = phi i64 [%first, %entry], [%number.next, %advance]
+  %x = phi i32 [%x.first, %entry], [%x.next, %advance]
+  %y = phi i32 [%y.first, %entry], [%y.next, %advance]
+  %z = phi i32 [%z.first, %entry], [%z.next, %advance]
+  %status = call i32 %kernel(ptr %args, ptr %scratch, ptr %grid, i32 %x, i32 %y, i32 %z)
+  %passed = icmp eq i32 %status, 0
+  br i1 %passed, label %advance, label %failed
+advance:
+  %x.more = add i32 %x, 1
+  %row.ends = icmp eq i32 %x.more, %width
+  %x.next = select i1 %row.ends, i32 0, i32 %x.more
+  %y.carry = zext i1 %row.ends to i32
+  %y.more = add i32 %y, %y.carry
+  %plane.ends = icmp eq i32 %y.more, %height
+  %y.next = select i1 %plane.ends, i32 0, i32 %y.more
+  %z.carry = zext i1 %plane.ends to i32
+  %z.next = add i32 %z, %z.carry
+  %number.next = add i64 %number, 1
+  %more = icmp slt i64 %number.next, %end
+  br i1 %more, label %program, label %done
+failed:
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 7
+  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 8
+  %total = load i64, ptr %total.at
+  store atomic i64 %total, ptr %next.at monotonic, align 8
+  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 10
+  %attempt = cmpxchg ptr %error.at, i32 0, i32 %status monotonic monotonic
+  %is.first = extractvalue {i32, i1} %attempt, 1
+  br i1 %is.first, label %record, label %done
+record:
+  %culprit.at = getelementptr %Launch, ptr %l, i64 0, i32 11
+  store i64 %number, ptr %culprit.at
+  br label %done
+done:
+  ret void
+}
+
+; Take runs of programs until none is left. Runs get shorter toward the end, so that threads finish together.
+define internal void @work(ptr %l) {
+entry:
+  %arena.at = getelementptr %Launch, ptr %l, i64 0, i32 2
+  %slice.at = getelementptr %Launch, ptr %l, i64 0, i32 3
+  %threads.at = getelementptr %Launch, ptr %l, i64 0, i32 6
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 7
+  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 8
+  %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 9
+  %arena = load ptr, ptr %arena.at
+  %slice = load i64, ptr %slice.at
+  %threads = load i32, ptr %threads.at
+  %total = load i64, ptr %total.at
+  %slot = atomicrmw add ptr %slices.at, i32 1 monotonic
+  %slot.64 = zext i32 %slot to i64
+  %offset = mul i64 %slot.64, %slice
+  %scratch = getelementptr i8, ptr %arena, i64 %offset
+  %threads.64 = zext i32 %threads to i64
+  %parts = mul i64 %threads.64, 2
+  %started = call i64 @now()
+  br label %take
+take:
+  %count = phi i64 [0, %entry], [%count.next, %taken]
+  %seen = load atomic i64, ptr %next.at monotonic, align 8
+  %left = sub i64 %total, %seen
+  %share = sdiv i64 %left, %parts
+  %length = call i64 @llvm.smax.i64(i64 %share, i64 1)
+  %first = atomicrmw add ptr %next.at, i64 %length monotonic
+  %any = icmp slt i64 %first, %total
+  br i1 %any, label %taken, label %exhausted
+taken:
+  %limit = add i64 %first, %length
+  %end = call i64 @llvm.smin.i64(i64 %limit, i64 %total)
+  call void @run(ptr %l, ptr %scratch, i64 %first, i64 %end)
+  %ran = sub i64 %end, %first
+  %count.next = add i64 %count, %ran
+  br label %take
+exhausted:
+  %is.first = icmp eq i32 %slot, 0
+  %did.work = icmp sgt i64 %count, 0
+  %reports = and i1 %is.first, %did.work
+  br i1 %reports, label %report, label %done
+report:
+  call i64 @record_cost(ptr %l, i64 %started, i64 %count)
+  br label %done
+done:
+  ret void
+}
+
+define internal i64 @record_cost(ptr %l, i64 %started, i64 %programs) {
+  %ended = call i64 @now()
+  %elapsed = sub i64 %ended, %started
+  %each = udiv i64 %elapsed, %programs
+  %cost = add i64 %each, 1
+  %cost.at.at = getelementptr %Launch, ptr %l, i64 0, i32 1
+  %cost.at = load ptr, ptr %cost.at.at
+  store atomic i64 %cost, ptr %cost.at monotonic, align 8
+  ret i64 %cost
+}
+
+define internal ptr @worker(ptr %unused) {
+entry:
+  br label %idle
+idle:
+  %since = call i64 @now()
+  br label %watch
+watch:
+  %free = load atomic i32, ptr @seats acquire, align 4
+  %offered = icmp sgt i32 %free, 0
+  br i1 %offered, label %sit, label %wait
+wait:
+  %time = call i64 @now()
+  %waited = sub i64 %time, %since
+  %patience = load i64, ptr @patience
+  %tired = icmp sgt i64 %waited, %patience
+  br i1 %tired, label %lie.down, label %watch
+lie.down:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  atomicrmw add ptr @sleepers, i32 1 seq_cst
+  %late = load atomic i32, ptr @seats seq_cst, align 4
+  %none = icmp eq i32 %late, 0
+  br i1 %none, label %sleep, label %get.up
+sleep:
+  call i32 @pthread_cond_wait(ptr @wakeup, ptr @mutex)
+  br label %get.up
+get.up:
+  atomicrmw sub ptr @sleepers, i32 1 seq_cst
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  br label %idle
+sit:
+  %fewer = sub i32 %free, 1
+  %attempt = cmpxchg ptr @seats, i32 %free, i32 %fewer acq_rel monotonic
+  %seated = extractvalue {i32, i1} %attempt, 1
+  br i1 %seated, label %serve, label %watch
+serve:
+  %l = load ptr, ptr @launch
+  call void @work(ptr %l)
+  atomicrmw add ptr @finished, i32 1 release
+  br label %idle
+}
+
+; Start workers until there are %wanted, or the system refuses.
+define internal void @hire(i32 %wanted) {
+entry:
+  %handle.at = alloca i64
+  br label %check
+check:
+  %have = load i32, ptr @workers
+  %short = icmp slt i32 %have, %wanted
+  br i1 %short, label %start, label %done
+start:
+  %error = call i32 @pthread_create(ptr %handle.at, ptr null, ptr @worker, ptr null)
+  %started = icmp eq i32 %error, 0
+  br i1 %started, label %count, label %done
+count:
+  %handle = load i64, ptr %handle.at
+  call i32 @pthread_detach(i64 %handle)
+  %more = add i32 %have, 1
+  store i32 %more, ptr @workers
+  br label %check
+done:
+  ret void
+}
+
+; Share the rest of a launch with this pool's workers. If another thread has them, work alone.
+define internal void @share(ptr %l, i32 %threads, i1 %together) {
+entry:
+  br label %claim
+claim:
+  %was.busy = atomicrmw xchg ptr @busy, i32 1 acquire
+  %mine = icmp eq i32 %was.busy, 0
+  br i1 %mine, label %offer, label %occupied
+occupied:
+  br i1 %together, label %queue, label %alone
+queue:
+  call i32 @usleep(i32 20)
+  br label %claim
+alone:
+  call void @work(ptr %l)
+  ret void
+offer:
+  %helpers = sub i32 %threads, 1
+  call void @hire(i32 %helpers)
+  store ptr %l, ptr @launch
+  store atomic i32 0, ptr @finished monotonic, align 4
+  store atomic i32 %helpers, ptr @seats seq_cst, align 4
+  %asleep = load atomic i32, ptr @sleepers seq_cst, align 4
+  %must.wake = icmp ne i32 %asleep, 0
+  br i1 %must.wake, label %wake, label %join.in
+wake:
+  call i32 @pthread_mutex_lock(ptr @mutex)
+  call i32 @pthread_mutex_unlock(ptr @mutex)
+  call i32 @pthread_cond_broadcast(ptr @wakeup)
+  br label %join.in
+join.in:
+  call void @work(ptr %l)
+  %unused = atomicrmw xchg ptr @seats, i32 0 acq_rel
+  %joined = sub i32 %helpers, %unused
+  br label %wait
+wait:
+  %spins = phi i32 [0, %join.in], [%spins.next, %spin], [%spins.next, %yield], [%spins, %nap]
+  %finished = load atomic i32, ptr @finished acquire, align 4
+  %all = icmp eq i32 %finished, %joined
+  br i1 %all, label %done, label %spin
+spin:
+  %spins.next = add i32 %spins, 1
+  %early = icmp ult i32 %spins, 4000
+  br i1 %early, label %wait, label %yield
+yield:
+  call i32 @sched_yield()
+  %long = icmp ugt i32 %spins, 20000
+  br i1 %long, label %nap, label %wait
+nap:
+  call i32 @usleep(i32 50)
+  br label %wait
+done:
+  store atomic i32 0, ptr @busy release, align 4
+  ret void
+}
+
+define internal i1 @is_small(i64 %cost, i64 %programs) {
+  %each = call i64 @llvm.umin.i64(i64 %cost, i64 1000000)
+  %count = call i64 @llvm.umin.i64(i64 %programs, i64 1000000)
+  %work = mul i64 %each, %count
+  %worth = load i64, ptr @worth_sharing
+  %small = icmp ult i64 %work, %worth
+  ret i1 %small
+}
+
+; Run a launch to its end, and return the number of the assertion that failed, or 0.
+; A grid that was small last time starts on the calling thread, and a part of it is timed in case it has grown.
+define i32 @terrazzo_pool_launch(ptr %l) {
+entry:
+  %cost.at.at = getelementptr %Launch, ptr %l, i64 0, i32 1
+  %scratch.at = getelementptr %Launch, ptr %l, i64 0, i32 2
+  %openmp.at = getelementptr %Launch, ptr %l, i64 0, i32 4
+  %threads.at = getelementptr %Launch, ptr %l, i64 0, i32 6
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 7
+  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 8
+  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 10
+  %together.at = getelementptr %Launch, ptr %l, i64 0, i32 12
+  %scratch = load ptr, ptr %scratch.at
+  %threads = load i32, ptr %threads.at
+  %total = load i64, ptr %total.at
+  %together.64 = load i64, ptr %together.at
+  %together = icmp ne i64 %together.64, 0
+  %one.thread = icmp eq i32 %threads, 1
+  %one.program = icmp eq i64 %total, 1
+  %serial = or i1 %one.thread, %one.program
+  br i1 %serial, label %rest, label %estimate
+estimate:
+  %cost.at = load ptr, ptr %cost.at.at
+  %cost = load atomic i64, ptr %cost.at monotonic, align 8
+  %was.small = call i1 @is_small(i64 %cost, i64 %total)
+  %may.be.serial = select i1 %together, i1 false, i1 %was.small
+  br i1 %may.be.serial, label %probe, label %parallel
+probe:
+  %eighth = lshr i64 %total, 3
+  %probed = add i64 %eighth, 1
+  store i64 %probed, ptr %next.at
+  %started = call i64 @now()
+  call void @run(ptr %l, ptr %scratch, i64 0, i64 %probed)
+  %measured = call i64 @record_cost(ptr %l, i64 %started, i64 %probed)
+  %is.small = call i1 @is_small(i64 %measured, i64 %total)
+  br i1 %is.small, label %rest, label %parallel
+rest:
+  %next = load i64, ptr %next.at
+  %any = icmp slt i64 %next, %total
+  br i1 %any, label %finish, label %done
+finish:
+  call void @run(ptr %l, ptr %scratch, i64 %next, i64 %total)
+  br label %done
+parallel:
+  %openmp = load ptr, ptr %openmp.at
+  %own = icmp eq ptr %openmp, null
+  br i1 %own, label %own.threads, label %borrowed.threads
+own.threads:
+  call void @share(ptr %l, i32 %threads, i1 %together)
+  br label %done
+borrowed.threads:
+  call void %openmp(ptr @work, ptr %l, i32 %threads, i32 0)
+  br label %done
+done:
+  %error = load i32, ptr %error.at
+  ret i32 %error
+}

@@ -1,0 +1,307 @@
+"""Decide which loop nest computes each tile, and which tiles exist in memory at all.
+
+The planner walks backwards, so it has seen every use of a tile when it reaches the tile's op. A tile goes
+into the nest of its first use, and is also kept in a buffer if a later step wants it. So every tile, a
+load included, is computed exactly once, and as late as it can be. Only index arithmetic is recomputed.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from terrazzo.ir import Block, Function, Op, Shape, Type, Value, constant_of, has_effects, ops
+from terrazzo.passes import Strided, source_axes
+
+from terrazzo_cpu.schedule.steps import (
+    Buffer,
+    Control,
+    Dot,
+    Keep,
+    Nest,
+    Scalar,
+    Schedule,
+    Step,
+    Transpose,
+    dense_strides,
+    lane_axis,
+)
+
+_VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
+_INDEX_SOURCES = (ops.iota, ops.interval, ops.strided)
+_CONTROL = (ops.if_, ops.for_, ops.while_)
+#: Ops that run one element at a time, in nests with nothing fused into them.
+SERIAL = (ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.print_, ops.extern)
+
+#: Index arithmetic of more ops than this is worth computing once, like any other tile.
+_MAX_RECOMPUTED_OPS = 32
+#: The longest chain of ops in one nest. It bounds the emitter's recursion, and the size of LLVM's blocks.
+_MAX_DEPTH = 100
+TRANSPOSE_BLOCK = 4
+
+
+@dataclass
+class _Demand:
+    """What is known of a tile's uses."""
+
+    first: Step
+    #: Whether `first` could compute the tile as it goes.
+    fusable: bool
+    depth: int
+    #: Whether other steps use it too.
+    shared: bool = False
+
+
+class Planner:
+    def __init__(self, panel_width: Callable[[Type], int]) -> None:
+        self._panel_width = panel_width
+        self._schedule = Schedule()
+        self._demands: dict[Value, _Demand] = {}
+        self._positions = itertools.count(0, -1)
+        self._owners: dict[Value, Block] = {}
+
+    def plan(self, function: Function) -> Schedule:
+        self._classify(function.body, {})
+        self._plan_block(function.body, [])
+        return self._schedule
+
+    def _classify(self, block: Block, index_sizes: dict[Value, int]) -> None:
+        """Find the tiles that are recomputed. `index_sizes` counts the ops of those that read no buffer."""
+        for op in block.ops:
+            for region in op.regions:
+                self._classify(region, index_sizes)
+            self._owners.update(dict.fromkeys(op.results, block))
+            if len(op.results) != 1 or not op.result.shape:
+                continue
+            tiles = [operand for operand in op.operands if operand.shape]
+            size = sum(index_sizes.get(tile, _MAX_RECOMPUTED_OPS + 1) for tile in tiles)
+            arithmetic = op.kind.elementwise and not op.regions
+            arithmetic = arithmetic and not any(value.dtype.is_float for value in (*op.operands, op.result))
+            if op.kind in _VIEWS:
+                if not self._is_worth_transposing(op, size) and self._view_depth(op.result) < _MAX_DEPTH // 8:
+                    self._schedule.recomputed.add(op.result)
+                    if size <= _MAX_RECOMPUTED_OPS and not regroups(op):
+                        index_sizes[op.result] = size
+            elif op.kind in _INDEX_SOURCES or (arithmetic and size < _MAX_RECOMPUTED_OPS):
+                self._schedule.recomputed.add(op.result)
+                index_sizes[op.result] = size + 1
+
+    def _view_depth(self, value: Value) -> int:
+        depth = 0
+        while (
+            value.op
+            and value.op.kind in _VIEWS
+            and (value := value.op.operands[-1]) in self._schedule.recomputed
+        ):
+            depth += 1
+        return depth
+
+    @staticmethod
+    def _is_worth_transposing(op: Op, index_size: int) -> bool:
+        return index_size > _MAX_RECOMPUTED_OPS and transposes(op)
+
+    def _buffer(self, value: Value) -> Buffer:
+        """The buffer of a tile, which asking for obliges its op to fill."""
+        if value not in self._schedule.buffers:
+            self._schedule.buffers[value] = Buffer(value.type, self._owners[value])
+        return self._schedule.buffers[value]
+
+    def _demand(self, value: Value, step: Step, fusable: bool = False, depth: int = 0) -> None:
+        if not value.shape:
+            return
+        known = self._demands.get(value)
+        if known is not None and known.first is step:
+            known.fusable &= fusable
+            known.depth = max(known.depth, depth)
+        elif known is None or step.position < known.first.position:
+            self._demands[value] = _Demand(step, fusable, depth, shared=known is not None)
+        else:
+            known.shared = True
+
+    def _demand_buffer(self, value: Value, step: Step, fusable: bool = False) -> Buffer:
+        self._demand(value, step, fusable)
+        return self._buffer(value)
+
+    def _add(self, kind: type[Step], block: Block, **fields: object) -> Step:
+        step = kind(position=next(self._positions), block=block, **fields)  # type: ignore[arg-type]
+        self._schedule.steps[block].append(step)
+        return step
+
+    def _nest(self, block: Block, shape: Shape, **fields: object) -> Nest:
+        nest = self._add(Nest, block, shape=shape, **fields)
+        assert isinstance(nest, Nest)
+        return nest
+
+    def _copy(self, block: Block, value: Value, buffer: Buffer, origin: int = 0) -> None:
+        """Add a step that writes `value` to a buffer other than its own."""
+        op = value.op
+        unused = value not in self._demands and value not in self._schedule.recomputed
+        if buffer.panel and op is not None and unused and transposes(op):
+            self._transpose(block, op, buffer)
+        else:
+            self._demand(
+                value, self._nest(block, value.shape, keeps=[Keep(value, buffer, origin)]), fusable=True
+            )
+
+    def _transpose(self, block: Block, op: Op, target: Buffer) -> None:
+        (source,) = op.operands
+        step = self._add(Transpose, block, value=op.result, source=self._buffer(source), target=target)
+        self._demand(source, step)
+
+    def _plan_block(self, block: Block, destinations: list[Buffer | None]) -> None:
+        """`destinations` are the buffers that the block's results must end up in."""
+        steps = self._schedule.steps[block] = []
+        # Carried tiles change together, so each passes through a buffer of its own. Most of these copies
+        # turn out not to be needed: see `in_place`.
+        pairs = [
+            (v, Buffer(v.type, block), to) for v, to in zip(block.results, destinations, strict=False) if to
+        ]
+        for value, staged, destination in pairs:
+            carrier = Value(value.type)
+            self._schedule.buffers[carrier] = staged
+            self._nest(block, value.shape, keeps=[Keep(carrier, destination)])
+        for value, staged, _ in reversed(pairs):
+            self._copy(block, value, staged)
+        next_write = None
+        for op in reversed(block.ops):
+            self._plan_op(block, op, next_write)
+            if op.kind is not ops.assume and has_effects(op):
+                next_write = next(step for step in reversed(steps) if _op_of(step) is op)
+        steps.reverse()
+
+    def _plan_op(self, block: Block, op: Op, next_write: Step | None) -> None:
+        if op.kind is ops.patch:
+            self._plan_block(op.regions[0], [])
+        if op.kind in (ops.reduce, ops.scan):
+            for inner in op.regions[0].ops:
+                if inner.kind is ops.patch:
+                    self._plan_block(inner.regions[0], [])
+        if op.kind in _CONTROL:
+            self._plan_control(block, op)
+        elif op.kind is ops.dot:
+            self._plan_dot(block, op)
+        elif op.kind is ops.concat:
+            buffer, axis = self._buffer(op.result), op.attrs["axis"]
+            starts = itertools.accumulate((part.shape[axis] for part in op.operands), initial=0)
+            for part, start in zip(op.operands, starts, strict=False):
+                self._copy(block, part, buffer, start * dense_strides(op.result.shape)[axis])
+        elif op.kind is ops.print_ and op.operands:
+            for number in reversed(range(len(op.operands))):
+                self._plan_action(block, op, op.operands[number : number + 1]).operand = number
+        elif op.kind.writes or op.kind in (ops.reduce, ops.scan, ops.histogram):
+            self._plan_action(block, op, op.operands)
+        elif not op.result.shape:
+            step = self._add(Scalar, block, op=op)
+            for operand in op.operands:
+                self._demand(operand, step)
+        elif op.result in self._demands:
+            self._plan_tile(block, op, next_write)
+
+    def _plan_action(self, block: Block, op: Op, inputs: tuple[Value, ...]) -> Nest:
+        nest = self._nest(block, inputs[0].shape if inputs else (), action=op, inputs=inputs)
+        nest.writes += [self._buffer(result) for result in op.results if result.shape]
+        for position, value in enumerate(inputs):
+            # A strided store may have to be put off until after its nest, which then needs these again.
+            addressing = op.kind is ops.store and position != 1 and Strided.of(inputs[0]) is not None
+            self._demand(value, nest, fusable=op.kind not in SERIAL and not addressing)
+        return nest
+
+    def _plan_control(self, block: Block, op: Op) -> None:
+        carried = [self._buffer(result) if result.shape else None for result in op.results]
+        for region in op.regions:
+            for arg, buffer in zip(reversed(region.args), reversed(carried), strict=False):
+                if buffer:
+                    self._schedule.buffers[arg] = buffer
+        for region in reversed(op.regions):
+            self._plan_block(region, [] if op.kind is ops.while_ and region is op.regions[0] else carried)
+        self._add(Control, block, op=op)
+        if op.kind is not ops.if_:
+            for initial, buffer in zip(reversed(op.operands), reversed(carried), strict=False):
+                if buffer:
+                    self._copy(block, initial, buffer)
+
+    def _plan_dot(self, block: Block, op: Op) -> None:
+        left, right, acc = op.operands
+        strides = dense_strides(left.shape)
+        # The left operand is read one scalar at a time, so its order in memory is free.
+        if permute := left.defined_by(ops.permute):
+            (left,) = permute.operands
+            strides = [dense_strides(left.shape)[axis] for axis in permute.attrs["order"]]
+        panels = Buffer(right.type, block, panel=self._panel_width(op.result.type))
+        step = self._add(Dot, block, op=op, left=self._buffer(left), left_strides=strides, panels=panels)
+        step.writes.append(self._buffer(op.result))
+        self._demand(left, step)
+        self._demand(acc, step)
+        self._copy(block, right, panels)
+
+    def _plan_tile(self, block: Block, op: Op, next_write: Step | None) -> None:
+        value, demand = op.result, self._demands[op.result]
+        kept = value in self._schedule.buffers
+        if value in self._schedule.recomputed:
+            step = demand.first
+            if kept:
+                step = self._nest(block, value.shape, keeps=[Keep(value, self._buffer(value))])
+            self._demand_operands(op, step, fusable=False, depth=0)
+            return
+        if transposes(op):
+            self._transpose(block, op, self._buffer(value))
+            return
+        nest, depth = demand.first, demand.depth + 1
+        fused = demand.fusable and nest.block is block and depth < _MAX_DEPTH
+        if not (
+            fused and isinstance(nest, Nest) and (op.kind is not ops.load or _may_sink(op, nest, next_write))
+        ):
+            nest, depth, kept = self._nest(block, value.shape), 0, True
+        if kept or demand.shared:
+            nest.keeps.append(Keep(value, self._buffer(value)))
+        nest.computed[value] = None
+        if op.kind is ops.load and nest is next_write and nest.staging is None:
+            nest.staging = Buffer(nest.inputs[1].type, block)
+            nest.writes.append(nest.staging)
+        self._demand_operands(op, nest, fusable=op.kind not in _VIEWS, depth=depth)
+
+    def _demand_operands(self, op: Op, step: Step, fusable: bool, depth: int) -> None:
+        for position, operand in enumerate(op.operands):
+            if operand.shape and position == 0 and (op.kind is ops.gather or regroups(op)):
+                self._demand_buffer(operand, step)
+            else:
+                self._demand(operand, step, fusable, depth)
+
+
+def regroups(op: Op) -> bool:
+    """Whether `op` is a reshape that no mapping of axes describes. It reads its operand's buffer as is."""
+    return op.kind is ops.reshape and source_axes(op) is None
+
+
+def transposes(op: Op) -> bool:
+    """Whether `op` is a permutation that moves the last axis, and that can be done in square blocks."""
+    if op.kind is not ops.permute or op.attrs["order"][-1] == len(op.result.shape) - 1:
+        return False
+    return all(value.shape[-1] % TRANSPOSE_BLOCK == 0 for value in (op.result, *op.operands))
+
+
+def _op_of(step: Step) -> Op | None:
+    return step.action if isinstance(step, Nest) else step.op if isinstance(step, Control) else None
+
+
+def _may_sink(load: Op, nest: Nest, next_write: Step | None) -> bool:
+    """Whether a load may wait for `nest`. It is a snapshot, so it cannot pass a write."""
+    if load.attrs["volatile"]:
+        return False
+    if next_write is None or nest.position < next_write.position:
+        return True
+    if nest is not next_write or nest.action is None or nest.action.kind is not ops.store:
+        return False
+    # The nest tests at run time that its loads and its store do not interfere. That is hopeless for two
+    # different parts of one argument, or when the store is not of whole vectors.
+    source, target = Strided.of(load.operands[0]), Strided.of(nest.action.operands[0])
+    if source is None or target is None or constant_of(target.strides[lane_axis(nest.shape)]) != 1:
+        return False
+    return source[:2] == target[:2] or _argument(source.base) is not _argument(target.base)
+
+
+def _argument(pointer: Value) -> Value:
+    while op := pointer.defined_by(ops.addptr):
+        pointer = op.operands[0]
+    return pointer

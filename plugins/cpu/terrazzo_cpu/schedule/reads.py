@@ -1,0 +1,62 @@
+"""Record which buffers each step reads and writes."""
+
+from __future__ import annotations
+
+from terrazzo.ir import Block, Op, Value, ops
+from terrazzo.passes import Strided, source_axes
+
+from terrazzo_cpu.schedule.planner import regroups
+from terrazzo_cpu.schedule.steps import Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
+
+
+def record_accesses(schedule: Schedule, block: Block) -> None:
+    """For the steps of `block` and of the blocks in it. A loop or a branch counts what its steps do."""
+    for step in schedule.steps[block]:
+        if isinstance(step, Nest):
+            step.writes += [keep.buffer for keep in step.keeps]
+            roots = [(value, Reach.SAME_ELEMENT) for value in (*step.inputs, *(k.value for k in step.keeps))]
+            if step.action and step.action.kind is ops.store and Strided.of(step.inputs[0]):
+                # A store that is put off reads its pointer and mask again, after the nest's keeps.
+                roots += [(step.inputs[0], Reach.SAME_COLUMN), (step.inputs[2], Reach.SAME_COLUMN)]
+            _follow(schedule, step, roots)
+        elif isinstance(step, Scalar):
+            _follow(schedule, step, [(operand, Reach.ANYWHERE) for operand in step.op.operands])
+        elif isinstance(step, Dot):
+            _follow(schedule, step, [(step.op.operands[2], Reach.SAME_ELEMENT)])
+            step.note_read(step.left, Reach.ANYWHERE)
+            step.note_read(step.panels, Reach.ANYWHERE)
+        elif isinstance(step, Transpose):
+            step.note_read(step.source, Reach.ANYWHERE)
+            step.writes.append(step.target)
+        elif isinstance(step, Control):
+            for region in step.op.regions:
+                record_accesses(schedule, region)
+                for inner in schedule.steps[region]:
+                    step.reads.update((b, Reach.ANYWHERE) for b in inner.reads if b.owner is not region)
+                    step.writes += [buffer for buffer in inner.writes if buffer.owner is not region]
+
+
+def _follow(schedule: Schedule, step: Step, pending: list[tuple[Value, Reach]]) -> None:
+    computed = step.computed if isinstance(step, Nest) else {}
+    seen = set()
+    while pending:
+        value, reach = item = pending.pop()
+        if not value.shape or item in seen:
+            continue
+        seen.add(item)
+        op = value.op
+        if op is None or not (value in computed or value in schedule.recomputed):
+            step.note_read(schedule.buffers[value], reach)
+            continue
+        operands = list(op.operands)
+        if (op.kind is ops.gather or regroups(op)) and operands[0].shape:
+            step.note_read(schedule.buffers[operands.pop(0)], Reach.ANYWHERE)
+        pending += [(operand, max(reach, _reach_through(op))) for operand in operands]
+
+
+def _reach_through(op: Op) -> Reach:
+    if (axes := source_axes(op)) is None:
+        return Reach.ANYWHERE if op.kind is ops.slice_ else Reach.SAME_ELEMENT
+    source, shape = op.operands[0].shape, op.result.shape
+    keeps_columns = axes and axes[-1] == len(shape) - 1 and source[-1] == shape[-1] > 1
+    return Reach.SAME_COLUMN if keeps_columns else Reach.ANYWHERE
