@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from terrazzo import knobs
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Driver, Launcher, Metadata, Target
 
 from terrazzo_cpu.backend import MAX_SCRATCH_BYTES
-from terrazzo_cpu.chips import chip_named, host_chip, runs_here
+from terrazzo_cpu.chips import CHIPS, chip_named, host_chip, runs_here
 from terrazzo_cpu.pool import LoadedKernel
 from terrazzo_cpu.threads import thread_count
 
@@ -19,7 +20,8 @@ class CPUDriver(Driver):
         return True
 
     def get_current_target(self) -> Target:
-        return Target("cpu", host_chip().name, 1)
+        override = knobs.runtime.override_arch
+        return Target("cpu", override if override and override in CHIPS else host_chip().name, 1)
 
     def get_device_properties(self, device: int) -> dict[str, Any]:
         # Kernels work out their occupancy from these as they would on a GPU, and must get at least one.
