@@ -1,7 +1,10 @@
-"""What every test shares: a cache folder of the run's own, and the two ways to run a kernel."""
+"""What tests share: a cache folder of the run's own, the two ways to run a kernel, and new processes."""
 
 import os
+import subprocess
+import sys
 import tempfile
+import textwrap
 
 import pytest
 
@@ -21,3 +24,30 @@ def mode(request, monkeypatch):
     """Runs the test twice: with kernels compiled for this machine, and with kernels interpreted."""
     monkeypatch.setenv("TERRAZZO_INTERPRET", "1" if request.param == "interpreter" else "0")
     return request.param
+
+
+@pytest.fixture
+def write(tmp_path):
+    """`write(name, text)` makes a file in the test's folder, and returns its path."""
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def python(tmp_path):
+    """`python(*args, status=0, **variables)` runs Python in the test's folder, and checks how it exits."""
+
+    def python(*args, status=0, **variables):
+        command = [sys.executable, *map(str, args)]
+        env = os.environ | {name: str(value) for name, value in variables.items()}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=500)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return python

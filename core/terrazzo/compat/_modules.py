@@ -11,6 +11,7 @@ ALIASES = {
 }
 
 _LAUNCHING = "JITFunction KernelInterface MockTensor TensorWrapper reinterpret"
+_TUNING = "Autotuner Config Heuristics autotune heuristics"
 _COMPILING = {
     "terrazzo.compiler": "ASTSource CompiledKernel GPUTarget IRSource compile make_backend",
     "terrazzo.errors": "CompilationError",
@@ -28,12 +29,13 @@ FACADES: dict[str, dict[str, str]] = {
         "terrazzo.errors": "InterpreterError=LocatedError",
     },
     "triton._internal_testing": {
-        "terrazzo.testing": """ProcessResult dtypes dtypes_with_bfloat16 float_dtypes float_dtypes_with_bfloat16
-            get_current_target int_dtypes integral_dtypes is_ampere_or_newer is_blackwell is_blackwell_ultra
-            is_cpu is_cuda is_hip is_hip_cdna is_hip_cdna2 is_hip_cdna3 is_hip_cdna3_or_newer is_hip_cdna4
-            is_hip_gfx1250 is_hip_rdna is_hip_rdna3 is_hip_rdna4 is_hopper is_hopper_or_newer is_interpreter
-            is_sm12x is_xpu numpy_random run_in_process supports_tma supports_ws tma_dtypes to_numpy to_triton
-            torch_dtype_name torch_dtypes torch_float8_dtypes uint_dtypes unwrap_tensor""",
+        "terrazzo.testing": """ProcessResult dtypes dtypes_with_bfloat16 float_dtypes
+            float_dtypes_with_bfloat16 get_current_target int_dtypes integral_dtypes is_ampere_or_newer
+            is_blackwell is_blackwell_ultra is_cpu is_cuda is_hip is_hip_cdna is_hip_cdna2 is_hip_cdna3
+            is_hip_cdna3_or_newer is_hip_cdna4 is_hip_gfx1250 is_hip_rdna is_hip_rdna3 is_hip_rdna4
+            is_hopper is_hopper_or_newer is_interpreter is_sm12x is_xpu numpy_random run_in_process
+            supports_tma supports_ws tma_dtypes to_numpy to_triton torch_dtype_name torch_dtypes
+            torch_float8_dtypes uint_dtypes unwrap_tensor""",
         "terrazzo.compat._test_support": """_fresh_knobs_impl default_alloc_fn get_hip_lds_size requires_tma
             str_to_triton_dtype tma_skip_msg""",
     },
@@ -57,7 +59,7 @@ FACADES: dict[str, dict[str, str]] = {
     "triton.runtime": {
         "terrazzo.errors": "InterpreterError=LocatedError OutOfResources",
         "terrazzo.runtime": f"{_LAUNCHING} RedisRemoteCacheBackend RemoteCacheBackend driver",
-        "terrazzo.runtime.autotuner": "Autotuner Config Heuristics autotune heuristics",
+        "terrazzo.runtime.autotuner": _TUNING,
     },
     "triton.runtime._allocation": {"terrazzo.runtime._allocation": "Allocator NullAllocator set_allocator"},
     "triton.runtime._async_compile": {
@@ -66,7 +68,7 @@ FACADES: dict[str, dict[str, str]] = {
     "triton.runtime.autotuner": {
         "terrazzo.compat._runtime": "PTXASError",
         "terrazzo.runtime": "JITFunction KernelInterface driver",
-        "terrazzo.runtime.autotuner": "Autotuner AutotunerError Config Heuristics OutOfResources autotune heuristics",
+        "terrazzo.runtime.autotuner": f"{_TUNING} AutotunerError OutOfResources",
     },
     "triton.runtime.cache": {
         "terrazzo": "knobs",
@@ -84,7 +86,8 @@ FACADES: dict[str, dict[str, str]] = {
     "triton.runtime.jit": {
         "terrazzo.compat._runtime": "get_device_key",
         "terrazzo.language.function": "JITCallable=SourceFunction",
-        "terrazzo.runtime.jit": f"{_LAUNCHING} ConstexprFunction KernelParam T constexpr_function driver jit mangle_type",
+        "terrazzo.runtime.jit": f"""{_LAUNCHING} ConstexprFunction KernelParam T constexpr_function driver jit
+            mangle_type""",
         "terrazzo.runtime.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
     },
     "triton.testing": {

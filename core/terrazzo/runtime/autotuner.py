@@ -96,7 +96,7 @@ class Autotuner(KernelInterface):
         self.user_defined_post_hook = post_hook is not None
         pruning = prune_configs_by or {}
         self.early_config_prune = pruning.get("early_config_prune")
-        self.perf_model = pruning.get("perf_model")
+        self.perf_model: Any = pruning.get("perf_model")
         self.configs_top_k = pruning.get("top_k", 1.0)
         self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
         self._do_bench = do_bench
@@ -379,7 +379,7 @@ def autotune(
     do_bench: Callable[..., Any] | None = None,
     cache_results: bool = False,
 ) -> Callable[[Any], Autotuner]:
-    """Decorate a kernel to pick the fastest of `configs`, anew for each value of the arguments named in `key`.
+    """Decorate a kernel to pick the fastest of `configs`, for each value of the arguments named in `key`.
 
     Tuning runs the kernel many times. The arguments named in `reset_to_zero` are zeroed before each trial
     and before the launch that follows; those in `restore_value` are put back after each trial.
@@ -393,18 +393,20 @@ def autotune(
     """
 
     def decorate(fn: Any) -> Autotuner:
-        names = argument_names(fn, "autotune")
-        hooks, measurement = (pre_hook, post_hook), (warmup, rep, use_cuda_graph, do_bench)
         return Autotuner(
             fn,
-            names,
+            argument_names(fn, "autotune"),
             configs,
             key,
             reset_to_zero,
             restore_value,
-            *hooks,
+            pre_hook,
+            post_hook,
             prune_configs_by,
-            *measurement,
+            warmup,
+            rep,
+            use_cuda_graph,
+            do_bench,
             cache_results,
         )
 

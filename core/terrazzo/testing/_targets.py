@@ -5,7 +5,7 @@ from __future__ import annotations
 from terrazzo import knobs
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Target
-from terrazzo.runtime.driver import driver
+from terrazzo.runtime.driver import current_target
 
 
 def is_interpreter() -> bool:
@@ -16,7 +16,7 @@ def get_current_target() -> Target | None:
     if is_interpreter():
         return None
     try:
-        return driver.active.get_current_target()
+        return current_target()
     except TargetError:
         return None
 
