@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-
 from terrazzo import passes
 from terrazzo.codegen.math import CONVERSION_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.ir import TABLE, numerics, ops, types
@@ -92,7 +91,10 @@ def test_routes_pass_through_native_casts(lowered, source, target):
 
 
 @pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
-@pytest.mark.parametrize("name", "add sub mul div rem sqrt floor rint neg abs fma lt le eq ne".split())
+@pytest.mark.parametrize(
+    "name",
+    ["add", "sub", "mul", "div", "rem", "sqrt", "floor", "rint", "neg", "abs", "fma", "lt", "le", "eq", "ne"],
+)
 def test_narrow_arithmetic_is_correctly_rounded(lowered, name, dtype):
     kind = TABLE[name]
     target = types.i1 if kind in (ops.lt, ops.le, ops.eq, ops.ne) else dtype

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+import terrazzo
+
 __all__ = ["libdevice"]
 
 _Source = Callable[[], Mapping[str, str]]
-_sources: list[tuple[bool, _Source]] = []
+_sources: list[tuple[bool, _Source]] = [(False, terrazzo._plugin_extras)]
 
 
 def add_source(source: _Source, *, fallback: bool = False) -> None:

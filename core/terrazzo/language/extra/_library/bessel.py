@@ -152,10 +152,8 @@ def y1(argument: tl.tensor) -> tl.tensor:
 def _climb(n: tl.tensor, x: tl.tensor, current: tl.tensor, following: tl.tensor) -> tl.tensor:
     """The order n, from the orders 0 and 1. An overflow stays as it is."""
     for k in range(n):
-        after = tl.where(
-            isfinite(following), 2 * tl.cast(k + 1, tl.float64) / x * following - current, following
-        )
-        current, following = following, after
+        after = 2 * tl.cast(k + 1, tl.float64) / x * following - current
+        current, following = following, tl.where(isfinite(following), after, following)
     return current
 
 

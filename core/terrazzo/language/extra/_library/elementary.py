@@ -154,7 +154,8 @@ def acosh(x: tl.tensor) -> tl.tensor:
 @device_function
 def atanh(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
-    return signed_like(0.5 * native.log1p(2 * (size + size * size / (1 - size))), x)
+    half = 0.5 * native.log1p(2 * (size + size * size / (1 - size)))
+    return tl.where(size > 1, NAN, signed_like(half, x))
 
 
 @device_function
