@@ -202,7 +202,7 @@ class ExpressionVisitor:
         return slice(*[part and unwrap(self.visit(part)) for part in (node.lower, node.upper, node.step)])
 
     def elements(self, nodes: Sequence[ast.expr]) -> list[Any]:
-        values = []
+        values: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
                 values += self.iterate(node.value)
@@ -311,7 +311,8 @@ class ExpressionVisitor:
 
     def visit_Call(self, node: ast.Call, callee: Any = MISSING) -> Any:
         callee = unwrap(self.visit(node.func) if callee is MISSING else callee)
-        args, kwargs = self.elements(node.args), {}
+        args = self.elements(node.args)
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             kwargs.update({keyword.arg: value} if keyword.arg else unwrap(value))

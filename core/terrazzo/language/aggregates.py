@@ -78,7 +78,7 @@ def aggregate(cls: type) -> type:
         raise TypeError(f"Aggregates can only inherit from other aggregates, and {cls.__name__} does not")
 
     def initialise(self: Aggregate, *args: Any, _semantic: Any = None, **kwargs: Any) -> None:
-        inner = super(made, self).__init__  # type: ignore[arg-type, misc]
+        inner = super(made, self).__init__  # type: ignore[arg-type]
         if "_semantic" in inspect.signature(inner).parameters:
             kwargs["_semantic"] = _semantic or active_semantic.get()
         inner(*args, **kwargs)

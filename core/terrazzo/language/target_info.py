@@ -10,8 +10,8 @@ from terrazzo.language.function import constexpr_function
 
 @constexpr_function
 def current_target() -> Any:
-    """The target of the compilation in progress; on the host, that of the active driver; else None."""
-    if (semantic := active_semantic.get()) is not None:
+    """The target being compiled for. On the host and in the interpreter: the active driver's, or None."""
+    if (semantic := active_semantic.get()) is not None and semantic.target is not None:
         return semantic.target
     import terrazzo
 

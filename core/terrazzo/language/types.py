@@ -239,9 +239,9 @@ class constexpr_type(base_type):
 
     def _identity(self) -> Hashable:
         value = self.value
-        if isinstance(value, float) or type(value).__hash__ is None or isinstance(value, tuple):
-            return type(value), repr(value)  # tells 0.0 from -0.0, and makes NaN equal to itself
-        return type(value), value
+        # repr tells 0.0 from -0.0 and (1,) from (True,), and makes NaN equal to itself.
+        by_text = isinstance(value, float | tuple) or not isinstance(value, Hashable)
+        return type(value).__name__, repr(value) if by_text else value
 
     def __repr__(self) -> str:
         return f"constexpr_type[{self.value!r}]"

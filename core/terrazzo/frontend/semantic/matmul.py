@@ -121,8 +121,8 @@ class MatmulRules(ShapeRules):
             return self.cast(tile, tl.float32)
         shape = list(tile.handle.shape)
         shape[packed_axis] *= 2
-        halves = [self.expand_dims(half, packed_axis) for half in (tile & 15, tile >> 4)]
-        codes = self.cast(self.reshape(self.cat(*halves, packed_axis), shape), tl.uint16)
+        low, high = [self.expand_dims(half, packed_axis) for half in (tile & 15, tile >> 4)]
+        codes = self.cast(self.reshape(self.cat(low, high, packed_axis), shape), tl.uint16)
         # In the same places of a float16, the bits give the value scaled by the difference of the biases.
         small = self.bitcast((codes & 8) << 12 | (codes & 7) << 9, tl.float16)
         return self.cast(small, tl.float32) * 2.0**14

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+
+X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+Y = -X
+
+
+def test_the_grid(mode):
+    @terrazzo.jit
+    def kernel(Out):
+        i, j, k = tl.program_id(0), tl.program_id(1), tl.program_id(axis=2)
+        tl.store(Out + (i * tl.num_programs(1) + j) * tl.num_programs(2) + k, 100 * i + 10 * j + k)
+
+    out = np.zeros((2, 3, 4), np.int32)
+    kernel[(2, 3, 4)](out)
+    np.testing.assert_array_equal(out, np.tensordot([100, 10, 1], np.indices(out.shape), 1))
+
+
+def test_new_tiles(check):
+    code = "tl.arange(-2, 5), tl.full((3,), 2.5, tl.float16), tl.full([2], n, tl.int8), tl.zeros((2, 3), tl.int64)"
+    expected = (np.int32(range(-2, 5)), np.float16([2.5] * 3), np.int8([7, 7]), np.zeros((2, 3), np.int64))
+    check(code, expected, n=np.int32(7))
+    check("tl.zeros_like(x), tl.full((), 0.1, tl.float64)", (0 * X, 0.1), x=X)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (
+            "x.reshape(4, 6), tl.reshape(x, [24]), tl.view(x, (6, 4))",
+            (X.reshape(4, 6), X.ravel(), X.reshape(6, 4)),
+        ),
+        ("tl.ravel(x), x[:1, :1, 1:2].item()", (X.ravel(), X[0, 0, 1])),
+        ("tl.permute(x, 2, 0, 1), x.trans((1, 0, 2))", (X.transpose(2, 0, 1), X.transpose(1, 0, 2))),
+        ("tl.trans(x), x.T", (X.swapaxes(1, 2), X.swapaxes(1, 2))),
+        ("tl.expand_dims(x, (0, -1)), tl.unsqueeze(x, 1)", (X[None, ..., None], X[:, None])),
+        ("tl.squeeze(x[:, 1:2], 1)", X[:, 1]),
+        ("tl.broadcast_to(x[0, 0], 2, 4)", np.broadcast_to(X[0, 0], (2, 4))),
+        ("tl.broadcast(x[0, :, :1], y[0, 0])", tuple(np.broadcast_arrays(X[0, :, :1], Y[0, 0]))),
+        ("tl.cat(x, y), tl.cat(x, y[:, :, :1], dim=2)", (np.vstack([X, Y]), np.dstack([X, Y[:, :, :1]]))),
+        ("tl.join(x, y), tl.join(x[0, 0, 1], y[0, 0, 1])", (np.stack([X, Y], -1), np.float32([1, -1]))),
+        ("tl.split(x[..., 1:3])", (X[..., 1], X[..., 2])),
+        ("tl.interleave(x, y)", np.stack([X, Y], -1).reshape(2, 3, 8)),
+        ("tl.flip(x), x.flip(1)", (X[..., ::-1], X[:, ::-1])),
+    ],
+)
+def test_rearrangements(check, code, expected):
+    check(code, expected, x=X, y=Y)
+
+
+def test_constant_indices_follow_numpy(check):
+    s = np.s_
+    cases = {
+        "1": s[1],
+        "-1, None, 1:": s[-1, None, 1:],
+        ":, ::2, 3:0:-2": s[:, ::2, 3:0:-2],
+        "..., None, -2": s[..., None, -2],
+        "1, 2, 3": s[1, 2, 3],
+        ":, :99": s[:, :99],
+    }
+    check(", ".join(f"x[{text}]" for text in cases), tuple(X[index] for index in cases.values()), x=X)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_gather(check, rng, axis):
+    shape = list(X.shape)
+    shape[axis] = 5
+    index = rng.integers(0, X.shape[axis], shape)
+    check(f"tl.gather(x, i, {axis})", np.take_along_axis(X, index, axis), x=X, i=index)
+
+
+def test_attributes_of_tensors_and_types(build):
+    code = """
+        x = tl.zeros((2, 3), tl.bfloat16)
+        tl.static_assert(x.shape == [2, 3] and x.shape[-1] == 3 and x.numel == 6 and len(x.shape) == 2)
+        tl.static_assert(x.type == tl.block_type(tl.bfloat16, [2, 3]) and x.type.scalar is x.dtype)
+        tl.static_assert(x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16 and not x.dtype.is_int())
+        tl.static_assert(p.dtype.element_ty == tl.uint8 and p.type.is_ptr() and p.dtype.is_const())
+        tl.static_assert(isinstance(x, tl.tensor) and isinstance(x.dtype, tl.dtype) and x.dtype != tl.void)
+    """
+    assert len(build(code, p="*ku8").parameters) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["u1", "i8", "u64", "bf16", "fp8e4b15", "*fp32", "*ku8", "**i32", "tensordesc<fp16[4,8]>"]
+)
+def test_signatures_round_trip(name):
+    assert tl.str_to_ty(name).mangle() == name
