@@ -1,0 +1,91 @@
+"""Where the elements of a tile are: linear maps over GF(2) between hardware and tile indices.
+
+Every size is a power of two, so the row-major position of an element, its *index*, is its coordinates
+written one after another in binary. A layout says what each bit of a thread's number does to that index.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from terrazzo.codegen.simt import gf2
+from terrazzo.ir import Shape
+
+
+def axis_bits(shape: Shape, axis: int) -> list[int]:
+    """The bits of an index that hold the coordinate along `axis`, lowest first."""
+    return gf2.bits(axis_mask(shape, axis))
+
+
+def axis_mask(shape: Shape, axis: int) -> int:
+    return (shape[axis] - 1) * axis_stride(shape, axis)
+
+
+def axis_stride(shape: Shape, axis: int) -> int:
+    return math.prod(shape[axis % len(shape) + 1 :])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tile of `size` elements in registers.
+
+    Each bit of the lane and of the warp number sets one bit of the index, or none, in which case the threads
+    that differ in it hold copies. A thread's registers run over all the other bits. In a 4 x 8 tile with
+    `lanes=(2, 4, 8)` and `warps=(0,)`, lane 5 of either warp starts at index 2 + 8, and holds the elements
+    at the offsets 0, 1, 16 and 17 from there. Registers are named by these offsets and have no order.
+    """
+
+    size: int
+    lanes: tuple[int, ...]
+    warps: tuple[int, ...]
+
+    @staticmethod
+    def dealt(size: int, order: Iterable[int], lane_bits: int, warp_bits: int) -> Layout:
+        """Give the index bits in `order` to the lanes and then to the warps, for as long as both last."""
+        threads = (*order, *[0] * (lane_bits + warp_bits))
+        return Layout(size, threads[:lane_bits], threads[lane_bits : lane_bits + warp_bits])
+
+    @property
+    def threads(self) -> tuple[int, ...]:
+        return self.lanes + self.warps
+
+    @functools.cached_property
+    def register_mask(self) -> int:
+        """The bits of the index that vary within a thread."""
+        return self.size - 1 - sum(self.threads)
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        """What a thread adds to its first index to get each of its elements, in increasing order."""
+        return gf2.span(gf2.bits(self.register_mask))
+
+    @property
+    def copy_mask(self) -> int:
+        """The bits of a thread's number that make no difference to what it holds."""
+        return sum(1 << k for k, bit in enumerate(self.threads) if not bit)
+
+    def mapped(self, matrix: Sequence[int], size: int) -> Layout:
+        """The layout of another tile, in which bit `k` of this one's index is `matrix[k]`, or is absent."""
+        lanes, warps = (tuple(bit and matrix[gf2.log2(bit)] for bit in x) for x in (self.lanes, self.warps))
+        return Layout(size, lanes, warps)
+
+    def held_run(self, bits: Sequence[int]) -> int:
+        """How many of `bits`, from the first on, vary within a thread."""
+        return next((k for k, bit in enumerate(bits) if not bit & self.register_mask), len(bits))
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """A tile in shared memory: bit `k` of the index adds `positions[k]`, by xor, to an element's position."""
+
+    positions: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return 1 << len(self.positions)
+
+    def position(self, index: int) -> int:
+        return gf2.apply(self.positions, index)
