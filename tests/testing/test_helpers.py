@@ -81,7 +81,8 @@ def test_assert_close():
 
 def test_do_bench_leaves_out_the_first_call_and_the_warm_up(monkeypatch):
     clock, durations = [0.0], iter([500, 20, 20, 1, 2, 3, 10] * 3)
-    monkeypatch.setattr(terrazzo.runtime.timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    for module in (terrazzo.runtime.timing, terrazzo.plugin.interfaces):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     tensor = SimpleNamespace(grad=1)
 
     def work():

@@ -14,6 +14,7 @@ from typing import Any
 
 from terrazzo.plugin.registry import Plugin, registry
 from terrazzo.plugin.suggestions import SUGGESTIONS
+from terrazzo.plugin.tools import Tool, dotted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,11 @@ def execute(arguments: argparse.Namespace) -> int:
             print(f"  device: {record['device']['arch'] if record['device'] else 'none'}")
             listing = f"  architectures: {', '.join(record['architectures'])}"
             print(textwrap.fill(listing, 100, subsequent_indent="    ", break_on_hyphens=False))
+        for tool in record["tools"]:
+            found = f"{tool['path']} (version {tool['version']}, from {tool['origin']})"
+            print(f"  {tool['name']}: {found if tool['path'] else 'none; ' + tool['remedy']}")
+            for path, reason in tool["passed_over"].items():
+                print(f"    passed over {path}: {reason}")
     for suggestion in SUGGESTIONS:
         if suggestion.plugin not in plugins:
             print(f"{suggestion.plugin}: not installed (it comes with {suggestion.distribution})")
@@ -41,9 +47,10 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _describe(plugin: Plugin) -> dict[str, Any]:
-    family, error, device = plugin.family, plugin.problem, None
+    family, error, device, tools = plugin.family, plugin.problem, None, []
     if family is not None:
         try:
+            tools = [_describe_tool(tool) for tool in family.tools()]
             driver = family.driver_class()
             device = dataclasses.asdict(driver().get_current_target()) if driver.is_active() else None
         except Exception as failure:  # one plugin's fault must not hide the others
@@ -55,4 +62,17 @@ def _describe(plugin: Plugin) -> dict[str, Any]:
         "backend": family.backend if family else None,
         "architectures": list(family.architectures) if family else [],
         "device": device,
+        "tools": tools,
+    }
+
+
+def _describe_tool(tool: Tool) -> dict[str, Any]:
+    found, passed_over = tool.search()
+    return {
+        "name": tool.name,
+        "path": found and found.path,
+        "version": found and dotted(found.version),
+        "origin": found and found.origin,
+        "passed_over": passed_over,
+        "remedy": tool.remedy,
     }

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import operator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +15,7 @@ from terrazzo import knobs
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
     from terrazzo.ir import DType
+    from terrazzo.plugin.tools import Tool
 
 #: The version of these interfaces. A plugin states the one it was written for as `TERRAZZO_API_VERSION`.
 API_VERSION = 1
@@ -49,7 +53,25 @@ class Options:
         values["enable_fp_fusion"] = bool(fuse) and not knobs.language.force_disable_fp_fusion
         libraries = dict(values.get("extern_libs", ()))
         values["extern_libs"] = tuple((name, str(path)) for name, path in libraries.items())
+        for name in values.keys() & _COUNTS:
+            values[name] = _count(name, values[name])
         return cls(**values)
+
+
+_COUNTS = {"num_warps", "num_stages", "num_ctas"}
+
+
+class OptionError(ValueError, AssertionError):
+    """An option has a value that no target takes. Programs written for Triton catch an AssertionError."""
+
+
+def _count(name: str, value: Any) -> int:
+    count = operator.index(value) if hasattr(value, "__index__") else -1
+    if count < 0:
+        raise OptionError(f"{name} must be a whole number, not {value!r}")
+    if name == "num_warps" and count.bit_count() != 1:
+        raise OptionError(f"num_warps must be a power of 2, not {count}")
+    return count
 
 
 @dataclass(frozen=True)
@@ -120,9 +142,24 @@ Grid = tuple[int, int, int]
 #: function: an address for a pointer, else a Python number that fits. No extent of the grid is zero.
 Launcher = Callable[[Grid, int, Sequence[Any]], None]
 
+#: Calls a function that launches kernels, and returns the milliseconds that they took.
+Timer = Callable[[Callable[[], object]], float]
+
+
+def time_once(fn: Callable[[], object], synchronize: Callable[[], None]) -> float:
+    """Milliseconds from the call of `fn` until the device is idle."""
+    synchronize()
+    start = time.perf_counter()
+    fn()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3
+
 
 class Driver(abc.ABC):
     """Runs binaries on a family's devices. Its constructor takes no arguments."""
+
+    #: Whether some of the host's memory can be given to a kernel. If so, `device_address` says which.
+    reaches_host_memory = False
 
     @classmethod
     @abc.abstractmethod
@@ -152,6 +189,15 @@ class Driver(abc.ABC):
 
     def synchronize(self) -> None:  # noqa: B027  (a driver whose launches block has nothing to do)
         """Wait for every launch so far."""
+
+    def device_address(self, address: int, device: int) -> int | None:
+        """What a kernel must be given for memory not known to be the device's. None if out of its reach."""
+        return address
+
+    @contextlib.contextmanager
+    def timer(self, device: int | None = None) -> Iterator[Timer]:
+        """Set up for timing launches. By default the host's clock does it."""
+        yield lambda fn: time_once(fn, self.synchronize)
 
     @property
     def utils(self) -> Driver:
@@ -196,3 +242,5 @@ class Family:
     language_extras: Mapping[str, str] = field(default_factory=dict)
     #: DLPack's numbers for its devices. The host's need not be listed.
     dlpack_device_types: tuple[int, ...] = ()
+    #: The programs that its back ends run, for `terrazzo targets` to show.
+    tools: Callable[[], Sequence[Tool]] = tuple

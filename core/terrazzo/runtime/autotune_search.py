@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import shutil
 import sys
@@ -14,13 +15,13 @@ import numpy as np
 
 from terrazzo import knobs
 from terrazzo.plugin import Backend
+from terrazzo.plugin.interfaces import Timer, time_once
 from terrazzo.runtime.autotune_config import Config
 from terrazzo.runtime.driver import Device, active_device, current_target, device_holding, make_backend
 from terrazzo.runtime.fingerprint import toolchain_key
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.system import usable_cores
 from terrazzo.runtime.tensors import NOWHERE, is_tensor_type, view_of
-from terrazzo.runtime.timing import time_once
 
 T = TypeVar("T")
 
@@ -81,6 +82,11 @@ class Site:
         if self.device is not None:
             self.device.driver.synchronize()
 
+    def timer(self) -> contextlib.AbstractContextManager[Timer]:
+        if self.device is None:
+            return contextlib.nullcontext(lambda launch: time_once(launch, self.synchronize))
+        return self.device.driver.timer(self.device.index)
+
 
 def _is_tensor(value: Any) -> bool:
     return is_tensor_type(type(value)) and hasattr(value, "dtype")
@@ -103,16 +109,17 @@ class Stopwatch:
     ENOUGH, FEWEST_RUNS, MOST_RUNS = 30.0, 3, 200
 
     def __init__(self, site: Site) -> None:
-        self.synchronize = site.synchronize
+        self.site = site
         self.best = math.inf
 
     def __call__(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
-        times = [time_once(launch, self.synchronize)]
-        # The first run of all also pays for page faults and for starting threads.
-        if times[0] < self.LONG_RUN or (self.best == math.inf and times[0] < 5 * self.LONG_RUN):
-            times.clear()
-            while not self._settled(times):
-                times.append(time_once(launch, self.synchronize))
+        with self.site.timer() as timer:
+            times = [timer(launch)]
+            # The first run of all also pays for page faults and for starting threads.
+            if times[0] < self.LONG_RUN or (self.best == math.inf and times[0] < 5 * self.LONG_RUN):
+                times.clear()
+                while not self._settled(times):
+                    times.append(timer(launch))
         self.best = min(self.best, float(np.median(times)))
         return np.quantile(times, quantiles).tolist()
 

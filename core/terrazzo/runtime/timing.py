@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from terrazzo.errors import TargetError
-from terrazzo.runtime.driver import driver
+from terrazzo.plugin import Driver
+from terrazzo.runtime.driver import INTERPRETER, driver
 
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "min": min,
@@ -39,12 +40,14 @@ def do_bench(
     if return_mode not in _SUMMARIES:
         raise ValueError(f"return_mode must be one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
     tensors = list(grad_to_none) if grad_to_none is not None else []
-    synchronize = synchronizer()
 
-    def measure() -> float:
+    def clear_gradients() -> None:
         for tensor in tensors:
             tensor.grad = None
-        return time_once(fn, synchronize)
+
+    def measure() -> float:
+        clear_gradients()
+        return timer(fn)
 
     def repeat(milliseconds: float) -> list[float]:
         end = time.perf_counter() + milliseconds / 1e3
@@ -53,26 +56,23 @@ def do_bench(
             times.append(measure())
         return times
 
-    measure()
-    repeat(warmup)
-    times = repeat(rep) or [measure()]
+    clear_gradients()
+    fn()
+    with _timing_driver().timer() as timer:
+        repeat(warmup)
+        times = repeat(rep) or [measure()]
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     values = np.quantile(times, quantiles).tolist()
     return values[0] if len(values) == 1 else values
 
 
-def time_once(fn: Callable[[], object], synchronize: Callable[[], None]) -> float:
-    """Milliseconds from the call of `fn` until the device is idle."""
-    synchronize()
-    start = time.perf_counter()
-    fn()
-    synchronize()
-    return (time.perf_counter() - start) * 1e3
+def _timing_driver() -> Driver:
+    try:
+        return driver.active
+    except TargetError:  # with no device there is nothing to wait for
+        return INTERPRETER
 
 
 def synchronizer() -> Callable[[], None]:
-    try:
-        return driver.active.synchronize
-    except TargetError:  # with no device there is nothing to wait for
-        return lambda: None
+    return _timing_driver().synchronize

@@ -30,6 +30,7 @@ _MAIN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import terrazzo.runtime.workers as w; w.serve()"
 )
 _MOST_BY_DEFAULT = 8
+_is_worker = False
 
 
 class WorkerError(CompilationError):
@@ -57,6 +58,8 @@ def _receive(pipe: IO[bytes]) -> bytes:
 
 def serve() -> None:
     """The child's life: answer calls until the parent closes the pipe, or dies."""
+    global _is_worker
+    _is_worker = True
     with open(os.dup(0), "rb", buffering=0) as requests, open(os.dup(1), "wb", buffering=0) as replies:
         os.dup2(2, 1)  # what a stage prints must not get into a reply
         with contextlib.suppress(EOFError, BrokenPipeError):
@@ -139,6 +142,10 @@ class CompileWorkers(Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         return self._threads.submit(self._call, pickle.dumps((fn, args, kwargs)), knobs.compilation.timeout)
 
+    def call(self, fn: Callable[..., Any], /, *args: Any) -> Any:
+        """Have a worker make the call now, ahead of those that are queued, and wait for it."""
+        return self._call(pickle.dumps((fn, args, {})), knobs.compilation.timeout)
+
     def _call(self, request: bytes, timeout: float, may_retry: bool = True) -> Any:
         try:
             worker = self._idle.pop()
@@ -147,12 +154,12 @@ class CompileWorkers(Executor):
             self._workers.add(worker)
         try:
             reply = worker.call(request, timeout)
-        except WorkerError:
+        except BaseException as failure:  # after Ctrl-C too, the worker's reply would go to the next call
             was_dismissed = worker not in self._workers
             self._workers.discard(worker)
             worker.stop()
             # The death may have nothing to do with this call: the system kills processes for memory.
-            if may_retry and not worker.timed_out and not was_dismissed:
+            if isinstance(failure, WorkerError) and may_retry and not (worker.timed_out or was_dismissed):
                 return self._call(request, timeout, may_retry=False)
             raise
         self._idle.append(worker)
@@ -179,11 +186,23 @@ class CompileWorkers(Executor):
 
 
 _pools: weakref.WeakSet[CompileWorkers] = weakref.WeakSet()
-on_fork(after_in_child=lambda: [pool._after_fork() for pool in _pools])
-atexit.register(lambda: [pool.shutdown(wait=False) for pool in _pools])
+
+
+def _each_pool(action: Callable[[CompileWorkers], None]) -> None:
+    for pool in list(_pools):
+        action(pool)
+
+
+on_fork(after_in_child=functools.partial(_each_pool, CompileWorkers._after_fork))
+atexit.register(_each_pool, functools.partial(CompileWorkers.shutdown, wait=False))
 
 
 @functools.cache
 def compile_workers() -> CompileWorkers:
     """The pool that this process shares."""
     return CompileWorkers()
+
+
+def isolated(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that may end its process. If it does, that is a worker, and `WorkerError` is raised."""
+    return function(*args) if _is_worker else compile_workers().call(function, *args)

@@ -1,0 +1,154 @@
+"""What the plugins for GPUs have in common: their options, and most of a driver."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import ctypes
+import operator
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from terrazzo.plugin.interfaces import Driver, Grid, OptionError, Options, Timer
+from terrazzo.plugin.native import CLibrary, DriverError
+
+
+@dataclass(frozen=True)
+class GPUOptions(Options):
+    """A subclass checks its own options in `__post_init__`."""
+
+    def __post_init__(self) -> None:
+        self.require_integer("num_warps", range(1, 33), power_of_two=True)
+        self.require_integer("num_ctas", range(1, 17), power_of_two=True)
+        self.require_integer("num_stages", range(65))
+
+    def require_integer(self, name: str, within: range, power_of_two: bool = False) -> None:
+        """Check an option, and make it a plain int."""
+        given = getattr(self, name)
+        value = operator.index(given) if hasattr(given, "__index__") else None
+        if value is None or value not in within or (power_of_two and value & value - 1):
+            kind = "a power of 2" if power_of_two else "an integer"
+            raise OptionError(f"{name} must be {kind} from {within[0]} to {within[-1]}, not {given!r}")
+        object.__setattr__(self, name, value)
+
+
+def grid_error(kernel: str, grid: Grid, limits: Grid) -> ValueError:
+    """For a grid that is over the limit along some axis."""
+    axis = next(axis for axis in range(3) if grid[axis] > limits[axis])
+    remedy = "; put the long dimension on axis 0" if grid[axis] <= limits[0] else ""
+    return ValueError(
+        f"the grid {tuple(grid)} of {kernel} is too large: this device runs at most {limits[axis]} programs "
+        f"along axis {axis}{remedy}"
+    )
+
+
+class GPUDriver(Driver):
+    """A driver on a library in the manner of CUDA's, which follows torch's current device and stream.
+
+    `api` must have these functions, with the parameters of CUDA's: `module_load`, `module_function`,
+    `module_unload`, `event_create` (with flags), `event_record`, `event_synchronize`, `event_elapsed`,
+    `event_destroy`, `allocate`, `free`, `fill_async` (of bytes) and `synchronize`.
+    """
+
+    #: The attribute of `torch.version` that is set in the builds of torch for these devices.
+    torch_build: str
+    reaches_host_memory = True
+
+    @property
+    @abc.abstractmethod
+    def api(self) -> CLibrary:
+        """The vendor's library, initialised."""
+
+    @abc.abstractmethod
+    def using(self, device: int) -> contextlib.AbstractContextManager[object]:
+        """Direct this thread's calls to `device` for a while."""
+
+    @abc.abstractmethod
+    def device_of_thread(self) -> int:
+        """The library's current device, or 0 if there is none yet."""
+
+    def is_in_use(self) -> bool:
+        """False if it is known that nothing in this process has touched a device."""
+        return True
+
+    def _torch(self) -> Any:
+        """`torch.cuda`, if the program uses these devices through torch."""
+        torch: Any = sys.modules.get("torch")
+        is_ours = getattr(getattr(torch, "version", None), self.torch_build, None)
+        return torch.cuda if is_ours and torch.cuda.is_initialized() else None
+
+    def get_current_device(self) -> int:
+        return cuda.current_device() if (cuda := self._torch()) else self.device_of_thread()
+
+    def set_current_device(self, device: int) -> None:
+        self.get_device_interface().set_device(device)
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        if not (cuda := self._torch()):
+            return 0
+        device = cuda.current_device() if device is None else device
+        # The public way builds a `Stream`, which takes longer than the rest of a launch.
+        raw = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+        return raw(device) if raw else cuda.current_stream(device).cuda_stream
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cuda", self.get_current_device())
+
+    def synchronize(self) -> None:
+        if self.is_in_use():
+            with self.using(self.get_current_device()):
+                self.api.synchronize()
+
+    def load_function(self, binary: bytes, symbol: str, device: int, owner: object) -> int:
+        """The handle of a kernel in `binary`, which stays loaded for as long as `owner` lives."""
+        with self.using(device):
+            module = self.api.get("module_load", binary)
+            weakref.finalize(owner, self._unload, module, device, os.getpid()).atexit = False
+            return self.api.get("module_function", module, symbol.encode())
+
+    def _unload(self, module: int, device: int, process: int) -> None:
+        # After a kernel has faulted every call fails, and nobody is there to hear of it.
+        if process == os.getpid():
+            with contextlib.suppress(DriverError), self.using(device):
+                self.api.module_unload(module)
+
+    @contextlib.contextmanager
+    def timer(self, device: int | None = None) -> Iterator[Timer]:
+        """Times calls with events on the current stream, each from a cold cache."""
+        if not self.is_in_use():
+            with super().timer(device) as by_clock:
+                yield by_clock
+            return
+        api, device = self.api, self.get_current_device() if device is None else device
+        # Overwriting this much empties the cache, and keeps the device busy while the call is being made.
+        size = max(4 * self.get_device_properties(device).get("l2_cache_size", 0), 1 << 28)
+        with self.using(device), contextlib.ExitStack() as stack:
+
+            def acquire(make: str, argument: int, release: str) -> int:
+                handle = api.get(make, argument)
+                stack.callback(api.unchecked(release), handle)
+                return handle
+
+            start, end = (acquire("event_create", 0, "event_destroy") for _ in range(2))
+            try:
+                buffer = acquire("allocate", size, "free")
+            except DriverError:  # a device that is full can still be timed
+                buffer = 0
+
+            def time(function: Callable[[], object]) -> float:
+                stream = ctypes.c_void_p(self.get_current_stream(device))
+                if buffer:
+                    api.fill_async(buffer, 0, size, stream)
+                api.event_record(start, stream)
+                function()
+                api.event_record(end, stream)
+                api.event_synchronize(end)
+                return api.get("event_elapsed", start, end)
+
+            yield time

@@ -1,0 +1,175 @@
+"""Programs that a back end runs, such as an assembler or a linker: finding one that fits, and running it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from terrazzo import knobs
+from terrazzo.errors import CompilationError, TargetError
+
+Version = tuple[int, ...]
+
+_VERSION_TIMEOUT = 30.0
+
+
+class ToolError(CompilationError):
+    """A tool failed on its input, or was stopped for taking too long."""
+
+
+class Candidate(NamedTuple):
+    """A place where a tool may be. `origin` says how it was come by, such as "PATH"."""
+
+    path: str
+    origin: str
+
+
+class Program(NamedTuple):
+    path: str
+    origin: str
+    version: Version
+
+    def __str__(self) -> str:
+        return f"{self.path} (version {dotted(self.version)}, from {self.origin})"
+
+
+class Search(NamedTuple):
+    """The first program that fits, and why each one before it does not, by path."""
+
+    found: Program | None
+    passed_over: dict[str, str]
+
+
+class Output(NamedTuple):
+    """What a run printed, and the content of the file that it was asked to make."""
+
+    stdout: str
+    stderr: str
+    product: bytes
+
+
+class Tool:
+    """A subclass names the program and says where to look. Nothing runs until it is searched for."""
+
+    name: str
+    #: How to get the program, as the end of a sentence.
+    remedy: str
+    #: Its first group is the version, with dots, in what the program prints for `--version`.
+    version_pattern = r"(\d+(?:\.\d+)+)"
+
+    def requested(self) -> Candidate | None:
+        """The user's own choice. If that does not fit, no other is tried."""
+        return None
+
+    def candidates(self) -> Iterable[Candidate]:
+        """Where to look, best first. Paths that do not exist are passed over in silence."""
+        return on_path(self.name)
+
+    def objection(self, version: Version) -> str | None:
+        """Why this version will not do."""
+        return None
+
+    def search(self) -> Search:
+        requested, passed_over = self.requested(), {}
+        present = (candidate for candidate in self.candidates() if os.path.isfile(candidate.path))
+        for path, origin in [requested] if requested else present:
+            version = _version_of(shutil.which(path) or path, self.version_pattern)
+            if isinstance(version, str):
+                passed_over[path] = f"{version} (from {origin})"
+            elif objection := self.objection(version):
+                passed_over[path] = f"version {dotted(version)} {objection} (from {origin})"
+            else:
+                return Search(Program(path, origin, version), passed_over)
+        return Search(None, passed_over)
+
+    def locate(self) -> Program:
+        """The program to run. If there is none, the `TargetError` says what was tried."""
+        found, passed_over = self.search()
+        if found is None:
+            tried = "".join(f"\n  {path}: {reason}" for path, reason in passed_over.items())
+            raise TargetError(f"no usable {self.name} was found; {self.remedy}{tried}")
+        return found
+
+    def run(self, arguments: Sequence[str], inputs: Mapping[str, bytes], product: str = "") -> Output:
+        """Run in an empty folder that is given the files `inputs`, and read the file `product` from it."""
+        import tempfile
+        from pathlib import Path
+
+        program = self.locate()
+        with tempfile.TemporaryDirectory(prefix="terrazzo-", ignore_cleanup_errors=True) as folder:
+            for name, content in inputs.items():
+                Path(folder, name).write_bytes(content)
+            command = [os.path.abspath(shutil.which(program.path) or program.path), *arguments]
+            failure, stdout, stderr = _execute(command, knobs.compilation.timeout, folder, self.environment())
+            if not failure and product and not Path(folder, product).is_file():
+                failure = "wrote no output"
+            if failure:
+                report = (stderr or stdout).strip()[-4000:]
+                raise ToolError(f"{self.name} {failure}\n{report}\nIt ran as {program} {' '.join(arguments)}")
+            return Output(stdout, stderr, Path(folder, product).read_bytes() if product else b"")
+
+    def environment(self) -> Mapping[str, str]:
+        """Variables to add to the program's environment."""
+        return {}
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def on_path(name: str) -> Iterator[Candidate]:
+    """Every program of this name on PATH."""
+    for folder in filter(None, os.get_exec_path()):
+        if path := shutil.which(name, path=folder):
+            yield Candidate(path, "PATH")
+
+
+def in_packages(relative_path: str, distribution: str) -> Iterator[Candidate]:
+    """Where a wheel would have put the file."""
+    return (Candidate(os.path.join(folder, relative_path), distribution) for folder in sys.path if folder)
+
+
+def _version_of(path: str, pattern: str) -> Version | str:
+    """The version, or why there is none."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return "does not exist"
+    return _ask_version(path, pattern, (status.st_mtime_ns, status.st_size, status.st_mode))
+
+
+@functools.cache
+def _ask_version(path: str, pattern: str, identity: object) -> Version | str:
+    failure, stdout, stderr = _execute([path, "--version"], _VERSION_TIMEOUT, None, {})
+    match = re.search(pattern, stdout + stderr)
+    return failure or (tuple(map(int, match[1].split("."))) if match else "does not say its version")
+
+
+def _execute(
+    command: list[str], timeout: float, folder: str | None, variables: Mapping[str, str]
+) -> tuple[str, str, str]:
+    """What went wrong, if anything, and the two outputs."""
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeout,
+            errors="replace",
+        )
+    except subprocess.TimeoutExpired:
+        return f"was stopped after {timeout:g} s", "", ""
+    except (OSError, ValueError) as error:
+        return f"cannot be run: {error}", "", ""
+    status = done.returncode
+    failure = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+    return failure if status else "", done.stdout, done.stderr
