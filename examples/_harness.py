@@ -1,7 +1,6 @@
 """What the examples share: checking a result, and timing it beside NumPy."""
 
 import numpy as np
-
 from terrazzo.testing import do_bench
 
 

@@ -1,7 +1,6 @@
 """Attention with an online softmax: the matrix of scores never exists, only one tile of it at a time."""
 
 import numpy as np
-
 import terrazzo
 import terrazzo.language as tl
 
@@ -57,4 +56,6 @@ if __name__ == "__main__":
     q, k, v = inputs = np.random.default_rng(0).standard_normal((3, 8, 1000, 64), np.float32)
     out = np.empty_like(q)
     reference = numpy_attention(*inputs.astype(np.float64))
-    check_and_time("attention", lambda: attention(q, k, v, out), lambda: numpy_attention(q, k, v), reference, 1e-5)
+    check_and_time(
+        "attention", lambda: attention(q, k, v, out), lambda: numpy_attention(q, k, v), reference, 1e-5
+    )

@@ -1,7 +1,6 @@
 """Layer normalisation over rows, computed in fp32 whatever the input's type."""
 
 import numpy as np
-
 import terrazzo
 import terrazzo.language as tl
 

@@ -1,7 +1,6 @@
-"""A matrix product, written as for a GPU: a tile of the result per program, and pointers that walk along K."""
+"""A matrix product as written for a GPU: one tile per program, and pointers that walk along K."""
 
 import numpy as np
-
 import terrazzo
 import terrazzo.language as tl
 

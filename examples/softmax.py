@@ -1,7 +1,6 @@
 """Softmax over rows. One program takes a whole row, so memory is read once and written once."""
 
 import numpy as np
-
 import terrazzo
 import terrazzo.language as tl
 

@@ -1,7 +1,6 @@
 """The smallest useful kernel: each program adds one block, and a mask covers the last."""
 
 import numpy as np
-
 import terrazzo
 import terrazzo.language as tl
 

@@ -1,5 +1,4 @@
 import pytest
-
 from terrazzo import knobs
 from terrazzo_cpu.chips import CHIPS, runs_here
 

@@ -1,0 +1,131 @@
+"""What fusing, trimming and updating in place must not change."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+import terrazzo
+import terrazzo.language as tl
+
+
+@terrazzo.jit
+def copy_plus_one(source, target, n, source_step, target_step, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(target + i * target_step, tl.load(source + i * source_step, i < n) + 1, i < n)
+
+
+@pytest.mark.parametrize("shift", [-150, -33, -1, 0, 1, 8, 149, 150])
+def test_a_load_does_not_see_the_store_that_it_is_fused_with(level, shift):
+    memory = np.arange(500, dtype=np.float32)
+    expected = memory.copy()
+    expected[200 + shift : 350 + shift] = memory[200:350] + 1
+    copy_plus_one[(1,)](memory[200:], memory[200 + shift :], 150, 1, 1, 256)
+    np.testing.assert_array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("step", [-1, 0, 2])
+def test_overlap_is_found_for_any_stride(level, step):
+    memory = np.arange(500, dtype=np.int16)
+    expected = memory.copy()
+    expected[150:250] = memory[200 + step * np.arange(100)] + 1
+    copy_plus_one[(1,)](memory[200:], memory[150:], 100, step, 1, 128)
+    np.testing.assert_array_equal(memory, expected)
+
+
+def test_rows_that_overlap_each_other_are_updated_once(level):
+    @terrazzo.jit
+    def kernel(x, stride):
+        at = x + tl.arange(0, 4)[:, None] * stride + tl.arange(0, 64)[None, :]
+        tl.store(at, tl.load(at) + 1)
+
+    for stride in (0, 16, 64):
+        x = np.zeros(256, np.int32)
+        kernel[(1,)](x, stride)
+        np.testing.assert_array_equal(x, np.arange(256) < 3 * stride + 64)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+def test_a_masked_tail_does_not_touch_the_next_page(level, dtype):
+    pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)
+    whole = np.frombuffer(pages, dtype)
+    for page in (0, 2):
+        address = ctypes.c_void_p(whole.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    page = whole.reshape(3, -1)[1]
+    for n in (1, 5, 37):
+        page[:] = 3
+        copy_plus_one[(1,)](page[-n:], page[-n:], n, 1, 1, 128)
+        copy_plus_one[(1,)](page[n - 1 :], page[n - 1 :], n, -1, -1, 128)
+        assert (page[-n:] == 4).all() and (page[:n] == 4).all() and (page[n:-n] == 3).all()
+
+
+@pytest.mark.parametrize("n", [0, 1, 8, 31, 32, 99, 199, 200, 300])
+def test_elements_beyond_a_mask_still_count(level, n):
+    @terrazzo.jit
+    def kernel(x, out, n, BLOCK: tl.constexpr):
+        i = tl.arange(0, BLOCK)
+        y = tl.load(x + i, i < n, other=2) * 3 + 1
+        tl.store(out, tl.sum(y))
+        tl.store(out + 1, tl.min(y))
+        tl.store(out + 2, tl.sum(y * i))
+        tl.store(out + 3 + i, y)
+
+    x, out = np.arange(10, 310, dtype=np.int32), np.zeros(203, np.int32)
+    kernel[(1,)](x, out, n, 200)
+    y = np.where(np.arange(200) < n, x[:200], 2) * 3 + 1
+    np.testing.assert_array_equal(out, [y.sum(), y.min(), y @ np.arange(200), *y])
+
+
+def test_a_mask_whose_index_wraps(level):
+    @terrazzo.jit
+    def kernel(out, start, limit):
+        i = tl.arange(0, 64)
+        tl.store(out + i, 1, start + i < limit)
+
+    for start, limit in ((2**31 - 20, 2**31 - 10), (-(2**31), -(2**31) + 9), (2**31 - 64, 5)):
+        out = np.zeros(64, np.int32)
+        kernel[(1,)](out, start, limit)
+        np.testing.assert_array_equal(out, (start + np.arange(64)).astype(np.int32) < limit)
+
+
+def test_a_carried_tile_that_is_read_out_of_order(level):
+    @terrazzo.jit
+    def kernel(x, steps):
+        at = x + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+        tile = tl.load(at)
+        for _ in range(steps):
+            tile = tl.dot(tile, tl.trans(tile), tile) % 7 + tl.flip(tile, 1)
+        tl.store(at, tile)
+
+    x = np.random.default_rng(0).integers(0, 5, (16, 16)).astype(np.float32)
+    expected = x.copy()
+    for _ in range(3):
+        expected = (expected @ expected.T + expected) % 7 + expected[:, ::-1]
+    kernel[(1,)](x, 3)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_long_chain_of_ops(level):
+    @terrazzo.jit
+    def kernel(x):
+        i = tl.arange(0, 24)
+        value = tl.load(x + i)
+        for step in tl.static_range(400):
+            value = value * 3 ^ step
+        tl.store(x + i, value)
+
+    x = np.arange(24, dtype=np.int32)
+    expected = x.copy()
+    for step in range(400):
+        expected = expected * 3 ^ step
+    kernel[(1,)](x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_code_does_not_grow_with_the_block():
+    x = np.zeros(1, np.float32)
+    small, large = (copy_plus_one.warmup(x, x, 5, 1, 1, block, grid=(1,)) for block in (1024, 1 << 20))
+    assert small.asm["llir"].count("\n") == large.asm["llir"].count("\n")
+    assert " x float>" in large.asm["llir"]

@@ -1,0 +1,113 @@
+"""The thread pool, with its own threads and with torch's."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from terrazzo_cpu.threads import _cgroup_quota
+
+PRELUDE = """
+import os, threading, time
+import numpy as np
+import terrazzo, terrazzo.language as tl
+
+@terrazzo.jit
+def number(out):
+    at = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    tl.atomic_add(out + at, at + 1)
+
+def check(*grid):
+    out = np.zeros(np.prod(grid), np.int32)
+    number[grid](out)
+    assert (out == np.arange(out.size) + 1).all()
+"""
+
+
+@pytest.fixture(params=["own threads", "torch's threads"])
+def run(request, tmp_path):
+    with_torch = request.param != "own threads"
+    if with_torch:
+        pytest.importorskip("torch")
+
+    def run(code):
+        script = tmp_path / "script.py"
+        script.write_text("import torch\n" * with_torch + PRELUDE + textwrap.dedent(code))
+        environment = os.environ | {"TERRAZZO_NUM_THREADS": "4"}
+        subprocess.run([sys.executable, script], env=environment, check=True, timeout=120)
+
+    return run
+
+
+def test_each_program_runs_once_from_any_thread_and_after_a_fork(run):
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        grids = [(1,), (2,), (7, 3), (5, 1, 11), (100_000,), (33, 65, 17), (3,)]
+        with ThreadPoolExecutor(4) as callers:
+            list(callers.map(lambda grid: check(*grid), grids * 20))
+        check(100_000)
+        if (child := os.fork()) == 0:
+            check(100_000)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_program_may_wait_for_earlier_ones_and_a_cooperative_one_for_all(run):
+    run("""
+        @terrazzo.jit
+        def relay(turn):
+            while tl.atomic_cas(turn, tl.program_id(0), tl.program_id(0) + 1) != tl.program_id(0):
+                pass
+
+        @terrazzo.jit
+        def meet(arrived):
+            tl.atomic_add(arrived, 1)
+            while tl.atomic_add(arrived, 0) < tl.num_programs(0):
+                pass
+
+        for kernel, programs, options in [(relay, 50, {}), (meet, 4, {"launch_cooperative_grid": True})] * 3:
+            count = np.zeros(1, np.int32)
+            kernel[(programs,)](count, **options)
+            assert count[0] == programs
+        try:
+            meet[(5,)](count, launch_cooperative_grid=True)
+        except terrazzo.OutOfResources as error:
+            assert "cooperative" in str(error)
+        else:
+            raise AssertionError("five programs cannot meet on four threads")
+    """)
+
+
+def test_a_failed_assertion_names_its_program_and_the_pool_goes_on(run):
+    run("""
+        @terrazzo.jit(debug=True)
+        def picky():
+            tl.device_assert((tl.program_id(0) != 70) | (tl.program_id(1) != 8), "not this one")
+
+        try:
+            picky[100, 100]()
+        except AssertionError as error:
+            assert "(70, 8, 0)" in str(error) and "not this one" in str(error)
+        else:
+            raise SystemExit("nothing was raised")
+        check(5000)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+    ],
+)
+def test_cgroup_quota(tmp_path, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert _cgroup_quota(tmp_path) == expected
