@@ -5,10 +5,13 @@ import itertools
 
 import numpy as np
 import pytest
+import terrazzo
+import terrazzo.language as tl
 from terrazzo import passes
 from terrazzo.codegen.math import CONVERSION_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.ir import TABLE, numerics, ops, types
 from terrazzo.ir.types import bf16, f16, f32, f64
+from terrazzo.language.types import from_ir
 
 NARROW = [f16, bf16, types.f8e5, types.f8e4nv, types.f8e4b8, types.f8e5b16, types.f8e4b15]
 INTEGERS = [types.i1] + [types.integer(bits, signed) for bits in (8, 16, 32, 64) for signed in (True, False)]
@@ -19,6 +22,11 @@ CASTS = [
     for source, target in itertools.permutations([*NARROW, f32, f64, *INTEGERS], 2)
     for rounding in (("rtne", "rtz") if source.is_float and target.is_float else ("rtne",))
     if source in NARROW or target in NARROW or rounding == "rtz"
+]
+COMPILED_CASTS = [
+    (source, target, rounding)
+    for source, target, rounding in CASTS
+    if (f32 in (source, target) and target is not f64) or (target in (f16, bf16) and source.bits == 64)
 ]
 
 
@@ -88,6 +96,27 @@ def test_only_native_casts_remain(lowered, cast):
 @pytest.mark.parametrize(("source", "target"), [(f64, f16), (f16, types.i32), (types.f8e5, f32), (bf16, f16)])
 def test_routes_pass_through_native_casts(lowered, source, target):
     assert check_cast(lowered, conversion_rules(HALF_CASTS), source, target, "rtne")
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "rounding"),
+    COMPILED_CASTS,
+    ids=str,
+)
+def test_cast_in_a_kernel(call, source, target, rounding):
+    words = [types.integer(dtype.bits, signed=False) for dtype in (source, target)]
+    before, after, word = (tl.constexpr(from_ir(dtype)) for dtype in (source, target, words[1]))
+    option = tl.constexpr(rounding if source.is_float and target.bits < source.bits else None)
+
+    @terrazzo.jit
+    def convert(bits):
+        return bits.to(before, bitcast=True).to(after, option).to(word, bitcast=True).to(tl.uint32)
+
+    values = inputs(source, target)
+    bits = call(convert, values.view(numerics.numpy_dtype(words[0]))).astype(numerics.numpy_dtype(words[1]))
+    with np.errstate(all="ignore"):
+        expected = numerics.convert(values, source, target, rounding)
+    assert_same(bits.view(expected.dtype), expected, target)
 
 
 @pytest.mark.parametrize("dtype", [f16, bf16], ids=str)

@@ -69,7 +69,7 @@ EXACT = {
 
 
 def arity(function):
-    return sum(not name.startswith("_") for name in inspect.signature(function).parameters)
+    return len(inspect.signature(function).parameters)
 
 
 @floats

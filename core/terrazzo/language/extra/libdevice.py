@@ -101,12 +101,11 @@ for _mode in ("rn", "rz", "rd", "ru"):
 
 
 def _builtin(name: str, overloads: list[_Overload]) -> Callable[..., tl.tensor]:
-    either = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(f"arg{k}", either) for k in range(len(overloads[0].signature))]
-    declared = inspect.Signature([*parameters, inspect.Parameter("_semantic", either, default=None)])
+    either, arity = inspect.Parameter.POSITIONAL_OR_KEYWORD, len(overloads[0].signature)
+    declared = inspect.Signature([inspect.Parameter(f"arg{k}", either) for k in range(arity)])
 
-    def function(*given: Any, **keywords: Any) -> tl.tensor:
-        *args, _ = declared.bind(*given, **keywords).args
+    def function(*given: Any, _semantic: Any = None, **keywords: Any) -> tl.tensor:
+        args = declared.bind(*given, **keywords).args
         for signature, topic, implementation, constants in overloads:
             if not _operands.mismatch(signature, args):
                 compute = getattr(importlib.import_module(f"{__package__}._library.{topic}"), implementation)
