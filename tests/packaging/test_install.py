@@ -1,0 +1,78 @@
+"""The package as users get it: installed far from the checkout, with only what it declares."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+PROGRAM = """
+    import importlib.metadata, importlib.resources, importlib.util, sys
+    import numpy as np
+    import triton
+    import triton.language as tl
+
+    @triton.autotune([triton.Config({"BLOCK": 2**i}) for i in range(7, 11)], key=["n"])
+    @triton.jit
+    def softmax(x, y, n, BLOCK: tl.constexpr):
+        i = tl.arange(0, BLOCK)
+        row = tl.load(x + tl.program_id(0) * n + i, i < n, other=-float("inf"))
+        e = tl.exp(row - tl.max(row))
+        tl.store(y + tl.program_id(0) * n + i, e / tl.sum(e), i < n)
+
+    x = np.random.default_rng(0).standard_normal((2000, 100), np.float32)
+    y = np.empty_like(x)
+    softmax[(2000,)](x, y, 100)
+    np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+    assert importlib.util.find_spec("torch") is None and tl.__file__.startswith(sys.prefix)
+    for package in ("terrazzo", "terrazzo_cpu"):
+        assert importlib.resources.files(package).joinpath("py.typed").is_file()
+    print(triton.runtime.driver.active.get_current_target().backend, importlib.metadata.version("triton"))
+"""
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def pip(*arguments):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return run(sys.executable, "-m", "pip", *arguments, env=env)
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The work tree as it stands, less what git ignores, as a repository of one commit."""
+    if not shutil.which("git") or not (CHECKOUT / ".git").exists():
+        pytest.skip("needs git, and a clone")
+    copy = tmp_path / "repository"
+    for name in run("git", "ls-files", "-zco", "--exclude-standard", cwd=CHECKOUT).split("\0"):
+        if (CHECKOUT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, copy / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Everything"]):
+        run("git", *command, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_needs_neither_torch_nor_any_program(origin, repository, tmp_path, write):
+    requirement = f"git+{repository.as_uri()}"
+    if origin == "wheel":
+        pip("wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
+        (requirement,) = tmp_path.glob("terrazzo-*.whl")
+    environment = tmp_path / "environment"
+    venv.create(environment, symlinks=True)
+    pip("--python", environment / "bin/python", "install", "--no-compile", requirement)
+    shutil.rmtree(repository)
+
+    command = environment / "bin/terrazzo", "run", write("work/softmax.py", PROGRAM)
+    assert run(*command, cwd=tmp_path / "work", env={"PATH": "", "HOME": str(tmp_path)}) == "cpu 3.9.0\n"
