@@ -64,6 +64,10 @@ class LocatedError(TerrazzoError):
 class CompilationError(LocatedError):
     """The kernel is not a valid program, or the target cannot compile it."""
 
+    @property
+    def error_message(self) -> str:
+        return self.message
+
     def __str__(self) -> str:
         if self.span is None:
             return self.message

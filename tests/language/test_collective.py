@@ -149,6 +149,11 @@ def test_dot_of_float32_keeps_full_precision(check, rng, option):
     check(f"tl.dot(a, a, {option})", a @ a, rtol=1e-6, a=a)
 
 
+def test_dot_of_unsigned_bytes(check, rng):
+    a = rng.integers(0, 256, (9, 9)).astype(np.uint8)
+    check("tl.dot(a, a)", a.astype(np.int32) @ a, a=a)
+
+
 def test_dot_sums_in_float16_when_asked(check):
     a = np.eye(4, dtype=np.float16) * 3
     check("tl.dot(a, a, out_dtype=tl.float16), tl.dot(a, a, a)", (a @ a, a @ a + a), a=a)

@@ -58,7 +58,7 @@ def tree_sum(x):
     return tree_sum(x[: x.shape[0] // 2]) + tree_sum(x[x.shape[0] // 2 :])
 
 
-@terrazzo.jit(noinline=True)
+@terrazzo.jit
 def weighted(first, *rest, weight=2):
     for value in rest:
         first += weight * value
@@ -73,7 +73,8 @@ def test_python_runs_on_constexprs(build):
         tl.static_assert(N in (1, 7) and 1 < N <= 7 and NOTHING is None and (NOTHING or 5) == 5)
         tl.static_assert(min(N, 3, 5) == 3 and int(2.5) == 2 and float("inf") > N and math.isqrt(N) == 2)
         tl.static_assert(terrazzo.cdiv(N, 2) == 4 and terrazzo.next_power_of_2(N) == 8)
-        tl.static_assert(KIND == Kind.DOUBLE)
+        PAIR: tl.constexpr = (N, 1)
+        tl.static_assert(KIND == Kind.DOUBLE and PAIR.type == tl.constexpr_type((7, 1)))
         tl.static_assert([k * k for k in range(4) if k != 2] == [0, 1, 9] and isinstance(N, int))
         if N < 0:
             raise tl.no_such_name
@@ -123,6 +124,13 @@ def test_aggregates_are_checked_and_immutable():
     class Size:
         rows: tl.constexpr
 
+    @terrazzo.aggregate
+    class Square(Size):
+        @terrazzo.constexpr_function
+        def __init__(self, area):
+            self.rows = math.isqrt(area)
+
+    assert Square(tl.constexpr(9)).rows == 3
     with pytest.raises(AttributeError, match="immutable"):
         Size(2).rows = 3
     with pytest.raises(TypeError, match="missing the field 'rows'"):
@@ -136,6 +144,21 @@ def test_calls(check):
     expected = (np.int32(15), 7 * x, x + 3, np.int32(4))
     code = "tree_sum(x), weighted(x, x, x, weight=3), weighted(x, *(1, 0.5 > 1)) + 1, digits(345)[1]"
     check(code, expected, x=x, tree_sum=tree_sum, weighted=weighted, digits=digits)
+
+
+def test_functions_and_numpy_numbers_as_constexprs(mode):
+    @terrazzo.jit(noinline=True)
+    def negated(x):
+        return -x
+
+    @terrazzo.jit
+    def kernel(X, function: tl.constexpr, FACTOR: tl.constexpr):
+        tl.store(X, FACTOR * function(tl.load(X)))
+
+    for function, expected in ((tl.floor, 3), (tl.ceil, 6), (negated, -4.5)):
+        x = np.float32([1.5])
+        kernel[(1,)](x, function, np.int64(3))
+        assert x[0] == expected
 
 
 def test_a_constexpr_function_runs_on_the_host_too():

@@ -12,7 +12,7 @@ X = np.int32([1, 2, 0])
 
 def test_device_print(check, capfd):
     check("tl.device_print('x', x[:2])\ntl.device_print('bits:', x[0], hex=True)\nx", X, x=X)
-    lines = ["idx (0) x: 1", "idx (1) x: 2", "idx () bits:: 0x00000001"]
+    lines = ["idx (0) x: 1", "idx (1) x: 2", "idx () bits: 0x00000001"]
     assert capfd.readouterr().out.splitlines() == [f"pid (0, 0, 0) {line}" for line in lines]
 
 

@@ -29,7 +29,13 @@ def inner(x):
     return 1 + x.reshape(3)
 
 
+@terrazzo.jit(noinline=True)
+def outlined(x):
+    return x
+
+
 NAMES = {
+    "outlined": outlined,
     "LIMIT": 4,
     "plain_python": plain_python,
     "endless": endless,
@@ -86,6 +92,8 @@ MISTAKES = [
     ("if x > 0:\n  pass", "a condition must be a scalar"),
     ("if n > 0:\n  x = 1.0", "Mismatched type for x"),
     ("x if n > 0 else 1.5", "inconsistent types"),
+    ("x.to(tl.uint8) if n > 0 else -1", "inconsistent types"),
+    ("outlined(x)", "x must be a scalar"),
     ("total = 0\nfor i in range(n):\n  total += x", "Loop-carried variable total has initial type int32"),
     ("last = None\nfor i in range(n):\n  last = x\nlast + 1", "last is None before a loop"),
     ("for i in range(0, n, 0):\n  pass", "must not be zero"),

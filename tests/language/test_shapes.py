@@ -19,9 +19,9 @@ def test_the_grid(mode):
 
 
 def test_new_tiles(check):
-    code = "tl.arange(-2, 5), tl.full((3,), 2.5, tl.float16), tl.full([2], n, tl.int8), tl.zeros((2, 3), tl.int64)"
-    expected = (np.int32(range(-2, 5)), np.float16([2.5] * 3), np.int8([7, 7]), np.zeros((2, 3), np.int64))
-    check(code, expected, n=np.int32(7))
+    code = "tl.arange(-2, 5), tl.full((3,), 2.5, tl.float16), tl.full([2], n, tl.int8)"
+    check(code, (np.int32(range(-2, 5)), np.float16([2.5] * 3), np.int8([7, 7])), n=np.int32(7))
+    check("tl.zeros((2, 3), tl.int64)", np.zeros((2, 3), np.int64))
     check("tl.zeros_like(x), tl.full((), 0.1, tl.float64)", (0 * X, 0.1), x=X)
 
 
@@ -29,7 +29,7 @@ def test_new_tiles(check):
     ("code", "expected"),
     [
         (
-            "x.reshape(4, 6), tl.reshape(x, [24]), tl.view(x, (6, 4))",
+            "x.reshape(4, 6), tl.view(x, [24]), tl.reshape(x, (6, 4))",
             (X.reshape(4, 6), X.ravel(), X.reshape(6, 4)),
         ),
         ("tl.ravel(x), x[:1, :1, 1:2].item()", (X.ravel(), X[0, 0, 1])),

@@ -29,7 +29,10 @@ def call(semantic: Semantic, callee: Any, args: Sequence[Any], kwargs: Mapping[s
         callee, args = callee.__func__, [callee.__self__, *args]
     try:
         if isinstance(callee, DeviceFunction):
-            return inline(semantic, callee, _bind(callee, args, kwargs))
+            variables = _bind(callee, args, kwargs)
+            if callee.noinline and not semantic.interpreting:
+                _require_scalars(callee, variables)
+            return inline(semantic, callee, variables)
         return wrap(_run(semantic, callee, args, kwargs))
     except LocatedError as error:
         raise _locate(error, span) from error.__cause__
@@ -78,6 +81,12 @@ def _bind(function: DeviceFunction, args: Sequence[Any], kwargs: Mapping[str, An
         raise TypeError(f"cannot call {function.__name__}: {error}") from None
     bound.apply_defaults()
     return {name: as_constexpr(value) for name, value in bound.arguments.items()}
+
+
+def _require_scalars(function: DeviceFunction, variables: Mapping[str, Any]) -> None:
+    for name, value in variables.items():
+        if isinstance(value, tl.tensor) and value.handle.type.size > 1:
+            raise TypeError(f"{function.__name__} is noinline, so {name} must be a scalar, not {value}")
 
 
 def _run(semantic: Semantic, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

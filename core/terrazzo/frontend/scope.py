@@ -95,6 +95,8 @@ def same_type(semantic: Semantic, first: Any, second: Any) -> tuple[tensor, tens
         tensors = [value for value in (first, second) if not is_number(value)]
         if all(isinstance(value, tensor) and not value.dtype.is_ptr() for value in tensors):
             type = semantic.result_type([unwrap(first), unwrap(second)])
+            if not all(type.holds(x.value) for x in (first, second) if is_number(x)):
+                raise Mismatch(first, second)
             shape = tensors[0].handle.shape if tensors else ()
             first, second = (
                 semantic.constant(x.value, type, shape) if is_number(x) else x for x in (first, second)
@@ -152,8 +154,8 @@ class Branch:
         """`needed` holds the only names that can be read after a `break` or `continue`, if that is known."""
         first, second = ({} if side.has_returned else side.variables for side in sides)
         live = any(side.live for side in sides)
-        joined = {}
-        for name in {**first, **second}:
+        joined = {name: value for name, value in first.items() if value is second.get(name)}
+        for name in [name for name in first | second if name not in joined]:
             pair = first.get(name, ABSENT), second.get(name, ABSENT)
             present = [value for value in pair if value is not ABSENT]
             if any(value is ABSENT and side.live for value, side in zip(pair, sides, strict=True)):

@@ -79,7 +79,7 @@ def aggregate(cls: type) -> type:
 
     def initialise(self: Aggregate, *args: Any, _semantic: Any = None, **kwargs: Any) -> None:
         inner = super(made, self).__init__  # type: ignore[arg-type]
-        if "_semantic" in inspect.signature(inner).parameters:
+        if inspect.isfunction(inner.__func__) and "_semantic" in inspect.signature(inner).parameters:
             kwargs["_semantic"] = _semantic or active_semantic.get()
         inner(*args, **kwargs)
         if type(self) is made:

@@ -84,7 +84,7 @@ class _Scanner(ast.NodeVisitor):
         self.found = References()
         self.parameters = set(function.arg_names)
         self.assigned: set[str] = set()
-        self.classes: set[type] = set()
+        self.described: set[int] = set()
 
     def scan(self) -> References:
         function = self.function
@@ -170,8 +170,15 @@ class _Scanner(ast.NodeVisitor):
             return f"{value.__module__}.{value.__qualname__}{body}"
         if hasattr(value, "_parts"):
             return self.describe([type(value), *value._parts()])
-        plain = type(value).__repr__ is not object.__repr__
-        return repr(value) if plain else self.describe([type(value), getattr(value, "__dict__", None)])
+        if type(value).__repr__ is not object.__repr__:
+            return repr(value)
+        return self.describe([type(value), getattr(value, "__dict__", None)]) if self.is_new(value) else ""
+
+    def is_new(self, value: object) -> bool:
+        """Objects and classes may refer to themselves, so each is described only once."""
+        new = id(value) not in self.described
+        self.described.add(id(value))
+        return new
 
     def describe_definition(self, value: Any) -> str:
         if isinstance(value, FunctionType):
@@ -179,9 +186,8 @@ class _Scanner(ast.NodeVisitor):
                 value = value.__wrapped__
             code = value.__code__.replace(co_filename="")
             return hashlib.sha256(marshal.dumps(code, 2)).hexdigest()
-        if value in self.classes:
+        if not self.is_new(value):
             return ""
-        self.classes.add(value)
         bases = [base for base in value.__mro__ if not is_stable(base)]
         members = [(name, member) for base in bases for name, member in vars(base).items()]
         kinds = (*_DATA, SourceFunction, FunctionType, staticmethod, classmethod)

@@ -138,7 +138,7 @@ class SourceFunction:
 
 
 class DeviceFunction(SourceFunction):
-    """A function in the kernel language. Every call is inlined, so `noinline` changes no result."""
+    """A function in the kernel language. Every call is inlined; `noinline` only limits it to scalars."""
 
     def __init__(self, fn: Callable[..., Any], noinline: bool | None = None) -> None:
         super().__init__(fn)

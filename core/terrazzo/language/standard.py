@@ -39,7 +39,7 @@ def sigmoid(x: Any, _semantic: Any = None) -> tensor:
 @tensor_method
 @plain_builtin
 def softmax(
-    x: Any, dim: Any = None, *, keep_dims: Any = None, ieee_rounding: bool = False, _semantic: Any = None
+    x: Any, dim: Any = None, keep_dims: Any = None, ieee_rounding: bool = False, _semantic: Any = None
 ) -> tensor:
     """The softmax along an axis, by default the first. `keep_dims` is ignored."""
     axis = 0 if dim is None else dim

@@ -22,11 +22,7 @@ class base_type:
         if self is other:
             return True
         other = _bare(other)
-        return (
-            isinstance(other, base_type)
-            and type(other) is type(self)
-            and (self._identity() == other._identity())
-        )
+        return isinstance(other, base_type) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash(self._identity())
@@ -134,6 +130,10 @@ class dtype(base_type):
     def get_int_min_value(self) -> int:
         return self._integer().lowest
 
+    def holds(self, number: float) -> bool:
+        """Whether `number` is in range. It always is for a float type, which rounds."""
+        return not self.is_int() or self.ir.lowest <= number <= self.ir.highest
+
     def _integer(self) -> DType:
         if not self.is_int():
             raise TypeError(f"{self} is not an integer type")
@@ -239,8 +239,10 @@ class constexpr_type(base_type):
 
     def _identity(self) -> Hashable:
         value = self.value
-        # repr tells 0.0 from -0.0 and (1,) from (True,), and makes NaN equal to itself.
-        by_text = isinstance(value, float | tuple) or not isinstance(value, Hashable)
+        if isinstance(value, tuple):  # a constexpr tuple is a tuple of constexprs
+            return tuple_type(map(constexpr_type, value), getattr(value, "_fields", None))._identity()
+        # repr tells 0.0 from -0.0, and makes NaN equal to itself.
+        by_text = isinstance(value, float) or not isinstance(value, Hashable)
         return type(value).__name__, repr(value) if by_text else value
 
     def __repr__(self) -> str:
@@ -286,7 +288,7 @@ class tensor_descriptor_type(base_type):
         self.strides_type = strides_type or tuple_type([int64] * len(block_type.shape))
 
     def _identity(self) -> Hashable:
-        return self.block_type
+        return "descriptor", self.block_type
 
     def mangle(self) -> str:
         return f"tensordesc<{self.block_type.mangle()}>"

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from terrazzo.language.types import base_type, constexpr_type, record_type, tuple_type
 
 
@@ -180,6 +182,7 @@ def wrap(value: Any) -> Any:
         return tuple([wrap(item) for item in held])._named(getattr(held, "_fields", ()))
     if isinstance(held, base_value):
         return held
+    held = held.item() if isinstance(held, np.number | np.bool_) else held
     return constexpr(held) if held is None or isinstance(held, int | float | str) else value
 
 

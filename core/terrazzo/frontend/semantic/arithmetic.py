@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from terrazzo.frontend.semantic.conversion import Operand, holds, literal_type
+from terrazzo.frontend.semantic.conversion import Operand, literal_type
 from terrazzo.frontend.semantic.debug import DebugRules
 from terrazzo.ir import OpKind, ops
 from terrazzo.language import core as tl
@@ -66,7 +66,7 @@ class ArithmeticRules(DebugRules):
         checked = [self.operand(operand) for operand in operands]
         type = self.result_type(checked, divides)
         for operand in checked:
-            if not isinstance(operand, tensor) and not holds(type, operand):
+            if not isinstance(operand, tensor) and not type.holds(operand):
                 raise ValueError(f"the scalar {operand} is out of range for {type}. Cast the tensor first.")
         return self.broadcast(
             *[self.cast(x, type) if isinstance(x, tensor) else self.constant(x, type) for x in checked]
@@ -207,8 +207,8 @@ class ArithmeticRules(DebugRules):
         """`promote`, but a tensor widens to meet an integer that its own type cannot hold."""
         operands = [self.operand(lhs), self.operand(rhs)]
         tile, number = operands if isinstance(operands[0], tensor) else operands[::-1]
-        if isinstance(tile, tensor) and isinstance(number, int) and not holds(tile.dtype, number):
-            wide = tl.int32 if tile.dtype.int_bitwidth < 32 and holds(tl.int32, number) else tl.int64
+        if isinstance(tile, tensor) and isinstance(number, int) and not tile.dtype.holds(number):
+            wide = tl.int32 if tile.dtype.int_bitwidth < 32 and tl.int32.holds(number) else tl.int64
             if tile.dtype.int_bitwidth < 64 and (number >= 0 or not tile.dtype.is_uint32()):
                 operands = [self.cast(x, wide) if x is tile else x for x in operands]
         return self.promote(*operands)

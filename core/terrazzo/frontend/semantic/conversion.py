@@ -33,13 +33,9 @@ def literal_type(number: float) -> dtype:
         )
         return tl.float32 if fits else tl.float64
     for type in (tl.int32, tl.uint32, tl.int64, tl.uint64):
-        if holds(type, number):
+        if type.holds(number):
             return type
     raise ValueError(f"{number} is out of range for every integer type")
-
-
-def holds(type: dtype, number: float) -> bool:
-    return not type.is_int() or type.ir.lowest <= number <= type.ir.highest
 
 
 class ConversionRules:
@@ -115,8 +111,6 @@ class ConversionRules:
         value = unwrap(value)
         if isinstance(value, tensor | int | float):
             return value
-        if getattr(value, "shape", None) == () and hasattr(value, "item"):
-            return self.operand(value.item())
         raise TypeError(f"expected a tensor or a number, not {value!r} of type {type(value).__name__}")
 
     def to_bool(self, value: Any) -> tensor:

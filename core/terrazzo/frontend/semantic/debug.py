@@ -32,7 +32,7 @@ class DebugRules(ConversionRules):
     def device_print(self, prefix: Any, args: Sequence[Any], hex: bool) -> None:
         prefix = _text(prefix, "the prefix of a print")
         if args:
-            prefix = prefix if prefix.endswith(": ") else f"{prefix.removesuffix(' ')}: "
+            prefix = prefix.removesuffix(" ").removesuffix(":") + ": "
         if len(prefix) > 2 and prefix[0] != " ":
             prefix = f" {prefix}"
         values = [self.to_tensor(arg).handle for arg in args]

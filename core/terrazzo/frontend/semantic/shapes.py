@@ -7,7 +7,6 @@ import operator
 from typing import Any
 
 from terrazzo.frontend.semantic.arithmetic import ArithmeticRules
-from terrazzo.frontend.semantic.conversion import holds
 from terrazzo.ir import OpKind, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import tensor
@@ -28,7 +27,7 @@ class ShapeRules(ArithmeticRules):
 
     def arange(self, start: Any, end: Any) -> tensor:
         start, end = operator.index(start), operator.index(end)
-        if end <= start or not (holds(tl.int32, start) and holds(tl.int32, end - 1)):
+        if end <= start or not (tl.int32.holds(start) and tl.int32.holds(end - 1)):
             raise ValueError(f"arange needs int32 bounds with start < end, not {start} and {end}")
         (size,) = self.shape([end - start])
         return self.add(self.emit(ops.iota, tl.int32, size=size), start, sanitize_overflow=False)

@@ -15,12 +15,11 @@ def load(
     pointer: Any,
     mask: Any = None,
     other: Any = None,
+    boundary_check: Any = (),
+    padding_option: str = "",
     cache_modifier: str = "",
     eviction_policy: str = "",
     volatile: bool = False,
-    *,
-    boundary_check: Any = (),
-    padding_option: str = "",
     _semantic: Any = None,
 ) -> tensor:
     """Read memory. Where `mask` is false nothing is read, and the result is `other`, or zero.
@@ -43,10 +42,9 @@ def store(
     pointer: Any,
     value: Any,
     mask: Any = None,
+    boundary_check: Any = (),
     cache_modifier: str = "",
     eviction_policy: str = "",
-    *,
-    boundary_check: Any = (),
     _semantic: Any = None,
 ) -> None:
     """Write `value`, converted to the pointer's element type, where `mask` is true."""
