@@ -6,10 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo.errors import CompilationError, OutOfResources, TerrazzoError
+from terrazzo.errors import LocatedError as InterpreterError
+from terrazzo.errors import TerrazzoError as TritonError
 
 if TYPE_CHECKING:
     from terrazzo import compat, compiler, errors, language, plugin, runtime, testing, tools
-    from terrazzo.errors import CompilationError, OutOfResources, TerrazzoError
     from terrazzo.language.aggregates import aggregate
     from terrazzo.language.builtins.core import must_use_result
     from terrazzo.language.function import constexpr_function
@@ -21,12 +23,12 @@ if TYPE_CHECKING:
         KernelInterface,
         MockTensor,
         TensorWrapper,
-        driver,
         reinterpret,
         set_allocator,
     )
     from terrazzo.runtime.autotuner import Config, autotune, heuristics
     from terrazzo.runtime.compiler import compile
+    from terrazzo.runtime.driver import driver
     from terrazzo.runtime.jit import jit
     from terrazzo.runtime.kernel import CompiledKernel
     from terrazzo.runtime.sizes import cdiv, next_power_of_2
@@ -42,12 +44,14 @@ __all__ = [
     "Config",
     "FutureKernel",
     "GPUTarget",
+    "InterpreterError",
     "JITFunction",
     "KernelInterface",
     "MockTensor",
     "OutOfResources",
     "TensorWrapper",
     "TerrazzoError",
+    "TritonError",
     "aggregate",
     "autotune",
     "cdiv",
@@ -73,7 +77,6 @@ __all__ = [
 
 # Each name is imported on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
-    "errors": "CompilationError OutOfResources TerrazzoError",
     "language.aggregates": "aggregate",
     "language.builtins.core": "must_use_result",
     "language.function": "constexpr_function",
@@ -102,6 +105,12 @@ def _plugin_knobs() -> dict[str, knobs.base_knobs]:
     from terrazzo.plugin.registry import knob_groups
 
     return knob_groups()
+
+
+def _plugin_extras() -> dict[str, str]:
+    from terrazzo.plugin.registry import language_extras
+
+    return language_extras()
 
 
 knobs.group_sources.append(_plugin_knobs)

@@ -186,6 +186,10 @@ def test_wrong_calls(add):
         add[(1,)](x, x)
     with pytest.raises(KeyError, match="BLOCK_SIZE was specified but unrecognised"):
         add[(1,)](x, x, 4, BLOCK_SIZE=4)
+    with pytest.raises(ValueError, match="num_warps must be a power of 2"):
+        add[(1,)](x, x, 4, num_warps=3)
+    with pytest.raises(ValueError, match="num_stages must be a whole number"):
+        add[(1,)](x, x, 4, num_stages="2")
     with pytest.raises(OverflowError, match="argument 'n' of add"):
         add[(1,)](x, x, 2**64)
     with pytest.raises(TypeError, match=r"argument 'BLOCK' of add.*tensor"):

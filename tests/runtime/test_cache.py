@@ -11,6 +11,10 @@ from terrazzo.runtime import cache
 from terrazzo.runtime.cache import FileCacheManager, managers
 
 
+def entry_folders(cache_dir):
+    return [path for path in (cache_dir / "terrazzo").iterdir() if path.is_dir()]
+
+
 def launch_anew(add):
     """Launch as a new process would, and check the result."""
     add.device_caches.clear()
@@ -44,6 +48,21 @@ def test_the_key_follows_the_compilers_code_and_not_its_place(python, tmp_path):
     assert python(code, PYTHONPATH=moved.parent) != original
 
 
+def test_an_error_names_the_file_at_hand_and_not_the_copy_that_was_compiled(python):
+    code = """
+    @terrazzo.jit(debug=True)
+    def check(n):
+        tl.device_assert(n < 0)
+
+    misses = count_compilations()
+    try:
+        check[(1,)](2)
+    except AssertionError as error:
+        print(len(misses), error.span.file == __file__)
+    """
+    assert [python(code), python(code)] == ["1 True", "0 True"]
+
+
 def truncate(data):
     return data[: len(data) // 2]
 
@@ -66,9 +85,9 @@ def test_a_damaged_entry_is_a_miss_and_is_repaired(add, compiled, damage):
 
 def test_an_entry_under_another_key_is_a_miss(cache_dir):
     cache.put_bytes("a", b"first")
-    (first,) = cache_dir.glob("terrazzo/*/")
+    (first,) = entry_folders(cache_dir)
     cache.put_bytes("b", b"second")
-    (second,) = set(cache_dir.glob("terrazzo/*/")) - {first}
+    (second,) = set(entry_folders(cache_dir)) - {first}
     shutil.copytree(first, second, dirs_exist_ok=True)
     assert (cache.get_bytes("a"), cache.get_bytes("b")) == (b"first", None)
 
@@ -80,6 +99,14 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(add, tmp_path):
         launch_anew(add)
         launch_anew(add)
     assert len(warnings) == 1 and cache.info().entries == 0
+
+
+def test_a_missing_home_means_no_cache(add, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    knobs.cache.dir = "~no such user/cache"
+    with pytest.warns(RuntimeWarning, match="cannot be cached"):
+        launch_anew(add)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
@@ -125,7 +152,7 @@ def test_eviction_keeps_the_cap_and_what_was_used_last(cache_dir):
     knobs.cache.max_size = 100_000
     cache.put_bytes("favourite", b"kept")
     for step in range(40):
-        for folder in cache_dir.glob("terrazzo/*/"):  # let a second pass
+        for folder in entry_folders(cache_dir):  # let a second pass
             os.utime(folder, (0, folder.stat().st_mtime - 1))
         assert cache.get_bytes("favourite") == b"kept"
         cache.put_bytes(str(step), bytes(10_000))

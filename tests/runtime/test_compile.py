@@ -117,6 +117,18 @@ def test_verifying_names_the_stage_that_broke_the_ir(source):
         terrazzo.compile(source)
 
 
+@pytest.mark.parametrize("debugging", [False, True])
+def test_a_traceback_has_the_compilers_frames_only_on_request(mode, debugging):
+    @terrazzo.jit
+    def kernel():
+        tl.static_assert(False)
+
+    knobs.compilation.front_end_debugging = debugging
+    with pytest.raises(CompilationError) as caught:
+        kernel[(1,)]()
+    assert (len(caught.traceback) > 2) == debugging
+
+
 def test_a_stage_that_raises_is_named(source):
     knobs.runtime.add_stages_inspection_hook = lambda backend, stages, *_: stages.update(
         llir=lambda *_: 1 / 0
@@ -147,6 +159,7 @@ def test_targets(source, add, monkeypatch):
     assert native.metadata.target == terrazzo.driver.active.get_current_target()
     monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", "x86-64-v2")
     assert add.warmup(np.float32, np.float32, 2, grid=(1,)).metadata.target == foreign.metadata.target
+    assert terrazzo.driver.active.get_current_target() == foreign.metadata.target
     monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", "z80")
     with pytest.raises(TargetError, match=r"unknown architecture 'z80'.*x86-64-v3"):
         add.warmup(np.float32, np.float32, 2, grid=(1,))

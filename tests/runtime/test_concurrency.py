@@ -18,7 +18,12 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system can
 
 def dask_executor():
     distributed = pytest.importorskip("distributed", reason="Dask is not installed")
-    options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    options = {
+        "n_workers": 1,
+        "threads_per_worker": 2,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         yield client.get_executor()
 
@@ -139,6 +144,25 @@ def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     print(os.wait()[1], compile_workers().submit(os.getpid).result() == parents_worker, filled(3))
     """
     assert python(code) == "0 True True"
+
+
+@needs_fork
+def test_a_forked_child_does_not_wait_for_its_parents_executor(python):
+    code = """
+    import signal, threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    gate = threading.Event()
+    with ThreadPoolExecutor(1) as pool, terrazzo.AsyncCompileMode(pool):
+        pool.submit(gate.wait)
+        fill.warmup(np.int32, 1, grid=(1,))
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if filled(1) else 1)
+        print(os.wait()[1])
+        gate.set()
+    """
+    assert python(code) == "0"
 
 
 def test_workers_do_not_run_the_users_script_and_end_with_it(python, tmp_path):

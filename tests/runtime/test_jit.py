@@ -96,6 +96,7 @@ def test_keys_of_constants_rest_on_content():
                 tl.log,
             ],
             *[Plain(1), Plain(2), Hidden(1), Hidden(2), Colour.RED, Colour.GREEN, np.int8(1), scaled, put],
+            *[type("Sizes", (), {"BLOCK": block}) for block in (1, 2)],
             *map(lambda step: lambda x: x + step, (1, 2)),
         ]
 
@@ -120,7 +121,7 @@ def test_a_changed_global_is_an_error_and_does_not_poison_the_cache(mode, monkey
         for x in (3, 2.5):
             with pytest.raises(RuntimeError, match="Global variable SCALE has changed"):
                 kernel[(1,)](out, x)
-        with pytest.raises((RuntimeError, TypeError), match="Global variable SCALE has changed"):
+        with pytest.raises(RuntimeError, match="Global variable SCALE has changed"):
             apply[(1,)](out, 3, scaled, (tl.int32,))
     make()[(1,)](out, 2.5)
     assert out[0] == 5

@@ -88,9 +88,6 @@ class compilation_knobs(base_knobs):
     timeout = env_seconds(
         "TRITON_COMPILE_TIMEOUT", 600.0, doc="A worker that takes longer for one kernel is stopped."
     )
-    disable_line_info = env_bool(
-        "TRITON_DISABLE_LINE_INFO", affects_code=True, doc="Leave line tables out of binaries that have them."
-    )
     front_end_debugging = env_bool(
         "TRITON_FRONT_END_DEBUGGING", doc="Keep the compiler's own frames in the traceback of an error."
     )
@@ -98,6 +95,7 @@ class compilation_knobs(base_knobs):
         "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", affects_code=True, doc="Let kernels read any global."
     )
     dump_ir_extract_di_local_variables = env_bool("LLVM_EXTRACT_DI_LOCAL_VARIABLES", inert=True)
+    disable_line_info = env_bool("TRITON_DISABLE_LINE_INFO", inert=True)
     use_ir_loc = env_opt_str("USE_IR_LOC", inert=True)
     enable_asan = env_bool("TRITON_ENABLE_ASAN", inert=True)
     instrumentation_mode = env_str("TRITON_INSTRUMENTATION_MODE", "", inert=True)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from terrazzo import knobs
+from terrazzo import errors, knobs
+from terrazzo.errors import LocatedError as InterpreterError
 from terrazzo.errors import OutOfResources
-from terrazzo.language import extra
-from terrazzo.plugin.registry import language_extras
 from terrazzo.runtime._allocation import set_allocator
 from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
 from terrazzo.runtime.cache import RedisRemoteCacheBackend, RemoteCacheBackend
@@ -22,6 +21,7 @@ __all__ = [
     "Config",
     "FutureKernel",
     "Heuristics",
+    "InterpreterError",
     "JITFunction",
     "KernelInterface",
     "MockTensor",
@@ -32,6 +32,7 @@ __all__ = [
     "autotune",
     "compile_workers",
     "driver",
+    "errors",
     "reinterpret",
     "set_allocator",
 ]
@@ -46,8 +47,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
-
-extra.add_source(language_extras)
 
 if knobs.proton.record_dir:
     from terrazzo.runtime.profiler import Recorder

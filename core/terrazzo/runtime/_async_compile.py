@@ -6,6 +6,7 @@ The front end runs in the caller, which alone has the kernel's Python. The execu
 from __future__ import annotations
 
 import contextvars
+import os
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -92,15 +93,12 @@ class AsyncCompileMode:
 
         if compilation.hash not in self._futures:
             self._futures[compilation.hash] = self.executor.submit(lower_if_able, job)
-        future = self._futures[compilation.hash]
+        future, process = self._futures[compilation.hash], os.getpid()
 
         def wait() -> CompiledKernel:
-            from concurrent.futures import CancelledError
-
-            try:
-                lowered = future.result()
-            except CancelledError:
+            if future.cancelled() or os.getpid() != process:  # a forked child has no executor to wait for
                 return compilation.finish(compilation.lower(job))
+            lowered = future.result()
             if lowered is None:
                 message = "a worker has another version of terrazzo or its plugins, so this process compiles"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)

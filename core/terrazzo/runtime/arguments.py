@@ -128,13 +128,17 @@ class Readers(dict[type, Reader]):
         pair = self._pair(name)
         one = spec(name, is_one=True) if self.specialize else pair[0]
         lowest = -(1 << bits - 1) if name[0] == "i" else 0
+        end = lowest + (1 << bits)
 
         def read(value: Any, values: list[Any]) -> Spec:
-            value = operator.index(value)
-            # Either reading of the bits will do: seeds and masks come as both.
-            if not -(1 << bits - 1) <= value < 1 << bits:
-                raise OverflowError(f"{value} does not fit in {name}")
-            values.append((value - lowest) % (1 << bits) + lowest)
+            if type(value) is not int:
+                value = operator.index(value)
+            if not lowest <= value < end:
+                # Either reading of the bits will do: seeds and masks come as both.
+                if not -(1 << bits - 1) <= value < 1 << bits:
+                    raise OverflowError(f"{value} does not fit in {name}")
+                value = (value - lowest) % (1 << bits) + lowest
+            values.append(value)
             return one if value == 1 else pair[not value % ALIGNMENT]
 
         return read
@@ -160,14 +164,15 @@ class Readers(dict[type, Reader]):
 
     def _torch_reader(self) -> Reader:
         pointer = self._pointer
+        on_host = functools.cache(lambda dtype: pointer(dtype, HOST, False))
 
         def read(tensor: Any, values: list[Any]) -> Spec:
             address = tensor.data_ptr()
             if not address:
                 return self._read_view(tensor, values)
             values.append(address)
-            device = HOST if tensor.is_cpu else tensor.device
-            return pointer(tensor.dtype, device, False)[not address % ALIGNMENT]
+            pair = on_host(tensor.dtype) if tensor.is_cpu else pointer(tensor.dtype, tensor.device, False)
+            return pair[not address % ALIGNMENT]
 
         return read
 

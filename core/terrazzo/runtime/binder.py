@@ -94,7 +94,7 @@ def make_binder(kernel: str, params: Sequence[KernelParam], tables: Sequence[Rea
             try:
                 constant_key(argument) if table is None else table[type(argument)](argument, [])
             except Exception as error:
-                kind = OverflowError if isinstance(error, OverflowError) else TypeError
+                kind = type(error) if type(error) in (OverflowError, RuntimeError) else TypeError
                 raise kind(f"argument {name!r} of {kernel}: {error}") from None
 
     scope: dict[str, Any] = {
@@ -104,10 +104,15 @@ def make_binder(kernel: str, params: Sequence[KernelParam], tables: Sequence[Rea
         "blame": blame,
         "Error": Exception,
     }
-    header, parts = [], []
+    header: list[str] = []
+    parts = []
     for position, (param, table) in enumerate(zip(params, tables, strict=True)):
         name = param.name
         scope[f"default{position}"], scope[f"read{position}"] = param.default, table
+        if param.kind is inspect.Parameter.VAR_KEYWORD:
+            raise TypeError(
+                f"{kernel} cannot be launched: a kernel must name its parameters, not take **{name}"
+            )
         if param.kind is inspect.Parameter.KEYWORD_ONLY and not any(entry[0] == "*" for entry in header):
             header.append("*")
         if param.kind is inspect.Parameter.VAR_POSITIONAL:

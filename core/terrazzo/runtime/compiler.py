@@ -22,8 +22,6 @@ from terrazzo.runtime.locks import exclusive, unforked
 from terrazzo.runtime.sources import ASTSource, IRSource, Source
 
 if TYPE_CHECKING:
-    from terrazzo import ir
-    from terrazzo.plugin import Backend, Options
     from terrazzo.runtime.pipeline import Job, Lowered
 
 #: The options that the runtime itself acts on, for every target.
@@ -41,7 +39,10 @@ def compile(
     if not isinstance(src, ASTSource | IRSource):
         raise TypeError(f"compile takes an ASTSource or the path of a .ttir file, not {src!r}")
     options = options or {}
-    return Compilation(src, chosen_target(options) or target or current_target(), options).run()
+    try:
+        return Compilation(src, chosen_target(options) or target or current_target(), options).run()
+    except CompilationError as error:
+        raise trimmed(error) from error.__cause__
 
 
 def chosen_target(options: Mapping[str, Any]) -> Target | None:
@@ -49,14 +50,9 @@ def chosen_target(options: Mapping[str, Any]) -> Target | None:
     return registry().parse_architecture(str(options["arch"])) if options.get("arch") else None
 
 
-def build_ir(src: Source, options: Options, backend: Backend | None) -> ir.Function:
-    try:
-        with unforked():
-            return src.build(options, backend)
-    except CompilationError as error:
-        if knobs.compilation.front_end_debugging:
-            raise
-        raise error.with_traceback(None) from error.__cause__
+def trimmed(error: CompilationError) -> CompilationError:
+    """An error in a kernel without the compiler's own frames, which would only bury the kernel's line."""
+    return error if knobs.compilation.front_end_debugging else error.with_traceback(None)
 
 
 class Compilation:
@@ -99,7 +95,7 @@ class Compilation:
         with unforked(), knobs.pinned(self._settings):
             from terrazzo.runtime.pipeline import Job
 
-            function = build_ir(self.src, self.options, self.backend)
+            function = self.src.build(self.options, self.backend)
         self._front_end_time = _since(self._started)
         verify = knobs.compilation.verify
         return Job(function, self.backend.target, self.options, self._settings, verify, self._toolchain)
@@ -117,7 +113,8 @@ class Compilation:
     def finish(self, lowered: Lowered) -> CompiledKernel:
         start = time.perf_counter_ns()
         outputs = dict([*lowered.outputs.items()][-1:]) if self._binary_only else lowered.outputs
-        files = pack_files(self._stem, outputs, lowered.metadata, self.backend.target, self.options)
+        recorded = lowered.metadata | {"source_file": self.src.file}
+        files = pack_files(self._stem, outputs, recorded, self.backend.target, self.options)
         entry = entries.Entry(files, {})
         if not self._is_edited:
             entry = entries.store(self._entry_key, f"{self._stem}.json", files)

@@ -7,9 +7,12 @@ import types
 from typing import Any
 
 from terrazzo.language.core import constexpr, dtype
+from terrazzo.language.dependencies import is_stable
 from terrazzo.language.function import SourceFunction
 
 _LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
+#: The members of a class, and the globals of a function, that count as a part of it.
+_FOLLOWED = int | float | str | constexpr | dtype | SourceFunction
 
 
 def constant_key(value: Any, within: tuple[int, ...] = ()) -> str:
@@ -17,6 +20,8 @@ def constant_key(value: Any, within: tuple[int, ...] = ()) -> str:
     kind = type(value)
     if kind in _LITERALS:
         return repr(value)
+    if kind is dtype:
+        return value.name
     if isinstance(value, constexpr):
         return constant_key(value.value, within)
     if isinstance(value, dtype):
@@ -41,13 +46,12 @@ def _parts(value: Any) -> Any:
         return value.name, value.value
     if isinstance(value, types.ModuleType):
         return [value.__name__]
-    if isinstance(value, type | types.BuiltinFunctionType):
+    if isinstance(value, types.BuiltinFunctionType):
         return value.__module__, value.__qualname__
-    if isinstance(value, types.FunctionType):
-        if (value.__module__ or "").startswith("terrazzo"):
-            return value.__module__, value.__qualname__, value.__name__
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__module__, value.__qualname__, value.__code__, value.__defaults__, cells
+    if isinstance(value, type | types.FunctionType):
+        return value.__module__, value.__qualname__, value.__name__, is_stable(value) or _definition(value)
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names
     if isinstance(value, types.MethodType):
@@ -63,8 +67,19 @@ def _parts(value: Any) -> Any:
     is_python_class = type(value).__new__ is object.__new__ and type(value) is not object
     text = "" if is_python_class else repr(value)
     if " at 0x" in text:
-        raise TypeError(f"a {type(value).__name__} cannot be a compile-time constant")
-    return [text, *state.items()]
+        raise TypeError(f"{value!r} cannot be a compile-time constant: it has no content to key on")
+    return [type(value), text, *state.items()]
+
+
+def _definition(value: type | types.FunctionType) -> list[Any]:
+    if isinstance(value, type):
+        members = [item for base in value.__mro__ if not is_stable(base) for item in vars(base).items()]
+        members = [(name, getattr(member, "device_function", member)) for name, member in members]
+        kinds = _FOLLOWED | types.FunctionType | staticmethod | classmethod
+        return [item for item in members if isinstance(item[1], kinds)]
+    cells = [cell.cell_contents for cell in value.__closure__ or ()]
+    read = [value.__globals__.get(name) for name in value.__code__.co_names]
+    return [value.__code__, value.__defaults__, cells, [item for item in read if isinstance(item, _FOLLOWED)]]
 
 
 def check_globals(fn: SourceFunction) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 from terrazzo import interpreter, ir, knobs
 from terrazzo.plugin import Launcher, Options
 from terrazzo.runtime.arguments import views
-from terrazzo.runtime.compiler import build_ir
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.kernel import CompiledKernel, Handles
 from terrazzo.runtime.pipeline import FIRST_STAGE, clean
@@ -20,7 +19,7 @@ from terrazzo.runtime.writes import written_parameters
 class InterpretedKernel(CompiledKernel):
     def __init__(self, src: ASTSource, options: Mapping[str, Any]) -> None:
         parsed = Options.parse(options)
-        self._ir = function = clean(build_ir(src, parsed, None))
+        self._ir = function = clean(src.build(parsed, None))
         if knobs.compilation.verify:
             ir.verify(function)
         recorded = {**vars(parsed), "name": function.name, "written": written_parameters(function)}

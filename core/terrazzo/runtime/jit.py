@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from terrazzo import knobs
+from terrazzo.errors import CompilationError
 from terrazzo.language.function import ConstexprFunction, DeviceFunction, constexpr_function
 from terrazzo.runtime._async_compile import FutureKernel, active_mode
 from terrazzo.runtime.arguments import mangle_type
 from terrazzo.runtime.binder import Binder, KernelParam, complete_grid, make_binder
-from terrazzo.runtime.compiler import Compilation
+from terrazzo.runtime.compiler import Compilation, trimmed
 from terrazzo.runtime.constants import check_globals
 from terrazzo.runtime.driver import active_device, driver
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.locks import exclusive
+from terrazzo.runtime.locks import exclusive, unforked
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.specialization import Specialization
@@ -127,11 +128,18 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
         parts, values, arguments, options = self._bind(*args, **kwargs)
-        key = (parts, launch_mode(), driver._active, self.debug, repr(options) if options else None)
-        plan = self._plans.get(key)
-        kernel = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
+        key: tuple[Any, ...] = (parts, launch_mode(), driver._active, self.debug, *options.items())
+        try:
+            plan = self._plans.get(key)
+        except TypeError:  # an option is a dict
+            plan = self._plans.get(key := (*key[:4], repr(options)))
+        kernel: Any = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
         if not plan or not kernel or (plan.follows_active_device and plan.at.device is not active_device()):
-            plan, kernel = self._plan(parts, arguments, options, warmup)
+            try:
+                with unforked():
+                    plan, kernel = self._plan(parts, arguments, options, warmup)
+            except CompilationError as error:
+                raise trimmed(error) from error.__cause__
             self._plans[key] = plan
             if kernel is None:
                 return None
@@ -149,7 +157,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         """Where a launch with these arguments would run, and what it would compile."""
         parts, _, arguments, options = self._bind(*args, **kwargs)
         at = self._place(parts, arguments)
-        at.device = at.device or (None if launch_mode().interpret else active_device())
+        at.settle_on(at.device or (None if launch_mode().interpret else active_device()))
         return at, Specialization.of_launch(self, arguments, parts, options, at.device)
 
     def _place(self, parts: Sequence[Any], arguments: Sequence[Any]) -> Placement:
@@ -161,7 +169,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         at = self._place(parts, arguments)
         follows_active_device = at.device is None and not launch_mode().interpret
         if follows_active_device:
-            at.device = active_device()
+            at.settle_on(active_device())
         variant = Specialization.of_launch(self, arguments, parts, options, at.device)
         plan = _Plan(at, variant.device_index, variant.key, follows_active_device)
         return plan, self._kernel_for(variant, warmup)
@@ -226,7 +234,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         return _restore(self._portable_state())
 
     def _portable_state(self) -> dict[str, Any]:
-        state = self.__getstate__() | dict.fromkeys(_BOUND_TO_PROCESS) | {"pre_run_hooks": []}
+        state: dict[str, Any] = self.__getstate__() | dict.fromkeys(_BOUND_TO_PROCESS) | {"pre_run_hooks": []}
         return {
             name: value for name, value in state.items() if name not in ("_bind", "_plans", "device_caches")
         }

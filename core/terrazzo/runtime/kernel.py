@@ -34,6 +34,12 @@ def pack_files(
     return files | {f"{stem}.json": json.dumps(description, default=str).encode()}
 
 
+def _relocated(description: str, file: str) -> Metadata:
+    """The kernel may have been compiled from a copy of `file`, but its errors must name this one."""
+    original = json.loads(description)["source_file"]
+    return json.loads(description.replace(json.dumps(original), json.dumps(file)))
+
+
 class AsmDict(dict[str, Any]):
     """The output of each kept stage. The back end makes more entries, such as assembly, when asked."""
 
@@ -115,7 +121,7 @@ class CompiledKernel:
     ) -> None:
         files = files or read_files(metadata_group)
         stem = next(name for name in files if name.endswith(".json")).removesuffix(".json")
-        recorded = json.loads(files[f"{stem}.json"])
+        recorded = _relocated(files[f"{stem}.json"].decode(), src.file)
         target, outputs = Target(**recorded.pop("target")), {}
         for stage, form in recorded.pop("stages"):
             self.kernel = files[f"{stem}.{stage}"]
@@ -144,7 +150,7 @@ class CompiledKernel:
     ) -> None:
         """Run the kernel on `values`, which are `args` flattened."""
         if at.is_doubtful:
-            at.check(self.name, self.metadata.written, grid)
+            at.check(self.name, self.metadata.written, grid, values)
         device = at.device
         launcher = self._launcher(device, args)
         if stream is None:
@@ -242,7 +248,7 @@ class CompiledKernel:
             grid = complete_grid((x, y, z))
             at, values, arguments = relauncher.bind(args, checked=False)
             if at.is_doubtful:
-                at.check(self.name, self.metadata.written, grid)
+                at.check(self.name, self.metadata.written, grid, values)
             if enter_hook or exit_hook:
                 metadata = metadata or self.launch_metadata(grid, stream or 0, *arguments)
             launcher = self._launcher(at.device, arguments)

@@ -102,13 +102,12 @@ def _encode(value: Any) -> Any:
         return value
     if isinstance(value, tl.constexpr):
         return _encode(value.value)
-    if isinstance(value, tl.dtype):
-        pointee = getattr(value, "element_ty", None)
-        return (
-            {"dtype": value.name} if pointee is None else {"pointer": _encode(pointee), "const": value.const}
-        )
-    if hasattr(value, "_fields") and isinstance(value, tuple):
-        return {"named": type(value).__name__, "fields": value._fields, "items": [*map(_encode, value)]}
+    if isinstance(value, tl.pointer_type):
+        return {"pointer": _encode(value.element_ty), "const": value.const}
+    if type(value) is tl.dtype:
+        return {"dtype": value.name}
+    if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
+        return {"named": type(value).__name__, "fields": fields, "items": [*map(_encode, value)]}
     if type(value) in (tuple, list):
         return {type(value).__name__: [*map(_encode, value)]}
     if type(value) is dict:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from terrazzo.runtime.arguments import Path, Readers, Spec, readers
+from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, readers
 from terrazzo.runtime.constants import constant_key
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.placement import Placement, argument_name
 from terrazzo.runtime.sources import Source, walk_types
-from terrazzo.runtime.tensors import SIGNATURE_NAMES, element_bytes
+from terrazzo.runtime.tensors import SIGNATURE_NAMES, element_bytes, is_tensor_type
 
 
 class Relauncher:
     """Callers pass every argument, or leave out the constexpr parameters, or leave out all constants."""
 
     def __init__(self, src: Source, default_device: Device | None) -> None:
-        self._name, self._names, self._constants = src.name, src.arg_names, src.constants
+        self._name, self._names = src.name, src.arg_names
         self._default_device = default_device
         types = src.types()
         self._types = {path: _canonical(type) for path, type in walk_types(types) if type != "constexpr"}
@@ -27,8 +28,11 @@ class Relauncher:
         everything = range(len(types))
         unspecialized = [index for index in everything if types[index] != "constexpr"]
         undeclared = [index for index in everything if index not in declared or index in unspecialized]
-        #: The parameters that a list of arguments stands for, by its length.
-        self._forms = {len(form): form for form in (unspecialized, undeclared, everything)}
+        #: The constants that a list of arguments leaves out, with their positions, by its length.
+        self._omitted = {
+            len(given): [(index, src.constants[index,]) for index in everything if index not in given]
+            for given in (unspecialized, undeclared, everything)
+        }
         #: The values that the kernel was specialised on although its author did not ask for it.
         self._assumed = [(path, value) for path, value in src.constants.items() if path[0] not in declared]
         self._placements: dict[tuple[Any, ...], Placement] = {}
@@ -47,10 +51,7 @@ class Relauncher:
             raise TypeError(f"argument {self._names[index]!r} of {self._name}: {error}") from None
         if checked:
             for path, value in self._assumed:
-                given = follow(args, path)
-                if given is not value and (
-                    hasattr(given, "dtype") or constant_key(given) != constant_key(value)
-                ):
+                if not _is_same(follow(args, path), value):
                     raise self._misfit(path, f"the value {value!r}")
         key = tuple(parts)
         if key not in self._placements:
@@ -58,11 +59,13 @@ class Relauncher:
         return self._placements[key], values, args
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
-        if len(args) not in self._forms:
-            counts = " or ".join(map(str, sorted(self._forms)))
+        if len(args) not in self._omitted:
+            counts = " or ".join(map(str, sorted(self._omitted)))
             raise TypeError(f"the compiled kernel {self._name} takes {counts} arguments, not {len(args)}")
-        given = dict(zip(self._forms[len(args)], args, strict=True))
-        return [given[i] if i in given else self._constants[i,] for i in range(len(self._names))]
+        complete = list(args)
+        for index, value in self._omitted[len(args)]:
+            complete.insert(index, value)
+        return complete
 
     def _place(self, args: Sequence[Any], parts: Sequence[Any], checked: bool) -> Placement:
         for (path, type), part in zip(self._types.items(), parts, strict=True):
@@ -70,16 +73,13 @@ class Relauncher:
                 raise self._misfit(path, f"the type {type}")
             if checked and part.element and not _can_hold(part.element, type.lstrip("*k")):
                 raise self._misfit(path, f"the type {type}, not *{part.element}")
-            if (
-                checked
-                and self._divisibility.get(path, 1) % 16 == 0
-                and not (part.divisible or type[0] in "fbt")
-            ):
+            needs_alignment = self._divisibility.get(path, 1) % ALIGNMENT == 0 and type[0] in "*iu"
+            if checked and needs_alignment and type != "u1" and not part.divisible:
                 raise self._misfit(path, "an aligned address" if type[0] == "*" else "a multiple of 16")
         names = [argument_name(self._names, path) for path in self._types]
         flat = [follow(args, path) for path in self._types]
         placement = Placement(self._name, names, flat, parts, interpret=self._default_device is None)
-        placement.device = placement.device or self._default_device
+        placement.settle_on(placement.device or self._default_device)
         return placement
 
     def _misfit(self, path: Path, what: str) -> ValueError:
@@ -98,6 +98,12 @@ def follow(argument: Any, path: Path) -> Any:
     for index in path:
         argument = argument[index]
     return argument
+
+
+def _is_same(given: Any, constant: Any) -> bool:
+    if given is constant or (type(constant) is int and isinstance(given, numbers.Integral)):
+        return given is constant or given == constant
+    return not is_tensor_type(type(given)) and constant_key(given) == constant_key(constant)
 
 
 def _canonical(type: str) -> str:

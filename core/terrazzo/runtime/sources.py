@@ -62,6 +62,10 @@ class ASTSource:
     def arg_names(self) -> list[str]:
         return self.fn.arg_names
 
+    @property
+    def file(self) -> str:
+        return self.fn.source.file
+
     def types(self) -> list[Any]:
         """Each parameter's entry in the signature, with "constexpr" wherever a constant is given."""
 
@@ -137,7 +141,7 @@ class IRSource:
     ext = "ttir"
 
     def __init__(self, path: str | os.PathLike[str], context: object = None, backend: object = None) -> None:
-        self.path = os.fspath(path)
+        self.path = self.file = os.fspath(path)
         if not self.path.endswith(f".{self.ext}"):
             raise ValueError(
                 f"cannot compile {self.path!r}: only a .ttir file describes a whole kernel. "
@@ -151,7 +155,9 @@ class IRSource:
         self._types = [signature_name(argument.dtype.name) for argument in function.body.args]
         self.signature = dict(zip(self.arg_names, self._types, strict=True))
         self.constants: dict[Path, Any] = {}
-        self._divisibility = {(i,): parameter.divisibility for i, parameter in enumerate(function.parameters)}
+        self._divisibility: dict[Path, int] = {
+            (i,): parameter.divisibility for i, parameter in enumerate(function.parameters)
+        }
 
     def types(self) -> list[Any]:
         return self._types

@@ -36,7 +36,10 @@ class _Folder(NamedTuple):
 
 def root() -> str:
     """terrazzo's own part of a cache folder, which it may share with Triton."""
-    return os.path.abspath(os.path.join(knobs.cache.dir, "terrazzo"))
+    folder = os.path.expanduser(knobs.cache.dir)
+    if folder.startswith("~"):  # the user has no home; under this path every access fails
+        folder = os.devnull
+    return os.path.abspath(os.path.join(folder, "terrazzo"))
 
 
 def info() -> CacheInfo:
