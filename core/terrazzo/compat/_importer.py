@@ -92,4 +92,4 @@ def _furnish(module: ModuleType) -> None:
     # the package, so get that over with.
     for name in submodules & origins.keys():
         import_module(f"{module.__name__}.{name}")
-        delattr(module, name)
+        vars(module).pop(name, None)
