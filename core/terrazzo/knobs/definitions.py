@@ -122,6 +122,9 @@ class runtime_knobs(base_knobs):
     """Where and how kernels run."""
 
     interpret = env_bool("TRITON_INTERPRET", doc="Run kernels in the interpreter, which needs no plugin.")
+    simulate = env_bool(
+        "TRITON_SIMULATE", doc="Run the code for the GPU of `override_arch` in the simulator."
+    )
     debug = env_bool("TRITON_DEBUG", doc="Compile every kernel with `debug=True`: assertions are live.")
     override_arch = env_opt_str(
         "TRITON_OVERRIDE_ARCH", doc="Compile for this architecture. `terrazzo targets` lists the names."

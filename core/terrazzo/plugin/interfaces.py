@@ -8,7 +8,7 @@ import operator
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo import knobs
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
     from terrazzo.ir import DType
     from terrazzo.plugin.tools import Tool
+    from terrazzo.simulator import Chip
 
 #: The version of these interfaces. A plugin states the one it was written for as `TERRAZZO_API_VERSION`.
 API_VERSION = 1
@@ -142,6 +143,21 @@ Grid = tuple[int, int, int]
 #: function: an address for a pointer, else a Python number that fits. No extent of the grid is zero.
 Launcher = Callable[[Grid, int, Sequence[Any]], None]
 
+
+class NativeEntry(NamedTuple):
+    """A way to launch with no Python. A launcher that has one returns it from a method `native_entry`.
+
+    The function is `int32 f(void *context, int64 *record)`, and is called without the GIL. The record holds
+    the grid's three extents, what `setting` returned, a word for the function's own use, and then each
+    argument at the start of its own word. If the result is not zero, `fail(result, that word, grid)` raises.
+    """
+
+    function: int
+    context: int
+    setting: Callable[[], int]
+    fail: Callable[[int, int, Grid], None]
+
+
 #: Calls a function that launches kernels, and returns the milliseconds that they took.
 Timer = Callable[[Callable[[], object]], float]
 
@@ -244,3 +260,5 @@ class Family:
     dlpack_device_types: tuple[int, ...] = ()
     #: The programs that its back ends run, for `terrazzo targets` to show.
     tools: Callable[[], Sequence[Tool]] = tuple
+    #: Describes a GPU to the simulator, which runs the kept stage `llir` with the metadata's `shared` bytes.
+    simulated_chip: Callable[[Target], Chip] | None = None

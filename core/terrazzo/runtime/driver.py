@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Backend, Driver, Family, Launcher, Metadata, Target
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime.locks import exclusive
+
+if TYPE_CHECKING:
+    from terrazzo.simulator import Chip
 
 
 class InterpreterDriver(Driver):
@@ -30,7 +33,48 @@ class InterpreterDriver(Driver):
         raise TargetError("the interpreter cannot load machine code")
 
 
+class SimulatorDriver(Driver):
+    """The device of TERRAZZO_SIMULATE=1: the GPU that OVERRIDE_ARCH names, with the host's memory."""
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return knobs.runtime.simulate and not knobs.runtime.interpret
+
+    def get_current_target(self) -> Target:
+        target = overriding_target()
+        if target is None:
+            raise _not_simulated("TERRAZZO_OVERRIDE_ARCH is not set")
+        simulated_chip(target)
+        return target
+
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        chip = simulated_chip(self.get_current_target())
+        return {
+            "multiprocessor_count": 4,
+            "max_shared_mem": chip.max_shared_bytes,
+            "max_num_regs": chip.registers,
+            "warpSize": chip.warp_size,
+        }
+
+    def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
+        raise TargetError("the simulator runs LLVM IR, and cannot load machine code")
+
+
+def simulated_chip(target: Target) -> Chip:
+    describe = registry().family_of(target).simulated_chip
+    if describe is None:
+        raise _not_simulated(f"{target.arch} cannot be simulated")
+    return describe(target)
+
+
+def _not_simulated(why: str) -> TargetError:
+    names = [name for family in registry().families if family.simulated_chip for name in family.architectures]
+    remedy = f"set TERRAZZO_OVERRIDE_ARCH to one of {', '.join(names)}" if names else "install a GPU's plugin"
+    return TargetError(f"TERRAZZO_SIMULATE is set, but {why}; {remedy}")
+
+
 INTERPRETER = InterpreterDriver()
+SIMULATOR = SimulatorDriver()
 
 
 class DriverConfig:
@@ -56,6 +100,8 @@ class DriverConfig:
     @property
     def active(self) -> Driver:
         """The driver for launches that have no tensor to say where they go."""
+        if SimulatorDriver.is_active():
+            return SIMULATOR
         if self._active is None:
             if (default := self.default) is INTERPRETER:
                 return default
@@ -63,7 +109,8 @@ class DriverConfig:
         return self._active
 
     def set_active(self, driver: Driver) -> None:
-        self._active = driver
+        if driver is not SIMULATOR:  # the knob chooses that one, and code that restores `active` must not
+            self._active = driver
 
     def reset_active(self) -> None:
         self._active = self.default
@@ -113,6 +160,7 @@ class Device:
 
 
 device_of = functools.cache(Device)
+SIMULATED = device_of(SIMULATOR, 0)
 
 
 def active_device() -> Device:
@@ -122,6 +170,12 @@ def active_device() -> Device:
 
 def device_holding(device_type: str, index: int) -> Device:
     """The device that torch calls `device_type:index`."""
+    if SimulatorDriver.is_active():
+        if device_type != "cpu":
+            raise TargetError(
+                f"TERRAZZO_SIMULATE is set, so tensors must be on the cpu, not on {device_type}"
+            )
+        return SIMULATED
     for family in registry().families:
         if device_type in family.device_types and _has_device(family):
             return device_of(driver.of(family), index)
@@ -131,6 +185,8 @@ def device_holding(device_type: str, index: int) -> Device:
 def device_running(target: Target) -> Device:
     """The current device of the plugin that compiles for `target`."""
     family = registry().family_of(target)
+    if SimulatorDriver.is_active():
+        return SIMULATED
     if not _has_device(family):
         raise TargetError(
             f"the kernel is compiled for {target.backend} {target.arch}, and there is no such device"

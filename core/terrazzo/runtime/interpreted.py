@@ -7,12 +7,11 @@ from typing import Any
 
 from terrazzo import interpreter, ir, knobs
 from terrazzo.plugin import Launcher, Options
-from terrazzo.runtime.arguments import views
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.kernel import CompiledKernel, Handles
 from terrazzo.runtime.pipeline import FIRST_STAGE, clean
-from terrazzo.runtime.relaunch import follow, leaf_readers
-from terrazzo.runtime.sources import ASTSource, walk_types
+from terrazzo.runtime.relaunch import named_extents
+from terrazzo.runtime.sources import ASTSource
 from terrazzo.runtime.writes import written_parameters
 
 
@@ -25,14 +24,9 @@ class InterpretedKernel(CompiledKernel):
         recorded = {**vars(parsed), "name": function.name, "written": written_parameters(function)}
         self.metadata_group = {}
         self._describe(src, src.hash(), None, recorded, {FIRST_STAGE: ir.to_text(function)})
-        self._leaves = [(path, type) for path, type in walk_types(src.types()) if type != "constexpr"]
 
     def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
-        extents = []
-        for path, type_name in self._leaves:
-            argument = follow(args, path)
-            part = leaf_readers(type_name)[type(argument)](argument, [])
-            extents += [view.extent if view else None for view in views(argument, part)]
+        _, extents = named_extents(self.src, args)
         return lambda grid, stream, values: interpreter.run(self._ir, grid, values, extents)
 
     def _init_handles(self) -> None:

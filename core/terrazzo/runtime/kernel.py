@@ -17,7 +17,7 @@ from terrazzo.plugin.registry import registry
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.entries import read_files
 from terrazzo.runtime.cache.managers import as_bytes
-from terrazzo.runtime.driver import Device, device_running, make_backend
+from terrazzo.runtime.driver import SIMULATED, Device, device_running, make_backend
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.relaunch import Relauncher
@@ -166,12 +166,15 @@ class CompiledKernel:
 
     def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
         handles = self.module
-        return (handles and handles.launchers.get(device)) or self._load(device)
+        launcher: Any = (handles and handles.launchers.get(device)) or self._load(device)
+        return launcher.within(args) if device is SIMULATED else launcher
 
     def _load(self, device: Device | None) -> Launcher:
         assert device is not None
         target = self.metadata.target
-        if not isinstance(device.driver, registry().family_of(target).driver_class()):
+        if device is not SIMULATED and not isinstance(
+            device.driver, registry().family_of(target).driver_class()
+        ):
             device_running(target)
             raise TargetError(
                 f"{self.name} is compiled for {target.backend} {target.arch}, "
@@ -181,11 +184,17 @@ class CompiledKernel:
             handles = self.module or Handles()
             if device not in handles.launchers:
                 knobs.runtime.kernel_load_start_hook(*self._hook_arguments())
-                launcher = device.driver.load(self.kernel, self._recorded, target, device.index)
-                self.function = handles.launchers[device] = launcher
+                self.function = handles.launchers[device] = self._make_launcher(device)
                 self.module = handles
                 knobs.runtime.kernel_load_end_hook(*self._hook_arguments())
             return handles.launchers[device]
+
+    def _make_launcher(self, device: Device) -> Launcher:
+        if device is SIMULATED:
+            from terrazzo.runtime.simulated import SimulatedLauncher
+
+            return SimulatedLauncher(self)
+        return device.driver.load(self.kernel, self._recorded, self.metadata.target, device.index)
 
     def _hook_arguments(self) -> tuple[Any, ...]:
         return self.module, self.function, self.name, self.metadata_group, self.hash

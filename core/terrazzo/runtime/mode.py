@@ -15,16 +15,16 @@ class Mode:
     """Equal modes are one object."""
 
     interpret: bool
+    simulate: bool
     debug: bool
     override_arch: str | None
     code_settings: str
 
 
 _mode = functools.cache(Mode)
-_WATCHED = ("interpret", "debug", "override_arch")
-_variables = variable_watcher(
-    [v for name in _WATCHED for v in knobs.runtime.knob_descriptors[name].variables]
-)
+_WATCHED = ("interpret", "simulate", "debug", "override_arch")
+WATCHED_VARIABLES = [v for name in _WATCHED for v in knobs.runtime.knob_descriptors[name].variables]
+_variables = variable_watcher(WATCHED_VARIABLES)
 _last: tuple[Any, Any] = (None, None)
 
 
@@ -34,6 +34,8 @@ def launch_mode() -> Mode:
     state = (_variables(), group.version, group)
     seen, mode = _last
     if state != seen:
-        mode = _mode(group.interpret, group.debug, group.override_arch, repr(knobs.code_settings()))
+        mode = _mode(
+            group.interpret, group.simulate, group.debug, group.override_arch, repr(knobs.code_settings())
+        )
         _last = state, mode
     return mode

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, readers
+from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, readers, views
 from terrazzo.runtime.constants import constant_key
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.placement import Placement, argument_name
@@ -87,6 +87,18 @@ class Relauncher:
             f"argument {argument_name(self._names, path)!r} of {self._name} does not fit: "
             f"it was compiled for {what}. Launch the @jit function, or use `do_not_specialize`"
         )
+
+
+def named_extents(src: Source, args: Sequence[Any]) -> tuple[list[str], list[tuple[int, int] | None]]:
+    """For each flat value, the argument that it belongs to, and the memory that it may reach."""
+    names, extents = [], []
+    for path, type_name in walk_types(src.types()):
+        if type_name != "constexpr":
+            argument = follow(args, path)
+            for view in views(argument, leaf_readers(type_name)[type(argument)](argument, [])):
+                names.append(argument_name(src.arg_names, path))
+                extents.append(view.extent if view else None)
+    return names, extents
 
 
 def leaf_readers(type: str) -> Readers:

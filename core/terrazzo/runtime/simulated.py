@@ -1,0 +1,38 @@
+"""Kernels under TERRAZZO_SIMULATE=1: a GPU target's final LLVM IR, run on the host's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from terrazzo import ir, simulator
+from terrazzo.ir import numerics
+from terrazzo.plugin import Grid, Launcher
+from terrazzo.runtime.driver import simulated_chip
+from terrazzo.runtime.relaunch import named_extents
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.kernel import CompiledKernel
+
+_FLOATS = {dtype.name: dtype for dtype in (ir.types.f16, ir.types.bf16, ir.types.f32, ir.types.f64)}
+
+
+class SimulatedLauncher:
+    def __init__(self, kernel: CompiledKernel) -> None:
+        metadata = kernel.metadata
+        chip = simulated_chip(metadata.target)
+        self._kernel = simulator.Kernel(kernel.asm["llir"], chip, metadata.num_warps, metadata.shared)
+        self._src = kernel.src
+        self._floats = [_FLOATS.get(name) for name in metadata.parameters]
+
+    def __call__(self, grid: Grid, stream: int, values: Sequence[Any], args: Sequence[Any] = ()) -> None:
+        names, extents = named_extents(self._src, args) if args else ([], [])
+        numbers = [
+            numerics.to_array(value, dtype)[()] if dtype else value
+            for value, dtype in zip(values, self._floats, strict=True)
+        ]
+        self._kernel(grid, stream, numbers, extents, names)
+
+    def within(self, args: Sequence[Any]) -> Launcher:
+        """A launcher that holds pointers to the extents of these arguments."""
+        return lambda grid, stream, values: self(grid, stream, values, args)

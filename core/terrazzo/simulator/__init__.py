@@ -1,0 +1,58 @@
+"""Runs the LLVM IR of a GPU kernel on this process's memory, and reports what a GPU would not define.
+
+Users need `count` and the errors. The rest is for plugins, which describe a `Chip` with `Models`.
+"""
+
+from terrazzo.simulator import floats
+from terrazzo.simulator.addresses import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED
+from terrazzo.simulator.arithmetic import atomic_update
+from terrazzo.simulator.block import Block, Waiting
+from terrazzo.simulator.counts import Counts, count
+from terrazzo.simulator.faults import (
+    DivergenceError,
+    MisalignedAccessError,
+    OutOfBoundsError,
+    RaceError,
+    SimulationError,
+    UninitializedReadError,
+    UnsupportedError,
+)
+from terrazzo.simulator.kernel import Kernel
+from terrazzo.simulator.models import Call, Chip, Model, Models
+from terrazzo.simulator.printing import format_printf
+from terrazzo.simulator.values import Array, Type, choose, from_bytes, reinterpret, signed, to_bytes, unsigned
+
+__all__ = [
+    "CONSTANT",
+    "GENERIC",
+    "GLOBAL",
+    "LOCAL",
+    "SHARED",
+    "Array",
+    "Block",
+    "Call",
+    "Chip",
+    "Counts",
+    "DivergenceError",
+    "Kernel",
+    "MisalignedAccessError",
+    "Model",
+    "Models",
+    "OutOfBoundsError",
+    "RaceError",
+    "SimulationError",
+    "Type",
+    "UninitializedReadError",
+    "UnsupportedError",
+    "Waiting",
+    "atomic_update",
+    "choose",
+    "count",
+    "floats",
+    "format_printf",
+    "from_bytes",
+    "reinterpret",
+    "signed",
+    "to_bytes",
+    "unsigned",
+]

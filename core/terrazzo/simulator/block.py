@@ -1,0 +1,253 @@
+"""One running program of a launch: all that models can see and do."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from terrazzo.errors import Span
+from terrazzo.simulator import addresses
+from terrazzo.simulator.addresses import GENERIC, GLOBAL, LOCAL, SHARED
+from terrazzo.simulator.counts import Counts
+from terrazzo.simulator.faults import DivergenceError, MisalignedAccessError
+from terrazzo.simulator.memory import GlobalMemory, LocalMemory
+from terrazzo.simulator.models import Chip
+from terrazzo.simulator.shared import SharedMemory
+from terrazzo.simulator.values import Array, reinterpret
+
+#: A model that waits yields a test, and is resumed when that is true.
+Waiting = Generator[Callable[[], bool], None, Any]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the programs of one launch share."""
+
+    chip: Chip
+    threads: int
+    shared_bytes: int
+    grid: tuple[int, int, int]
+    memory: GlobalMemory
+    counts: tuple[Counts, ...]
+    span: Callable[[str], Span | None]
+
+
+@dataclass
+class _Barrier:
+    """One round of a barrier."""
+
+    site: str
+    arrived: Array
+    released: Array = 0
+    complete: bool = False
+
+
+class Block:
+    """The threads of one program. Every array here, and every operand, has a row for each thread."""
+
+    def __init__(self, launch: Launch, program_id: tuple[int, int, int]) -> None:
+        self.program_id = program_id
+        self.grid = launch.grid
+        self.threads = launch.threads
+        self.warp_size = launch.chip.warp_size
+        self.shared_bytes = launch.shared_bytes
+        self.thread = np.arange(self.threads, dtype=np.uint32)
+        self.warp, self.lane = np.divmod(self.thread, np.uint32(self.warp_size))
+        #: The threads that run the current instruction.
+        self.active = np.ones(self.threads, bool)
+        #: The current instruction's text.
+        self.site = ""
+        #: For models to keep what they like.
+        self.state: dict[Any, Any] = {}
+        #: Counts the accesses with which a program may be waiting for another. Enough of them yield its turn.
+        self.polls = 0
+        self._launch = launch
+        self._barriers: dict[int, _Barrier] = {}
+
+    @functools.cached_property
+    def shared(self) -> SharedMemory:
+        return SharedMemory(
+            self.shared_bytes, self.threads, self.warp_size, lambda: self.site, self._launch.span
+        )
+
+    @functools.cached_property
+    def local(self) -> LocalMemory:
+        return LocalMemory(self.threads)
+
+    @property
+    def span(self) -> Span | None:
+        return self._launch.span(self.site)
+
+    def uniform(self, number: Any, dtype: Any = np.uint32) -> Array:
+        return np.full(self.threads, number, dtype)
+
+    def by_warp(self, value: Array) -> Array:
+        """The value with its first axis split into warp and lane."""
+        return value.reshape(-1, self.warp_size, *value.shape[1:])
+
+    def from_lane(self, value: Array, lanes: Array) -> Array:
+        """For each thread, what the given lane of its warp holds."""
+        return value[self.thread - self.lane + lanes % self.warp_size]
+
+    def ballot(self, predicate: Array) -> Array:
+        """For each thread, a 64-bit mask of the active lanes of its warp for which the predicate holds."""
+        bits = (predicate & self.active).astype(np.uint64) << self.lane.astype(np.uint64)
+        return np.repeat(self.by_warp(bits).sum(axis=1), self.warp_size)
+
+    def require_whole_warps(self, what: str, mask: Array | None = None) -> Array:
+        """Check that each warp is active as a whole or not at all, and return those that are."""
+        lanes = self.by_warp(self.active if mask is None else mask).sum(axis=1)
+        if (partial := lanes % self.warp_size).any():
+            warp = partial.argmax()
+            raise DivergenceError(
+                f"only {lanes[warp]} of the {self.warp_size} lanes of warp {warp} reach {what}"
+            )
+        return np.flatnonzero(lanes)
+
+    def load(
+        self, space: int, pointers: Array, width: int, mask: Array | None = None, align: int = 0
+    ) -> Array:
+        """`width` bytes for each active thread in `mask`, and zeros for the rest, as rows of uint8.
+
+        Addresses must be multiples of `align`, which defaults to the width.
+        """
+        result = None
+        for memory, threads, where in self._route(space, pointers, width, mask, align):
+            data = memory.read(threads, where, width)
+            if len(threads) == self.threads:
+                return data
+            result = np.zeros((self.threads, width), np.uint8) if result is None else result
+            result[threads] = data
+        return np.zeros((self.threads, width), np.uint8) if result is None else result
+
+    def store(
+        self, space: int, pointers: Array, value: Array, mask: Array | None = None, align: int = 0
+    ) -> None:
+        """Write the bytes of each thread's scalar or row."""
+        data = reinterpret(value, np.uint8)
+        for memory, threads, where in self._route(space, pointers, data.shape[1], mask, align):
+            memory.write(threads, where, data if len(threads) == self.threads else data[threads])
+
+    def atomic(
+        self,
+        space: int,
+        pointers: Array,
+        update: Callable[..., Array],
+        *operands: Array,
+        mask: Array | None = None,
+    ) -> Array:
+        """Thread by thread, replace `old` by `update(old, *operands)`. Returns `old`, typed as the operands."""
+        self.polls += 1
+        result = np.zeros_like(operands[0])
+        width = result[:1].nbytes
+        for memory, threads, where in self._route(space, pointers, width, mask, 0):
+            _, first, cell = np.unique(addresses.untagged(where), return_index=True, return_inverse=True)
+            cells = memory.read_for_update(threads, where, width)[first].view(result.dtype)
+            cells = cells.reshape(-1, *result.shape[1:])
+            for turn in _turns(cell):
+                takers, taken = threads[turn], cell[turn]
+                result[takers] = old = cells[taken]
+                cells[taken] = update(old, *[operand[takers] for operand in operands])
+            memory.write(threads[first], where[first], reinterpret(cells, np.uint8), atomic=True)
+        return result
+
+    def copy_async(self, offsets: Array, value: Array, mask: Array | None = None) -> None:
+        """Begin a write to shared memory. See `shared.commit_copies` and `shared.wait_for_copies`."""
+        data = reinterpret(value, np.uint8)
+        for memory, threads, where in self._route(SHARED, offsets, data.shape[1], mask, 0):
+            memory.start_copy(threads, where, data[threads])
+
+    def peek(self, thread: int, pointer: int, width: int) -> bytes:
+        """What one thread sees at a generic pointer, as a call such as `printf` reads it."""
+        pointers = self.uniform(pointer, np.uint64)
+        ((memory, threads, where),) = self._split(GENERIC, self.thread[thread : thread + 1], pointers[:1])
+        return memory.read(threads, where, width).tobytes()
+
+    def string(self, thread: int, pointer: int) -> str:
+        """The text up to a zero byte at a generic pointer."""
+        known = self.state.setdefault(Block.string, {})
+        if pointer not in known:
+            bytes = (self.peek(thread, at, 1) for at in range(pointer, 1 << 64))
+            known[pointer] = b"".join(iter(bytes.__next__, b"\0")).decode(errors="replace")
+        return known[pointer]
+
+    def _route(
+        self, space: int, pointers: Array, width: int, mask: Array | None, align: int
+    ) -> Iterator[tuple[Any, Array, Array]]:
+        threads = (self.active if mask is None else self.active & mask).nonzero()[0]
+        if not len(threads):
+            return
+        if len(threads) < self.threads:
+            pointers = pointers[threads]
+        align = align or width & -width
+        if int(np.bitwise_or.reduce(pointers)) & align - 1:
+            culprit = np.argmax(pointers % align != 0)
+            raise MisalignedAccessError(
+                f"thread {threads[culprit]} accesses {width} bytes at {addresses.untagged(pointers)[culprit]:#x}, "
+                f"which is not a multiple of {align}"
+            )
+        for memory, chosen, where in self._split(space, threads, pointers):
+            for counts in self._launch.counts:
+                if isinstance(memory, GlobalMemory):
+                    counts.add_global(self._launch.chip, chosen, addresses.untagged(where), width)
+                elif isinstance(memory, SharedMemory):
+                    counts.add_shared(self._launch.chip, chosen, where, width)
+            yield memory, chosen, where
+
+    def _split(self, space: int, threads: Array, pointers: Array) -> list[tuple[Any, Array, Array]]:
+        if space in (SHARED, LOCAL):
+            return [(self.shared if space == SHARED else self.local, threads, pointers)]
+        if space != GENERIC:
+            return [(self._launch.memory, threads, pointers.astype(np.uint64, copy=False))]
+        shared, local = addresses.in_window(pointers, SHARED), addresses.in_window(pointers, LOCAL)
+        return [
+            self._split(space, threads[chosen], addresses.convert(pointers[chosen], GENERIC, space))[0]
+            for space, chosen in ((SHARED, shared), (LOCAL, local), (GLOBAL, ~(shared | local)))
+            if chosen.any()
+        ]
+
+    def sync_warps(self) -> None:
+        """Order the accesses of the lanes within each active warp."""
+        self.shared.order_lanes(self.require_whole_warps("a warp barrier"))
+
+    def barrier(
+        self, name: int = 0, count: int | None = None, aligned: bool = True, wait: bool = True
+    ) -> Waiting:
+        """Arrive at a barrier for `count` threads, or for all, and wait: `yield from block.barrier()`.
+
+        All the threads must reach an `aligned` barrier of the whole program by the same instruction.
+        """
+        active = self.active
+        if name not in self._barriers and np.count_nonzero(active) == self.threads == (count or self.threads):
+            self._pass_barrier(self.threads)
+            return
+        warps = self.require_whole_warps("a barrier")
+        round = self._barriers.setdefault(name, _Barrier(self.site, np.zeros_like(active)))
+        if aligned and count is None and round.site is not self.site:
+            raise DivergenceError(f"warp {warps[0]} reaches a barrier while others wait at a different one")
+        round.arrived = round.arrived | active
+        round.released = np.maximum(round.released, self.shared.release(warps))
+        if (arrivals := np.count_nonzero(round.arrived)) >= (count or self.threads):
+            round.complete = True
+            del self._barriers[name]
+            self._pass_barrier(0 if count else arrivals)
+        if wait:
+            yield lambda: round.complete
+            self.shared.acquire(warps, round.released)
+
+    def _pass_barrier(self, ordered_threads: int) -> None:
+        if ordered_threads == self.threads:
+            self.shared.order_all()
+        for counts in self._launch.counts:
+            counts.barriers += 1
+
+
+def _turns(cells: Array) -> list[Array]:
+    """Split the positions into turns, in each of which no cell comes twice."""
+    order = np.argsort(cells, kind="stable")
+    ranks = np.arange(len(cells)) - np.searchsorted(cells[order], cells[order])
+    return [order[ranks == rank] for rank in range(ranks.max() + 1)]

@@ -1,0 +1,101 @@
+"""A kernel's LLVM IR, ready to launch on this process's memory."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from terrazzo.errors import OutOfResources
+from terrazzo.simulator import counts, values
+from terrazzo.simulator.block import Block, Launch
+from terrazzo.simulator.code import Frame, Registers
+from terrazzo.simulator.faults import SimulationError
+from terrazzo.simulator.instructions import computation
+from terrazzo.simulator.memory import Extent, GlobalMemory
+from terrazzo.simulator.models import Chip
+from terrazzo.simulator.operands import Constants
+from terrazzo.simulator.scheduler import Scheduler
+from terrazzo.simulator.syntax import Module
+from terrazzo.simulator.values import Array, Type
+
+#: How many programs may have started and not ended. Only those that seem to wait let later ones start.
+_MAX_RESIDENT = 1024
+
+
+class Kernel:
+    """`Kernel(llir, chip, num_warps, shared)` is a plugin's `Launcher`: `kernel(grid, stream, args)`.
+
+    `shared` is the size of the shared variable that the module declares without one.
+    """
+
+    def __init__(self, llir: str, chip: Chip, num_warps: int, shared: int = 0) -> None:
+        self._chip = chip
+        self._module = module = Module(llir)
+        self._constants = Constants(module, num_warps * chip.warp_size, computation)
+        static = self._constants.static_shared_bytes
+        has_dynamic = any("[0 x" in text and "addrspace(3)" in text for text in module.globals.values())
+        self._shared_bytes = static + shared if has_dynamic else max(static, shared)
+        if self._shared_bytes > chip.max_shared_bytes:
+            raise OutOfResources(self._shared_bytes, chip.max_shared_bytes, "shared memory")
+        self._frame = Frame(module.functions[module.kernel()], self._constants, chip)
+        self._parameters = self._frame.parameters()
+
+    def __call__(
+        self,
+        grid: Sequence[int],
+        stream: int,
+        args: Sequence[Any],
+        extents: Sequence[Extent | None] = (),
+        names: Sequence[str] = (),
+    ) -> None:
+        """Run the programs in order. Parameters beyond `args` are zero; a NumPy scalar stands for its bits.
+
+        A pointer must stay within its argument's extent, if it has one. `names` are for messages.
+        """
+        if len(args) > len(self._parameters):
+            raise TypeError(f"the kernel takes {len(self._parameters)} arguments, not {len(args)}")
+        x, y, z = (*grid, 1, 1)[:3]
+        memory = GlobalMemory([repr(name) for name in names] or [str(i) for i in range(len(args))], extents)
+        threads = self._constants.threads
+        launch = Launch(
+            self._chip, threads, self._shared_bytes, (x, y, z), memory, counts.active.get(), self._module.span
+        )
+        with np.errstate(all="ignore"):
+            given = enumerate(itertools.zip_longest(self._parameters, args, fillvalue=0))
+            arguments = {
+                key: _argument(memory.tagged(position, number), type, threads)
+                for position, ((type, key), number) in given
+            }
+            resident: collections.deque[Scheduler] = collections.deque()
+            for k, j, i in ((k, j, i) for k in range(z) for j in range(y) for i in range(x)):
+                registers = Registers(Block(launch, (i, j, k)), self._constants)
+                registers.update(arguments)
+                resident.append(Scheduler(self._frame.entry(), registers))
+                _take_turn(resident, resident.pop())
+                while len(resident) >= _MAX_RESIDENT:
+                    _take_turn(resident, resident.popleft())
+                if resident:
+                    _take_turn(resident, resident.popleft())
+            while resident:
+                _take_turn(resident, resident.popleft())
+
+
+def _take_turn(resident: collections.deque[Scheduler], program: Scheduler) -> None:
+    try:
+        if not program.run():
+            resident.append(program)
+    except SimulationError as error:
+        block = program.block
+        raise type(error)(f"in program {block.program_id}: {error.message}", block.span) from None
+
+
+def _argument(number: Any, type: Type, threads: int) -> Array:
+    if isinstance(number, np.generic) and number.itemsize == type.stored_bytes:
+        return np.full(threads, number).view(type.dtype)
+    if type.kind == "float":
+        return np.full(threads, number, type.dtype)
+    return np.full(threads, int(number) % (1 << type.bits), values.integer(type.bits).dtype)
