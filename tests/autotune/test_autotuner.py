@@ -289,3 +289,8 @@ def test_mistakes_are_named():
         launch(autotune(blocks(4, 8), ["n"], restore_value=["n"])(add_block))
     with pytest.raises(ValueError, match="BLOCK must come either from the launch or from a config"):
         tuned(blocks(4, 8), 1)[grid](np.zeros(4), 4, BLOCK=4)
+
+
+def test_a_hot_kernel_keeps_following_its_key():
+    tuner = tuned(blocks(4, 8), 2, 1, 1, 2)
+    assert [(launch(tuner, n=20), launch(tuner, n=30)) for _ in range(200)] == [(8, 4)] * 200

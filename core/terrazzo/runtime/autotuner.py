@@ -19,7 +19,7 @@ from terrazzo.runtime.autotune_config import AutotunerError, Config, hashable
 from terrazzo.runtime.autotune_results import StoredTimings, Timings, any_ran, fastest
 from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
 from terrazzo.runtime.constants import constant_key, function_key
-from terrazzo.runtime.heuristics import Heuristics, argument_names, heuristics
+from terrazzo.runtime.heuristics import Heuristics, argument_names, forward, heuristics
 from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.mode import launch_mode
@@ -111,7 +111,7 @@ class Autotuner(KernelInterface):
         self.best_config = config
         if config.pre_hook is not None:
             config.pre_hook(self._named(args, kwargs, config))
-        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+        return forward(self.fn, args, dict(**kwargs, **config.all_kwargs()))
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compile every config that pruning leaves, and return the kernels."""
@@ -183,12 +183,15 @@ class Autotuner(KernelInterface):
 
     def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The values of `keys`, then the tensors' dtypes. Libraries fill `cache` with keys of this form."""
-        named = dict(zip(self.arg_names, args, strict=False))
-        named.update({name: value for name, value in kwargs.items() if name in self.arg_names})
-        key = [hashable(named[name]) for name in self.keys if name in named]
-        tensors = [value for value in named.values() if hasattr(value, "dtype")]
-        key += [_dtype_name(tensor.dtype) for tensor in tensors]
-        device = getattr(tensors[0], "device", None) if tensors else None
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        key, device = [], None
+        for name in self.keys:
+            if name in named and name in self.arg_names:
+                key.append(value if type(value := named[name]) is int else hashable(value))
+        for value in named.values():
+            if type(value) is not int and (dtype := getattr(value, "dtype", None)) is not None:
+                key.append(_dtype_name(dtype))
+                device = device or getattr(value, "device", None)
         place = "interpreter" if launch_mode().interpret else getattr(device, "type", "cpu")
         self._first_place = self._first_place or place
         return tuple(key) if place == self._first_place else (*key, place)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from terrazzo.runtime.jit import KernelInterface
+from terrazzo.runtime.jit import JITFunction, KernelInterface
 
 Rules = Mapping[str, Callable[[dict[str, Any]], Any]]
 
@@ -22,7 +22,7 @@ class Heuristics(KernelInterface):
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)
         for name, rule in self.values.items():
             named[name] = kwargs[name] = rule(named)
-        return self.fn.run(*args, **kwargs)
+        return forward(self.fn, args, kwargs)
 
 
 def heuristics(values: Rules) -> Callable[[Any], Heuristics]:
@@ -38,3 +38,11 @@ def argument_names(kernel: Any, decorator: str) -> list[str]:
         return kernel.arg_names
     except AttributeError:
         raise TypeError(f"@{decorator} needs a kernel, not {kernel!r}: put @jit below it") from None
+
+
+def forward(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`kernel.run(*args, **kwargs)`, but through the native shortcut of `kernel[grid]`. Alters `kwargs`."""
+    if type(kernel) is JITFunction and kwargs.get("warmup") is False and "grid" in kwargs:
+        del kwargs["warmup"]
+        return kernel[kwargs.pop("grid")](*args, **kwargs)
+    return kernel.run(*args, **kwargs)
