@@ -137,6 +137,9 @@ class NestEmitter:
                 position = row[bound.axis].first
                 after_start = TRUE if first.known == 0 else w.op(ops.le, first, position)
                 holds = w.both(holds, after_start, w.op(ops.lt, position, end))
+        if start.known != 0 and any(keep.buffer.panel for keep in self.nest.keeps):
+            # A step must not straddle two panels.
+            start = w.op(ops.and_, w.op(ops.add, start, self.fast_lanes - 1), -self.fast_lanes)
         return start, w.op(ops.select, holds, stop, 0)
 
     def _fast_steps(self, row: Index, column: Variable, stop: Reg) -> None:
