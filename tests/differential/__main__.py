@@ -1,0 +1,27 @@
+"""The long run: `python -m tests.differential FIRST_SEED COUNT`. Each fault is printed once it is shrunk."""
+
+import argparse
+import collections
+import sys
+
+from .compare import PASSES, examine, minimised
+from .kernels import generate
+
+parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
+parser.add_argument("first", type=int, help="the first seed")
+parser.add_argument("count", type=int, help="how many kernels to generate")
+parser.add_argument("--no-shrink", action="store_true", help="print only the seed and the kind of each fault")
+parser.add_argument("--cpu-only", action="store_true", help="do not interpret the output of each pass")
+arguments = parser.parse_args()
+
+tally = collections.Counter()
+for seed in range(arguments.first, arguments.first + arguments.count):
+    case = generate(seed)
+    verdict = examine(case, {} if arguments.cpu_only else PASSES)
+    tally["faults" if verdict.is_fault else verdict.outcome] += 1
+    if verdict.is_fault:
+        print(f"seed {seed}: {verdict.stage} {verdict.outcome}", flush=True)
+        if not arguments.no_shrink:
+            print(minimised(case, verdict), end="\n\n", flush=True)
+print(dict(tally))
+sys.exit(bool(tally["faults"]))

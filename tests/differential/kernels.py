@@ -1,0 +1,172 @@
+"""The generator's last layer: statements, and whole kernels."""
+
+import contextlib
+import itertools
+import math
+
+from .accesses import FLOATS, along
+from .cases import Case
+from .expressions import Expressions, Variable, cast
+
+
+def generate(seed):
+    """A kernel that compiles. It may leave its buffers or have no single right answer: see `oracle`."""
+    writer = _Statements(seed)
+    writer.statements(writer.random.randint(2, 8))
+    writer.publish(writer.variables)
+    return Case(seed, "\n".join(writer.lines), writer.arguments, writer.pick([1, 2, 3]))
+
+
+class _Statements(Expressions):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.lines, self.nesting, self.loops = ["pid = tl.program_id(0)"], 0, 0
+        self._names, self._published = itertools.count(), 0
+        self._shapes = [self.shape() for _ in range(2)]
+
+    def line(self, text):
+        self.lines.append("    " * self.nesting + text)
+
+    def statements(self, count):
+        for _ in range(count):
+            inner, nested = 3 * bool(self.nesting), 2 * (self.nesting < 2 and bool(self.variables))
+            self.weighted(
+                *(6, self.define, 2 + 3 * inner, self.update, 4, self.store, 0.6, self.atomic),
+                *(1.5, self.define_pointers, 0.5 + inner, self.advance, 0.3 * inner, self.swap),
+                *(1.5 * nested, self.for_loop, 0.3 * nested, self.while_loop, 0.7 * nested, self.branch),
+                *(0.1 * inner, self.leave),
+            )()
+
+    def typical(self):
+        """A type and a shape, which are mostly ones that the kernel has already."""
+        shapes = self._shapes + [variable.shape for variable in self.variables]
+        return self.pick(self.dtypes), self.pick(shapes) if self.chance(0.8) else self.shape()
+
+    def depth(self):
+        return self.pick([0, 1, 1, 2, 2, 3])
+
+    def define(self):
+        dtype, shape = self.typical()
+        variable = Variable(f"v{next(self._names)}", "int1" if self.chance(0.07) else dtype, shape)
+        self.line(f"{variable.name} = {self.expression(variable.dtype, shape, self.depth())}")
+        self.variables.append(variable)
+
+    def update(self):
+        if not (variables := [v for v in self.variables if not v.is_pointer]):
+            return self.define()
+        v = self.pick(variables)
+        value = self.expression(v.dtype, v.shape, self.depth())
+        if v.dtype != "int1" and self.chance(0.5):
+            value = (
+                f"{v.name} {self.pick('++-')} {value if self.chance(0.8) else self.operand(v.dtype, (), 0)}"
+            )
+        self.line(f"{v.name} = {value}")
+        v.used = False
+
+    def swap(self):
+        for u, v in itertools.combinations(self.random.sample(self.variables, len(self.variables)), 2):
+            if (u.dtype, u.shape, u.is_pointer, u.distinct) == (v.dtype, v.shape, v.is_pointer, v.distinct):
+                u.used = v.used = False
+                return self.line(f"{u.name}, {v.name} = {v.name}, {u.name}")
+        self.update()
+
+    def define_pointers(self):
+        (dtype, shape), distinct = self.typical(), self.chance(0.7)
+        variable = Variable(f"p{next(self._names)}", dtype, shape, True, None, distinct)
+        self.line(f"{variable.name} = {self.pointers(dtype, shape, distinct)}")
+        if mask := self.mask(shape):
+            variable.mask = f"{variable.name}_mask"
+            self.line(f"{variable.mask} = {mask}")
+        self.variables.append(variable)
+
+    def advance(self):
+        pointers = [v for v in self.variables if v.is_pointer]
+        if not pointers or self.chance(0.15):
+            return self.line(f"y_{self.pick(self.dtypes)} += {self.scalar()}")
+        v = self.pick(pointers)
+        step = self.weighted(
+            2, self.scalar(), 2, self.pick(self.sizes), 1, f"{self.scalar()} * {self.pick(self.sizes)}"
+        )
+        if v.shape and not v.distinct and self.chance(0.3):
+            step = along(self.index(v.shape[0], False), 0, v.shape)
+        self.line(f"{v.name} {self.pick(['+=', '+=', '-='])} {step}")
+
+    def _target(self):
+        """A type and a shape to write, mostly those of a tile of pointers if there is one."""
+        pointers = [(v.dtype, v.shape) for v in self.variables if v.is_pointer]
+        return self.pick(pointers) if pointers and self.chance(0.6) else self.typical()
+
+    def store(self):
+        dtype, shape = self._target()
+        pointers, mask = self.access(dtype, shape, distinct=True)
+        value = self.expression(dtype, shape, self.depth())
+        if self.chance(0.25):  # in place, or nearly
+            source = (
+                pointers if self.chance(0.5) or str(2**15) in pointers else f"{pointers} + {self.scalar()}"
+            )
+            value = f"tl.load({source}, {mask}) + {value}"
+        self.line(f"tl.store({pointers}, {value}, {mask})")
+
+    def atomic(self):
+        dtype, shape = self._target()
+        if dtype[-2:] not in ("32", "64"):
+            return self.store()
+        name = self.pick(["add"] if dtype in FLOATS else ["add", "max", "min", "and", "or", "xor", "xchg"])
+        distinct = name == "xchg" or self.chance(0.5)
+        pointers, mask = self.access(dtype, shape, distinct)
+        call = f"tl.atomic_{name}({pointers}, {self.expression(dtype, shape, 1)}, {mask})"
+        if not distinct:
+            return self.line(call)
+        self.variables.append(Variable(f"v{next(self._names)}", dtype, shape))
+        self.line(f"{self.variables[-1].name} = {call}")
+
+    @contextlib.contextmanager
+    def indented(self, header, index=None):
+        self.line(header)
+        variables, scalars = len(self.variables), len(self.scalars)
+        self.scalars += [index] if index else []
+        self.nesting, self.loops = self.nesting + 1, self.loops + bool(index)
+        yield
+        self.publish(self.variables[variables:])
+        self.nesting, self.loops = self.nesting - 1, self.loops - bool(index)
+        del self.variables[variables:], self.scalars[scalars:]
+
+    def condition(self):
+        simple = f"{self.scalars[-1]} {self.pick(['<', '>', '==', '!='])} {self.pick([0, 1, 2])}"
+        return simple if self.chance(0.7) else self.expression("int1", (), 2)
+
+    def for_loop(self):
+        index = f"i{next(self._names)}"
+        bounds = self.pick(["2", "3", "0, m, 2", "pid, 3", "3, -1, -2", "m, 0, -one - 2", "pid", "one"])
+        with self.indented(f"for {index} in range({bounds}):", index):
+            self.statements(self.random.randint(1, 4))
+
+    def while_loop(self):
+        index = f"i{next(self._names)}"
+        self.line(f"{index} = pid")
+        also = f" & {self.expression('int1', (), 2)}" if self.chance(0.3) else ""
+        with self.indented(f"while ({index} < 3){also}:", index):
+            self.line(f"{index} += 1")
+            self.statements(self.random.randint(1, 3))
+
+    def branch(self):
+        for header in [f"if {self.condition()}:", "else:"][: self.pick([1, 2])]:
+            with self.indented(header):
+                self.statements(self.random.randint(1, 2))
+
+    def leave(self):
+        with self.indented(f"if {self.condition()}:"):
+            self.line(self.pick(["break", "continue", "return"]) if self.loops else "return")
+
+    def publish(self, variables):
+        """Store what nothing has used, each at a place of its own."""
+        for v in variables:
+            if v.is_pointer or (v.used and self.chance(0.8)) or self._published + math.prod(v.shape) > 16000:
+                continue
+            dtype = v.dtype if v.dtype in self.dtypes else self.dtypes[0]
+            rows = (along(f"tl.arange(0, {size})", axis, v.shape) for axis, size in enumerate(v.shape))
+            terms = "".join(f" + {row} * {math.prod(v.shape[axis + 1 :])}" for axis, row in enumerate(rows))
+            target = f"out_{dtype} + (pid * 16000 + {self._published - 16000}){terms}"
+            mask = self.mask(v.shape) if self.chance(0.3) else None
+            self.line(f"tl.store({target}, {cast(v.name, v.dtype, dtype)}{f', {mask}' if mask else ''})")
+            self._published += math.prod(v.shape)

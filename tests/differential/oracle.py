@@ -1,0 +1,89 @@
+"""The right answer for a kernel, if it has only one.
+
+A back end may sum in any order, and let any of the lanes that share an address win. Checks added to the IR
+reject the runs in which that could show. Generated kernels never look at the sign of a zero or a NaN.
+"""
+
+import functools
+
+import numpy as np
+from terrazzo.ir import ops
+from terrazzo.passes import Copier, copy_function
+
+
+class Unspecified(Exception):
+    """Correct back ends could disagree."""
+
+
+def with_checks(function):
+    used = {value for op in function.body.walk() for value in op.operands}
+    used.update(value for op in function.body.walk() for region in op.regions for value in region.results)
+
+    class Checker(Copier):
+        def copy_op(self, op):
+            results = super().copy_op(op)
+            if check := _CHECKS.get(op.kind):
+                function = functools.partial(check, op, not used.isdisjoint(op.results))
+                self.b.create(ops.host_call, [*self.lookup(op.operands), *results], function=function)
+            return results
+
+    return copy_function(function, Checker)
+
+
+def _finite(array):
+    array = np.asarray(array, np.float64)
+    return np.where(np.isfinite(array), np.abs(array), 0)
+
+
+def _unit(*arrays):
+    """A power of two that divides every element."""
+    for unit in (1, 1 / 4, 1 / 32):
+        if not any((_finite(array) % unit).any() for array in arrays):
+            return unit
+    raise Unspecified("a sum of fractions")
+
+
+def _require_exact(magnitude, unit, dtype):
+    if np.max(magnitude) / unit > 2 ** (dtype.format.mantissa_bits + 1):
+        raise Unspecified("a sum that rounds")
+
+
+def _check_combiner(op, _, *tiles):
+    kinds = {inner.kind for inner in op.regions[0].walk() if any(v.dtype.is_float for v in inner.operands)}
+    for tile, value in zip(tiles, op.operands, strict=False):
+        if value.dtype.is_float and ops.add in kinds:
+            _require_exact(_finite(tile).sum(op.attrs["axis"]), _unit(tile), value.dtype)
+        if kinds & {ops.lt, ops.le} and np.any(tile != tile):
+            raise Unspecified("a comparison of NaN in a combiner")
+
+
+def _check_dot(op, _, lhs, rhs, acc, result):
+    if op.result.dtype.is_float:
+        unit = min(_unit(lhs) * _unit(rhs), _unit(acc))
+        _require_exact(_finite(lhs) @ _finite(rhs) + _finite(acc), unit, op.result.dtype)
+
+
+def _collides(pointers, mask):
+    live = np.asarray(pointers)[mask]
+    return len(np.unique(live)) < len(live)
+
+
+def _check_store(op, _, pointers, values, mask):
+    if _collides(pointers, mask):
+        order = np.argsort(pointers[mask])
+        if np.any(
+            (np.diff(pointers[mask][order]) == 0) & (values[mask][order][1:] != values[mask][order][:-1])
+        ):
+            raise Unspecified("a store of two values to one address")
+
+
+def _check_atomic(op, result_is_used, pointers, values, mask, olds):
+    if _collides(pointers, mask):
+        if result_is_used or op.attrs["update"] == "xchg":
+            raise Unspecified("the order of atomics")
+        if op.result.dtype.is_float:
+            _require_exact(_finite(values).sum() + _finite(olds).max(), _unit(values, olds), op.result.dtype)
+
+
+_CHECKS = {ops.reduce: _check_combiner, ops.scan: _check_combiner, ops.dot: _check_dot}
+_CHECKS |= {ops.store: _check_store, ops.atomic_rmw: _check_atomic}

@@ -1,0 +1,52 @@
+"""The quick run. For a long one: `python -m tests.differential FIRST_SEED COUNT`."""
+
+import os
+
+import pytest
+from terrazzo import passes
+from terrazzo.ir import ops
+
+from .cases import Case, Pointer
+from .compare import examine, minimised
+from .kernels import generate
+
+ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "n": 3}
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_generated_kernels_agree(first):
+    verdicts = {seed: examine(generate(seed)) for seed in range(first, first + 10)}
+    faults = {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault}
+    assert not faults, "to shrink one, run `python -m tests.differential SEED 1`"
+    assert sum(verdict.outcome == "agreed" for verdict in verdicts.values()) >= 5
+
+
+def test_a_planted_fault_is_found_and_shrunk():
+    def off_by_one(function):
+        return passes.rewrite(function, {ops.lt: lambda b, op: b.emit(ops.le, *op.operands)})
+
+    body = "i = tl.arange(0, 8)\ntl.store(y + i, 1)\nif n > 0:\n    tl.store(x + i, tl.abs(i + 9), i < n)"
+    case, rewrites = Case(0, body, ARGUMENTS), {"planted": off_by_one}
+    verdict = examine(case, rewrites)
+    assert verdict[:2] == ("differed", "planted")
+    report = minimised(case, verdict, rewrites)
+    assert report.startswith("def kernel(x, n):\n    i = tl.arange(0, 8)\n    tl.store(x + i, i, i < n)\n")
+
+
+def test_a_crash_is_a_verdict():
+    verdict = examine(Case(0, "tl.store(x, 1)", ARGUMENTS), {"planted": lambda function: os._exit(1)})
+    assert verdict[:2] == ("crashed", "planted")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "tl.store(x + tl.arange(0, 4) // 2, tl.arange(0, 4))",
+        "tl.store(x, tl.sum(tl.arange(0, 4) * 0.1))",
+        "tl.store(x, tl.sum(tl.arange(0, 4) * 1e7))",
+        "tl.store(y + tl.arange(0, 4), tl.atomic_add(x + tl.arange(0, 4) * 0, 1.0))",
+        "tl.store(x + n * 100000, 1)",
+    ],
+)
+def test_kernels_without_one_right_answer_are_rejected(body):
+    assert examine(Case(0, body, ARGUMENTS)).outcome == "rejected"

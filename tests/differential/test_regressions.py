@@ -1,0 +1,21 @@
+"""Generated kernels that once went wrong, cut down."""
+
+import pytest
+
+from .cases import Case, Pointer
+from .compare import examine
+
+ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "out": Pointer("float32", 2), "n": 3}
+
+KERNELS = {
+    "the right operand of a dot has a lower bound": """
+i = tl.arange(0, 32)
+right = tl.load(y + i[:, None] * 32 + i[None, :], (i > n)[None, :])
+tl.store(out + i[None, :], tl.dot(tl.load(x + i[None, :]), right))
+""",
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_kernel_agrees(name):
+    assert examine(Case(1, KERNELS[name], ARGUMENTS)) == ("agreed", "", "")
