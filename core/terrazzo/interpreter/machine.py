@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from terrazzo.errors import LocatedError
 from terrazzo.interpreter.memory import Extent, Fault, Memory, OutOfBoundsError
 from terrazzo.interpreter.pointers import element, origin_of, result_origin, with_origin
 from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics, ops
@@ -40,10 +41,13 @@ def run(
             if value.dtype.is_pointer:
                 arrays[k] = with_origin(arrays[k], k + 1)
         machine = _Interpreter((x, y, z), Memory(names, extents), function.body.args)
-        for k, j in itertools.product(range(z), range(y)):
-            for i in range(x):
-                machine.program_id = i, j, k
-                machine.run(function.body, arrays)
+        try:
+            for k, j in itertools.product(range(z), range(y)):
+                for i in range(x):
+                    machine.program_id = i, j, k
+                    machine.run(function.body, arrays)
+        except LocatedError as error:  # it shows the kernel's lines, to which our frames add nothing
+            raise error.with_traceback(None) from None
 
 
 class _Interpreter:
