@@ -7,9 +7,9 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from terrazzo.errors import CompilationError
 from terrazzo.plugin import Driver, Family
 from terrazzo.plugin.registry import registry
+from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.driver import driver
 from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.tensors import element_name
@@ -32,8 +32,8 @@ class BackendEntry:
 backends = {family.name: BackendEntry(family) for family in registry().families}
 
 
-class PTXASError(CompilationError):
-    """Programs catch this around a launch."""
+#: Programs catch this around a launch.
+PTXASError = ToolError
 
 
 class InterpretedFunction(JITFunction):

@@ -19,7 +19,7 @@ def _unary(name: str, kind: OpKind, doc: str, **attrs: Any) -> Callable[..., ten
     return tensor_method(plain_builtin(function))
 
 
-exp = _unary("exp", ops.exp, "e to the power of `x`.")
+exp = _unary("exp", ops.exp, "e to the power of `x`.", approximate=True)
 exp2 = _unary("exp2", ops.exp2, "2 to the power of `x`.")
 log = _unary("log", ops.log, "The natural logarithm.")
 log2 = _unary("log2", ops.log2, "The logarithm to base 2.")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from terrazzo.errors import TargetError
 from terrazzo.plugin.interfaces import Driver, Grid, OptionError, Options, Timer
 from terrazzo.plugin.native import CLibrary, DriverError
 
@@ -75,6 +76,10 @@ class GPUDriver(Driver):
         """False if it is known that nothing in this process has touched a device."""
         return True
 
+    def is_capturing(self, stream: int) -> bool:
+        """Whether launches on the stream are being recorded in a graph."""
+        return False
+
     def _torch(self) -> Any:
         """`torch.cuda`, if the program uses these devices through torch."""
         torch: Any = sys.modules.get("torch")
@@ -126,6 +131,11 @@ class GPUDriver(Driver):
                 yield by_clock
             return
         api, device = self.api, self.get_current_device() if device is None else device
+        if self.is_capturing(self.get_current_stream(device)):
+            raise TargetError(
+                "kernels cannot be timed while a graph is being captured; "
+                "launch an autotuned kernel once before the capture, so that it is tuned by then"
+            )
         # Overwriting this much empties the cache, and keeps the device busy while the call is being made.
         size = max(4 * self.get_device_properties(device).get("l2_cache_size", 0), 1 << 28)
         with self.using(device), contextlib.ExitStack() as stack:

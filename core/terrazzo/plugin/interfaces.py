@@ -197,6 +197,14 @@ class Driver(abc.ABC):
         of its parameters, as in `["*f32", "i32"]`. The code is unloaded when the launcher is dropped.
         """
 
+    def target_of(self, device: int) -> Target:
+        """The target of one device. A driver whose devices can differ overrides this."""
+        return self.get_current_target()
+
+    def binary_for(self, outputs: Mapping[str, Any], target: Target, device: int) -> bytes | None:
+        """What to load in place of the last stage's output, made from those of the kept stages."""
+        return None
+
     def get_current_device(self) -> int:
         return 0
 

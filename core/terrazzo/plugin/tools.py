@@ -105,17 +105,13 @@ class Tool:
             for name, content in inputs.items():
                 Path(folder, name).write_bytes(content)
             command = [os.path.abspath(shutil.which(program.path) or program.path), *arguments]
-            failure, stdout, stderr = _execute(command, knobs.compilation.timeout, folder, self.environment())
+            failure, stdout, stderr = _execute(command, knobs.compilation.timeout, folder)
             if not failure and product and not Path(folder, product).is_file():
                 failure = "wrote no output"
             if failure:
                 report = (stderr or stdout).strip()[-4000:]
                 raise ToolError(f"{self.name} {failure}\n{report}\nIt ran as {program} {' '.join(arguments)}")
             return Output(stdout, stderr, Path(folder, product).read_bytes() if product else b"")
-
-    def environment(self) -> Mapping[str, str]:
-        """Variables to add to the program's environment."""
-        return {}
 
 
 def dotted(version: Version) -> str:
@@ -145,14 +141,12 @@ def _version_of(path: str, pattern: str) -> Version | str:
 
 @functools.cache
 def _ask_version(path: str, pattern: str, identity: object) -> Version | str:
-    failure, stdout, stderr = _execute([path, "--version"], _VERSION_TIMEOUT, None, {})
+    failure, stdout, stderr = _execute([path, "--version"], _VERSION_TIMEOUT, None)
     match = re.search(pattern, stdout + stderr)
     return failure or (tuple(map(int, match[1].split("."))) if match else "does not say its version")
 
 
-def _execute(
-    command: list[str], timeout: float, folder: str | None, variables: Mapping[str, str]
-) -> tuple[str, str, str]:
+def _execute(command: list[str], timeout: float, folder: str | None) -> tuple[str, str, str]:
     """What went wrong, if anything, and the two outputs."""
     import subprocess
 
@@ -160,7 +154,6 @@ def _execute(
         done = subprocess.run(
             command,
             cwd=folder,
-            env={**os.environ, **variables},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=timeout,

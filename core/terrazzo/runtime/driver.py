@@ -188,8 +188,10 @@ def device_running(target: Target) -> Device:
     if SimulatorDriver.is_active():
         return SIMULATED
     if not _has_device(family):
+        remedy = "; set TERRAZZO_SIMULATE=1 to run it in the simulator, or only compile it, with warmup()"
         raise TargetError(
             f"the kernel is compiled for {target.backend} {target.arch}, and there is no such device"
+            + (remedy if family.simulated_chip else "")
         )
     chosen = driver.of(family)
     return device_of(chosen, chosen.get_current_device())
@@ -202,7 +204,9 @@ def overriding_target() -> Target | None:
 
 def current_target(device: Device | None = None) -> Target:
     """What kernels for this device, or for the active one, are compiled for."""
-    return overriding_target() or (device.driver if device else driver.active).get_current_target()
+    if override := overriding_target():
+        return override
+    return device.driver.target_of(device.index) if device else driver.active.get_current_target()
 
 
 def make_backend(target: Target) -> Backend:

@@ -194,7 +194,9 @@ class CompiledKernel:
             from terrazzo.runtime.simulated import SimulatedLauncher
 
             return SimulatedLauncher(self)
-        return device.driver.load(self.kernel, self._recorded, self.metadata.target, device.index)
+        target = self.metadata.target
+        binary = device.driver.binary_for(self.asm, target, device.index) or self.kernel
+        return device.driver.load(binary, self._recorded, target, device.index)
 
     def _hook_arguments(self) -> tuple[Any, ...]:
         return self.module, self.function, self.name, self.metadata_group, self.hash

@@ -28,7 +28,6 @@ ceil = _unary("ceil", np.ceil)
 trunc = _unary("trunc", np.trunc)
 rint = _unary("rint", np.rint)
 rsqrt = _unary("rsqrt", lambda value: 1 / np.sqrt(value))
-exp = _unary("exp", np.exp)
 exp2 = _unary("exp2", np.exp2)
 expm1 = _unary("expm1", np.expm1)
 log = _unary("log", np.log)
@@ -40,6 +39,12 @@ cos = _unary("cos", np.cos)
 tan = _unary("tan", np.tan)
 tanh = _unary("tanh", np.tanh)
 erf = _unary("erf", np.vectorize(math.erf, otypes=[np.float64]))
+
+
+@define(same(Kind.FLOAT), Trait.ELEMENTWISE)
+def exp(value: Array, *, approximate: bool = False, op: Op) -> Array:
+    """`approximate` allows `exp2(value * log2(e))` in f32, whose error grows by an ulp for each unit."""
+    return numerics.convert(np.exp(np.asarray(value, np.float64)), f64, op.result.dtype)
 
 
 @define(same(Kind.FLOAT), Trait.ELEMENTWISE)

@@ -68,7 +68,7 @@ def _times_gaussian(factor: tl.tensor, size: tl.tensor, rate: float) -> tl.tenso
     """`factor exp(rate size^2)`, with the rounding error of the square put back. `rate` is a power of two."""
     size = tl.where(size > 40.0, 40.0, size)
     square = size * size
-    return (factor + factor * (tl.fma(size, size, -square) * rate)) * tl.exp(square * rate)
+    return (factor + factor * (tl.fma(size, size, -square) * rate)) * native.exp(square * rate)
 
 
 @device_function

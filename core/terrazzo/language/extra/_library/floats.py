@@ -34,7 +34,7 @@ def horner_by_type(x: tl.tensor, for_f32: Any, for_f64: Any) -> tl.tensor:
 def exp_in_factors(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two factors of e^x, which stay finite a little longer than it does."""
     huge = x > 80.0
-    return tl.exp(tl.where(huge, x - 32.0, x)), tl.where(huge, E_32, tl.full((), 1.0, x.dtype))
+    return native.exp(tl.where(huge, x - 32.0, x)), tl.where(huge, E_32, tl.full((), 1.0, x.dtype))
 
 
 @device_function

@@ -10,11 +10,11 @@ from terrazzo.ir import OpKind, ops
 from terrazzo.language.builtins.core import plain_builtin
 
 
-def _op(kind: OpKind) -> Callable[..., Any]:
+def _op(kind: OpKind, **attrs: Any) -> Callable[..., Any]:
     @plain_builtin
     def function(*operands: tl.tensor, _semantic: Any = None) -> tl.tensor:
         """The operands have one type and one shape."""
-        value = _semantic.builder.emit(kind, *(operand.handle for operand in operands))
+        value = _semantic.builder.emit(kind, *(operand.handle for operand in operands), **attrs)
         return tl.tensor(value, operands[0].dtype)
 
     return function
@@ -23,5 +23,6 @@ def _op(kind: OpKind) -> Callable[..., Any]:
 abs, floor, ceil, trunc, rint = map(_op, (ops.abs_, ops.floor, ops.ceil, ops.trunc, ops.rint))
 div, fmod, fma, mulhi, sqrt, rsqrt = map(_op, (ops.div, ops.rem, ops.fma, ops.mulhi, ops.sqrt, ops.rsqrt))
 exp, exp2, expm1, pow = map(_op, (ops.exp, ops.exp2, ops.expm1, ops.pow_))
+fast_exp = _op(ops.exp, approximate=True)
 log, log2, log10, log1p = map(_op, (ops.log, ops.log2, ops.log10, ops.log1p))
 sin, cos, tan, tanh, erf = map(_op, (ops.sin, ops.cos, ops.tan, ops.tanh, ops.erf))

@@ -1,0 +1,116 @@
+"""PTX inside LLVM IR: the plugin's own instructions, and those of `tl.inline_asm_elementwise`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from terrazzo.codegen.llvm import Reg, quoted, type_name
+from terrazzo.codegen.simt import Hardware, ThreadWriter
+from terrazzo.errors import CompilationError
+from terrazzo.ir import DType, Op, types
+from terrazzo.ir.types import f32, f64, i1, i64
+
+from terrazzo_nvidia.chips import Chip
+
+if TYPE_CHECKING:
+    from terrazzo_nvidia.backend import CUDAOptions
+
+#: What a call promises if it is a function of its operands alone, so that LLVM may merge, move or drop it.
+PURE = "nounwind willreturn memory(none)"
+#: The same, for an instruction that the lanes of a warp run together.
+COLLECTIVE = f"convergent {PURE}"
+
+
+def constraint(dtype: DType) -> str:
+    """The letter of the registers that hold this type."""
+    return {f32: "f", f64: "d", i1: "b"}.get(dtype) or {8: "c", 16: "h", 32: "r", 64: "l"}[dtype.bits]
+
+
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
+
+
+class AssemblyWriter(ThreadWriter):
+    def __init__(self, hardware: Hardware, chip: Chip, options: CUDAOptions, line_info: bool) -> None:
+        super().__init__(hardware, options.enable_fp_fusion, line_info)
+        self.chip = chip
+        self.options = options
+
+    def assemble(
+        self, text: str, constraints: str, results: Sequence[DType], operands: Sequence[object], promise: str
+    ) -> list[Reg]:
+        """Write inline PTX. With no `promise`, it keeps its place among the other effects."""
+        names = [type_name(dtype) for dtype in results]
+        type = "{" + ", ".join(names) + "}" if len(names) > 1 else names[0] if names else "void"
+        code = f"asm {'' if promise else 'sideeffect '}{quoted(text)}, {quoted(constraints)}"
+        call = f"call {type} {code}({', '.join(map(str, operands))}) {promise or 'convergent nounwind'}"
+        if not results:
+            self.do(call)
+            return []
+        if len(results) == 1:
+            return [self.emit(results[0], 1, call)]
+        whole = self.raw(call)
+        return [self.emit(dtype, 1, f"extractvalue {type} {whole}, {k}") for k, dtype in enumerate(results)]
+
+    def compute(self, instruction: str, dtype: DType, *operands: Reg) -> Reg:
+        """One instruction that has no effect but its result."""
+        text = f"{instruction} {', '.join(f'${k}' for k in range(len(operands) + 1))};"
+        letters = ",".join(constraint(each) for each in (dtype, *(operand.dtype for operand in operands)))
+        return self.assemble(text, f"={letters}", [dtype], operands, PURE)[0]
+
+    def inline_asm(self, op: Op, args: Sequence[Sequence[Reg]]) -> list[list[Reg]]:
+        """Elements narrower than 32 bits share registers, as many as fit and as `pack` allows."""
+        pack, dtypes = op.attrs["pack"], op.attrs["dtypes"]
+        operands = [operand for group in args for operand in self._operands(group)]
+        registers = [_registers(dtype, pack) for dtype in dtypes]
+        results = [register for group in registers for register in group]
+        _check_operands(op, len(results), len(operands))
+        promise = COLLECTIVE if op.attrs["pure"] and results else ""
+        made = iter(self.assemble(op.attrs["text"], op.attrs["constraints"], results, operands, promise))
+        return [
+            [element for _ in group for element in self._elements(next(made), dtype)][:pack]
+            for dtype, group in zip(dtypes, registers, strict=True)
+        ]
+
+    def _operands(self, group: Sequence[Reg]) -> Sequence[object]:
+        dtype = group[0].dtype
+        if dtype.is_pointer:
+            return [self.global_address(pointer) for pointer in group]
+        registers = _registers(dtype, len(group))
+        if registers[0] is dtype:
+            return group
+        unused = sum(register.bits for register in registers) // dtype.bits - len(group)
+        return self.pack([*group, *[self.zero(dtype)] * unused])
+
+    def _elements(self, register: Reg, dtype: DType) -> list[Reg]:
+        if dtype.is_pointer:
+            return [self._op_bitcast(register, dtype)]
+        return [register] if register.dtype is dtype else self.unpack([register], dtype)
+
+
+def _registers(dtype: DType, count: int) -> list[DType]:
+    """The types of the registers that `count` elements go in."""
+    if dtype.bits not in (8, 16) or count == 1:
+        return [i64 if dtype.is_pointer else dtype] * count
+    bits = count * dtype.bits
+    return [types.i16] if bits == 16 else [types.i32] * -(-bits // 32)
+
+
+def _check_operands(op: Op, outputs: int, inputs: int) -> None:
+    """LLVM would end its process on these mistakes, with no word of where they are."""
+    given = [each for each in op.attrs["constraints"].split(",") if each and not each.startswith("~")]
+    for each in given:
+        if not re.fullmatch(r"=&?[bchrlfd]|[bchrlfdni]|\d+", each):
+            message = f"{each!r} is not a constraint of PTX; use b, c, h, r, l, f, d or n, and = for a result"
+            raise CompilationError(message, op.span)
+    if [each.startswith("=") for each in given] != [True] * outputs + [False] * inputs:
+        raise CompilationError(
+            f"with pack={op.attrs['pack']} this assembly has {outputs} result and {inputs} operand "
+            f"registers, so the constraints {op.attrs['constraints']!r} do not fit",
+            op.span,
+        )
+    for number in re.findall(r"\$\{?(\d+)", op.attrs["text"].replace("$$", "")):
+        if int(number) >= len(given):
+            raise CompilationError(f"the assembly uses ${number}, but has {len(given)} registers", op.span)

@@ -1,0 +1,66 @@
+"""The chips that kernels can be compiled for."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from terrazzo.errors import TargetError
+from terrazzo.plugin import Target
+
+WARP_SIZE = 32
+
+
+class Chip(NamedTuple):
+    #: The compute capability, as ten times its major version plus its minor.
+    capability: int
+    #: As ptxas and LLVM name it. The suffix `a` allows the instructions that later chips may lack.
+    name: str
+    #: The oldest version of PTX that has the chip and all that is emitted for it, as 78 for 7.8.
+    oldest_ptx: int
+    #: The most shared memory that one block can have.
+    shared_bytes: int
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it converts and multiplies e4m3 and e5m2 in hardware."""
+        return self.capability >= 89
+
+    def runs_on(self, capability: int) -> bool:
+        """Whether a device loads this chip's cubins."""
+        if self.name.endswith("a"):
+            return capability == self.capability
+        return capability // 10 == self.capability // 10 and capability >= self.capability
+
+
+CHIPS = {
+    chip.capability: chip
+    for chip in (
+        Chip(80, "sm_80", 78, 163 * 1024),
+        Chip(86, "sm_86", 78, 99 * 1024),
+        Chip(89, "sm_89", 84, 99 * 1024),
+        Chip(90, "sm_90a", 84, 227 * 1024),
+        Chip(100, "sm_100a", 86, 227 * 1024),
+        Chip(103, "sm_103a", 88, 227 * 1024),
+        Chip(120, "sm_120a", 87, 99 * 1024),
+        Chip(121, "sm_121a", 88, 99 * 1024),
+    )
+}
+
+
+def _capability(name: object) -> int:
+    match = re.fullmatch(r"(?:sm_?)?([0-9]{2,3})a?", str(name))
+    return int(match[1]) if match else 0
+
+
+def parse_architecture(name: str) -> Target | None:
+    return Target("cuda", capability, WARP_SIZE) if (capability := _capability(name)) in CHIPS else None
+
+
+def chip_for(arch: int | str) -> Chip:
+    """The chip of that name or capability. A device that is not listed gets the newest one before it."""
+    older = [capability for capability in CHIPS if capability <= _capability(arch)]
+    if not older:
+        known = ", ".join(f"sm{capability}" for capability in CHIPS)
+        raise TargetError(f"cannot compile for the NVIDIA architecture {arch!r}: it must be {known} or newer")
+    return CHIPS[max(older)]

@@ -1,0 +1,91 @@
+"""Accesses to global memory, as predicated instructions, so that masks leave a loop's body in one block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from terrazzo.codegen.llvm import Reg
+from terrazzo.ir import DType, Op
+from terrazzo.ir.types import bf16, f16, f32, u16
+
+from terrazzo_nvidia.assembly import AssemblyWriter, constraint, operand_list
+
+
+class MemoryInstructions(AssemblyWriter):
+    def _access(
+        self, text: str, results: Sequence[Reg], pointer: Reg, values: Sequence[Reg], mask: Reg
+    ) -> list[Reg]:
+        """`text` numbers the results, the address and `values` in turn. `results` stay where masked."""
+        if mask.known is not None and not mask.known:
+            return list(results)
+        operands: list[object] = [self.global_address(pointer), *values]
+        letters = [f"={constraint(reg.dtype)}" for reg in results]
+        letters += ["l", *(constraint(reg.dtype) for reg in values)]
+        if mask.known is None:
+            text = f"@${len(letters)} {text}"
+            operands += [mask, *results]
+            letters += ["b", *map(str, range(len(results)))]
+        return self.assemble(text, ",".join(letters), [reg.dtype for reg in results], operands, "")
+
+    def _widened(self, words: Sequence[Reg]) -> list[Reg]:
+        """There are no registers of 8 bits."""
+        return [self.convert("zext", word, u16) if word.dtype.bits == 8 else word for word in words]
+
+    def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
+        dtype, count = other[0].dtype, len(other)
+        space = "volatile.global" if op.attrs["volatile"] else f"global{_cache_hint(op)}"
+        text = f"ld.{space}{_shape(dtype, count)} {operand_list(0, count)}, [${count}];"
+        words = self._access(text, self._widened(other), pointer, [], mask)
+        return [self.cast(word, dtype) for word in words]
+
+    def store_global(self, op: Op, pointer: Reg, mask: Reg, words: Sequence[Reg]) -> None:
+        shape = _shape(words[0].dtype, len(words))
+        text = f"st.global{_cache_hint(op)}{shape} [$0], {operand_list(1, len(words))};"
+        self._access(text, [], pointer, self._widened(words), mask)
+
+    def atomic_width(self, op: Op) -> int:
+        dtype = op.result.dtype
+        if op.attrs["update"] != "add":
+            return 1
+        return 2 if dtype in (f16, bf16) else 4 if dtype is f32 and self.chip.capability >= 90 else 1
+
+    def atomic_rmw(self, op: Op, pointer: Reg, mask: Reg, values: Sequence[Reg]) -> list[Reg]:
+        dtype, count, update = values[0].dtype, len(values), op.attrs["update"]
+        is_half = dtype in (f16, bf16) and update == "add"
+        if dtype.bits < 32 and not is_half:  # LLVM makes a loop on the word that holds it
+            return super().atomic_rmw(op, pointer, mask, values)
+        if is_half:
+            operation, values = f"add.noftz.{dtype.name}{'x2' * (count == 2)}", self.pack(values)
+        else:
+            operation = f"{update.replace('xchg', 'exch')}{f'.v{count}' * (count > 1)}.{_type(dtype, update)}"
+        size = len(values)
+        old, new = (operand_list(first, size) if size > 1 else f"${first}" for first in (0, size + 1))
+        text = f"{_atom(op)}.{operation} {old}, [${size}], {new};"
+        olds = self._access(text, [self.zero(value.dtype) for value in values], pointer, values, mask)
+        return self.unpack(olds, dtype) if is_half else olds
+
+    def atomic_cas(self, op: Op, pointer: Reg, mask: Reg, expected: Reg, value: Reg) -> Reg:
+        if value.dtype.bits == 8:
+            return super().atomic_cas(op, pointer, mask, expected, value)
+        text = f"{_atom(op)}.cas.b{value.dtype.bits} $0, [$1], $2, $3;"
+        return self._access(text, [self.zero(value.dtype)], pointer, [expected, value], mask)[0]
+
+
+def _shape(dtype: DType, count: int) -> str:
+    return f"{f'.v{count}' * (count > 1)}.b{dtype.bits}"
+
+
+def _cache_hint(op: Op) -> str:
+    """An instruction takes a cache operator or an eviction priority, and not both."""
+    cache, eviction = op.attrs["cache"].lstrip("."), op.attrs["eviction"]
+    return f".{cache}" if cache else f".L1::{eviction}" if eviction else ""
+
+
+def _atom(op: Op) -> str:
+    return f"atom.global.{op.attrs['scope']}.{op.attrs['ordering']}"
+
+
+def _type(dtype: DType, update: str) -> str:
+    if update not in ("add", "min", "max"):
+        return f"b{dtype.bits}"
+    return f"{'f' if dtype.is_float else 's' if dtype.is_signed and update != 'add' else 'u'}{dtype.bits}"

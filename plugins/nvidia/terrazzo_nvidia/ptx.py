@@ -1,0 +1,30 @@
+"""Reading and editing the text of PTX."""
+
+from __future__ import annotations
+
+import re
+
+from terrazzo.errors import Span
+
+
+def with_header(ptx: str, version: int, target: str) -> str:
+    """LLVM knows neither the newest versions nor the newest chips, so these two lines are set afterwards."""
+    ptx = re.sub(r"^\.version .*$", f".version {version // 10}.{version % 10}", ptx, count=1, flags=re.M)
+    return re.sub(r"^\.target .*$", f".target {target}", ptx, count=1, flags=re.M)
+
+
+def version_of(ptx: str) -> int:
+    match = re.search(r"^\.version (\d+)\.(\d)", ptx, re.M)
+    return int(match[1] + match[2]) if match else 0
+
+
+def source_of(ptx: str, line_number: int, function: str) -> Span | None:
+    """The kernel's line that a line of PTX was made from, if there is line information."""
+    before = "\n".join(ptx.split("\n")[:line_number])
+    locations = re.findall(r"^\s*\.loc\s+(\d+) ([1-9]\d*) (\d+)", before, re.M)
+    if not locations:
+        return None
+    number, line, column = locations[-1]
+    file = re.search(rf'^\s*\.file\s+{number} "(.*)"', ptx, re.M)
+    start = max(int(column) - 1, 0)
+    return Span(file[1], int(line), start, start, function) if file else None
