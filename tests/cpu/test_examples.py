@@ -1,21 +1,10 @@
 """The examples against float64 references, at awkward sizes, in each type and at each level."""
 
-import importlib.util
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-
-
-def example(name):
-    spec = importlib.util.spec_from_file_location(name, EXAMPLES / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def normal(dtype, *shape, seed=0):
@@ -33,7 +22,7 @@ def assert_rounded(actual, expected, absolute):
 
 
 @each_dtype
-def test_vector_add(level, dtype):
+def test_vector_add(example, level, dtype):
     add = example("vector_add").add
     for size in (1, 31, 1024, 5003):
         x, y, out = normal(dtype, size), normal(dtype, size, seed=1), np.full(size + 40, 7, dtype)
@@ -43,7 +32,7 @@ def test_vector_add(level, dtype):
 
 
 @each_dtype
-def test_softmax(level, dtype):
+def test_softmax(example, level, dtype):
     module = example("softmax")
     for shape in ((3, 1), (5, 7), (37, 781), (2, 1023), (4, 513)):
         x = normal(dtype, *shape)
@@ -51,7 +40,7 @@ def test_softmax(level, dtype):
 
 
 @each_dtype
-def test_layer_norm(level, dtype):
+def test_layer_norm(example, level, dtype):
     module = example("layer_norm")
     for rows, width in ((3, 5), (37, 781), (2, 1023)):
         inputs = normal(dtype, rows, width), normal(dtype, width, seed=1), normal(dtype, width, seed=2)
@@ -61,7 +50,7 @@ def test_layer_norm(level, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("transposed", [False, True])
-def test_matmul(level, dtype, transposed):
+def test_matmul(example, level, dtype, transposed):
     matmul = example("matmul").matmul
     for m, n, k in ((131, 77, 95), (3, 200, 33)):
         a, b = normal(dtype, m, k), normal(dtype, k, n, seed=1)
@@ -72,7 +61,7 @@ def test_matmul(level, dtype, transposed):
 
 @each_dtype
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention(level, dtype, causal):
+def test_attention(example, level, dtype, causal):
     module = example("attention")
     q, k, v = normal(dtype, 3, 2, 149, 40)
     actual = module.attention(q, k, v, np.empty_like(q), causal, tile=(32, 48))

@@ -3,9 +3,9 @@
 import ctypes
 import mmap
 
+import ml_dtypes
 import numpy as np
 import pytest
-
 import terrazzo
 import terrazzo.language as tl
 
@@ -76,6 +76,20 @@ def test_elements_beyond_a_mask_still_count(level, n):
     kernel[(1,)](x, out, n, 200)
     y = np.where(np.arange(200) < n, x[:200], 2) * 3 + 1
     np.testing.assert_array_equal(out, [y.sum(), y.min(), y @ np.arange(200), *y])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_long_sum_of_narrow_floats_does_not_stall(level, dtype):
+    @terrazzo.jit
+    def kernel(x, out):
+        ones = tl.load(x + tl.arange(0, 32768))
+        tl.store(out, tl.sum(ones))
+        tl.store(out + 1, tl.max(tl.cumsum(ones)))
+        tl.store(out + 2, tl.max(tl.sum(ones.reshape(8192, 4), 0)))
+
+    out = np.zeros(3)
+    kernel[(1,)](np.ones(32768, dtype), out)
+    np.testing.assert_array_equal(out, [32768, 32768, 8192])
 
 
 def test_a_mask_whose_index_wraps(level):

@@ -6,7 +6,6 @@ import sys
 import textwrap
 
 import pytest
-
 from terrazzo_cpu.threads import _cgroup_quota
 
 PRELUDE = """

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import importlib
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
@@ -22,6 +22,7 @@ from terrazzo.runtime.driver import active_device, driver
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.locks import exclusive, unforked
 from terrazzo.runtime.mode import launch_mode
+from terrazzo.runtime.native import Shortcut
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.specialization import Specialization
 from terrazzo.runtime.tensors import MockTensor, TensorWrapper, reinterpret
@@ -67,8 +68,11 @@ class _Plan(NamedTuple):
     follows_active_device: bool
 
 
-def _new_device_cache() -> tuple[dict[str, Any]]:
-    return ({},)
+class _DeviceCaches(dict[Any, tuple[dict[str, Any]]]):
+    """By device index. "cpu", which is what `torch.cpu.current_device()` gives, stands for 0."""
+
+    def __missing__(self, index: Any) -> tuple[dict[str, Any]]:
+        return self.setdefault(0 if index == "cpu" else index, ({},))
 
 
 #: Every function that is alive, so that specialisation data can name those that are arguments.
@@ -116,8 +120,15 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
 
     def _forget_kernels(self) -> None:
         #: `device_caches[index][0]` holds the kernels of the devices with that index.
-        self.device_caches: dict[int, tuple[dict[str, Any]]] = collections.defaultdict(_new_device_cache)
+        self.device_caches = _DeviceCaches()
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._shortcut = Shortcut()
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        launch = self._shortcut.launch
+        if launch is None or grid is None:
+            return functools.partial(self.run, grid=grid, warmup=False)
+        return types.MethodType(launch, grid)
 
     @functools.cached_property
     def _bind(self) -> Binder:
@@ -151,6 +162,12 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             if callable(grid):
                 grid = grid(dict(zip(self.arg_names, arguments, strict=False)))
             kernel.launch(complete_grid(grid), plan.at, values, arguments)
+            if self._shortcut.is_due() and type(self).run is _RUN and not plan.follows_active_device:
+                home = (
+                    (self.device_caches, plan.device_index),
+                    (self.device_caches[plan.device_index][0], plan.kernel_key),
+                )
+                self._shortcut.record(self, kernel, plan.at, (args, kwargs), parts, home)
         return kernel
 
     def specialize(self, *args: Any, **kwargs: Any) -> tuple[Placement, Specialization]:
@@ -176,7 +193,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
 
     def _kernel_for(self, variant: Specialization, warmup: bool) -> CompiledKernel | FutureKernel | None:
         with exclusive((id(self), variant.key)):
-            kernels = self.device_caches.setdefault(variant.device_index, _new_device_cache())[0]
+            kernels = self.device_caches[variant.device_index][0]
             if variant.key in kernels:
                 return kernels[variant.key]
             if self._call_hook(knobs.runtime.jit_cache_hook, variant, warmup):
@@ -236,7 +253,9 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
     def _portable_state(self) -> dict[str, Any]:
         state: dict[str, Any] = self.__getstate__() | dict.fromkeys(_BOUND_TO_PROCESS) | {"pre_run_hooks": []}
         return {
-            name: value for name, value in state.items() if name not in ("_bind", "_plans", "device_caches")
+            name: value
+            for name, value in state.items()
+            if name not in ("_bind", "_plans", "_shortcut", "device_caches")
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -261,6 +280,9 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
 
     def __deepcopy__(self, memo: object) -> JITFunction:
         return self
+
+
+_RUN = JITFunction.run
 
 
 def _find(module: str, name: str) -> Any:

@@ -11,12 +11,17 @@ from typing import Any
 DETACHED: dict[str, Any] = {"creationflags": 0x200} if os.name == "nt" else {"start_new_session": True}
 
 _word_at = ctypes.c_size_t.from_address
-_OBJECT_HEADER = object.__basicsize__
+
+# Where fields lie in objects, in bytes. CPython's and NumPy's ABIs fix these.
+OBJECT_CLASS_OFFSET = object.__basicsize__ - 8
+LIST_LENGTH_OFFSET = ARRAY_DATA_OFFSET = object.__basicsize__
+ARRAY_FLAGS_OFFSET = object.__basicsize__ + 48
+ARRAY_WRITEABLE = 0x400
 
 
 def array_address(array: Any) -> int:
-    """`array.ctypes.data`, ten times as fast. NumPy's ABI puts the pointer after the object's header."""
-    return _word_at(id(array) + _OBJECT_HEADER).value
+    """`array.ctypes.data`, ten times as fast."""
+    return _word_at(id(array) + ARRAY_DATA_OFFSET).value
 
 
 def variable_watcher(names: Sequence[str]) -> Callable[[], object]:

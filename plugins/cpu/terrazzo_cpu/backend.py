@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
+from terrazzo.codegen.llvm import host, machine
 from terrazzo.errors import CompilationError, OutOfResources
 from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
 
-from terrazzo_cpu import toolchain
 from terrazzo_cpu.chips import chip_named
 
 if TYPE_CHECKING:
-    from terrazzo.ir import Function
+    from terrazzo.ir import Function, Op
 
 #: The most scratch memory that one program may need.
 MAX_SCRATCH_BYTES = 1 << 30
@@ -41,11 +41,13 @@ class CPUBackend(Backend):
             Stage("structure", lambda function, _: lowering.structure(function)),
             Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),
             Stage("llir", lambda function, metadata: self._emit(function, options, metadata), kept=True),
-            Stage("obj", lambda text, _: toolchain.object_code(text, self._chip), kept=True),
+            Stage(
+                "obj", lambda text, _: machine.object_code(text, self._chip.for_llvm, tidy=True), kept=True
+            ),
         ]
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
-        return {"asm": lambda outputs: toolchain.assembly(outputs["llir"], self._chip)}
+        return {"asm": lambda outputs: machine.assembly(outputs["llir"], self._chip.for_llvm, tidy=True)}
 
     def _emit(self, function: Function, options: Options, metadata: Metadata) -> str:
         from terrazzo.ir import ops
@@ -58,17 +60,9 @@ class CPUBackend(Backend):
             raise OutOfResources(scratch, MAX_SCRATCH_BYTES, "scratch memory")
         # The prefix keeps a kernel named `memcpy` from being taken for the C library's.
         symbol = "terrazzo_" + function.name.replace("\0", "_")
-        text, defined = emitter.emit(symbol), set[str]()
-        calls = [op for op in function.body.walk() if op.kind is ops.extern]
-        if calls:
-            text, defined = toolchain.link_libraries(
-                text, self._chip, (path for _, path in options.extern_libs)
-            )
-        for call in calls:
-            if (name := call.attrs["symbol"]) not in defined and not toolchain.process_has(name):
-                raise CompilationError(
-                    f"no library defines {name!r}; name one that does in extern_libs", call.span
-                )
+        text = emitter.emit(symbol)
+        if calls := [op for op in function.body.walk() if op.kind is ops.extern]:
+            text = self._link(text, calls, options)
         metadata.update(
             symbol=symbol,
             scratch=scratch,
@@ -79,4 +73,13 @@ class CPUBackend(Backend):
             prints=any(op.kind is ops.print_ for op in function.body.walk()),
             assertions=[[op.attrs["message"], op.span] for op in emitter.context.assertions],
         )
+        return text
+
+    def _link(self, text: str, calls: list[Op], options: Options) -> str:
+        text, missing = machine.link(text, self._chip.for_llvm, [path for _, path in options.extern_libs])
+        for call in calls:
+            if (name := call.attrs["symbol"]) in missing and not host.has_function(name):
+                raise CompilationError(
+                    f"no library defines {name!r}; name one that does in extern_libs", call.span
+                )
         return text

@@ -5,8 +5,12 @@ from __future__ import annotations
 import functools
 import platform
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from terrazzo.errors import TargetError
+
+if TYPE_CHECKING:
+    from terrazzo.codegen.llvm.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,14 @@ class Chip:
     masked_bits: int = 0
     has_fma: bool = True
     converts_f16: bool = True
+    #: LLVM's name for it, where that differs.
+    cpu: str = ""
 
     @property
-    def triple(self) -> str:
-        return f"{self.machine}-unknown-linux-gnu"
+    def for_llvm(self) -> Machine:
+        from terrazzo.codegen.llvm.machine import Machine
+
+        return Machine(f"{self.machine}-unknown-linux-gnu", self.cpu or self.name)
 
 
 _V2 = frozenset(["cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"])
@@ -39,7 +47,7 @@ CHIPS = {
         Chip("x86-64-v2", "x86_64", _V2, 16, 16, has_fma=False, converts_f16=False),
         Chip("x86-64-v3", "x86_64", _V3, 32, 16, masked_bits=32),
         Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8),
-        Chip("armv8-a", "aarch64", _NEON, 16, 32),
+        Chip("armv8-a", "aarch64", _NEON, 16, 32, cpu="generic"),
         Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse"}, 16, 32),
     )
 }

@@ -11,7 +11,7 @@ from terrazzo.plugin import Driver, Launcher, Metadata, Target
 from terrazzo_cpu.backend import MAX_SCRATCH_BYTES
 from terrazzo_cpu.chips import CHIPS, chip_named, host_chip, runs_here
 from terrazzo_cpu.pool import LoadedKernel
-from terrazzo_cpu.threads import thread_count
+from terrazzo_cpu.threads import thread_counter
 
 
 class CPUDriver(Driver):
@@ -26,7 +26,7 @@ class CPUDriver(Driver):
     def get_device_properties(self, device: int) -> dict[str, Any]:
         # Kernels work out their occupancy from these as they would on a GPU, and must get at least one.
         return {
-            "multiprocessor_count": thread_count(),
+            "multiprocessor_count": thread_counter()(),
             "max_shared_mem": MAX_SCRATCH_BYTES,
             "max_num_regs": host_chip().vector_registers * 32,
             "warpSize": 1,

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from terrazzo import passes
 from terrazzo.codegen import math
 from terrazzo.errors import CompilationError
-from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Value, constant_of, ops, types
+from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Type, Value, constant_of, ops, types
 from terrazzo.ir.types import f16, f32, f64, i32
 from terrazzo.passes import DECOMPOSITIONS, Rule, Strided
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.schedule.steps import lane_axis
+from terrazzo_cpu.schedule.tails import single_combiner
 
 
 def structure(function: Function) -> Function:
@@ -36,6 +37,16 @@ def _atomic(b: Builder, op: Op) -> Value | Sequence[Value] | None:
     return DECOMPOSITIONS[ops.atomic_rmw](b, op) if narrow else None
 
 
+def _combine_in_f32(b: Builder, op: Op) -> Value | None:
+    """A lane sums its elements one after another, and in a narrow float such a sum soon stops growing."""
+    combiner, dtype = single_combiner(op), op.results[0].dtype
+    if combiner is None or dtype.kind is not Kind.FLOAT or dtype.bits >= 32:
+        return None
+    region = b.region([Type(f32)] * 2, lambda lhs, rhs: [b.emit(combiner.kind, lhs, rhs, **combiner.attrs)])
+    (wide,) = b.create(op.kind, [b.cast(op.operands[0], f32)], [region], **op.attrs)
+    return b.cast(wide, dtype)
+
+
 def _tile_assumption(b: Builder, op: Op) -> Sequence[Value] | None:
     return () if op.operands[0].shape else None
 
@@ -49,6 +60,8 @@ _GENERIC: dict[OpKind, Rule] = {
     ops.map_: DECOMPOSITIONS[ops.map_],
     ops.hint: DECOMPOSITIONS[ops.hint],
     ops.atomic_rmw: _atomic,
+    ops.reduce: _combine_in_f32,
+    ops.scan: _combine_in_f32,
     ops.assume: _tile_assumption,
     ops.barrier: lambda b, op: (),  # A program is one thread.
     ops.inline_asm: _refuse_assembly,

@@ -3,23 +3,36 @@
 ; A launch offers seats, and a worker joins by taking one. When the programs run out, the caller withdraws
 ; the seats that are left, so it never waits for a worker that was slow to wake.
 
-; `pool.py` fills this in. The kernel's arguments follow it.
-%Launch = type {
-  ptr,       ;  0 kernel
-  ptr,       ;  1 the kernel's nanoseconds per program, as last measured
-  ptr,       ;  2 scratch memory, a slice for each thread
-  i64,       ;  3 bytes in a slice
-  ptr,       ;  4 GOMP_parallel, to borrow OpenMP's threads; or null
-  [3 x i32], ;  5 grid
-  i32,       ;  6 threads
-  i64,       ;  7 programs in the grid
-  i64,       ;  8 the next program to hand out
-  i32,       ;  9 slices given out
-  i32,       ; 10 the number of an assertion that failed
-  i64,       ; 11 the program where it did
-  i64        ; 12 whether all programs must run at once
+; What `pool.py` knows of a loaded kernel.
+%Kernel = type {
+  ptr, ; 0 its function
+  i64, ; 1 nanoseconds per program, as last measured
+  i64, ; 2 bytes of scratch memory for each thread
+  i64  ; 3 whether all programs must run at once
 }
 
+; The record of `terrazzo.plugin.NativeEntry`. The kernel's arguments follow it.
+%Record = type {
+  [3 x i64], ; 0 grid
+  i64,       ; 1 threads
+  i64        ; 2 on failure, the program whose assertion failed; or the threads or bytes that were lacking
+}
+
+; What the threads of one launch share.
+%Launch = type {
+  ptr,       ; 0 kernel
+  ptr,       ; 1 record
+  ptr,       ; 2 scratch memory, a slice for each thread
+  [3 x i32], ; 3 grid
+  i64,       ; 4 programs in the grid
+  i64,       ; 5 the next program to hand out
+  i32,       ; 6 slices given out
+  i32        ; 7 the number of an assertion that failed
+}
+
+; GOMP_parallel, if OpenMP's threads are to be borrowed.
+@terrazzo_pool_openmp = global ptr null
+@scratch_key = internal global i32 0
 @busy = internal global i32 0, align 64
 @workers = internal global i32 0
 @launch = internal global ptr null, align 64
@@ -37,6 +50,11 @@
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
+declare ptr @aligned_alloc(i64, i64)
+declare void @free(ptr)
+declare i32 @pthread_key_create(ptr, ptr)
+declare ptr @pthread_getspecific(i32)
+declare i32 @pthread_setspecific(i32, ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_detach(i64)
 declare i32 @pthread_mutex_init(ptr, ptr)
@@ -46,8 +64,15 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 
-; Called once at first, and again in the child of a fork, which has no workers.
+define void @terrazzo_pool_start() {
+  call i32 @pthread_key_create(ptr @scratch_key, ptr @free)
+  call void @terrazzo_pool_reset()
+  ret void
+}
+
+; The child of a fork has neither our workers nor OpenMP's.
 define void @terrazzo_pool_reset() {
+  store ptr null, ptr @terrazzo_pool_openmp
   store i32 0, ptr @busy
   store i32 0, ptr @workers
   store i32 0, ptr @seats
@@ -71,9 +96,12 @@ define internal i64 @now() {
 ; Run the programs from %first up to %end, which is greater.
 define internal void @run(ptr %l, ptr %scratch, i64 %first, i64 %end) {
 entry:
-  %kernel = load ptr, ptr %l
-  %args = getelementptr %Launch, ptr %l, i64 1
-  %grid = getelementptr %Launch, ptr %l, i64 0, i32 5
+  %k = load ptr, ptr %l
+  %kernel = load ptr, ptr %k
+  %record.at = getelementptr %Launch, ptr %l, i64 0, i32 1
+  %r = load ptr, ptr %record.at
+  %args = getelementptr %Record, ptr %r, i64 1
+  %grid = getelementptr %Launch, ptr %l, i64 0, i32 3
   %height.at = getelementptr i32, ptr %grid, i64 1
   %width = load i32, ptr %grid
   %height = load i32, ptr %height.at
@@ -109,16 +137,16 @@ advance:
   %more = icmp slt i64 %number.next, %end
   br i1 %more, label %program, label %done
 failed:
-  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 7
-  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 8
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 4
+  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 5
   %total = load i64, ptr %total.at
   store atomic i64 %total, ptr %next.at monotonic, align 8
-  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 10
+  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 7
   %attempt = cmpxchg ptr %error.at, i32 0, i32 %status monotonic monotonic
   %is.first = extractvalue {i32, i1} %attempt, 1
   br i1 %is.first, label %record, label %done
 record:
-  %culprit.at = getelementptr %Launch, ptr %l, i64 0, i32 11
+  %culprit.at = getelementptr %Record, ptr %r, i64 0, i32 2
   store i64 %number, ptr %culprit.at
   br label %done
 done:
@@ -128,22 +156,24 @@ done:
 ; Take runs of programs until none is left. Runs get shorter toward the end, so that threads finish together.
 define internal void @work(ptr %l) {
 entry:
+  %k = load ptr, ptr %l
+  %record.at = getelementptr %Launch, ptr %l, i64 0, i32 1
+  %r = load ptr, ptr %record.at
   %arena.at = getelementptr %Launch, ptr %l, i64 0, i32 2
-  %slice.at = getelementptr %Launch, ptr %l, i64 0, i32 3
-  %threads.at = getelementptr %Launch, ptr %l, i64 0, i32 6
-  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 7
-  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 8
-  %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 9
+  %slice.at = getelementptr %Kernel, ptr %k, i64 0, i32 2
+  %threads.at = getelementptr %Record, ptr %r, i64 0, i32 1
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 4
+  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 5
+  %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 6
   %arena = load ptr, ptr %arena.at
   %slice = load i64, ptr %slice.at
-  %threads = load i32, ptr %threads.at
+  %threads = load i64, ptr %threads.at
   %total = load i64, ptr %total.at
   %slot = atomicrmw add ptr %slices.at, i32 1 monotonic
   %slot.64 = zext i32 %slot to i64
   %offset = mul i64 %slot.64, %slice
   %scratch = getelementptr i8, ptr %arena, i64 %offset
-  %threads.64 = zext i32 %threads to i64
-  %parts = mul i64 %threads.64, 2
+  %parts = mul i64 %threads, 2
   %started = call i64 @now()
   br label %take
 take:
@@ -179,8 +209,8 @@ define internal i64 @record_cost(ptr %l, i64 %started, i64 %programs) {
   %elapsed = sub i64 %ended, %started
   %each = udiv i64 %elapsed, %programs
   %cost = add i64 %each, 1
-  %cost.at.at = getelementptr %Launch, ptr %l, i64 0, i32 1
-  %cost.at = load ptr, ptr %cost.at.at
+  %k = load ptr, ptr %l
+  %cost.at = getelementptr %Kernel, ptr %k, i64 0, i32 1
   store atomic i64 %cost, ptr %cost.at monotonic, align 8
   ret i64 %cost
 }
@@ -314,29 +344,93 @@ define internal i1 @is_small(i64 %cost, i64 %programs) {
   ret i1 %small
 }
 
-; Run a launch to its end, and return the number of the assertion that failed, or 0.
-; A grid that was small last time starts on the calling thread, and a part of it is timed in case it has grown.
-define i32 @terrazzo_pool_launch(ptr %l) {
+; The calling thread's scratch memory, grown to %bytes, or null. Its size is kept in the line before it.
+define internal ptr @scratch(i64 %bytes) {
 entry:
-  %cost.at.at = getelementptr %Launch, ptr %l, i64 0, i32 1
+  %key = load i32, ptr @scratch_key
+  %old = call ptr @pthread_getspecific(i32 %key)
+  %none = icmp eq ptr %old, null
+  br i1 %none, label %grow, label %measure
+measure:
+  %size = load i64, ptr %old
+  %enough = icmp uge i64 %size, %bytes
+  br i1 %enough, label %have, label %grow
+grow:
+  call void @free(ptr %old)
+  %padded = add i64 %bytes, 4096
+  %new = call ptr @aligned_alloc(i64 64, i64 %padded)
+  call i32 @pthread_setspecific(i32 %key, ptr %new)
+  %refused = icmp eq ptr %new, null
+  br i1 %refused, label %lack, label %note
+note:
+  store i64 %bytes, ptr %new
+  br label %have
+have:
+  %block = phi ptr [%old, %measure], [%new, %note]
+  %start = getelementptr i8, ptr %block, i64 64
+  ret ptr %start
+lack:
+  ret ptr null
+}
+
+; Run a launch to its end. Returns 0, the number of an assertion that failed, or one of the negative
+; numbers that `pool.py` names.
+; A grid that was small last time starts on the calling thread, and a part of it is timed in case it has grown.
+define i32 @terrazzo_pool_launch(ptr %k, ptr %r) {
+entry:
+  %l = alloca %Launch, align 64
+  store %Launch zeroinitializer, ptr %l
+  %cost.at = getelementptr %Kernel, ptr %k, i64 0, i32 1
+  %slice.at = getelementptr %Kernel, ptr %k, i64 0, i32 2
+  %together.at = getelementptr %Kernel, ptr %k, i64 0, i32 3
+  %threads.at = getelementptr %Record, ptr %r, i64 0, i32 1
+  %detail.at = getelementptr %Record, ptr %r, i64 0, i32 2
+  %record.at = getelementptr %Launch, ptr %l, i64 0, i32 1
   %scratch.at = getelementptr %Launch, ptr %l, i64 0, i32 2
-  %openmp.at = getelementptr %Launch, ptr %l, i64 0, i32 4
-  %threads.at = getelementptr %Launch, ptr %l, i64 0, i32 6
-  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 7
-  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 8
-  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 10
-  %together.at = getelementptr %Launch, ptr %l, i64 0, i32 12
-  %scratch = load ptr, ptr %scratch.at
-  %threads = load i32, ptr %threads.at
-  %total = load i64, ptr %total.at
+  %grid.at = getelementptr %Launch, ptr %l, i64 0, i32 3
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 4
+  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 5
+  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 7
+  %grid = load <3 x i64>, ptr %r, align 8
+  %grid.32 = trunc <3 x i64> %grid to <3 x i32>
+  %grid.128 = zext <3 x i64> %grid to <3 x i128>
+  %total.128 = call i128 @llvm.vector.reduce.mul.v3i128(<3 x i128> %grid.128)
+  %total = trunc i128 %total.128 to i64
+  %slice = load i64, ptr %slice.at
+  %threads.64 = load i64, ptr %threads.at
+  %threads = trunc i64 %threads.64 to i32
   %together.64 = load i64, ptr %together.at
   %together = icmp ne i64 %together.64, 0
+  store ptr %k, ptr %l
+  store ptr %r, ptr %record.at
+  store <3 x i32> %grid.32, ptr %grid.at, align 4
+  store i64 %total, ptr %total.at
+  %countable = icmp ult i128 %total.128, u0x4000000000000000
+  br i1 %countable, label %count.threads, label %too.many.programs
+too.many.programs:
+  ret i32 -1
+count.threads:
+  %outnumbered = icmp ugt i64 %total, %threads.64
+  %cannot.meet = and i1 %together, %outnumbered
+  br i1 %cannot.meet, label %too.few.threads, label %allocate
+too.few.threads:
+  store i64 %threads.64, ptr %detail.at
+  ret i32 -2
+allocate:
+  %bytes = mul i64 %slice, %threads.64
+  %scratch = call ptr @scratch(i64 %bytes)
+  store ptr %scratch, ptr %scratch.at
+  %refused = icmp eq ptr %scratch, null
+  br i1 %refused, label %no.memory, label %choose
+no.memory:
+  store i64 %bytes, ptr %detail.at
+  ret i32 -3
+choose:
   %one.thread = icmp eq i32 %threads, 1
   %one.program = icmp eq i64 %total, 1
   %serial = or i1 %one.thread, %one.program
   br i1 %serial, label %rest, label %estimate
 estimate:
-  %cost.at = load ptr, ptr %cost.at.at
   %cost = load atomic i64, ptr %cost.at monotonic, align 8
   %was.small = call i1 @is_small(i64 %cost, i64 %total)
   %may.be.serial = select i1 %together, i1 false, i1 %was.small
@@ -358,7 +452,7 @@ finish:
   call void @run(ptr %l, ptr %scratch, i64 %next, i64 %total)
   br label %done
 parallel:
-  %openmp = load ptr, ptr %openmp.at
+  %openmp = load ptr, ptr @terrazzo_pool_openmp
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %own.threads, label %borrowed.threads
 own.threads:

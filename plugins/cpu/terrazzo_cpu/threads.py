@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from terrazzo import knobs
@@ -14,12 +15,11 @@ from terrazzo import knobs
 _forked = False
 
 
-def thread_count() -> int:
-    """The knob, or else torch's setting, or else what the system lets this process use."""
+def thread_counter() -> Callable[[], int]:
+    """What gives the count: the knob, or else torch's setting, or else what the system lets us use."""
     if count := knobs.runtime.num_threads:
-        return count
-    torch = sys.modules.get("torch")
-    return torch.get_num_threads() if hasattr(torch, "get_num_threads") and torch else _available_cores()
+        return count.__int__
+    return getattr(sys.modules.get("torch"), "get_num_threads", _available_cores)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
-"""LLVM's optimiser and code generator, for chips whose back ends in LLVM end the process on an error.
+"""LLVM's optimiser and code generator.
 
-These functions take and return only plain data, so that `terrazzo.runtime.workers.isolated` can run them.
+LLVM ends the process on some errors. So these functions take and return only plain data, and a back end that
+cannot rule those out runs them through `terrazzo.runtime.workers.isolated`.
 """
 
 from __future__ import annotations
@@ -31,22 +32,46 @@ def optimize(text: str, machine: Machine, libraries: Sequence[str] = (), level: 
     # A thread's work is scalar, and the kernel's author has chosen what to unroll.
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     with llvm.create_pass_builder(_target_machine(machine), tuning) as builder:
-        manager = builder.getModulePassManager()
-        manager.run(module, builder)
-    # Closing a pass manager in the public way frees none of it.
-    llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(manager)
-    manager.detach()
+        _run_once(builder.getModulePassManager(), module, builder)
     return str(module)
 
 
-def assembly(text: str, machine: Machine) -> str:
-    """Generate code for `text` as it is."""
-    return _target_machine(machine).emit_assembly(_parse(text, machine))
+def link(text: str, machine: Machine, libraries: Sequence[str]) -> tuple[str, list[str]]:
+    """`text` with these files of IR or bitcode linked in, and the functions that it then still lacks."""
+    module = _parse(text, machine)
+    for path in libraries:
+        _link(module, path, machine)
+    return str(module), [function.name for function in module.functions if function.is_declaration]
 
 
-def object_code(text: str, machine: Machine) -> bytes:
-    """Generate code for `text` as it is."""
-    return _target_machine(machine).emit_object(_parse(text, machine))
+def assembly(text: str, machine: Machine, tidy: bool = False) -> str:
+    """Like `object_code`."""
+    return _target_machine(machine).emit_assembly(_prepared(text, machine, tidy))
+
+
+def object_code(text: str, machine: Machine, tidy: bool = False) -> bytes:
+    """Generate code for `text` as it is, or with `tidy` after the few passes that a writer's output needs."""
+    return _target_machine(machine).emit_object(_prepared(text, machine, tidy))
+
+
+def _prepared(text: str, machine: Machine, tidy: bool) -> Any:
+    llvm, module = _llvm(), _parse(text, machine)
+    if tidy:
+        manager = llvm.create_new_module_pass_manager()
+        for name in ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg"):
+            getattr(manager, f"add_{name}_pass")()
+        with llvm.create_pass_builder(
+            _target_machine(machine), llvm.create_pipeline_tuning_options(2)
+        ) as builder:
+            _run_once(manager, module, builder)
+    return module
+
+
+def _run_once(manager: Any, module: Any, builder: Any) -> None:
+    manager.run(module, builder)
+    # Closing a pass manager in the public way frees none of it.
+    _llvm().ffi.lib.LLVMPY_DisposeNewModulePassManger(manager)
+    manager.detach()
 
 
 @functools.cache

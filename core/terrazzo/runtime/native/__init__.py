@@ -1,0 +1,61 @@
+"""The launch path as native code.
+
+Once a kernel has been launched often, one of its launches is recorded as a recipe: the tests that the Python
+path made on the way to a compiled kernel, and how the arguments became numbers. A native function replays
+the recipes of a kernel. If none fits it calls the Python path, which stays the definition of what is right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.jit import JITFunction
+    from terrazzo.runtime.kernel import CompiledKernel
+    from terrazzo.runtime.native.recipe import Recipe
+    from terrazzo.runtime.placement import Placement
+
+#: Launches through Python between two recordings. It is prime, so that kernels used in turn each get one.
+LAUNCHES_PER_RECORDING = 53
+_MAX_RECIPES = 8
+
+
+class Shortcut:
+    """One function's recipes. `launch(grid, *args, **kwargs)` replays them, once there are any."""
+
+    def __init__(self) -> None:
+        self.launch: Callable[..., Any] | None = None
+        self._recipes: list[Recipe] = []
+        self._launches = 0
+
+    def is_due(self) -> bool:
+        self._launches += 1
+        return not self._launches % LAUNCHES_PER_RECORDING
+
+    def record(
+        self,
+        fn: JITFunction,
+        kernel: CompiledKernel,
+        at: Placement,
+        call: tuple[Sequence[Any], Mapping[str, Any]],
+        parts: Sequence[Any],
+        home: Sequence[tuple[dict[Any, Any], Any]],
+    ) -> None:
+        launcher = kernel.module.launchers.get(at.device) if kernel.module else None
+        entry = launcher.native_entry() if launcher and hasattr(launcher, "native_entry") else None
+        if entry is None or at.is_doubtful or "run" in vars(fn):
+            return
+        from terrazzo.runtime.native.launcher import native_launcher
+        from terrazzo.runtime.native.recipe import Recipe, Unsupported
+
+        try:
+            recipe = Recipe(fn, kernel, entry, call, parts, home)
+        except Unsupported:
+            return
+
+        def python_path(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return fn.run(*args, grid=grid, warmup=False, **kwargs)
+
+        self._recipes = [recipe, *(old for old in self._recipes if old.code != recipe.code)][:_MAX_RECIPES]
+        self.launch = native_launcher(self._recipes, python_path)

@@ -1,0 +1,124 @@
+"""The native launcher must do just what the Python path does, and give way to it when anything changes."""
+
+import sys
+
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo import knobs
+from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+
+OFFSET = tl.constexpr(0)
+
+
+@pytest.fixture
+def kernel():
+    @terrazzo.jit
+    def report(out, number, scale, flag=True, EXTRA: tl.constexpr = 2):
+        at = out + 4 * tl.program_id(0) + OFFSET
+        tl.store(at, number)
+        tl.store(at + 1, scale)
+        tl.store(at + 2, flag)
+        tl.store(at + 3, EXTRA * tl.num_programs(1))
+        tl.device_assert(number != 13, "unlucky")
+
+    return report
+
+
+def python_launches(kernel, launch):
+    """How often `launch` goes through the Python path."""
+    before = kernel._shortcut._launches
+    launch()
+    return kernel._shortcut._launches - before
+
+
+def warm(kernel, launch):
+    for _ in range(LAUNCHES_PER_RECORDING):
+        launch()
+    assert python_launches(kernel, launch) == 0
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def zeros(request):
+    library = pytest.importorskip(request.param)
+    return lambda size, dtype="float64": library.zeros(size, dtype=getattr(library, dtype))
+
+
+def test_other_arguments_get_the_kernel_that_python_gives_them(kernel, zeros):
+    out = zeros(16)
+    warm(kernel, lambda: kernel[(1,)](out, 32, 0.5, EXTRA=2))
+    calls = [(out, number, 0.25, 2) for number in (48, 33, 1, 0, -16, 2**31, -(2**31) - 16, 2**63, True)]
+    calls += [(out[1:], 32, 0.5, 2), (zeros(16, "float32"), 32, 0.5, 2)]
+    calls += [(out, 32, -1e300, 2), (out, 32, 3, 2), (out, 32, 0.5, 2.0), (out, 32, 0.5, 3)]
+    for target, number, scale, extra in calls:
+        compiled = kernel[(1,)](target, number, scale, EXTRA=extra)
+        assert target[:4].tolist() == [number, scale if scale > -1 else -np.inf, 1, extra]
+        assert compiled is kernel.warmup(target, number, scale, EXTRA=extra, grid=(1,))
+
+
+def test_grids_of_every_form(kernel, zeros):
+    out, seen = zeros(12), []
+    warm(kernel, lambda: kernel[(1,)](out, 5, flag=False, scale=1.0, num_warps=2))
+
+    def launch(grid):
+        out[:] = 0
+        assert not python_launches(kernel, lambda: kernel[grid](out, 5, flag=False, scale=1.0, num_warps=2))
+        return out[3::4].tolist()
+
+    assert launch((2, 3)) == launch([np.int64(2), 3, 1]) == [6, 6, 0]
+    assert launch((3, 0)) == [0, 0, 0]
+    assert launch(lambda named: seen.append(named) or (named["EXTRA"],)) == [2, 2, 0]
+    assert seen == [{"out": out, "number": 5, "scale": 1.0, "flag": False, "EXTRA": 2}]
+    for grid, error in [((-1,), ValueError), ((2**64,), ValueError), ((), TypeError), (4, TypeError)]:
+        with pytest.raises(error, match="grid"):
+            launch(grid)
+    with pytest.raises(ZeroDivisionError):
+        launch(lambda named: 1 // 0)
+
+
+def test_changes_around_the_launch_are_noticed(kernel, monkeypatch):
+    out, calls = np.zeros(4), []
+
+    def launch():
+        return kernel[(1,)](out, 13, 1.0)
+
+    warm(kernel, launch)
+    with monkeypatch.context() as patch, pytest.raises(AssertionError, match="unlucky"):
+        patch.setenv("TRITON_DEBUG", "1")
+        launch()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="OFFSET"):
+        patch.setitem(globals(), "OFFSET", tl.constexpr(1))
+        launch()
+    with knobs.runtime.scope():
+        knobs.runtime.launch_exit_hook.add(calls.append)
+        launch()
+    warm(kernel, launch)
+    kernel.add_pre_run_hook(lambda *args: calls.append(args))
+    old = launch()
+    assert len(calls) == 2
+    kernel.pre_run_hooks.clear()
+    kernel.device_caches.clear()
+    assert launch() is not old
+    warm(kernel, launch)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        launch()
+
+
+def test_a_failed_assertion_raises(kernel):
+    out = np.zeros(4)
+    warm(kernel, lambda: kernel[(1,)](out, 5, 1.0, debug=True))
+    with pytest.raises(AssertionError, match=r"\(0, 0, 0\): unlucky"):
+        kernel[(1,)](out, 13, 1.0, debug=True)
+
+
+def test_no_reference_is_leaked_or_lost(kernel, zeros):
+    out, grid = zeros(4), [1]
+    for each in (grid, (1,), lambda named: grid):
+        warm(kernel, lambda each=each: kernel[each](out, 5, 1.0))
+        watched = out, out.dtype, grid, each, kernel[each](out, 5, 1.0)
+        before = list(map(sys.getrefcount, watched))
+        for _ in range(100):
+            kernel[each](out, 5, 1.0)
+        assert list(map(sys.getrefcount, watched)) == before
