@@ -52,6 +52,16 @@ def test_kernels_are_specialised_on_one_and_on_alignment(compiled, exempt, varia
         kernel[(1,)](memory[offset:], n)
         assert memory[offset] == n
     assert len(compiled) == len(kernel.device_caches[0][0]) == variants
+    assert kernel.device_caches["cpu"] is kernel.device_caches[0]
+
+
+def test_a_constexpr_cannot_be_exempt_from_specialisation(mode):
+    @terrazzo.jit(do_not_specialize=["N"])
+    def kernel(N: tl.constexpr):
+        pass
+
+    with pytest.raises(terrazzo.CompilationError, match=r"(?s)test_jit\.py.*N marked as constexpr"):
+        kernel[(1,)](5)
 
 
 def test_constants_that_compare_equal_have_their_own_kernels(mode):

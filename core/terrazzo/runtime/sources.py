@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import language as tl
+from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
 from terrazzo.runtime.arguments import Path, like_tuple
 from terrazzo.runtime.cache.keys import digest
@@ -108,6 +109,14 @@ class ASTSource:
     def build(self, options: Options, backend: Backend | None) -> ir.Function:
         """Run the front end, for a back end or else for the interpreter."""
         from terrazzo.frontend import build_function
+
+        for param in getattr(self.fn, "params", ()):
+            if param.is_constexpr and (param.do_not_specialize or param.do_not_specialize_on_alignment):
+                raise CompilationError(
+                    f"{param.name} marked as constexpr and listed in do_not_specialize (or its "
+                    "alignment form). Each value of a constexpr has its own kernel, so drop one of the two",
+                    Span(self.file, self.fn.source.line, self.fn.source.indent, function=self.name),
+                )
 
         def language_type(entry: Any, path: Path) -> Any:
             if path in self.constants:
