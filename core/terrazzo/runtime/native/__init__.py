@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from terrazzo.runtime.native.recipe import Recipe
     from terrazzo.runtime.placement import Placement
 
-#: Launches through Python between two recordings. It is prime, so that kernels used in turn each get one.
-LAUNCHES_PER_RECORDING = 53
+#: Launches through Python between two recordings: enough to repay one. It is prime, so that the variants
+#: of a kernel that are used in turn each get theirs.
+LAUNCHES_PER_RECORDING = 211
 _MAX_RECIPES = 8
 
 

@@ -3,17 +3,20 @@
 Beyond a load's bound every element is `other`, and so is the same; and what is computed from such tiles is
 the same there too. A nest over them computes the first element of that tail, and skips the rest. A sum
 counts that element once for each that it stands for, and a maximum need not.
+
+A nest whose results are read only by nests that stop at some bound stops there too.
 """
 
 from __future__ import annotations
 
 import enum
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from terrazzo.ir import Function, Op, OpKind, Value, ops
 from terrazzo.passes import Bound, MaskBounds
 
-from terrazzo_cpu.schedule.steps import Buffer, Nest, Reach, Schedule
+from terrazzo_cpu.schedule.steps import Buffer, Control, Nest, Reach, Schedule
 
 
 class _Tail(enum.Enum):
@@ -39,22 +42,29 @@ def trim_nests(function: Function, schedule: Schedule) -> None:
     for op in function.body.walk():
         if len(op.results) == 1 and op.result.shape:
             facts[op.result] = _fact_of_result(op, facts)
-    steps = [step for block in schedule.steps.values() for step in block]
-    trimmed: dict[Buffer, Bound] = {}
-    for nest in steps:
-        if isinstance(nest, Nest) and nest.shape and nest.shape[-1] > 1:
-            nest.bound = _bound_of_nest(nest, facts)
-            for value, buffer, _ in nest.keeps:
-                if nest.bound and buffer is schedule.buffers.get(value):
-                    trimmed[buffer] = nest.bound
-    shared = {buffer.root for step in steps for buffer in step.writes if buffer.home}
-    for buffer in trimmed:
-        buffer.needs_tail = buffer.root in shared
-    for step in steps:
-        bound = step.bound if isinstance(step, Nest) else None
+    steps = [step for block in schedule.steps.values() for step in block if not isinstance(step, Control)]
+    # The bounds at which each buffer's readers stop. None stands for one that may read all of it, as is
+    # assumed of a buffer that is written more than once.
+    wanted: dict[Buffer, set[Bound | None]] = defaultdict(set)
+    writes = Counter(buffer.root for step in steps for buffer in step.writes)
+    wanted.update((buffer, {None}) for buffer, count in writes.items() if count > 1)
+    for step in sorted(steps, key=lambda step: -step.position):
+        bound = None
+        if isinstance(step, Nest) and step.shape and step.shape[-1] > 1:
+            limits = {limit for buffer in step.writes for limit in wanted[buffer.root]}
+            bound = step.bound = _bound_of_nest(step, facts) or _bound_of_readers(step, limits)
+            for buffer in step.writes:
+                buffer.needs_tail = wanted[buffer.root] != {bound}
         for buffer, reach in step.reads.items():
-            if reach is Reach.ANYWHERE or trimmed.get(buffer) != bound:
-                buffer.needs_tail = True
+            wanted[buffer.root].add(None if reach is Reach.ANYWHERE else bound)
+
+
+def _bound_of_readers(nest: Nest, limits: set[Bound | None]) -> Bound | None:
+    """The bound must be known by the time that the nest runs."""
+    if len(limits) != 1 or (nest.action and nest.action.kind is not ops.scan):
+        return None
+    masks = [op.operands[2] for value in nest.computed if (op := value.defined_by(ops.load))]
+    return next((bound for mask in masks for bound in _last_axis_bounds(mask) if bound in limits), None)
 
 
 def _last_axis_bounds(mask: Value) -> list[Bound]:
