@@ -40,6 +40,11 @@ def test_narrow_types_widen_in_reductions(check):
     check(code, expected, x=x, h=h)
 
 
+def test_long_sums_of_narrow_floats_do_not_stall(check):
+    counts = np.arange(1, 4097, dtype=np.float32).astype(bf16)
+    check("tl.sum(x), tl.cumsum(x)", (counts[-1], counts), x=np.ones(4096, bf16))
+
+
 def test_argmax_skips_nan_and_stays_in_range(check):
     x = np.float32([[np.nan, 1, 2, 2], [np.nan] * 4])
     check("x.argmax(1)[0], x.argmax(1)[1] < 4", (np.int32(2), np.True_), x=x)

@@ -96,6 +96,7 @@ MISTAKES = [
     ("outlined(x)", "x must be a scalar"),
     ("total = 0\nfor i in range(n):\n  total += x", "Loop-carried variable total has initial type int32"),
     ("last = None\nfor i in range(n):\n  last = x\nlast + 1", "last is None before a loop"),
+    ("t = (n, n)\nfor i in range(n):\n  t = n", "changes the structure of t"),
     ("for i in range(0, n, 0):\n  pass", "must not be zero"),
     ("for i in range(0.5):\n  pass", "integer scalars"),
     ("for i in x:\n  pass", "cannot iterate"),

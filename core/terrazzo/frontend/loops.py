@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.frontend.expressions import assigned_names
 from terrazzo.frontend.scope import (
@@ -31,6 +31,9 @@ from terrazzo.language import core as tl
 from terrazzo.language.core import tensor
 from terrazzo.language.values import type_of, unwrap
 
+if TYPE_CHECKING:
+    from terrazzo.frontend.semantic import Semantic
+
 
 class _ConstexprChanged(Exception):
     """The body assigns to a variable that was compiled as a constant."""
@@ -39,14 +42,50 @@ class _ConstexprChanged(Exception):
 class _Loop:
     """A body, and the values that pass from each iteration to the next."""
 
-    def __init__(self, variables: dict[str, Any]) -> None:
+    def __init__(self, semantic: Semantic, variables: dict[str, Any]) -> None:
+        self.semantic = semantic
         self.body = Block()
+        #: The arguments that are not known to change, with their values before the loop.
+        self.unchanged: dict[Value, tensor] = {}
         self.initial: list[Value] = []
         #: The variables after the loop. Those that it carries hold one of `outputs`.
         self.variables = variables
         self.outputs: list[tensor] = []
         #: The jumps and the result at the end of the body.
         self.end = Scope({})
+
+    def add_argument(self, initial: tensor) -> tensor:
+        argument = Value(initial.handle.type)
+        self.unchanged[argument] = initial
+        return tensor(argument, initial.dtype)
+
+    def close_variable(self, name: str, argument: Any) -> bool:
+        """Carry the parts of a variable that the body changed. False if one of them is a constexpr."""
+        following = argument if self.end.has_returned else self.end.variables.get(name, ABSENT)
+        if following is ABSENT:
+            del self.variables[name]
+        elif isinstance(following, Unusable) and isinstance(argument, tensor):
+            raise TypeError(following.reason)
+        elif not isinstance(argument, Unusable):
+            try:
+                joined = zip_values(argument, following, self._close_leaf)
+            except _ConstexprChanged:
+                return False
+            except Mismatch as mismatch:
+                raise TypeError(
+                    f"Loop-carried variable {name} has initial type {mismatch.first} but is re-assigned to "
+                    f"{mismatch.second} in the loop. Give it that type and shape before the loop."
+                ) from None
+            self.variables[name] = map_tensors(joined, lambda value: self.unchanged.get(value.handle, value))
+        return True
+
+    def _close_leaf(self, argument: Any, following: Any) -> tensor:
+        if not isinstance(argument, tensor):
+            raise _ConstexprChanged
+        _, following = same_type(self.semantic, argument, following)
+        if following.handle is argument.handle:
+            return argument
+        return self.carry(self.unchanged.pop(argument.handle).handle, argument.handle, following)
 
     def carry(self, initial: Value, argument: Value | None, following: tensor) -> tensor:
         self.initial.append(initial)
@@ -78,13 +117,16 @@ class FunctionVisitor(StatementVisitor):
         return tl.constexpr(None) if self.scope.result is ABSENT else self.scope.result
 
     def visit_For(self, node: ast.For) -> None:
-        if node.orelse:
-            raise self.error(node, "a loop with an `else` clause is not supported in a kernel")
+        self._refuse_else(node)
         iterable = self.visit(node.iter)
         if isinstance(iterable, tl.range):
             self._count(node, iterable)
         else:
             self._unroll(node, iterable)
+
+    def _refuse_else(self, node: ast.For | ast.While) -> None:
+        if node.orelse:
+            raise self.error(node, "a loop with an `else` clause is not supported in a kernel")
 
     def _unroll(self, node: ast.For, iterable: Any) -> None:
         def iteration(item: Any) -> None:
@@ -160,8 +202,7 @@ class FunctionVisitor(StatementVisitor):
         return ~functools.reduce(self.semantic.logical_or, loop.exits, self.semantic.to_tensor(False))
 
     def visit_While(self, node: ast.While) -> None:
-        if node.orelse:
-            raise self.error(node, "a loop with an `else` clause is not supported in a kernel")
+        self._refuse_else(node)
         body, test = node.body, node.test
         if any(isinstance(part, ast.NamedExpr) for part in ast.walk(test)):
             leave = ast.If(
@@ -206,84 +247,42 @@ class FunctionVisitor(StatementVisitor):
         self.scope = after
 
     def _compile_body(self, node: ast.stmt, body: Sequence[ast.stmt], enter: Callable[[], None]) -> _Loop:
+        """Constexprs are taken to be constant. If one changes after all, the body is compiled again."""
         before, outer = self.scope.variables, self.loop_variables
         self.loop_variables = names = [name for name in assigned_names([node]) if name in before]
         varying = self._varying.setdefault(node, set())
         while True:
             self.at(node)
-            variables = before | {
-                name: self._make_variable(name, before[name]) for name in varying if name in before
-            }
-            try:
-                loop = self._try_body(node, ImplicitJump.after(body, Jump.CONTINUE), enter, variables, names)
-            except _ConstexprChanged:
-                continue
-            self.loop_variables = outer
-            return loop
+            loop = _Loop(self.semantic, before | {x: self._vary(x, before[x]) for x in names if x in varying})
+            entry = {name: map_tensors(loop.variables[name], loop.add_argument) for name in names}
+            self.scope = Scope(loop.variables | entry)
+            with self.builder.inside(loop.body):
+                enter()
+                self.run(ImplicitJump.after(body, Jump.CONTINUE))
+            self.at(node)
+            loop.end = self.scope
+            changed = {name for name, argument in entry.items() if not loop.close_variable(name, argument)}
+            if not changed:
+                break
+            if changed <= varying:
+                raise TypeError(f"the loop changes the structure of {min(changed)}, which must stay the same")
+            varying |= changed
+        self.semantic.invariants.update(
+            (argument, value.handle) for argument, value in loop.unchanged.items()
+        )
+        self.loop_variables = outer
+        return loop
 
-    def _make_variable(self, name: str, value: Any) -> Any:
+    def _vary(self, name: str, value: Any) -> Any:
+        """What stands for a constexpr in a loop that changes it."""
+
         def can_vary(value: Any) -> bool:
             if isinstance(value, tl.tuple):
                 return all(map(can_vary, value))
             return is_number(value) or isinstance(value, tensor)
 
-        reason = f"{name} is {unwrap(value)!r} before a loop that changes it. A loop can only change tensors."
-        return self.materialise(value) if can_vary(value) else Unusable(reason)
-
-    def _try_body(
-        self,
-        node: ast.stmt,
-        body: Sequence[ast.stmt],
-        enter: Callable[[], None],
-        variables: dict[str, Any],
-        names: Sequence[str],
-    ) -> _Loop:
-        loop, initial = _Loop(variables), {}
-
-        def argument_for(value: tensor) -> tensor:
-            argument = Value(value.handle.type)
-            initial[argument] = value
-            return tensor(argument, value.dtype)
-
-        def carry(argument: Any, following: Any) -> Any:
-            if not isinstance(argument, tensor):
-                raise _ConstexprChanged
-            _, following = same_type(self.semantic, argument, following)
-            if following.handle is argument.handle:
-                return argument
-            return loop.carry(initial.pop(argument.handle).handle, argument.handle, following)
-
-        entry = {name: map_tensors(variables[name], argument_for) for name in names}
-        self.scope = Scope(variables | entry)
-        with self.builder.inside(loop.body):
-            enter()
-            self.run(body)
-        self.at(node)
-        loop.end, changed = self.scope, set()
-        for name, argument in entry.items():
-            following = argument if loop.end.has_returned else loop.end.variables.get(name, ABSENT)
-            if following is ABSENT:
-                del variables[name]
-            elif not isinstance(argument, Unusable):
-                try:
-                    if isinstance(following, Unusable):
-                        raise (
-                            self.error(node, following.reason)
-                            if isinstance(argument, tensor)
-                            else _ConstexprChanged
-                        )
-                    joined = zip_values(argument, following, carry)
-                    variables[name] = map_tensors(joined, lambda value: initial.get(value.handle, value))
-                except _ConstexprChanged:
-                    changed.add(name)
-                except Mismatch as mismatch:
-                    raise self.error(
-                        node,
-                        f"Loop-carried variable {name} has initial type {mismatch.first} but is re-assigned "
-                        f"to {mismatch.second} in the loop. Give it that type and shape before the loop.",
-                    ) from None
-        if changed:
-            self._varying[node] |= changed
-            raise _ConstexprChanged
-        self.semantic.invariants.update((argument, value.handle) for argument, value in initial.items())
-        return loop
+        if can_vary(value):
+            return self.materialise(value)
+        return Unusable(
+            f"{name} is {unwrap(value)!r} before a loop that changes it; only tensors can change."
+        )

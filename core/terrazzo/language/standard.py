@@ -85,12 +85,14 @@ def _wrapping_mul(a: tensor, b: tensor) -> tensor:
     return core.mul(a, b, sanitize_overflow=False)
 
 
-def _for_summing(input: Any, dtype: Any) -> tensor:
-    """Unless a type is asked for, narrow integers are summed in 32 bits."""
+def _accumulate(collective: Any, input: Any, dtype: Any, *args: Any) -> tensor:
+    """Narrow integers widen unless a type is asked for. Narrow floats are rounded only at the end."""
     input = core.to_tensor(input)
     if dtype is None and input.dtype.is_int() and input.dtype.int_bitwidth < 32:
         dtype = core.get_int_dtype(32, input.dtype.is_int_signed())
-    return input if dtype is None else input.to(dtype)
+    input = input if dtype is None else input.to(dtype)
+    narrow = input.dtype.is_floating() and input.dtype.primitive_bitwidth < 32
+    return collective(input.to(core.float32) if narrow else input, *args).to(input.dtype)
 
 
 def _extreme(input: Any, axis: Any, choose: Any, with_index: bool, keep_dims: bool) -> Any:
@@ -162,7 +164,7 @@ def sum(
     input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None, _semantic: Any = None
 ) -> tensor:
     """The sum along an axis, or of all, computed in `dtype`."""
-    return core.reduce(_for_summing(input, dtype), axis, _wrapping_add, keep_dims)
+    return _accumulate(core.reduce, input, dtype, axis, _wrapping_add, keep_dims)
 
 
 @tensor_method
@@ -185,7 +187,7 @@ def cumsum(
     input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None, _semantic: Any = None
 ) -> tensor:
     """The running sum along an axis, computed in `dtype`."""
-    return core.associative_scan(_for_summing(input, dtype), axis, _wrapping_add, reverse)
+    return _accumulate(core.associative_scan, input, dtype, axis, _wrapping_add, reverse)
 
 
 @tensor_method
@@ -194,4 +196,4 @@ def cumprod(
     input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None, _semantic: Any = None
 ) -> tensor:
     """The running product along an axis, computed in `dtype`."""
-    return core.associative_scan(_for_summing(input, dtype), axis, _wrapping_mul, reverse)
+    return _accumulate(core.associative_scan, input, dtype, axis, _wrapping_mul, reverse)
