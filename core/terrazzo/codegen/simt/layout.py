@@ -82,10 +82,12 @@ class SharedLayout:
     """A tile in shared memory: bit `k` of the index adds `positions[k]`, by xor, to an element's position."""
 
     positions: tuple[int, ...]
+    #: The index bits that alone decide the lowest bits of the position: a wide access may cover them.
+    vector: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
-        return 1 << len(self.positions)
+        return 1 << max(self.positions, default=0).bit_length()
 
     def position(self, index: int) -> int:
         return gf2.apply(self.positions, index)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import ArithmeticWriter, Reg, constant, quoted, type_name
 from terrazzo.errors import Span
@@ -60,6 +61,7 @@ class KernelText(ArithmeticWriter):
         self._block = "entry"
         self._lines.append("entry:")
         self._unpacked: dict[str, tuple[Reg, list[Reg]]] = {}
+        self._memos: list[dict[Hashable, Reg]] = [{}]
 
     def locate(self, span: Span | None) -> None:
         """Attribute what is written next to `span`."""
@@ -91,6 +93,25 @@ class KernelText(ArithmeticWriter):
         super()._branch(condition, if_true, if_false, likely)
         self._block = if_true
 
+    def remember(self, key: Hashable, make: Callable[[], Reg]) -> Reg:
+        """What `make` gave for this key on every path to here, or else what it gives now."""
+        for memo in self._memos:
+            if key in memo:
+                return memo[key]
+        made = self._memos[-1][key] = make()
+        return made
+
+    @contextlib.contextmanager
+    def when(self, condition: Reg, likely: bool | None = None) -> Iterator[Callable[[], None]]:
+        def otherwise() -> None:
+            self._memos[-1].clear()
+            start_else()
+
+        self._memos.append({})
+        with super().when(condition, likely) as start_else:
+            yield otherwise
+        self._memos.pop()
+
     def choose(
         self,
         condition: Reg,
@@ -115,8 +136,10 @@ class KernelText(ArithmeticWriter):
         initial: Sequence[Reg],
         condition: Callable[[list[Reg]], Reg],
         body: Callable[[list[Reg]], Sequence[Reg]],
+        rolled: bool = False,
     ) -> list[Reg]:
-        """A `while` loop that carries values, and that LLVM leaves rolled. Returns their last state."""
+        """A `while` loop that carries values, and returns their last state. `rolled` forbids unrolling."""
+        self._memos.append({})
         before, head, end = self._block, self._label(), self._label()
         self._jump(head, head)
         first_phi = len(self._lines)
@@ -125,9 +148,13 @@ class KernelText(ArithmeticWriter):
         for k, (phi, start, step) in enumerate(zip(state, initial, body(state), strict=True)):
             edges = f"[{start.ref}, %{before}], [{step.ref}, %{self._block}]"
             self._lines[first_phi + k] = f"  {phi.ref} = phi {phi.type} {edges}"
-        node = f"!{1_000_000 + next(self._numbers)}"
-        self.define(f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.disable"}}}}')
-        self._lines += [f"  br label %{head}, !llvm.loop {node}", f"{end}:"]
+        back = f"  br label %{head}"
+        if rolled:
+            node = f"!{1_000_000 + next(self._numbers)}"
+            self.define(f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.disable"}}}}')
+            back += f", !llvm.loop {node}"
+        self._lines += [back, f"{end}:"]
+        self._memos.pop()
         self._block = end
         return state
 
@@ -169,7 +196,7 @@ class KernelText(ArithmeticWriter):
         dtype = types.integer(parts[0].dtype.bits * len(parts))
         if all(part.ref == "0" for part in parts):
             return constant(0, dtype)
-        return self.reinterpret(self.vector(parts), dtype)
+        return self.remember(tuple(parts), lambda: self.reinterpret(self.vector(parts), dtype))
 
     def unpack(self, words: Sequence[Reg], dtype: DType) -> list[Reg]:
         """The inverse of `pack`."""

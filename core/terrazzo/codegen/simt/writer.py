@@ -198,6 +198,16 @@ class ThreadWriter(KernelText, abc.ABC):
         """
         raise NotImplementedError
 
+    # Packed arithmetic
+
+    def op_on_pairs(self, op: Op) -> bool:
+        """Whether `emit_pair` has code for this elementwise op."""
+        return False
+
+    def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
+        """Two elements of the result, from two of each operand."""
+        raise NotImplementedError
+
     # Matrix instructions
 
     def multiply(

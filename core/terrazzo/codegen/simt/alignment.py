@@ -1,0 +1,332 @@
+"""What is certain of integer and pointer tiles: which elements are neighbours, equal, or aligned.
+
+The facts are about the bits of the index, not about axes, so they pass through any reshape or permutation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.layout import axis_bits
+from terrazzo.codegen.simt.views import VIEWS, view_of
+from terrazzo.ir import Block, DType, Function, Op, OpKind, Value, constant_of, ops
+
+_LARGEST = 1 << 30
+
+
+def _divisor(number: int) -> int:
+    return min(number & -number or _LARGEST, _LARGEST)
+
+
+class Facts(NamedTuple):
+    """Setting bit `k` of the index adds `steps[k]` to the element, in its type's wrapping arithmetic.
+
+    None is an unknown step. Pointers count bytes. In `pid * 64 + arange(4)` the steps are (1, 2), and the
+    divisor is 64.
+    """
+
+    steps: tuple[int | None, ...]
+    #: A power of two that divides each element whose index has none of the bits with known steps.
+    divisor: int = 1
+    #: The index bits whose steps are wrong if a narrower integer wrapped. Good for a guess, not for a proof.
+    doubtful: int = 0
+    #: If set, every element is from zero to this.
+    limit: int | None = None
+    #: Made from program ids and counters in ways that give a negative number only by overflow or abuse.
+    natural: bool = False
+    #: Divisions that these facts hold only if they have a natural dividend and a divisor other than zero.
+    presumes: frozenset[Op] = frozenset()
+
+    def forgetting(self, mask: int) -> Facts:
+        """Without the steps of the index bits in `mask`."""
+        if not mask:
+            return self
+        steps = tuple(None if mask >> k & 1 else step for k, step in enumerate(self.steps))
+        return self._replace(steps=steps, divisor=self.alignment(~mask), doubtful=self.doubtful & ~mask)
+
+    def proven(self) -> Facts:
+        return self.forgetting(self.doubtful)
+
+    def alignment(self, clear: int = 0) -> int:
+        """What divides every element whose index has none of the bits `clear`."""
+        steps = (step for k, step in enumerate(self.steps) if step and not clear >> k & 1)
+        return min((self.divisor, *map(_divisor, steps)))
+
+    def bits_with(self, test: Callable[[int], object]) -> int:
+        return sum(1 << k for k, step in enumerate(self.steps) if step is not None and test(step))
+
+    @property
+    def constant_bits(self) -> int:
+        return self.bits_with(lambda step: step == 0) & ~self.doubtful
+
+    def block(self, most: int) -> tuple[int, int]:
+        """A power of two up to `most`, and the index bits that move an element only within an aligned
+        block of that many numbers. So those bits cause no carry, no wrap and no change of sign."""
+        size = min(self.divisor, most)
+        while True:
+            small = [step for step in self.steps if step and step % size]
+            if sum(small) < size and all(step > 0 for step in small):
+                return size, self.bits_with(lambda step: step == 0 or step in small)  # noqa: B023
+            size //= 2
+
+    def run(self, unit: int) -> list[int]:
+        """The index bits whose steps are `unit`, twice that, and so on."""
+        found: list[int] = []
+        while unit << len(found) in self.steps:
+            found.append(1 << self.steps.index(unit << len(found)))
+        return found
+
+
+def analyse(function: Function) -> dict[Value, Facts]:
+    analysis = _Analysis()
+    known = [Facts((), _divisor(parameter.divisibility)) for parameter in function.parameters]
+    analysis.run(function.body, known)
+    return analysis.facts
+
+
+def _meet(a: Facts, b: Facts) -> Facts:
+    """What holds of a tile that is wholly one or the other."""
+    differ = sum(1 << k for k, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)) if x != y)
+    a, b = a.forgetting(differ), b.forgetting(differ)
+    natural, presumes = a.natural and b.natural, a.presumes | b.presumes
+    return Facts(a.steps, min(a.divisor, b.divisor), a.doubtful | b.doubtful, None, natural, presumes)
+
+
+def _equal_along(mask: int, count: int, divisor: int = 1) -> Facts:
+    return Facts(tuple(0 if mask >> k & 1 else None for k in range(count)), divisor)
+
+
+def _unknown(value: Value) -> Facts:
+    return _equal_along(0, gf2.log2(value.type.size))
+
+
+def _fitted(facts: Facts, dtype: DType) -> Facts:
+    """Within what `dtype` can hold. No divisor spans the point at which a sign changes."""
+    half = 1 << dtype.bits - 1
+    limit = facts.limit if facts.limit is not None and facts.limit < half else None
+    steps = tuple(step and (step + half) % (2 * half) - half for step in facts.steps)
+    return facts._replace(steps=steps, divisor=min(facts.divisor, half, _LARGEST), limit=limit)
+
+
+class _Analysis:
+    def __init__(self) -> None:
+        self.facts: dict[Value, Facts] = {}
+        self._carried: dict[Op, list[Facts]] = {}
+
+    def run(self, block: Block, args: Iterable[Facts]) -> list[Facts]:
+        self._record(block.args, args)
+        for op in block.ops:
+            self._record(op.results, self._results(op, [self.facts[value] for value in op.operands]))
+        return [self.facts[value] for value in block.results]
+
+    def _record(self, values: Sequence[Value], facts: Iterable[Facts]) -> None:
+        for value, each in zip(values, facts, strict=True):
+            self.facts[value] = each if value.dtype.is_float else _fitted(each, value.dtype)
+
+    def _results(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
+        if op.kind is ops.if_:
+            return map(_meet, *(self.run(region, ()) for region in op.regions))
+        if op.kind is ops.for_:
+            start, _, step, *initial = operands
+            index = Facts((), min(start.divisor, step.divisor), natural=start.natural and step.natural)
+            return self._loop(op, [index._replace(presumes=start.presumes | step.presumes)], initial)
+        if op.kind is ops.while_:
+            return self._loop(op, [], operands)
+        if op.kind in VIEWS:
+            facts = _view(op, operands)
+        elif op.kind in _RULES and (op.kind is ops.hint or not _has_floats(op)):
+            facts = _RULES[op.kind](op, *operands)
+        elif len(op.results) == 1 and (op.kind.elementwise or op.kind is ops.load):
+            facts = _pointwise(op, *operands)
+        else:
+            return map(_unknown, op.results)
+        if presumed := [each.presumes for each in operands if each.presumes]:
+            facts = facts._replace(presumes=facts.presumes.union(*presumed))
+        return [facts]
+
+    def _loop(self, op: Op, index: list[Facts], initial: list[Facts]) -> list[Facts]:
+        # Starting from what an outer loop's last round found keeps nested loops from taking exponential time.
+        carried = list(map(_meet, initial, self._carried.get(op, initial)))
+        while True:
+            yielded = [self.run(region, [*index, *carried]) for region in op.regions][-1]
+            weaker = list(map(_meet, carried, yielded))
+            if weaker == carried:
+                self._carried[op] = carried
+                return carried
+            carried = weaker
+
+
+def _has_floats(op: Op) -> bool:
+    return any(value.dtype.is_float for value in (*op.operands, *op.results))
+
+
+def _view(op: Op, operands: list[Facts]) -> Facts:
+    view, source = view_of(op), operands[0]
+    for other in operands[1:]:
+        source = _meet(source, other)
+    source = source.forgetting(view.start)
+    steps = tuple(source.steps[gf2.log2(bit)] if bit else 0 for bit in view.matrix)
+    doubtful = sum(1 << k for k, bit in enumerate(view.matrix) if bit & source.doubtful)
+    return source._replace(steps=steps, doubtful=doubtful).forgetting(sum(view.choice))
+
+
+_Rule = Callable[..., Facts]
+_RULES: dict[OpKind, _Rule] = {}
+
+
+def _rule(*kinds: OpKind) -> Callable[[_Rule], _Rule]:
+    def register(rule: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def _pointwise(op: Op, *operands: Facts) -> Facts:
+    """Equal operands give equal results."""
+    constant = 0 if op.attrs.get("volatile") or op.kind.writes else -1
+    for each in operands:
+        constant &= each.constant_bits
+    return _equal_along(constant, gf2.log2(op.result.type.size))
+
+
+@_rule(ops.const)
+def _const(op: Op) -> Facts:
+    number = int(op.attrs["value"])
+    return Facts((), _divisor(number), limit=number if number >= 0 else None, natural=number >= 0)
+
+
+@_rule(ops.program_id, ops.num_programs)
+def _grid(op: Op) -> Facts:
+    return Facts((), limit=(1 << 31) - 1, natural=True)
+
+
+@_rule(ops.iota)
+def _iota(op: Op) -> Facts:
+    return Facts(tuple(gf2.bits(op.attrs["size"] - 1)), _LARGEST, limit=op.attrs["size"] - 1, natural=True)
+
+
+def _scaled(a: Facts, factor: int) -> Facts:
+    steps = tuple(step and step * factor for step in a.steps)
+    limit = a.limit * factor if a.limit is not None and factor >= 0 else None
+    return Facts(steps, a.divisor * _divisor(factor), a.doubtful, limit, a.natural and factor >= 0)
+
+
+def _widened(a: Facts) -> Facts:
+    if a.limit is not None and not a.doubtful and sum(abs(step or 0) for step in a.steps) <= a.limit:
+        return a
+    return a._replace(doubtful=a.doubtful | a.bits_with(bool) & ~a.block(_LARGEST)[1])
+
+
+@_rule(ops.add, ops.sub, ops.addptr)
+def _add(op: Op, a: Facts, b: Facts) -> Facts:
+    if pointee := op.result.dtype.pointee:
+        b = _scaled(b if op.operands[1].dtype.bits == 64 else _widened(b), pointee.bytes)
+    elif op.kind is ops.sub:
+        b = _scaled(b, -1)
+    steps = tuple(None if x is None or y is None else x + y for x, y in zip(a.steps, b.steps, strict=True))
+    known = Facts(steps).bits_with(lambda _: True)
+    divisor = min(a.alignment(known), b.alignment(known))
+    limit = None if a.limit is None or b.limit is None else a.limit + b.limit
+    return Facts(steps, divisor, (a.doubtful | b.doubtful) & known, limit, a.natural and b.natural)
+
+
+@_rule(ops.mul)
+def _mul(op: Op, a: Facts, b: Facts) -> Facts:
+    if (factor := constant_of(op.operands[1])) is not None:
+        return _scaled(a, int(factor))
+    return _pointwise(op, a, b)._replace(
+        divisor=a.alignment() * b.alignment(), natural=a.natural and b.natural
+    )
+
+
+def _shift_count(op: Op) -> int | None:
+    count = constant_of(op.operands[1])
+    return int(count) if count is not None and 0 <= count < op.result.dtype.bits else None
+
+
+@_rule(ops.shl)
+def _shl(op: Op, a: Facts, b: Facts) -> Facts:
+    count = _shift_count(op)
+    return _pointwise(op, a, b)._replace(divisor=a.alignment()) if count is None else _scaled(a, 1 << count)
+
+
+@_rule(ops.shr)
+def _shr(op: Op, a: Facts, b: Facts) -> Facts:
+    if (count := _shift_count(op)) is None:
+        return _pointwise(op, a, b)
+    facts = _equal_along(a.proven().block(1 << count)[1], len(a.steps), a.alignment() >> count or 1)
+    return facts._replace(limit=a.limit and a.limit >> count, natural=a.natural)
+
+
+@_rule(ops.and_)
+def _and(op: Op, a: Facts, b: Facts) -> Facts:
+    if (number := constant_of(op.operands[1])) is None or op.result.dtype.bits == 1:
+        return _pointwise(op, a, b)._replace(divisor=max(a.alignment(), b.alignment()))
+    mask, a = int(number), a.proven()
+    if mask & 1:
+        size, inner = a.block(_divisor(mask + 1))
+        facts = Facts(a.forgetting(~inner).steps, size)
+    else:
+        facts = _equal_along(a.block(_divisor(mask))[1], len(a.steps), _divisor(mask))
+    return facts._replace(limit=b.limit, natural=b.natural)
+
+
+@_rule(ops.div, ops.rem)
+def _divide(op: Op, a: Facts, b: Facts) -> Facts:
+    """A block of natural numbers shares its quotient. One of negative numbers does not, as it rounds up."""
+    a, divisor = a.proven(), constant_of(op.operands[1])
+    natural = a.natural and (op.kind is ops.rem or divisor is None or divisor > 0)
+    certain = bool(divisor) and (a.limit is not None or not op.result.dtype.is_signed)
+    _, inner = a.block(b.alignment() if certain or a.natural else 1)
+    inner &= b.constant_bits
+    presumes = frozenset([op] if inner & ~a.constant_bits and not certain else [])
+    if op.kind is ops.div:
+        limit = a.limit if b.limit is not None else None
+        return _equal_along(inner, len(a.steps))._replace(limit=limit, natural=natural, presumes=presumes)
+    kept = a.forgetting(~inner)
+    return Facts(kept.steps, min(kept.divisor, b.alignment()), 0, a.limit, natural, presumes)
+
+
+@_rule(ops.lt, ops.le)
+def _compare(op: Op, a: Facts, b: Facts) -> Facts:
+    """A block is wholly below an aligned bound, or wholly at or above it."""
+    moving, bound = (a, b) if op.kind is ops.lt else (b, a)
+    return _equal_along(moving.proven().block(bound.alignment())[1] & bound.constant_bits, len(a.steps))
+
+
+@_rule(ops.minimum, ops.maximum)
+def _extremum(op: Op, a: Facts, b: Facts) -> Facts:
+    natural = (a.natural and b.natural) if op.kind is ops.minimum else (a.natural or b.natural)
+    return _pointwise(op, a, b)._replace(divisor=min(a.alignment(), b.alignment()), natural=natural)
+
+
+@_rule(ops.select)
+def _select(op: Op, condition: Facts, a: Facts, b: Facts) -> Facts:
+    return _meet(a, b).forgetting(~condition.constant_bits)
+
+
+@_rule(ops.cast, ops.bitcast)
+def _cast(op: Op, a: Facts) -> Facts:
+    source, target = op.operands[0].dtype, op.result.dtype
+    if 1 in (source.bits, target.bits):
+        return _pointwise(op, a)
+    if target.bits < source.bits:
+        return a._replace(natural=False)
+    return _widened(a) if target.bits > source.bits else a
+
+
+@_rule(ops.hint)
+def _hint(op: Op, a: Facts) -> Facts:
+    fact, per_axis, dtype = op.attrs["fact"], op.attrs["per_axis"], op.result.dtype
+    if fact == "divisibility":
+        return a._replace(divisor=max((a.divisor, *map(_divisor, filter(None, per_axis)))), doubtful=0)
+    unit = 0 if fact == "constancy" else dtype.pointee.bytes if dtype.pointee else 1
+    steps, promised = list(a.steps), 0
+    for axis, length in enumerate(per_axis[: len(op.result.shape)]):
+        for k, bit in enumerate(axis_bits(op.result.shape, axis)[: gf2.log2(_divisor(length or 1))]):
+            steps[gf2.log2(bit)] = unit << k
+            promised |= bit
+    return a._replace(steps=tuple(steps), doubtful=a.doubtful & ~promised)

@@ -1,0 +1,126 @@
+"""Barriers, wherever one thread might touch what another has touched since the last one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt.allocation import shared_bytes
+from terrazzo.codegen.simt.coalescing import ACCESSES, acts_once
+from terrazzo.ir import Block, Op, Value, ops
+
+
+class _Shared(NamedTuple):
+    start: int
+    end: int
+    writes: bool
+
+
+class _Global(NamedTuple):
+    #: The argument that the pointers derive from. Different arguments are taken not to overlap.
+    root: Value
+    pointers: Value
+    writes: bool
+    #: Whether each element has one thread, which then sees its own earlier accesses to it.
+    exclusive: bool
+    atomic: bool
+    #: An atomic on one element stands for the whole program, so its ordering covers every thread.
+    acquires: bool
+    releases: bool
+
+
+_Pending = frozenset[_Shared | _Global]
+
+
+def _conflict(earlier: _Shared | _Global, later: _Shared | _Global) -> bool:
+    if isinstance(earlier, _Shared) and isinstance(later, _Shared):
+        return (earlier.writes or later.writes) and earlier.start < later.end and later.start < earlier.end
+    if isinstance(earlier, _Shared) or isinstance(later, _Shared):
+        return False
+    if earlier.pointers.type.size == later.pointers.type.size == 1 and earlier.exclusive and later.exclusive:
+        return False  # The first thread makes both.
+    if earlier.acquires or later.releases:
+        return True
+    if earlier.root is not later.root or (earlier.atomic and later.atomic):
+        return False
+    if earlier.writes and later.writes:
+        return earlier.pointers.shape != later.pointers.shape
+    same_thread = earlier.pointers is later.pointers and earlier.exclusive and later.exclusive
+    return (earlier.writes or later.writes) and not same_thread
+
+
+def insert_barriers(program: forms.Program) -> None:
+    hazards = _Hazards(program)
+    hazards.run(program.function.body, frozenset())
+    blocks = [
+        program.function.body,
+        *(region for op in program.function.body.walk() for region in op.regions),
+    ]
+    for block in blocks:
+        block.ops = [
+            each
+            for op in block.ops
+            for each in ([Op(ops.barrier, (), {}, (), op.span), op] if op in hazards.fenced else [op])
+        ]
+
+
+class _Hazards:
+    def __init__(self, program: forms.Program) -> None:
+        self._program = program
+        self._roots: dict[Value, Value] = {}
+        self._around: dict[Op, _Pending] = {}
+        #: The ops that get a barrier before them.
+        self.fenced: set[Op] = set()
+
+    def run(self, block: Block, pending: _Pending) -> _Pending:
+        for op in block.ops:
+            self._trace_roots(op)
+            if op.kind is ops.barrier:
+                pending = frozenset()
+            elif op.kind is ops.if_:
+                pending = self.run(op.regions[0], pending) | self.run(op.regions[1], pending)
+            elif op.kind is ops.for_ or op.kind is ops.while_:
+                pending = self._loop(op, pending)
+            elif touched := self._touched(op):
+                if op in self.fenced or any(_conflict(old, new) for old in pending for new in touched):
+                    self.fenced.add(op)
+                    pending = frozenset()
+                pending = pending.union(touched)
+                if op in self._program.offsets and op.kind is not forms.share:
+                    pending = frozenset([self._region_of(op, writes=False)])
+        return pending
+
+    def _loop(self, op: Op, pending: _Pending) -> _Pending:
+        """Barriers only take away, so what one trip leaves pending covers what any later one does."""
+        for _ in range(1 if op in self._around else 2):
+            state = pending | self._around.get(op, frozenset())
+            states = [state := self.run(region, state) for region in op.regions]
+            self._around[op] = states[-1]
+        return states[0] if op.kind is ops.while_ else pending | states[0]
+
+    def _trace_roots(self, op: Op) -> None:
+        if op.kind is ops.for_ or op.kind is ops.while_:
+            for carriers in (op.results, *(region.args for region in op.regions)):
+                for carrier, initial in zip(reversed(carriers), reversed(op.operands), strict=False):
+                    self._roots[carrier] = self._roots.get(initial, initial)
+        elif op.results and op.results[0].dtype.is_pointer:
+            source = next((value for value in op.operands if value.dtype.is_pointer), op.results[0])
+            self._roots[op.results[0]] = self._roots.get(source, source)
+
+    def _region_of(self, op: Op, writes: bool) -> _Shared:
+        start = self._program.offsets[op]
+        return _Shared(start, start + shared_bytes(op, self._program), writes)
+
+    def _touched(self, op: Op) -> list[_Shared | _Global]:
+        program = self._program
+        if op.kind in ACCESSES:
+            pointers, ordering = op.operands[0], op.attrs.get("ordering")
+            exclusive = acts_once(op) or not program.layouts[pointers].copy_mask
+            orders = [
+                pointers.type.size == 1 and ordering in (name, "acq_rel") for name in ("acquire", "release")
+            ]
+            root = self._roots.get(pointers, pointers)
+            return [_Global(root, pointers, op.kind.writes, exclusive, ordering is not None, *orders)]
+        if op in program.offsets:
+            return [self._region_of(op, writes=True)]
+        return [self._region_of(x.op, writes=False) for x in op.operands if x.op and x in program.buffers]

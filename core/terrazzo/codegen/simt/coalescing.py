@@ -1,0 +1,80 @@
+"""The layouts in which global memory is best accessed, and how wide an access may be in a given layout."""
+
+from __future__ import annotations
+
+from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.alignment import Facts
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_mask
+from terrazzo.ir import Function, Op, Value, ops
+
+ACCESSES = frozenset({ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas})
+_SECTOR_BYTES = 32
+
+
+def acts_once(access: Op) -> bool:
+    """Whether only the first of the threads that hold copies of an element may access it."""
+    return access.kind is not ops.load or access.attrs["volatile"]
+
+
+def _element_bytes(access: Op) -> int:
+    return access.operands[1].dtype.bytes
+
+
+class Coalescing:
+    def __init__(self, function: Function, facts: dict[Value, Facts], hardware: Hardware) -> None:
+        self._facts = facts
+        self._hardware = hardware
+        accesses = [op for op in function.body.walk() if op.kind in ACCESSES]
+        self._orders = {op: self._order(op) for op in accesses}
+        self._widest = {op: self._widest_vector(op) for op in accesses}
+        # Accesses that run the same way get one layout, whatever their types, so that none needs converting.
+        self._runs: dict[tuple[int, ...], int] = {}
+        for op, order in self._orders.items():
+            self._runs[order] = max(self._runs.get(order, 0), len(self._widest[op]))
+
+    def neighbours(self, access: Op) -> list[int]:
+        """The index bits that probably walk through memory element by element."""
+        return self._facts[access.operands[0]].run(_element_bytes(access))
+
+    def _order(self, access: Op) -> tuple[int, ...]:
+        """The index bits from the fastest in memory to the slowest."""
+        shape, run = access.operands[0].shape, self.neighbours(access)
+        axes = sorted(range(len(shape)), key=lambda k: (not (run and run[0] & axis_mask(shape, k)), -k))
+        return tuple(dict.fromkeys([*run, *(bit for axis in axes for bit in axis_bits(shape, axis))]))
+
+    def _widest_vector(self, access: Op) -> list[int]:
+        pointer, unit = self._facts[access.operands[0]].proven(), _element_bytes(access)
+        same_mask = self._facts[access.operands[-1]].constant_bits
+        bits = pointer.run(unit)[: gf2.log2(self._hardware.vector_bytes // unit)]
+        while bits and (sum(bits) & ~same_mask or pointer.alignment(sum(bits)) < unit << len(bits)):
+            bits.pop()
+        # Few atomics have wide forms, and the rest are fastest with neighbours in neighbouring lanes.
+        if access.kind is ops.atomic_cas or access.kind is ops.atomic_rmw:
+            return bits[: int(unit == 2)]
+        return bits
+
+    def vector(self, access: Op, layout: Layout) -> list[int]:
+        """The index bits that one instruction can cover, in the order of memory."""
+        return self._widest[access][: layout.held_run(self._widest[access])]
+
+    def layout(self, access: Op) -> Layout:
+        order, hardware = self._orders[access], self._hardware
+        held = min(self._runs[order], max(len(order) - hardware.lane_bits - hardware.warp_bits, 0))
+        return Layout.dealt(1 << len(order), order[held:], hardware.lane_bits, hardware.warp_bits)
+
+    def suits(self, access: Op, layout: Layout) -> bool:
+        """Whether converting from `layout` to the best one would cost more than it gains."""
+        if layout.size <= self._hardware.threads:
+            return True
+        ours, best = self._quality(access, layout), self._quality(access, self.layout(access))
+        return ours[0] >= best[0] and ours[1] >= best[1]
+
+    def _quality(self, access: Op, layout: Layout) -> tuple[int, int]:
+        """The width of a thread's access, and how much of each sector a warp's access uses."""
+        vector, covered = self.vector(access, layout), _element_bytes(access)
+        for bit in self.neighbours(access):
+            if bit not in vector and bit not in layout.lanes:
+                break
+            covered *= 2
+        return len(vector), min(covered, _SECTOR_BYTES)

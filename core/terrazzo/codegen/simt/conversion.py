@@ -1,0 +1,85 @@
+"""How a tile gets from one layout to another, and what else needs scratch space in shared memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.layout import Layout, SharedLayout, axis_bits
+from terrazzo.codegen.simt.swizzle import swizzled
+from terrazzo.ir import Op, ops
+
+#: A larger tile is converted in rounds, where the layouts allow it.
+_SCRATCH_BYTES = 16 * 1024
+#: The most shuffles that a thread spends on throwing away words, before shared memory is cheaper.
+_WASTED_SHUFFLES = 32
+
+
+def stays_within(source: tuple[int, ...], target: tuple[int, ...], flip: int) -> bool:
+    """Whether threads that differ in these bits of their number need nothing from each other."""
+    return all(not old or (old == new and not old & flip) for old, new in zip(source, target, strict=True))
+
+
+def staging(source: Layout, target: Layout, flip: int, unit: int, hardware: Hardware) -> SharedLayout | None:
+    """The buffer that a conversion goes through, or None if registers and shuffles will do."""
+    if stays_within(source.threads, target.threads, flip):
+        return None
+    if stays_within(source.warps, target.warps, flip):
+        choices = 1 << (source.register_mask & ~target.register_mask).bit_count()
+        if (choices - 1) * len(target.offsets) <= _WASTED_SHUFFLES or choices == 2:
+            return None
+    common = gf2.bits(source.register_mask & target.register_mask)
+    rounds, size = 0, source.size * unit
+    while size > _SCRATCH_BYTES and common:
+        rounds |= common.pop()
+        size //= 2
+    return swizzled(source, target, tuple(gf2.bits(target.register_mask & ~rounds)), unit, hardware, rounds)
+
+
+class ScanBits(NamedTuple):
+    """The bits of a scan's axis, lowest first, in the only order of owners that a scan accepts."""
+
+    inner: list[int]
+    lanes: list[int]
+    warps: list[int]
+    outer: list[int]
+
+    @staticmethod
+    def of(layout: Layout, bits: list[int]) -> ScanBits | None:
+        inner = bits[: layout.held_run(bits)]
+        lanes, warps = ([bit for bit in bits if bit in owners] for owners in (layout.lanes, layout.warps))
+        outer = [bit for bit in bits[len(inner) :] if bit & layout.register_mask]
+        return ScanBits(inner, lanes, warps, outer) if inner + lanes + warps + outer == bits else None
+
+    def totals(self, size: int) -> SharedLayout:
+        """Where the total of each warp's stretch goes."""
+        order = [
+            *self.warps,
+            *(x for x in gf2.bits(size - 1) if x not in self.inner + self.lanes + self.warps),
+        ]
+        return SharedLayout(tuple(1 << order.index(x) if x in order else 0 for x in gf2.bits(size - 1)))
+
+
+def aligned(size: int) -> int:
+    return -(-size // 16) * 16
+
+
+def scratch_bytes(op: Op, program: forms.Program) -> int:
+    """The shared memory that an op writes and, after a barrier of its own, reads back."""
+    if op.kind is ops.histogram:
+        return 4 * op.attrs["bins"]
+    if op.kind is forms.convert:
+        source, target, unit = (
+            program.layouts[op.operands[0]],
+            program.layouts[op.result],
+            op.result.dtype.bytes,
+        )
+        shared = staging(source, target, op.attrs["flip"], unit, program.hardware)
+        return shared.size * unit if shared else 0
+    if op.kind is ops.scan:
+        layout = program.layouts[op.results[0]]
+        bits = ScanBits.of(layout, axis_bits(op.results[0].shape, op.attrs["axis"]))
+        if bits and bits.warps:
+            return sum(aligned(bits.totals(layout.size).size * value.dtype.bytes) for value in op.results)
+    return 0

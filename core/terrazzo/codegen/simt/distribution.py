@@ -1,0 +1,248 @@
+"""Rebuild a function so that each value has one layout, and every move between threads is an op."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt.alignment import analyse
+from terrazzo.codegen.simt.allocation import allocate
+from terrazzo.codegen.simt.assignment import CONTROL, Assignment
+from terrazzo.codegen.simt.barriers import insert_barriers
+from terrazzo.codegen.simt.coalescing import ACCESSES, Coalescing, acts_once
+from terrazzo.codegen.simt.conversion import staging
+from terrazzo.codegen.simt.forms import Program
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.layout import Layout, SharedLayout, axis_mask
+from terrazzo.codegen.simt.matrix import Operand, plan_scalar
+from terrazzo.codegen.simt.swizzle import row_major, swizzled
+from terrazzo.codegen.simt.views import closing_up
+from terrazzo.errors import Span
+from terrazzo.ir import Block, Function, Op, OpKind, Value, ops
+
+#: An operand of a dot that a loop does not change stays in registers if a thread holds no more than this.
+_RESIDENT_BYTES = 128
+
+
+def distribute(function: Function, hardware: Hardware) -> Program:
+    """Give a `prepare`d function its layouts, its shared memory and its barriers."""
+    program = _Distributor(function, hardware).program
+    allocate(program)
+    insert_barriers(program)
+    return program
+
+
+class _Distributor:
+    def __init__(self, function: Function, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._facts = analyse(function)
+        self._coalescing = Coalescing(function, self._facts, hardware)
+        self._assignment = Assignment(function, hardware, self._coalescing)
+        self._scalar = self._assignment.plain(1)
+        self._used = _used_values(function.body)
+        #: For each old value, its new ones by layout. The first was computed, and is what others convert.
+        self._copies: dict[Value, dict[Layout, Value]] = {}
+        self._buffers: dict[tuple[Value, SharedLayout], Value] = {}
+        self._blocks: dict[Value, Block] = {}
+        self._divisions: dict[Op, list[Op]] = {}
+        self._block = Block()
+        self._span: Span | None = None
+        self.program = Program(function, hardware)
+        body = self._region(function.body, [self._scalar] * len(function.body.args), ())
+        self.program.function = dataclasses.replace(function, body=body)
+
+    def _add(
+        self,
+        kind: OpKind,
+        operands: Iterable[Value],
+        layouts: Iterable[Layout] = (),
+        regions: Iterable[Block] = (),
+        block: Block | None = None,
+        /,
+        **attrs: Any,
+    ) -> Op:
+        op, block = Op(kind, tuple(operands), attrs, tuple(regions), self._span), block or self._block
+        block.ops.append(op)
+        self._blocks.update(dict.fromkeys(op.results, block))
+        self.program.layouts.update(zip(op.results, layouts, strict=False))
+        return op
+
+    def _bind(self, olds: Sequence[Value], news: Sequence[Value]) -> None:
+        for old, new in zip(olds, news, strict=True):
+            self._copies.setdefault(old, {})[self.program.layouts[new]] = new
+
+    def _original(self, value: Value) -> Value:
+        return next(iter(self._copies[value].values()))
+
+    def _get(self, value: Value, layout: Layout) -> Value:
+        """A conversion goes as late as it can in the value's own block, and so never into a loop."""
+        copies = self._copies[value]
+        if layout not in copies:
+            source = self._original(value)
+            copies[layout] = self._add(
+                forms.convert, [source], [layout], (), self._blocks[source], flip=0
+            ).result
+        return copies[layout]
+
+    def _share(self, tile: Value, shared: SharedLayout) -> Value:
+        if (tile, shared) not in self._buffers:
+            buffer = self._buffers[tile, shared] = self._add(
+                forms.share, [tile], (), (), self._blocks[tile]
+            ).result
+            self.program.buffers[buffer] = shared
+        return self._buffers[tile, shared]
+
+    def _share_for(self, tile: Value, reader: Layout, registers: Iterable[int]) -> Value:
+        writer = self.program.layouts[tile]
+        return self._share(tile, swizzled(writer, reader, tuple(registers), tile.dtype.bytes, self._hardware))
+
+    def _pass_through(self, tiles: Sequence[Value], layout: Layout) -> list[Value]:
+        """All are written before any is read, so that one barrier serves."""
+        order = tuple(gf2.bits(layout.register_mask))
+        buffers = [self._share_for(tile, layout, order) for tile in tiles]
+        return [self._add(forms.fetch, [buffer], [layout], order=order).result for buffer in buffers]
+
+    def _region(self, old: Block, arg_layouts: Sequence[Layout], yields: Iterable[Layout]) -> Block:
+        outer, span = self._block, self._span
+        block = self._block = Block(arg.type for arg in old.args)
+        self._blocks.update(dict.fromkeys(block.args, block))
+        self.program.layouts.update(zip(block.args, arg_layouts, strict=True))
+        self._bind(old.args, block.args)
+        for op in old.ops:
+            self._span = op.span or span
+            if op.kind in CONTROL:
+                self._control(op)
+            else:
+                for layout in self._assignment.runs_in(op):
+                    self._bind(op.results, self._copy(op, layout))
+        block.results = list(map(self._get, old.results, yields))
+        self._block, self._span = outer, span
+        return block
+
+    def _scalar_region(self, old: Block, inner: dict[Value, Value]) -> Block:
+        """A copy of a region that each thread runs by itself."""
+        block = Block(arg.type for arg in old.args)
+        inner.update(zip(old.args, block.args, strict=True))
+
+        def lookup(values: Iterable[Value]) -> tuple[Value, ...]:
+            return tuple(inner.get(value) or self._get(value, self._scalar) for value in values)
+
+        for op in old.ops:
+            regions = tuple(self._scalar_region(region, inner) for region in op.regions)
+            block.ops.append(Op(op.kind, lookup(op.operands), op.attrs, regions, op.span))
+            inner.update(zip(op.results, block.ops[-1].results, strict=True))
+        block.results = list(lookup(old.results))
+        self.program.layouts.update((x, self._scalar) for op in block.ops for x in op.results)
+        self.program.layouts.update(dict.fromkeys(block.args, self._scalar))
+        return block
+
+    def _control(self, op: Op) -> None:
+        carried, scalar = self._assignment.carried(op), self._scalar
+        if op.kind is ops.if_:
+            operands, regions = [scalar], [self._region(region, (), carried) for region in op.regions]
+        elif op.kind is ops.for_:
+            operands, regions = (
+                [scalar] * 3 + carried,
+                [self._region(op.regions[0], [scalar, *carried], carried)],
+            )
+        else:
+            condition, body = op.regions
+            operands = carried
+            regions = [self._region(condition, carried, [scalar]), self._region(body, carried, carried)]
+        new = self._add(op.kind, map(self._get, op.operands, operands), carried, regions, **op.attrs)
+        self._bind(op.results, new.results)
+
+    def _copy(self, op: Op, layout: Layout) -> Sequence[Value]:
+        if op.kind is ops.dot:
+            return self._dot(op, layout)
+        operands = list(map(self._get, op.operands, self._assignment.operand_layouts(op, layout)))
+        if op.kind is ops.hint:
+            return operands
+        if op.kind is ops.reduce:
+            return self._reduce(op, operands, layout)
+        if op.kind is ops.gather:
+            source = operands[0]
+            operands[0] = self._share(source, row_major(source.type.size, source.dtype.bytes, self._hardware))
+        own = op.kind is ops.histogram or any(x.type.size != layout.size for x in op.results)
+        layouts = [self._assignment.home(x) if own else layout for x in op.results]
+        regions = [self._scalar_region(region, {}) for region in op.regions]
+        new = self._add(op.kind, operands, layouts, regions, **op.attrs)
+        if op.kind in (ops.div, ops.rem) and op in self._facts[op.result].presumes:
+            self._divisions.setdefault(op, []).append(new)
+        if op.kind in ACCESSES:
+            return self._finish_access(op, new, layout)
+        return new.results
+
+    def _finish_access(self, old: Op, new: Op, layout: Layout) -> Sequence[Value]:
+        vector = self.program.vectors[new] = self._coalescing.vector(old, layout)
+        if vector:
+            for division in self._facts[old.operands[0]].presumes | self._facts[old.operands[-1]].presumes:
+                self.program.checked.update(self._divisions.get(division, ()))
+        if new.results and acts_once(new) and layout.copy_mask and old.result in self._used:
+            return self._pass_through(new.results, layout)
+        return new.results
+
+    def _reduce(self, op: Op, tiles: Sequence[Value], layout: Layout) -> Sequence[Value]:
+        """Fold within each warp. Then every thread reads what all the warps found, and folds that."""
+
+        def fold(tiles: Sequence[Value], layout: Layout, bits: int, last: bool) -> Sequence[Value]:
+            size = layout.size >> bits.bit_count()
+            folded = [layout.mapped(closing_up(layout.size, bits), size)] * len(tiles)
+            region, shape = self._scalar_region(op.regions[0], {}), op.results[0].shape if last else (size,)
+            return self._add(forms.fold, tiles, folded, [region], bits=bits, shape=shape).results
+
+        axis = axis_mask(op.operands[0].shape, op.attrs["axis"])
+        if across := axis & sum(layout.warps):
+            tiles = fold(tiles, layout, axis & ~across, last=False)
+            axis = gf2.apply(closing_up(layout.size, axis & ~across), across)
+            partial = self.program.layouts[tiles[0]]
+            layout = dataclasses.replace(partial, warps=tuple(bit & ~axis for bit in partial.warps))
+            tiles = self._pass_through(tiles, layout)
+        return fold(tiles, layout, axis, last=True)
+
+    def _dot(self, op: Op, layout: Layout) -> Sequence[Value]:
+        (a, b, _), acc = op.operands, self._get(op.operands[2], layout)
+        if (plan := self._assignment.plans.get(op)) is None:
+            scalar = plan_scalar(op, layout)
+            pairs = zip((a, b), (scalar.a, scalar.b), strict=True)
+            operands = [self._share_for(self._original(x), use.layout, use.elements) for x, use in pairs]
+        else:
+            staged = [self._stage(a, plan.a), self._stage(b, plan.b)]
+            operands = list(map(self._fetch, (a, b), staged, (plan.a, plan.b)))
+        new = self._add(ops.dot, [*operands, acc], [layout], **op.attrs)
+        if plan is not None:
+            self.program.plans[new] = plan
+        return new.results
+
+    def _stage(self, value: Value, use: Operand) -> Value:
+        """An operand of a dot: in its fragments if it can get there within its warp, or else shared."""
+        tile = self._original(value)
+        source = self.program.layouts[tile]
+        if use.layout in self._copies[value] or not staging(
+            source, use.layout, 0, tile.dtype.bytes, self._hardware
+        ):
+            return self._get(value, use.layout)
+        return self._share_for(tile, use.layout, use.registers)
+
+    def _fetch(self, value: Value, staged: Value, use: Operand) -> Value:
+        if staged not in self.program.buffers:
+            return staged
+        resident = len(use.layout.offsets) * value.dtype.bytes <= _RESIDENT_BYTES
+        fetch = self._add(
+            forms.fetch,
+            [staged],
+            [use.layout],
+            (),
+            self._blocks[staged] if resident else None,
+            order=use.registers,
+        )
+        if resident:
+            self._copies[value][use.layout] = fetch.result
+        return fetch.result
+
+
+def _used_values(block: Block) -> set[Value]:
+    yielded = {value for op in block.walk() for region in op.regions for value in region.results}
+    return yielded | {value for op in block.walk() for value in op.operands}

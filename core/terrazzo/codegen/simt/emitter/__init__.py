@@ -1,0 +1,19 @@
+"""From a program with layouts to the code of one thread."""
+
+from terrazzo.codegen.simt.emitter import collective, control, debug, elementwise, memory, moves, products
+from terrazzo.codegen.simt.emitter.context import Context
+from terrazzo.codegen.simt.forms import Program
+from terrazzo.codegen.simt.writer import ThreadWriter
+
+_EMITTERS = {
+    kind: emitter
+    for module in (collective, control, debug, elementwise, memory, moves, products)
+    for kind, emitter in module.EMITTERS.items()
+}
+
+
+def emit(program: Program, writer: ThreadWriter) -> str:
+    """The LLVM module of the kernel."""
+    context = Context(program, writer, _EMITTERS, elementwise.each_element)
+    context.run(program.function.body, [{0: argument} for argument in writer.begin(program.function)])
+    return writer.finish(program.function)

@@ -1,0 +1,88 @@
+"""Moving a thread's registers to and from shared memory."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.emitter.context import Context, Tile
+from terrazzo.codegen.simt.layout import Layout, SharedLayout
+from terrazzo.codegen.simt.swizzle import plain_transfer, read_transfer
+from terrazzo.ir import DType, Value, ops
+
+
+class Buffer(NamedTuple):
+    context: Context
+    shared: SharedLayout
+    dtype: DType
+    start: int
+
+    @staticmethod
+    def of(context: Context, value: Value) -> Buffer:
+        assert value.op is not None
+        return Buffer(context, context.program.buffers[value], value.dtype, context.program.offsets[value.op])
+
+    def _bytes(self, indices: Sequence[int]) -> list[int]:
+        return [self.shared.position(index) * self.dtype.bytes for index in indices]
+
+    def _addresses(
+        self, threads: Sequence[int], counter: tuple[Reg, Sequence[int]] | None = None
+    ) -> Callable[[int], str]:
+        """The address for each offset. What no thread's number changes is left as a constant to add."""
+        context, w, steps = self.context, self.context.w, self._bytes(threads)
+        base = context.of_thread(steps)
+        if counter is not None:
+            base = w.op(ops.xor, base, context.linear(self._bytes(counter[1]), counter[0]))
+            steps += self._bytes(counter[1])
+        varying = functools.reduce(operator.or_, steps, 0)
+
+        def address(offset: int) -> str:
+            (position,) = self._bytes([offset])
+            flipped = position & varying
+            moved = w.remember((base, flipped), lambda: w.op(ops.xor, base, flipped)) if flipped else base
+            return w.shared_address(moved, self.start + position - flipped)
+
+        return address
+
+    def write(self, tile: Tile, layout: Layout, registers: Sequence[int], first: int = 0) -> None:
+        """The elements that `registers` span from the offset `first`. Of several copies, the first writes."""
+        w, transfer = self.context.w, plain_transfer(self.shared.vector, layout, registers, self.dtype.bytes)
+        address, within = self._addresses(layout.threads), gf2.span(transfer.vector)
+
+        def store() -> list[Reg]:
+            for group in gf2.span(transfer.repeats):
+                w.store_shared(address(first | group), w.pack([tile[first | group | k] for k in within]))
+            return []
+
+        w.choose(self.context.is_first(layout.copy_mask), store, list)
+
+    def read(
+        self,
+        layout: Layout,
+        registers: Sequence[int],
+        flip: int = 0,
+        counter: tuple[Reg, Sequence[int]] | None = None,
+    ) -> Tile:
+        """The elements that `registers` span, each from its index xor `flip`, which must spare the vector.
+
+        `counter` is a number known at run time, and the index bit that each of its bits sets.
+        """
+        context, w, tile = self.context, self.context.w, Tile()
+        transfer = read_transfer(self.shared.vector, layout, registers, self.dtype.bytes, context.hardware)
+        address, within = (
+            self._addresses((*transfer.lanes, *layout.warps), counter),
+            gf2.span(transfer.vector),
+        )
+        for group in gf2.span(transfer.repeats):
+            if transfer.transposed is None:
+                words = w.load_shared(address(group ^ flip), transfer.size)
+            else:
+                words = w.load_matrices(
+                    address(group ^ flip), len(within) * self.dtype.bytes // 4, transfer.transposed
+                )
+            tile.update(zip([group | k for k in within], w.unpack(words, self.dtype), strict=True))
+        return tile

@@ -1,0 +1,176 @@
+"""Reductions, scans and histograms: in registers, then across lanes, then across warps."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt.conversion import ScanBits, aligned
+from terrazzo.codegen.simt.emitter.buffers import Buffer
+from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.layout import axis_bits
+from terrazzo.codegen.simt.padding import binary_combiner
+from terrazzo.codegen.simt.swizzle import row_major
+from terrazzo.codegen.simt.views import closing_up
+from terrazzo.ir import Op, OpKind, ops
+from terrazzo.ir.types import i1, i32, u32, u64
+
+#: One element of each of an op's tiles.
+_Item = list[Reg]
+
+
+class _Combiner:
+    def __init__(self, context: Context, op: Op) -> None:
+        self.context = context
+        self.w = context.w
+        self.region = op.regions[0]
+        self.binary = binary_combiner(self.region)
+        self.layout = context.layout(op.operands[0])
+        self.items = {k: [tile[k] for tile in context.operands(op)] for k in self.layout.offsets}
+
+    def __call__(self, earlier: _Item, later: _Item) -> _Item:
+        return self.context.call(self.region, [*earlier, *later])
+
+    def select(self, condition: Reg, if_true: _Item, if_false: _Item) -> _Item:
+        return [self.w.op(ops.select, condition, a, b) for a, b in zip(if_true, if_false, strict=True)]
+
+    def partner(self, item: _Item, bit: int) -> _Item:
+        """The item of the lane that differs in this index bit."""
+        mask = 1 << self.layout.lanes.index(bit)
+        return [self.context.shuffled([x], lambda word: self.w.exchange_lanes(word, mask))[0] for x in item]
+
+    def with_partner(self, own: _Item, other: _Item, bit: int) -> _Item:
+        """Both lanes must get the same result, even from a combiner that minds the order of its operands."""
+        if self.binary:
+            return self(own, other)
+        lower = self.context.lacks(self.layout, bit)
+        return self(self.select(lower, own, other), self.select(lower, other, own))
+
+    def across_lanes(self, item: _Item, bits: int) -> _Item:
+        lanes = sum(1 << k for k, bit in enumerate(self.layout.lanes) if bit & bits)
+        plain = self.binary if self.binary and not self.binary.attrs.get("propagate_nan") else None
+        if lanes and plain and (folded := self.w.reduce_lanes(plain.kind, item[0], lanes)):
+            return [folded]
+        for bit in gf2.bits(bits & sum(self.layout.lanes)):
+            item = self.with_partner(item, self.partner(item, bit), bit)
+        return item
+
+
+def _as_tiles(items: dict[int, _Item], op: Op) -> list[Tile]:
+    return [{k: item[n] for k, item in items.items()} for n in range(len(op.results))]
+
+
+def _fold(context: Context, op: Op) -> Sequence[Tile]:
+    combine, bits = _Combiner(context, op), op.attrs["bits"]
+    items, matrix = combine.items, closing_up(combine.layout.size, bits)
+    for bit in gf2.bits(bits & combine.layout.register_mask):
+        items = {k: combine(item, items[k | bit]) for k, item in items.items() if not k & bit}
+    return _as_tiles(
+        {gf2.apply(matrix, k): combine.across_lanes(item, bits) for k, item in items.items()}, op
+    )
+
+
+class _Scan(_Combiner):
+    """A *stretch* is a thread's run of neighbours. Each is scanned, and then given all that precedes it."""
+
+    def __init__(self, context: Context, op: Op) -> None:
+        super().__init__(context, op)
+        bits = ScanBits.of(self.layout, axis_bits(op.operands[0].shape, op.attrs["axis"]))
+        assert bits is not None
+        self.op, self.bits = op, bits
+
+    def run(self) -> list[Tile]:
+        items, bits, layout = self.items, self.bits, self.layout
+        within = gf2.span(bits.inner)
+        stretches = gf2.span(gf2.bits(layout.register_mask & ~sum(bits.inner)))
+        befores, totals = {}, {}
+        for first in stretches:
+            for previous, k in itertools.pairwise(within):
+                items[first | k] = self(items[first | previous], items[first | k])
+            befores[first], totals[first] = self._scan_lanes(items[first | within[-1]])
+        carries = self._scan_warps(totals)
+        first_lane, first_warp = (self.context.lacks(layout, sum(x)) for x in (bits.lanes, bits.warps))
+        for first in stretches:
+            before, alone = befores[first], first_lane
+            if (carry := carries[first]) is not None:
+                no_carry = constant(False, i1) if first & sum(bits.outer) else first_warp
+                joined = carry if before is None else self.select(first_lane, carry, self(carry, before))
+                before = joined if before is None else self.select(no_carry, before, joined)
+                alone = self.w.op(ops.and_, first_lane, no_carry)
+            if before is not None:
+                for k in within:
+                    items[first | k] = self.select(alone, items[first | k], self(before, items[first | k]))
+        return _as_tiles(items, self.op)
+
+    def _scan_lanes(self, total: _Item) -> tuple[_Item | None, _Item]:
+        """What the earlier lanes hold, which means nothing in the first, and what they all hold."""
+        before, passed = None, 0
+        for bit in self.bits.lanes:
+            other = self.partner(total, bit)
+            if before is None:
+                before = other
+            else:
+                longer = self.select(self.context.lacks(self.layout, passed), other, self(other, before))
+                before = self.select(self.context.lacks(self.layout, bit), before, longer)
+            total, passed = self.with_partner(total, other, bit), passed | bit
+        return before, total
+
+    def _scan_warps(self, totals: dict[int, _Item]) -> dict[int, _Item | None]:
+        """For each stretch, what earlier warps and registers hold. In the very first it means nothing."""
+        bits, layout, carries = self.bits, self.layout, {}
+        if bits.warps:
+            totals = self._share_totals(totals)
+        for row in gf2.span(gf2.bits(layout.register_mask & ~sum(bits.inner + bits.outer))):
+            running: _Item | None = None
+            for outer in gf2.span(bits.outer):
+                choices = []
+                for warp in gf2.span(bits.warps):
+                    total = totals[row | outer | warp]
+                    choices.append(running or total)
+                    running = total if running is None else self(running, total)
+                picked = [self.context.pick(layout, bits.warps, each) for each in zip(*choices, strict=True)]
+                carries[row | outer] = picked if outer or bits.warps else None
+        return carries
+
+    def _share_totals(self, totals: dict[int, _Item]) -> dict[int, _Item]:
+        context, bits, layout = self.context, self.bits, self.layout
+        writer = dataclasses.replace(layout, lanes=tuple(0 if x in bits.lanes else x for x in layout.lanes))
+        reader = dataclasses.replace(writer, warps=tuple(0 if x in bits.warps else x for x in layout.warps))
+        held = gf2.bits(layout.register_mask & ~sum(bits.inner))
+        shared, start, buffers = bits.totals(layout.size), context.program.offsets[self.op], []
+        for value, tile in zip(self.op.results, _as_tiles(totals, self.op), strict=True):
+            vector = tuple(bits.warps[: gf2.log2(context.hardware.vector_bytes // value.dtype.bytes)])
+            buffers.append(Buffer(context, dataclasses.replace(shared, vector=vector), value.dtype, start))
+            buffers[-1].write(tile, writer, held)
+            start += aligned(shared.size * value.dtype.bytes)
+        self.w.barrier()
+        tiles = [buffer.read(reader, [*bits.warps, *held]) for buffer in buffers]
+        return {k: [tile[k] for tile in tiles] for k in tiles[0]}
+
+
+def _histogram(context: Context, op: Op) -> Sequence[Tile]:
+    w, (values, masks), bins = context.w, context.operands(op), op.attrs["bins"]
+    source, layout = context.layout(op.operands[0]), context.layout(op.result)
+    counts = Buffer(context, row_major(bins, 4, context.hardware), i32, context.program.offsets[op])
+    counts.write(dict.fromkeys(layout.offsets, constant(0, i32)), layout, gf2.bits(layout.register_mask))
+    w.barrier()
+    for k in source.offsets:
+        value = w.cast(values[k], u64 if values[k].dtype.bits == 64 else u32)
+        conditions = masks[k], w.op(ops.lt, value, bins), context.is_first(source.copy_mask)
+        with w.when(functools.reduce(lambda a, b: w.op(ops.and_, a, b), conditions)):
+            w.add_shared(
+                w.shared_address(w.op(ops.mul, w.cast(value, i32), 4), counts.start), constant(1, i32)
+            )
+    w.barrier()
+    return [counts.read(layout, gf2.bits(layout.register_mask))]
+
+
+EMITTERS: dict[OpKind, Emitter] = {
+    forms.fold: _fold,
+    ops.scan: lambda context, op: _Scan(context, op).run(),
+    ops.histogram: _histogram,
+}

@@ -1,0 +1,130 @@
+"""The state that the emitters of all ops share, and the arithmetic on a thread's number."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.forms import Program
+from terrazzo.codegen.simt.layout import Layout
+from terrazzo.codegen.simt.views import VIEWS, view_of
+from terrazzo.codegen.simt.writer import ThreadWriter
+from terrazzo.ir import Block, Op, OpKind, Value, ops
+from terrazzo.ir.types import i1, i32
+
+#: One thread's part of a tile: its registers, by their offset in the layout.
+Tile = dict[int, Reg]
+Emitter = Callable[["Context", Op], Sequence[Tile]]
+
+
+class Context:
+    def __init__(
+        self, program: Program, writer: ThreadWriter, emitters: Mapping[OpKind, Emitter], default: Emitter
+    ) -> None:
+        self.program = program
+        self.hardware = program.hardware
+        self.w = writer
+        self.tiles: dict[Value, Tile] = {}
+        self._emitters = emitters
+        self._default = default
+        self._needed: dict[Value, int] = defaultdict(int)
+        self._find_needed(program.function.body)
+
+    def _find_needed(self, block: Block) -> None:
+        """The index bits along which each value is read. A wide access reads only its first address."""
+        needed = self._needed
+        needed.update(dict.fromkeys(block.results, -1))
+        for op in reversed(block.ops):
+            masks = [-1] * len(op.operands)
+            if op.kind in (ops.load, ops.store):
+                masks[0] = masks[-1] = ~sum(self.program.vectors.get(op, ()))
+            elif op.kind in VIEWS and op.kind is not ops.concat:
+                view = view_of(op)
+                masks[0] = gf2.apply(view.matrix, needed[op.result]) | view.start
+            elif op.kind.elementwise and len(op.results) == 1 and not op.kind.writes:
+                masks = [needed[op.result]] * len(masks)
+            for value, mask in zip(op.operands, masks, strict=True):
+                needed[value] |= mask
+            for region in op.regions:
+                self._find_needed(region)
+
+    def run(self, block: Block, args: Sequence[Tile]) -> list[Tile]:
+        self.tiles.update(zip(block.args, args, strict=True))
+        outer = self.w.span
+        for op in block.ops:
+            self.w.locate(op.span)
+            self.tiles.update(
+                zip(op.results, self._emitters.get(op.kind, self._default)(self, op), strict=True)
+            )
+        self.w.locate(outer)
+        return [self.tiles[value] for value in block.results]
+
+    def call(self, region: Block, args: Sequence[Reg]) -> list[Reg]:
+        """Run a region over scalars."""
+        return [tile[0] for tile in self.run(region, [{0: arg} for arg in args])]
+
+    def operands(self, op: Op) -> list[Tile]:
+        return [self.tiles[value] for value in op.operands]
+
+    def layout(self, value: Value) -> Layout:
+        return self.program.layouts[value]
+
+    def offsets(self, value: Value) -> list[int]:
+        """Those of the registers of `value` that something reads."""
+        layout = self.layout(value)
+        needed = layout.register_mask & self._needed[value]
+        return layout.offsets if needed == layout.register_mask else gf2.span(gf2.bits(needed))
+
+    @property
+    def thread(self) -> Reg:
+        return self.w.remember("thread", self.w.thread_id)
+
+    def linear(self, matrix: Sequence[int], vector: Reg) -> Reg:
+        """`gf2.apply` at run time. The bits that move equally far move together."""
+        w = self.w
+        masks: dict[int, int] = defaultdict(int)
+        for k, column in enumerate(matrix):
+            for bit in gf2.bits(column):
+                masks[gf2.log2(bit) - k] |= 1 << k
+        terms = []
+        for shift, mask in masks.items():
+            term = w.op(ops.and_, vector, mask)
+            terms.append(
+                w.instruction("shl" if shift > 0 else "lshr", term, constant(abs(shift), i32))
+                if shift
+                else term
+            )
+        return functools.reduce(lambda a, b: w.op(ops.xor, a, b), terms) if terms else constant(0, i32)
+
+    def of_thread(self, matrix: Sequence[int]) -> Reg:
+        """A linear function of the thread's number."""
+        return self.w.remember(tuple(matrix), lambda: self.linear(matrix, self.thread))
+
+    def is_first(self, mask: int) -> Reg:
+        """Whether the thread's number has none of the bits in `mask`."""
+        if not mask:
+            return constant(True, i1)
+        return self.w.remember(
+            ("first", mask), lambda: self.w.op(ops.eq, self.w.op(ops.and_, self.thread, mask), 0)
+        )
+
+    def lacks(self, layout: Layout, bits: int) -> Reg:
+        """Whether the thread's elements have none of these index bits, which must be its number's."""
+        return self.is_first(sum(1 << k for k, bit in enumerate(layout.threads) if bit & bits))
+
+    def pick(self, layout: Layout, bits: Sequence[int], choices: Sequence[Reg]) -> Reg:
+        """The choice whose number is spelt by these index bits of the thread's elements."""
+        for bit in bits:
+            clear = self.lacks(layout, bit)
+            pairs = zip(choices[::2], choices[1::2], strict=True)
+            choices = [a if a == b else self.w.op(ops.select, clear, a, b) for a, b in pairs]
+        return choices[0]
+
+    def shuffled(self, elements: Sequence[Reg], move: Callable[[Reg], Reg]) -> list[Reg]:
+        """Apply a shuffle of i32 words to elements of any one type."""
+        w = self.w
+        words = [w.cast(move(w.cast(word, i32)), word.dtype) for word in w.pack(elements)]
+        return w.unpack(words, elements[0].dtype)

@@ -1,0 +1,84 @@
+"""Branches and loops. Their conditions are scalars, so all the threads of a program go the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.ir import Op, OpKind, ops, types
+
+
+class _Carrier:
+    """Turns the tiles that an op carries into one list of registers and back. Narrow floats go in pairs."""
+
+    def __init__(self, context: Context, op: Op) -> None:
+        self._w = context.w
+        self._shapes = [(value.dtype, context.layout(value).offsets) for value in op.results]
+
+    @staticmethod
+    def _packs(dtype: types.DType, offsets: Sequence[int]) -> bool:
+        return dtype.is_float and dtype.bytes == 2 and len(offsets) > 1
+
+    def flatten(self, tiles: Sequence[Tile]) -> list[Reg]:
+        regs = []
+        for tile, (dtype, offsets) in zip(tiles, self._shapes, strict=True):
+            elements = [tile[k] for k in offsets]
+            regs += self._w.pack(elements) if self._packs(dtype, offsets) else elements
+        return regs
+
+    def tiles(self, regs: Sequence[Reg]) -> list[Tile]:
+        rest, tiles = iter(regs), []
+        for dtype, offsets in self._shapes:
+            packs = self._packs(dtype, offsets)
+            taken = [next(rest) for _ in range(len(offsets) >> packs)]
+            tiles.append(dict(zip(offsets, self._w.unpack(taken, dtype) if packs else taken, strict=True)))
+        return tiles
+
+
+def _if(context: Context, op: Op) -> Sequence[Tile]:
+    carrier, (if_true, if_false) = _Carrier(context, op), op.regions
+    results = context.w.choose(
+        context.operands(op)[0][0],
+        lambda: carrier.flatten(context.run(if_true, ())),
+        lambda: carrier.flatten(context.run(if_false, ())),
+    )
+    return carrier.tiles(results)
+
+
+def _while(context: Context, op: Op) -> Sequence[Tile]:
+    carrier, (condition, body) = _Carrier(context, op), op.regions
+    results = context.w.loop(
+        carrier.flatten(context.operands(op)),
+        lambda state: context.run(condition, carrier.tiles(state))[0][0],
+        lambda state: carrier.flatten(context.run(body, carrier.tiles(state))),
+    )
+    return carrier.tiles(results)
+
+
+def _for(context: Context, op: Op) -> Sequence[Tile]:
+    """Whether to go on is decided before the step, which may wrap the index round past the end."""
+    w, carrier, operands = context.w, _Carrier(context, op), context.operands(op)
+    start, stop, step = (tile[0] for tile in operands[:3])
+    unsigned = types.integer(step.dtype.bits, signed=False)
+    up, down = w.op(ops.lt, 0, step), w.op(ops.lt, step, 0)
+    enters = w.op(ops.select, up, w.op(ops.lt, start, stop), w.op(ops.and_, down, w.op(ops.lt, stop, start)))
+    stride = w.cast(w.op(ops.select, up, step, w.op(ops.sub, 0, step)), unsigned)
+
+    def iterate(state: list[Reg]) -> list[Reg]:
+        _, index, *carried = state
+        results = carrier.flatten(context.run(op.regions[0], [{0: index}, *carrier.tiles(carried)]))
+        left = w.op(ops.select, up, w.op(ops.sub, stop, index), w.op(ops.sub, index, stop))
+        return [w.op(ops.lt, stride, w.cast(left, unsigned)), w.op(ops.add, index, step), *results]
+
+    return carrier.tiles(
+        w.loop([enters, start, *carrier.flatten(operands[3:])], lambda state: state[0], iterate)[2:]
+    )
+
+
+def _barrier(context: Context, op: Op) -> Sequence[Tile]:
+    context.w.barrier()
+    return ()
+
+
+EMITTERS: dict[OpKind, Emitter] = {ops.if_: _if, ops.while_: _while, ops.for_: _for, ops.barrier: _barrier}

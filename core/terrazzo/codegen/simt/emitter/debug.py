@@ -1,0 +1,103 @@
+"""Printing, assertions, and calls out of the language."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.layout import axis_stride
+from terrazzo.ir import Op, OpKind, ops, types
+from terrazzo.ir.ops.debug import print_format
+from terrazzo.ir.types import f64, i32
+
+
+def _printable(context: Context, element: Reg, hex: bool) -> tuple[str, Reg]:
+    """A conversion of `printf`, and its argument."""
+    w, dtype = context.w, element.dtype
+    length = "ll" if dtype.bits == 64 else ""
+    if hex or dtype.is_pointer:
+        bits = w.op(ops.bitcast, element, dtype=types.integer(dtype.bits, signed=False))
+        return f"0x%0{2 * dtype.bytes}{length}x", w.cast(
+            bits, types.integer(max(dtype.bits, 32), signed=False)
+        )
+    if dtype.is_float:
+        return "%f", w.cast(element, f64)
+    wide = w.cast(element, types.integer(max(dtype.bits, 32), dtype.is_signed))
+    return f"%{length}{'d' if dtype.is_signed else 'u'}", wide
+
+
+def _print(context: Context, op: Op) -> Sequence[Tile]:
+    w, prefix = context.w, op.attrs["prefix"]
+    program = [w.program_id(axis) for axis in range(3)]
+    if not op.operands:
+        with w.when(context.is_first(context.hardware.threads - 1)):
+            w.print_line(f"pid (%d, %d, %d){prefix.replace('%', '%%')}\n", program)
+    shapes = op.attrs.get("shapes") or [value.shape for value in op.operands]
+    for position, (value, shape) in enumerate(zip(op.operands, shapes, strict=True)):
+        layout, start = (
+            context.layout(value),
+            print_format(prefix, shape, position if len(shapes) > 1 else None),
+        )
+        for k in layout.offsets:
+            index, live = (
+                w.op(ops.add, context.of_thread(layout.threads), k),
+                context.is_first(layout.copy_mask),
+            )
+            coordinates = []
+            for axis, size in enumerate(shape):
+                shifted = w.instruction(
+                    "lshr", index, constant(gf2.log2(axis_stride(value.shape, axis)), i32)
+                )
+                coordinates.append(w.op(ops.and_, shifted, value.shape[axis] - 1))
+                live = w.op(ops.and_, live, w.op(ops.lt, coordinates[-1], size))
+            with w.when(live):
+                conversion, argument = _printable(context, context.tiles[value][k], op.attrs["hex"])
+                w.print_line(f"{start}{conversion}\n", [*program, *coordinates, argument])
+    return ()
+
+
+def _assert(context: Context, op: Op) -> Sequence[Tile]:
+    w, layout = context.w, context.layout(op.operands[0])
+    holds = functools.reduce(
+        lambda a, b: w.op(ops.and_, a, b), dict.fromkeys(context.operands(op)[0].values())
+    )
+    with w.when(w.op(ops.and_, w.op(ops.xor, holds, True), context.is_first(layout.copy_mask)), likely=False):
+        w.fail(op.attrs["message"])
+    w.barrier()  # so that no thread goes on to do what the assertion guards against
+    return ()
+
+
+def _offsets(context: Context, op: Op) -> list[int]:
+    values = op.operands or op.results
+    return context.layout(values[0]).offsets if values else [0]
+
+
+def _extern(context: Context, op: Op) -> Sequence[Tile]:
+    operands = context.operands(op)
+    calls = {k: context.w.call_extern(op, [tile[k] for tile in operands]) for k in _offsets(context, op)}
+    return [{k: regs[n] for k, regs in calls.items()} for n in range(len(op.results))]
+
+
+def _inline_asm(context: Context, op: Op) -> Sequence[Tile]:
+    """A thread with too few elements for a group fills it up with its last one."""
+    offsets, pack = _offsets(context, op), op.attrs["pack"]
+    results = [Tile() for _ in op.results]
+    for start in range(0, len(offsets), pack):
+        group = offsets[start : start + pack]
+        filled = group + group[-1:] * (pack - len(group))
+        outputs = context.w.inline_asm(op, [[tile[k] for k in filled] for tile in context.operands(op)])
+        for tile, elements in zip(results, outputs, strict=True):
+            tile.update(zip(group, elements, strict=False))
+    return results
+
+
+EMITTERS: dict[OpKind, Emitter] = {
+    ops.print_: _print,
+    forms.print_corner: _print,
+    ops.assert_: _assert,
+    ops.extern: _extern,
+    ops.inline_asm: _inline_asm,
+}

@@ -1,0 +1,77 @@
+"""The lowered ops, and the program that holds them. Each has a meaning, so the interpreter can run it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.layout import Layout, SharedLayout
+from terrazzo.ir import Function, Machine, Op, Shape, Trait, Type, Value, define, ops
+from terrazzo.ir.numerics import Array
+
+if TYPE_CHECKING:
+    from terrazzo.codegen.simt.matrix import MatrixPlan
+
+
+def _same_type(op: Op) -> Type:
+    return op.operands[0].type
+
+
+@define(_same_type, name="simt.convert")
+def convert(value: Array, *, flip: int = 0) -> Array:
+    """The tile in another layout. Element `i` of the result is element `i ^ flip` of the operand."""
+    return np.ravel(value)[np.arange(np.size(value)) ^ flip].reshape(np.shape(value))
+
+
+@define(_same_type, name="simt.share")
+def share(value: Array) -> Array:
+    """The tile in a buffer of shared memory, which lives for as long as the result is used."""
+    return value
+
+
+@define(_same_type, name="simt.fetch")
+def fetch(buffer: Array, *, order: tuple[int, ...]) -> Array:
+    """A shared tile in registers. `order` lists their bits, first those that are best packed together."""
+    return buffer
+
+
+@define(lambda op: [Type(x.dtype, op.attrs["shape"]) for x in op.operands], name="simt.fold", regions=1)
+def fold(first: Array, *rest: Array, bits: int, shape: Shape, op: Op, machine: Machine) -> list[Array]:
+    """A `reduce` over some bits of the index, none of which tells warps apart. The others close up."""
+    order = np.argsort(np.arange(np.size(first)) & bits, kind="stable")
+    rows = [np.ravel(tile)[order].reshape(1 << bits.bit_count(), *shape) for tile in (first, *rest)]
+    return ops.reduce.meaning(*rows, axis=0, op=op, machine=machine)
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.print")
+def print_corner(
+    *values: Array, prefix: str, hex: bool, shapes: tuple[Shape, ...], op: Op, machine: Machine
+) -> None:
+    """`print`, for the part of each padded tile that has its true shape."""
+    corners = [np.asarray(x)[tuple(map(slice, shape))] for x, shape in zip(values, shapes, strict=True)]
+    operands = tuple(Value(Type(x.dtype, shape)) for x, shape in zip(op.operands, shapes, strict=True))
+    plain = Op(ops.print_, operands, {"prefix": prefix, "hex": hex})
+    plain.kind.evaluate(plain, corners, machine)
+
+
+@dataclass
+class Program:
+    """A function in which every tile has a place, and what the passes decided about its ops."""
+
+    function: Function
+    hardware: Hardware
+    layouts: dict[Value, Layout] = field(default_factory=dict)
+    buffers: dict[Value, SharedLayout] = field(default_factory=dict)
+    #: For an access, the index bits that one instruction covers, in the order of memory.
+    vectors: dict[Op, Sequence[int]] = field(default_factory=dict)
+    #: For a dot, how it uses matrix instructions. One that has no plan takes shared operands.
+    plans: dict[Op, MatrixPlan] = field(default_factory=dict)
+    #: Integer divisions whose operands a vector access presumes to be natural numbers.
+    checked: set[Op] = field(default_factory=set)
+    #: The first byte of the buffer or the scratch space of each op that has one.
+    offsets: dict[Op, int] = field(default_factory=dict)
+    shared_bytes: int = 0
