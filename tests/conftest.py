@@ -1,4 +1,4 @@
-"""What tests share: a cache folder of the run's own, the two ways to run a kernel, and new processes."""
+"""What tests share: a cache folder of the run's own, the ways to run a kernel, and new processes."""
 
 import os
 import subprocess
@@ -7,6 +7,8 @@ import tempfile
 import textwrap
 
 import pytest
+
+pytest_plugins = ["modes"]
 
 
 def pytest_configure(config):
@@ -17,13 +19,6 @@ def pytest_configure(config):
     # This is the weaker of the two spellings, so that a test can override it with either.
     os.environ["TRITON_CACHE_DIR"] = folder.name
     os.environ.pop("TERRAZZO_CACHE_DIR", None)
-
-
-@pytest.fixture(params=["cpu", "interpreter"])
-def mode(request, monkeypatch):
-    """Runs the test twice: with kernels compiled for this machine, and with kernels interpreted."""
-    monkeypatch.setenv("TERRAZZO_INTERPRET", "1" if request.param == "interpreter" else "0")
-    return request.param
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ DEBUG = {"debug": True}
 X = np.int32([1, 2, 0])
 
 
-def test_device_print(check, capfd):
+def test_device_print(check, mode, capfd):
     check("tl.device_print('x', x[:2])\ntl.device_print('bits:', x[0], hex=True)\nx", X, x=X)
     lines = ["idx (0) x: 1", "idx (1) x: 2", "idx () bits: 0x00000001"]
-    assert capfd.readouterr().out.splitlines() == [f"pid (0, 0, 0) {line}" for line in lines]
+    arrange = list if mode in ("cpu", "interpreter") else sorted  # a GPU's threads print in any order
+    assert arrange(capfd.readouterr().out.splitlines()) == arrange(f"pid (0, 0, 0) {line}" for line in lines)
 
 
 def test_static_print(build, capsys):
@@ -21,6 +22,7 @@ def test_static_print(build, capsys):
     assert capsys.readouterr().out == "fp16[2, 3]|4|int32[]\n"
 
 
+@pytest.mark.fails_an_assertion
 @pytest.mark.parametrize(
     ("statement", "message"),
     [

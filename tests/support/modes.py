@@ -1,0 +1,187 @@
+"""The fixture `mode`, which runs a test once for each way of running its kernels.
+
+By default those are the CPU and the interpreter. With `--arch`, they are GPUs.
+"""
+
+import ctypes
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import terrazzo
+from terrazzo import ir
+from terrazzo.runtime.descriptor import TensorDescriptor
+from terrazzo.runtime.jit import JITFunction, KernelInterface
+from terrazzo.runtime.tensors import HOST, TensorWrapper, is_tensor_type, view_of
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("GPU modes")
+    group.addoption("--arch", default="", help="simulate these GPUs, such as sm80,gfx942, and not the CPU")
+    group.addoption(
+        "--compile-only", action="store_true", help="compile for --arch, and then let the CPU do the launch"
+    )
+    group.addoption(
+        "--on-device",
+        action="store_true",
+        help="copy each launch's arrays to the active device, and run there",
+    )
+    group.addoption(
+        "--sample-ops",
+        metavar="FILE",
+        help="run a test only if it has a new op, and list those missed in FILE",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fails_an_assertion: a kernel does, so a real device cannot go on")
+    if config.option.compile_only and (config.option.on_device or not config.option.arch):
+        raise pytest.UsageError("--compile-only needs --arch, and excludes --on-device")
+    if config.option.sample_ops:
+        config.pluginmanager.register(Sampler(config.option.sample_ops), "sampler")
+
+
+def _gpu_modes(option):
+    return option.arch.split(",") if option.arch else ["device"] * option.on_device
+
+
+def pytest_generate_tests(metafunc):
+    if "mode" in metafunc.fixturenames:
+        modes = _gpu_modes(metafunc.config.option) or ["cpu", "interpreter"]
+        metafunc.parametrize("mode", modes, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if _gpu_modes(config.option):  # the other tests would only repeat themselves
+        config.hook.pytest_deselected(items=[item for item in items if "mode" not in item.fixturenames])
+        items[:] = [item for item in items if "mode" in item.fixturenames]
+
+
+@pytest.fixture
+def mode(request, monkeypatch):
+    """Its value is "cpu", "interpreter", a GPU's architecture, or "device"."""
+    name, option = request.param, request.config.option
+    monkeypatch.setenv("TERRAZZO_INTERPRET", str(int(name == "interpreter")))
+    if name in ("cpu", "interpreter"):
+        return name
+    if option.on_device and request.node.get_closest_marker("fails_an_assertion"):
+        pytest.skip("a failed assertion ends a device's context, and with it every later test")
+    if option.compile_only:
+        _intercept(monkeypatch, lambda run, *args, **kwargs: _compile_first(name, run, *args, **kwargs))
+    elif name != "device":
+        monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", name)
+        if not option.on_device:
+            monkeypatch.setenv("TERRAZZO_SIMULATE", "1")
+    if option.on_device:
+        _intercept(monkeypatch, _run_on_device)
+    if sampler := request.config.pluginmanager.get_plugin("sampler"):
+        sampler.watch(name, monkeypatch)
+    return name
+
+
+def _intercept(monkeypatch, wrapper):
+    """Have `wrapper(run, kernel, *args, **kwargs)` make every launch."""
+    run = JITFunction.run
+    monkeypatch.setattr(JITFunction, "run", lambda *args, **kwargs: wrapper(run, *args, **kwargs))
+    monkeypatch.setattr(JITFunction, "__getitem__", KernelInterface.__getitem__)
+
+
+def _compile_first(arch, run, *args, **kwargs):
+    compiled = run(*args, **kwargs | {"arch": arch, "warmup": True})
+    assert compiled.kernel.startswith(b"\x7fELF")
+    return run(*args, **kwargs)
+
+
+class DeviceCopy:
+    """Stands for an array whose bytes are at `address` on `device`."""
+
+    def __init__(self, view, address, device):
+        self.dtype, self.shape, self.device, self._view, self._address = (
+            view.dtype,
+            view.shape,
+            device,
+            view,
+            address,
+        )
+
+    def data_ptr(self):
+        return self._address
+
+    def element_size(self):
+        return self._view.item_bytes
+
+    def stride(self):
+        return [stride // self._view.item_bytes for stride in self._view.strides]
+
+
+def _map_arrays(function, value):
+    if isinstance(value, TensorDescriptor):
+        return TensorDescriptor(**vars(value) | {"base": function(value.base)})
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [_map_arrays(function, item) for item in value])
+    if isinstance(value, TensorWrapper) or is_tensor_type(type(value)):
+        return function(value) if view_of(value).location == HOST else value
+    return value
+
+
+def _run_on_device(run, kernel, *args, **kwargs):
+    """Arrays that overlap share one copy, and each keeps its alignment."""
+
+    import torch
+
+    device, extents, spans = terrazzo.driver.active.get_active_torch_device(), [], []
+    _map_arrays(lambda array: extents.append(view_of(array).extent) or array, (*args, *kwargs.values()))
+    for first, end in sorted(extents):
+        if spans and first < spans[-1][1]:
+            spans[-1][1] = max(end, spans[-1][1])
+        else:
+            spans.append([first, end])
+    copies = []
+    for first, end in spans:
+        host = torch.from_numpy(np.frombuffer((ctypes.c_uint8 * (end - first)).from_address(first), np.uint8))
+        copy = torch.empty(end - first + 16, dtype=torch.uint8, device=device)[first % 16 :]
+        copy[: end - first] = host
+        copies.append((first, host, copy))
+
+    def moved(array):
+        view = view_of(array)
+        first, _, copy = next(each for each in reversed(copies) if each[0] <= view.extent[0])
+        return DeviceCopy(view, copy.data_ptr() + view.address - first, device)
+
+    kwargs = {name: _map_arrays(moved, value) for name, value in kwargs.items()}
+    compiled = run(kernel, *_map_arrays(moved, args), **kwargs)
+    for _, host, copy in copies:
+        if not torch.equal(result := copy[: len(host)].cpu(), host):
+            host.copy_(result)
+    terrazzo.driver.active.synchronize()
+    return compiled
+
+
+class Sampler:
+    """Chooses the tests that bring an op which no earlier one ran in that mode, and skips the rest."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.seen = {}
+
+    def watch(self, mode, monkeypatch):
+        from terrazzo.runtime import compiler, pipeline
+
+        seen, build, chosen = self.seen.setdefault(mode, set()), compiler.build_ir, []
+
+        def build_if_new(*args):
+            function = build(*args)
+            kinds = {op.kind.name for op in pipeline.clean(function).body.walk()}
+            if not chosen and kinds <= seen:
+                pytest.skip("it has no new op")
+            chosen.append(function)
+            seen.update(kinds)
+            return function
+
+        monkeypatch.setattr(compiler, "build_ir", build_if_new)
+        monkeypatch.setenv("TERRAZZO_ALWAYS_COMPILE", "1")
+
+    def pytest_sessionfinish(self):
+        missed = {mode: sorted(ir.table.TABLE.keys() - seen) for mode, seen in self.seen.items()}
+        self.path.write_text(json.dumps(missed))
