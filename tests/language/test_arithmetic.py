@@ -192,6 +192,7 @@ def test_precise_operations_round_once(check, rng):
     check("tl.fdiv(x, y)", x / y, rtol=3e-7, x=x, y=y)
 
 
+@pytest.mark.fails_an_assertion
 @pytest.mark.parametrize(("name", "symbol"), [("add", "+"), ("sub", "-"), ("mul", "*")])
 def test_debug_mode_reports_overflow_unless_it_is_meant(check, name, symbol):
     x, y = np.int32([2**31 - 1]), np.int32([-2 if name == "sub" else 2])
