@@ -1,10 +1,15 @@
 """What tests share: a cache folder of the run's own, the ways to run a kernel, and new processes."""
 
+import contextlib
+import functools
 import os
+import pathlib
+import runpy
 import subprocess
 import sys
 import tempfile
 import textwrap
+import types
 
 import pytest
 
@@ -46,3 +51,34 @@ def python(tmp_path):
         return done
 
     return python
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """After `simulate("sm80")`, the test's kernels are compiled for that GPU and run in the simulator."""
+
+    def simulate(architecture):
+        monkeypatch.setenv("TERRAZZO_INTERPRET", "0")
+        monkeypatch.setenv("TERRAZZO_SIMULATE", "1")
+        monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", architecture)
+
+    return simulate
+
+
+@pytest.fixture(scope="session")
+def peer(tmp_path_factory):
+    """Upstream Triton's compiler: see tests/support/peer.py. Tests that use it have the mark `peer`."""
+    python = os.environ.get("TERRAZZO_PEER_PYTHON")
+    if not python:
+        pytest.skip("TERRAZZO_PEER_PYTHON does not name a Python that has Triton; `tox -e peer` makes one")
+    from peer import Peer
+
+    with contextlib.closing(Peer(python, tmp_path_factory.mktemp("peer"))) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def example():
+    """`example("matmul")` has the names that examples/matmul.py defines, as attributes."""
+    folder = pathlib.Path(__file__).parents[1] / "examples"
+    return functools.cache(lambda name: types.SimpleNamespace(**runpy.run_path(str(folder / f"{name}.py"))))

@@ -4,7 +4,7 @@ Users need `count` and the errors. The rest is for plugins, which describe a `Ch
 """
 
 from terrazzo.simulator import floats
-from terrazzo.simulator.addresses import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED
+from terrazzo.simulator.addresses import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED, convert_pointers
 from terrazzo.simulator.arithmetic import atomic_update
 from terrazzo.simulator.block import Block, Waiting
 from terrazzo.simulator.counts import Counts, count
@@ -47,6 +47,7 @@ __all__ = [
     "Waiting",
     "atomic_update",
     "choose",
+    "convert_pointers",
     "count",
     "floats",
     "format_printf",

@@ -67,7 +67,7 @@ def _alloca(operands: Operands) -> Computation:
 
     def allocate(block: Block) -> Array:
         offsets = block.uniform(block.local.allocate(allocate, size, align), np.uint64)
-        return addresses.convert(offsets, addresses.LOCAL, space).astype(dtype)
+        return addresses.convert_pointers(offsets, addresses.LOCAL, space).astype(dtype)
 
     return allocate, []
 

@@ -24,7 +24,7 @@ def untagged(pointers: Array) -> Array:
     return pointers & _WITHOUT_TAG if pointers.itemsize == 8 else pointers
 
 
-def convert(pointers: Array, source: int, target: int) -> Array:
+def convert_pointers(pointers: Array, source: int, target: int) -> Array:
     """The meaning of `addrspacecast`."""
     pointers = pointers.astype(np.uint64)
     if source in WINDOWS:

@@ -133,7 +133,7 @@ def cast(opcode: str, source: Type, target: Type) -> Operation:
             return lambda x: x.view(dtype)
         return lambda x: values.from_bytes(values.to_bytes(x, source), target)
     if opcode == "addrspacecast":
-        return lambda x: addresses.convert(x, source.space, target.space).astype(dtype)
+        return lambda x: addresses.convert_pointers(x, source.space, target.space).astype(dtype)
     if opcode in ("fpext", "fptrunc"):
         return (lambda x: floats.round_to(x, dtype)) if source.bits == 64 else lambda x: x.astype(dtype)
     if opcode == "uitofp":

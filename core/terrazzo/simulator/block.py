@@ -205,7 +205,9 @@ class Block:
             return [(self._launch.memory, threads, pointers.astype(np.uint64, copy=False))]
         shared, local = addresses.in_window(pointers, SHARED), addresses.in_window(pointers, LOCAL)
         return [
-            self._split(space, threads[chosen], addresses.convert(pointers[chosen], GENERIC, space))[0]
+            self._split(space, threads[chosen], addresses.convert_pointers(pointers[chosen], GENERIC, space))[
+                0
+            ]
             for space, chosen in ((SHARED, shared), (LOCAL, local), (GLOBAL, ~(shared | local)))
             if chosen.any()
         ]

@@ -12,6 +12,7 @@ from terrazzo_nvidia.knobs import nvidia_knobs
 
 if TYPE_CHECKING:
     from terrazzo.plugin.tools import Tool
+    from terrazzo.simulator import Chip
 
 TERRAZZO_API_VERSION = 1
 
@@ -36,6 +37,12 @@ def _tools() -> Sequence[Tool]:
     return Ptxas(), Nvdisasm(), Cuobjdump()
 
 
+def _simulated_chip(target: Target) -> Chip:
+    from terrazzo_nvidia.models import chip
+
+    return chip(target)
+
+
 @hookimpl
 def terrazzo_family() -> Family:
     return Family(
@@ -49,6 +56,7 @@ def terrazzo_family() -> Family:
         language_extras={"cuda": "terrazzo_nvidia.language"},
         dlpack_device_types=(_DLPACK_CUDA, _DLPACK_CUDA_MANAGED),
         tools=_tools,
+        simulated_chip=_simulated_chip,
     )
 
 

@@ -1,0 +1,129 @@
+"""Running a piece of inline PTX: its operands, guards and branches."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from terrazzo.simulator import Array, Block, Call, Model, Type, UnsupportedError, Waiting, from_bytes
+
+# These modules fill the table of definitions.
+from terrazzo_nvidia.models import arithmetic, bits, conversions, matrices, memory, warps  # noqa: F401
+from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, as_size
+from terrazzo_nvidia.models.parser import Registers, Statement, elements, parse, reader
+
+_UNDEFINED = np.uint64(0xCDCDCDCDCDCDCDCD)
+
+
+class _Step:
+    """A statement that is ready to run. A label alone and a branch have no meaning."""
+
+    def __init__(self, statement: Statement, labels: dict[str, int]) -> None:
+        name, operands = statement.name, statement.operands
+        self.guard = statement.guard and reader(statement.guard, "pred")
+        self.target = labels[operands[0]] if name in ("bra", "bra.uni") else None
+        self.meaning, self.waits = None, False
+        if not name or self.target is not None:
+            return
+        instruction = Instruction(
+            name, [(parts := elements(x)) and len(parts) for x in operands] if operands else []
+        )
+        self.meaning = meaning = DEFINITIONS[instruction.opcode](instruction)
+        if instruction.unread:
+            raise ValueError(instruction.unread)
+        self.waits = inspect.isgeneratorfunction(meaning.run)
+        self.results = (elements(operands[0]) or operands[:1]) if meaning.has_result else []
+        sources = operands[meaning.has_result :]
+        self.sources = list(map(reader, sources, meaning.sources))
+        if len(sources) > len(self.sources):
+            raise ValueError(sources)
+
+    def assign(self, registers: Registers, result: Any, threads: Array | None) -> None:
+        """`threads` are those that ran the step, unless all did that run the assembly."""
+        for name, value in zip(self.results, result if type(result) is list else [result], strict=False):
+            if threads is not None:
+                old = registers.get(name, _UNDEFINED.repeat(len(threads)))
+                size = max(value[0].nbytes, old[0].nbytes)
+                value = np.where(threads, as_size(value, size), as_size(old, size))
+            registers[name] = value
+
+
+def _compile(text: str) -> list[_Step]:
+    statements = parse(text)
+    labels = {label: index for index, statement in enumerate(statements) for label in statement.labels}
+    steps = []
+    for statement in statements:
+        try:
+            steps.append(_Step(statement, labels))
+        except (LookupError, ValueError):
+            written = f"{statement.name} {', '.join(statement.operands)}".strip()
+            raise UnsupportedError(f"the simulator has no model of the PTX instruction `{written}`") from None
+    return steps
+
+
+def _execute(steps: Sequence[_Step], block: Block, registers: Registers) -> Waiting:
+    everyone = block.active
+    arriving = {0: everyone}
+    while arriving and (index := min(arriving)) < len(steps):
+        step, here = steps[index], arriving.pop(index)
+        chosen = here & step.guard(block, registers) if step.guard else here
+        following = [(index + 1, here)]
+        if step.target is not None:
+            following = [(at, x) for at, x in ((step.target, chosen), (index + 1, here & ~chosen)) if x.any()]
+        elif step.meaning and (count := np.count_nonzero(chosen)):
+            block.active = chosen
+            result = step.meaning.run(block, *[read(block, registers) for read in step.sources])
+            if step.waits:
+                result = yield from result
+            step.assign(registers, result, None if count == np.count_nonzero(everyone) else chosen)
+        elif step.meaning:
+            for name in step.results:
+                registers.setdefault(name, block.uniform(_UNDEFINED, np.uint64))
+        for at, threads in following:
+            arriving[at] = arriving[at] | threads if at in arriving else threads
+    block.active = everyone
+
+
+def _output(value: Array, type: Type) -> Array:
+    if type.bits == 1:
+        return as_size(value, 1) != 0
+    bits = as_size(value, type.stored_bytes)
+    return (
+        bits.view(type.dtype) if type.count is None else from_bytes(bits.reshape(-1, 1).view(np.uint8), type)
+    )
+
+
+def inline_assembly(call: Call) -> Model:
+    return assemble(call.name, call.constraints or "", call.result)
+
+
+@functools.lru_cache(maxsize=4096)
+def assemble(text: str, constraints: str, result: Type) -> Model:
+    steps = _compile(text)
+    codes = [code for code in constraints.replace(" ", "").split(",") if code and code[0] != "~"]
+    # An input whose constraint is a number shares the register of that output.
+    inputs = [f"${code if code.isdigit() else index}" for index, code in enumerate(codes) if code[0] != "="]
+    types = result.fields if result.kind == "aggregate" else (result,) * (result.kind != "void")
+
+    def outputs(block: Block, registers: Registers) -> Any:
+        found = [registers.get(f"${index}") for index in range(len(types))]
+        values = [
+            _output(block.uniform(_UNDEFINED, np.uint64) if value is None else value, type)
+            for value, type in zip(found, types, strict=True)
+        ]
+        return values[0] if len(values) == 1 and result.kind != "aggregate" else tuple(values)
+
+    def run_and_wait(block: Block, *operands: Array) -> Waiting:
+        registers = dict(zip(inputs, operands, strict=True))
+        yield from _execute(steps, block, registers)
+        return outputs(block, registers)
+
+    def run(block: Block, *operands: Array) -> Any:
+        registers = dict(zip(inputs, operands, strict=True))
+        next(_execute(steps, block, registers), None)
+        return outputs(block, registers)
+
+    return run_and_wait if any(step.waits for step in steps) else run

@@ -1,0 +1,105 @@
+"""Upstream Triton as a peer: it compiles a test's kernels in a Python of its own, and the simulator runs them."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import subprocess
+import types
+from pathlib import Path
+from unittest import mock
+
+import terrazzo
+import terrazzo.language as tl
+from terrazzo import simulator
+from terrazzo.runtime.driver import simulated_chip
+from terrazzo.runtime.relaunch import named_extents
+
+HEADER = """\
+import triton
+import triton as terrazzo
+import triton.language as tl
+from triton.language.extra import libdevice
+"""
+
+
+class Peer:
+    def __init__(self, python, folder):
+        self._folder = folder
+        self._answers = {}
+        # Triton reads many of the knobs that tests set for terrazzo.
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "PYTHON"))}
+        env |= {"TRITON_CACHE_DIR": str(folder / "cache"), "TRITON_DEFAULT_FP_FUSION": "1"}
+        command = [python, str(Path(__file__).with_name("peer_compiler.py"))]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+
+    def close(self):
+        self._process.communicate()
+
+    @contextlib.contextmanager
+    def compiling(self, edit=None):
+        """Inside this, a launch simulates the peer's code for the active target, after `edit(llir)` if given.
+
+        Yields a list that collects `llir`, `num_warps` and `shared` of each kernel launched.
+        """
+        launched = []
+
+        def run(fn, *args, grid, warmup, **kwargs):
+            _, variant = fn.specialize(*args, **kwargs)
+            _, values, arguments, _ = fn._bind(*args, **kwargs)
+            code = self.compile(variant.src, variant.target, variant.options)
+            launched.append(code)
+            llir = edit(code.llir) if edit else code.llir
+            kernel = simulator.Kernel(llir, simulated_chip(variant.target), code.num_warps, code.shared)
+            names, extents = named_extents(variant.src, arguments)
+            grid = grid(dict(zip(fn.arg_names, arguments, strict=False))) if callable(grid) else grid
+            kernel(grid, 0, values, extents, names)
+            return code
+
+        with mock.patch.object(terrazzo.JITFunction, "run", run):
+            yield launched
+
+    def compile(self, src, target, options):
+        definitions = {}
+        for value in (src.fn, *src.constants.values()):
+            _define(value, definitions)
+        text = "\n".join([HEADER, *definitions.values()])
+        file = self._folder / f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}.py"
+        file.write_text(text)
+        request = {
+            "file": str(file),
+            "name": src.fn.__name__,
+            "signature": repr(src.signature),
+            "constants": "{" + ", ".join(f"{path}: {_spell(x)}" for path, x in src.constants.items()) + "}",
+            "attrs": repr(src.attrs),
+            "options": dict(options),
+            "target": [target.backend, target.arch, target.warp_size],
+        }
+        line = json.dumps(request)
+        if line not in self._answers:
+            print(line, file=self._process.stdin, flush=True)
+            answer = json.loads(self._process.stdout.readline() or '{"error": "its process has ended"}')
+            assert "error" not in answer, f"the peer cannot compile {src.fn.__name__}: {answer['error']}"
+            self._answers[line] = types.SimpleNamespace(**answer)
+        return self._answers[line]
+
+
+def _spell(value):
+    if isinstance(value, tl.constexpr):
+        return f"tl.constexpr({_spell(value.value)})"
+    if isinstance(value, terrazzo.JITFunction):
+        return value.__name__
+    return f"tl.dtype({value.name!r})" if isinstance(value, tl.dtype) else repr(value)
+
+
+def _define(value, definitions):
+    """Add the source of a function, and of the functions and constants that it names."""
+    if not isinstance(value, terrazzo.JITFunction) or value.__name__ in definitions:
+        return
+    definitions[value.__name__] = f"@triton.jit(noinline={bool(value.noinline)})\n{value.src}"
+    for name in sorted(set(re.findall(r"\w+", value.src)) & value.__globals__.keys()):
+        used = value.__globals__[name]
+        if isinstance(used, tl.constexpr):
+            definitions[name] = f"{name} = {_spell(used)}"
+        _define(used, definitions)
