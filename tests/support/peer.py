@@ -29,10 +29,14 @@ class Peer:
         self._folder = folder
         self._answers = {}
         # Triton reads many of the knobs that tests set for terrazzo.
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "PYTHON"))}
+        env = {
+            name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "PYTHON"))
+        }
         env |= {"TRITON_CACHE_DIR": str(folder / "cache"), "TRITON_DEFAULT_FP_FUSION": "1"}
         command = [python, str(Path(__file__).with_name("peer_compiler.py"))]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+        )
 
     def close(self):
         self._process.communicate()

@@ -14,9 +14,15 @@ from triton.compiler import ASTSource
 
 def compile_kernel(file, name, signature, constants, attrs, options, target):
     scope = runpy.run_path(file)
-    source = ASTSource(scope[name], ast.literal_eval(signature), eval(constants, scope), ast.literal_eval(attrs))
+    source = ASTSource(
+        scope[name], ast.literal_eval(signature), eval(constants, scope), ast.literal_eval(attrs)
+    )
     kernel = triton.compile(source, target=GPUTarget(*target), options=options)
-    return {"llir": kernel.asm["llir"], "num_warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared}
+    return {
+        "llir": kernel.asm["llir"],
+        "num_warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+    }
 
 
 if __name__ == "__main__":
