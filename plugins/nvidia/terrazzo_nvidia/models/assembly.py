@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from terrazzo_nvidia.models import arithmetic, bits, conversions, matrices, memo
 from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, as_size
 from terrazzo_nvidia.models.parser import Registers, Statement, elements, parse, reader
 
+_OPERAND = re.compile(r"\$(\d+)|\$\{(\d+)(?::\w+)?\}")
 _UNDEFINED = np.uint64(0xCDCDCDCDCDCDCDCD)
 
 
@@ -102,10 +104,11 @@ def inline_assembly(call: Call) -> Model:
 
 @functools.lru_cache(maxsize=4096)
 def assemble(text: str, constraints: str, result: Type) -> Model:
-    steps = _compile(text)
     codes = [code for code in constraints.replace(" ", "").split(",") if code and code[0] != "~"]
     # An input whose constraint is a number shares the register of that output.
-    inputs = [f"${code if code.isdigit() else index}" for index, code in enumerate(codes) if code[0] != "="]
+    names = {str(index): f"${code if code.isdigit() else index}" for index, code in enumerate(codes)}
+    inputs = [name for name, code in zip(names.values(), codes, strict=True) if code[0] != "="]
+    steps = _compile(_OPERAND.sub(lambda match: names.get(match[1] or match[2], match[0]), text))
     types = result.fields if result.kind == "aggregate" else (result,) * (result.kind != "void")
 
     def outputs(block: Block, registers: Registers) -> Any:

@@ -32,7 +32,7 @@ class Statement(NamedTuple):
 
 def parse(text: str) -> list[Statement]:
     """Scopes and declarations are dropped: a register holds whatever was last put in it."""
-    text = re.sub(r"\$\{(\d+)(?::\w+)?\}", r"$\1", _COMMENT.sub("", text)).replace("${:uid}", "")
+    text = _COMMENT.sub("", text).replace("${:uid}", "")
     statements = []
     for source in text.split(";"):
         match = _STATEMENT.fullmatch(source)
