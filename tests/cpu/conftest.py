@@ -15,6 +15,7 @@ def level(request, monkeypatch):
     """Runs a test for each instruction set that this machine has."""
     if request.param == LIKE_V4:
         host, shape = host_chip(), {"vector_bytes": 64, "vector_registers": 32, "masked_bits": 8}
+        shape["multiplies_pairs"] = False  # that instruction cannot be split into the host's
         monkeypatch.setitem(
             CHIPS, LIKE_V4, dataclasses.replace(host, name=LIKE_V4, cpu=host.for_llvm.cpu, **shape)
         )

@@ -121,6 +121,37 @@ def test_a_carried_tile_that_is_read_out_of_order(level):
     np.testing.assert_array_equal(x, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("shape", [(13, 37, 22), (16, 16, 33), (7, 5, 2048)])
+def test_products_of_bytes(level, dtype, shape):
+    @terrazzo.jit
+    def kernel(a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+        i, j, k = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
+        tl.store(c + i * N + j, tl.dot(tl.load(a + i * K + k[None, :]), tl.load(b + k[:, None] * N + j)))
+
+    (m, n, k), rng = shape, np.random.default_rng(0)
+    a, b = (rng.integers(0, 256, size).astype(dtype) for size in [(m, k), (k, n)])
+    kernel[(1,)](a, b, c := np.zeros((m, n), np.int32), *shape)
+    np.testing.assert_array_equal(c, a.astype(np.int32) @ b)
+
+
+def test_a_right_operand_from_outside_the_loop(level):
+    @terrazzo.jit
+    def kernel(x, w, steps):
+        at = tl.arange(0, 24)[:, None] * 24 + tl.arange(0, 24)[None, :]
+        tile, weights = tl.load(x + at), tl.load(w + at)
+        for _ in range(steps):
+            tile = (tl.dot(tile, weights) + tl.dot(tile, tl.trans(weights))) % 11
+        tl.store(x + at, tile)
+
+    x, w = np.random.default_rng(0).integers(0, 5, (2, 24, 24)).astype(np.float32)
+    expected = x.copy()
+    for _ in range(3):
+        expected = expected @ (w + w.T) % 11
+    kernel[(1,)](x, w, 3)
+    np.testing.assert_array_equal(x, expected)
+
+
 def test_a_long_chain_of_ops(level):
     @terrazzo.jit
     def kernel(x):

@@ -23,6 +23,7 @@ PASSES = {
     "remove_dead_code": passes.remove_dead_code,
     "flatten_combiners": passes.flatten_combiners,
     "fuse_dot_sums": passes.fuse_dot_sums,
+    "hoist_invariants": passes.hoist_invariants,
     "carry_offsets": passes.carry_offsets,
     "recover_accesses": lambda function: passes.recover_accesses(passes.carry_offsets(function)),
     "decompose": lambda function: passes.decompose(function, passes.DECOMPOSITIONS),

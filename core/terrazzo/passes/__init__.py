@@ -6,6 +6,7 @@ from terrazzo.passes.dce import remove_dead_code
 from terrazzo.passes.decompose import chain_rules, decompose
 from terrazzo.passes.decompositions import DECOMPOSITIONS, PRIMITIVES
 from terrazzo.passes.dot_sums import fuse_dot_sums
+from terrazzo.passes.hoist import hoist_invariants
 from terrazzo.passes.lift import lift
 from terrazzo.passes.loop_offsets import carry_offsets
 from terrazzo.passes.recover import recover_accesses
@@ -26,6 +27,7 @@ __all__ = [
     "decompose",
     "flatten_combiners",
     "fuse_dot_sums",
+    "hoist_invariants",
     "lift",
     "recover_accesses",
     "remove_dead_code",

@@ -25,6 +25,8 @@ class Chip:
     masked_bits: int = 0
     has_fma: bool = True
     converts_f16: bool = True
+    #: Whether it has an instruction for `paired_dot`.
+    multiplies_pairs: bool = True
     #: LLVM's name for it, where that differs.
     cpu: str = ""
 
@@ -47,8 +49,8 @@ CHIPS = {
         Chip("x86-64-v2", "x86_64", _V2, 16, 16, has_fma=False, converts_f16=False),
         Chip("x86-64-v3", "x86_64", _V3, 32, 16, masked_bits=32),
         Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8),
-        Chip("armv8-a", "aarch64", _NEON, 16, 32, cpu="generic"),
-        Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse"}, 16, 32),
+        Chip("armv8-a", "aarch64", _NEON, 16, 32, multiplies_pairs=False, cpu="generic"),
+        Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse"}, 16, 32, multiplies_pairs=False),
     )
 }
 

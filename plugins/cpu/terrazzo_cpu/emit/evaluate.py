@@ -24,17 +24,19 @@ class _Addresses(NamedTuple):
 
     base: Reg
     offsets: Reg | None = None
-    #: Whether the offsets are consecutive, where that is known without looking at them.
-    consecutive: Reg | None = None
+    #: The distance from each lane to the next, where that is known without looking at the offsets.
+    step: Reg | None = None
 
 
 @dataclass
 class Assumptions:
-    """What is true throughout the fast part of a row."""
+    """What is true throughout one part of a row."""
 
     scalars: set[Value] = field(default_factory=set)
     #: The start and stop of an interval, and the coordinate that lies in it.
     intervals: set[tuple[Value, Value, Coord]] = field(default_factory=set)
+    #: Whether no access of the nest has a live lane.
+    masked_out: bool = False
 
 
 class Evaluator:
@@ -55,6 +57,7 @@ class Evaluator:
         self.valid = valid
         self._computed = computed
         self._assumed = assumed or Assumptions()
+        self.masked_out = self._assumed.masked_out
         self._known: dict[tuple[Value, Index], Reg] = {}
 
     def get(self, value: Value, at: Index = ()) -> Reg:
@@ -152,7 +155,7 @@ class Evaluator:
         if step.known == 0 or self.lanes == 1:
             return _Addresses(w.offset(base, offset))
         offsets = w.op(ops.mul, w.ramp(index(0), 1, self.lanes), step)
-        return _Addresses(w.offset(base, offset), offsets, w.op(ops.eq, step, 1))
+        return _Addresses(w.offset(base, offset), offsets, step)
 
     def _addresses(self, pointer: Value, at: Index) -> _Addresses:
         """Keeps the offsets narrow and apart from the base, so that testing them is cheap."""
@@ -178,9 +181,9 @@ class Evaluator:
 
     def _as_row(self, addresses: _Addresses) -> tuple[Reg, Reg]:
         """Whether the lanes' addresses are consecutive, and the first of them."""
-        w, (base, offsets, consecutive) = self.w, addresses
-        if consecutive is not None:
-            return consecutive, base
+        w, (base, offsets, step) = self.w, addresses
+        if step is not None:
+            return w.op(ops.eq, step, 1), base
         if offsets is None or base.lanes > 1:
             pointers = w.splat(self._pointers(addresses), self.lanes)
             first = w.lane(pointers, 0)
@@ -196,11 +199,15 @@ class Evaluator:
 
     def _load(self, op: Op, at: Index) -> Reg:
         w, pointer, volatile = self.w, op.operands[0], op.attrs["volatile"]
+        if self.masked_out:
+            return self.get(op.operands[1], at)
         other, mask = self.get(op.operands[1], at), w.both(self.get(op.operands[2], at), self.valid)
         addresses = self._addresses(pointer, at)
         if addresses.offsets is None and addresses.base.lanes == 1:
             loaded = w.load_row(addresses.base, 1, w.any_of(mask), w.lane(other, 0), volatile)
             return loaded if mask.lanes == other.lanes == 1 else w.op(ops.select, mask, loaded, other)
+        if mask.known and not volatile and addresses.step and addresses.step.known in (-1, 2):
+            return w.load_spaced(addresses.base, self.lanes, int(addresses.step.known))
         consecutive, first = self._as_row(addresses)
         if consecutive.known:
             return w.load_row(first, self.lanes, mask, other, volatile)

@@ -12,6 +12,7 @@ from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.vectors import TRUE, index
+from terrazzo_cpu.paired_dot import paired_dot
 from terrazzo_cpu.schedule.steps import Dot, Transpose
 
 
@@ -90,15 +91,19 @@ def _multiply_block(
         for i in range(height):
             element = w.splat(w.load(w.offset(left_column, i * row_stride)), lanes)
             for j in offsets:
-                total = sums[i, j].get()
-                if dtype.is_float:
-                    sums[i, j].set(w.intrinsic("fmuladd", element, rights[j], total))
-                else:
-                    sums[i, j].set(w.op(ops.add, total, w.op(ops.mul, element, rights[j])))
+                sums[i, j].set(_multiply_add(context, dot, element, rights[j], sums[i, j].get()))
 
     result = context.schedule.buffers[dot.op.result]
     for i, j in at:
         context.write(context.place(result, at[i, j]), sums[i, j].get(), lanes, valid[j])
+
+
+def _multiply_add(context: Context, dot: Dot, left: Reg, right: Reg, total: Reg) -> Reg:
+    w = context.w
+    if total.dtype.is_float:
+        return w.intrinsic("fmuladd", left, right, total)
+    product = w.multiply_pairs(left, right) if dot.op.kind is paired_dot else w.op(ops.mul, left, right)
+    return w.op(ops.add, total, product)
 
 
 def emit_transpose(context: Context, step: Transpose) -> None:

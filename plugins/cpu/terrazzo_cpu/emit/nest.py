@@ -2,7 +2,8 @@
 
 The body is written twice. The fast one assumes that every guard holds and every lane is inside every bound:
 it has no masks, and takes several vectors at once. The careful one assumes nothing, and takes what is left:
-the ends of rows, rows that are masked out, and tiles whose indices wrap.
+the ends of rows, rows that are masked out, and tiles whose indices wrap. Where a nest must go on
+beyond its masks, a third and very short body takes the part of a row that touches no memory.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.schedule.steps import Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
-_UNROLLING = ((12, 4), (40, 2))
+_UNROLLING = ((12, 4), (100, 2))
+_SHORT_BODY = 24
 
 
 class NestEmitter:
@@ -112,17 +114,41 @@ class NestEmitter:
             self._careful_steps(row, column, self.extent)
             return
         start, stop = self._fast_range(row)
+        live = self._live_extent(row)
         if start.known == 0:
             self._fast_steps(row, column, stop)
             if stop.known != self.size or self.size % self.fast_lanes:
-                self._careful_steps(row, column, self.extent)
-            return
-        with w.repeat(lambda: w.op(ops.lt, column.get(), self.extent)):
-            inside = w.op(ops.le, start, column.get())
-            self._fast_steps(row, column, w.op(ops.select, inside, stop, 0))
-            self._careful_steps(
-                row, column, w.op(ops.select, inside, self.extent, w.op(ops.minimum, start, self.extent))
-            )
+                self._careful_steps(row, column, live)
+        else:
+            with w.repeat(lambda: w.op(ops.lt, column.get(), live)):
+                inside = w.op(ops.le, start, column.get())
+                self._fast_steps(row, column, w.op(ops.select, inside, stop, 0))
+                self._careful_steps(
+                    row, column, w.op(ops.select, inside, live, w.op(ops.minimum, start, live))
+                )
+        if live is not self.extent:
+            self._careful_steps(row, column, self.extent, Assumptions(masked_out=True))
+
+    def _live_extent(self, row: Index) -> Reg:
+        """The column from which no access has a live lane, if there can be many such columns."""
+        w, masks = self.w, [MaskBounds.of(access.operands[-1]).bounds for access in self.accesses()]
+        skipped = self.nest.bound and all(bound.axis == self.axis for bound in self.bounds)
+        if (
+            skipped
+            or not (masks and all(masks) and self.needs_tail())
+            or len(self.nest.computed) > _SHORT_BODY
+        ):
+            return self.extent
+        live = index(0)
+        for bounds in masks:
+            end = self.extent
+            for bound in bounds:
+                stop = self.stop_of(bound, self.nest.shape[bound.axis])
+                if bound.axis != self.axis:
+                    stop = w.op(ops.select, w.op(ops.lt, row[bound.axis].first, stop), end, 0)
+                end = w.op(ops.minimum, end, stop)
+            live = w.op(ops.maximum, live, end)
+        return live
 
     def _fast_range(self, row: Index) -> tuple[Reg, Reg]:
         """The columns of this row for which the assumptions hold."""
@@ -151,13 +177,16 @@ class NestEmitter:
             self._body(at, Evaluator(self.context, lanes, self.nest.computed, TRUE, assumed), fast=True)
             column.set(w.op(ops.add, current, lanes))
 
-    def _careful_steps(self, row: Index, column: Variable, stop: Reg) -> None:
+    def _careful_steps(
+        self, row: Index, column: Variable, stop: Reg, assumed: Assumptions | None = None
+    ) -> None:
         w, lanes = self.w, self.lanes
         with w.repeat(lambda: w.op(ops.lt, column.get(), stop)):
             current = column.get()
             valid = w.below(current, index(self.size), lanes) if self.size % lanes else TRUE
             self._body(
-                self.at(row, current, lanes), Evaluator(self.context, lanes, self.nest.computed, valid)
+                self.at(row, current, lanes),
+                Evaluator(self.context, lanes, self.nest.computed, valid, assumed),
             )
             column.set(w.op(ops.add, current, lanes))
 

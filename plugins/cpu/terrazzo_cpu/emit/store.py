@@ -48,6 +48,8 @@ class StoreEmitter(NestEmitter):
             self._independent = self.w.both(*(self._is_independent(load, stored) for load in self.loads))
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        if evaluator.masked_out:
+            return
         value = evaluator.get(self._value, at)
         mask = self.w.both(evaluator.get(self._mask, at), evaluator.valid)
         target, staging = Strided.of(self._pointer), self.nest.staging

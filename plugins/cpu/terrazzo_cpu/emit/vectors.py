@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from terrazzo.codegen.llvm import ArithmeticWriter, Reg, Variable, constant, constants, type_name, type_suffix
 from terrazzo.ir import DType, ops
-from terrazzo.ir.types import f64, i1, i32, i64, pointer_to, u8, u64
+from terrazzo.ir.types import f64, i1, i16, i32, i64, pointer_to, u8, u64
 
 from terrazzo_cpu.chips import Chip
 
@@ -99,6 +99,13 @@ class VectorWriter(ArithmeticWriter):
                 with self.each_lane(mask) as lane:
                     self.store(self.offset(pointer, lane), self.pick(values, lane))
 
+    def load_spaced(self, pointer: Reg, lanes: int, step: int) -> Reg:
+        """Elements `step` apart, which is -1 or 2, reading nothing beyond the first and the last."""
+        if step < 0:
+            return self.shuffle(self.load(self.offset(pointer, 1 - lanes), lanes), range(lanes)[::-1])
+        low, high = (self.load(self.offset(pointer, start), lanes) for start in (0, lanes - 1))
+        return self.shuffle(low, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)], high)
+
     def gather(self, pointers: Reg, mask: Reg, other: Reg) -> Reg:
         """Without branches: masked lanes read from the stack."""
         dtype, lanes = other.dtype, pointers.lanes
@@ -158,6 +165,15 @@ class VectorWriter(ArithmeticWriter):
 
     def _has_masked_access(self, dtype: DType) -> bool:
         return 0 < self.chip.masked_bits <= dtype.bits
+
+    def multiply_pairs(self, lhs: Reg, rhs: Reg) -> Reg:
+        """For each i32 lane, the sum of the products of its two i16 halves. x86 only."""
+        lanes = lhs.lanes
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+        halves = (
+            self.emit(i16, 2 * lanes, f"bitcast {reg} to {type_name(i16, 2 * lanes)}") for reg in (lhs, rhs)
+        )
+        return self.call(f"llvm.x86.{name}", i32, lanes, *halves)
 
     def divide_integers(self, name: str, lhs: Reg, rhs: Reg) -> Reg:
         """No CPU divides integer vectors, but the f64 quotient of 32-bit numbers truncates rightly."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from terrazzo.ir import Block, Function, Op, Shape, Type, Value, constant_of, has_effects, ops
 from terrazzo.passes import Strided, source_axes
 
+from terrazzo_cpu.paired_dot import paired_dot
 from terrazzo_cpu.schedule.steps import (
     Buffer,
     Control,
@@ -60,6 +61,8 @@ class Planner:
         self._demands: dict[Value, _Demand] = {}
         self._positions = itertools.count(0, -1)
         self._owners: dict[Value, Block] = {}
+        #: Right operands from outside a loop, which are packed where they are made and not in each iteration.
+        self._early_panels: dict[Value, list[Buffer]] = {}
 
     def plan(self, function: Function) -> Schedule:
         self._classify(function.body, {})
@@ -165,6 +168,9 @@ class Planner:
             self._copy(block, value, staged)
         next_write = None
         for op in reversed(block.ops):
+            for result in op.results:
+                for panels in self._early_panels.pop(result, ()):
+                    self._copy(block, result, panels)
             self._plan_op(block, op, next_write)
             if op.kind is not ops.assume and has_effects(op):
                 next_write = next(step for step in reversed(steps) if _op_of(step) is op)
@@ -179,7 +185,7 @@ class Planner:
                     self._plan_block(inner.regions[0], [])
         if op.kind in _CONTROL:
             self._plan_control(block, op)
-        elif op.kind is ops.dot:
+        elif op.kind in (ops.dot, paired_dot):
             self._plan_dot(block, op)
         elif op.kind is ops.concat:
             buffer, axis = self._buffer(op.result), op.attrs["axis"]
@@ -228,12 +234,16 @@ class Planner:
         if permute := left.defined_by(ops.permute):
             (left,) = permute.operands
             strides = [dense_strides(left.shape)[axis] for axis in permute.attrs["order"]]
-        panels = Buffer(right.type, block, panel=self._panel_width(op.result.type))
+        home = self._owners.get(right, block)
+        panels = Buffer(right.type, home, panel=self._panel_width(op.result.type))
         step = self._add(Dot, block, op=op, left=self._buffer(left), left_strides=strides, panels=panels)
         step.writes.append(self._buffer(op.result))
         self._demand(left, step)
         self._demand(acc, step)
-        self._copy(block, right, panels)
+        if home is block:
+            self._copy(block, right, panels)
+        else:
+            self._early_panels.setdefault(right, []).append(panels)
 
     def _plan_tile(self, block: Block, op: Op, next_write: Step | None) -> None:
         value, demand = op.result, self._demands[op.result]
