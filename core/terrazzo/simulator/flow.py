@@ -22,21 +22,32 @@ def rank_blocks(function: Function) -> tuple[dict[str, Rank], dict[str, Rank]]:
     for label in order:
         for successor in successors[label]:
             predecessors[successor].append(label)
-    loops: dict[str, Rank] = dict.fromkeys(order, ())
+    # Threads that can only trap go first, so that the others do not miss them at a barrier.
+    returns = [label for label in order if function.blocks[label][-1].startswith("ret")]
+    returning = _reaching(returns, predecessors, position, 0)
+    loops: dict[str, Rank] = {label: (label in returning,) for label in order}
     back_edges = {}
     for header in order:
-        pending = [label for label in predecessors[header] if position[label] >= position[header]]
-        if not pending:
+        start = position[header]
+        latches = [label for label in predecessors[header] if position[label] >= start]
+        if not latches:
             continue
-        body = {header}
-        while pending:
-            if (label := pending.pop()) not in body and position[label] > position[header]:
-                body.add(label)
-                pending += predecessors[label]
-        for label in body:
-            loops[label] += (position[header],)
+        for label in {header, *_reaching(latches, predecessors, position, start + 1)}:
+            loops[label] += (start,)
         back_edges[header] = (*loops[header], math.inf)
     return {label: (*loops[label], position[label]) for label in order}, back_edges
+
+
+def _reaching(
+    ends: list[str], predecessors: dict[str, list[str]], position: dict[str, int], first: int
+) -> set[str]:
+    """The blocks that lead to one of `ends` by way of none before the position `first`."""
+    found, pending = set(), list(ends)
+    while pending:
+        if (label := pending.pop()) not in found and position[label] >= first:
+            found.add(label)
+            pending += predecessors[label]
+    return found
 
 
 def _reverse_postorder(successors: dict[str, list[str]]) -> list[str]:

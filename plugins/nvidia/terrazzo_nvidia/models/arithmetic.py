@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
-from terrazzo.simulator import Array, floats, reinterpret, unsigned
+from terrazzo.simulator import Array, Block, floats, reinterpret, unsigned
 
 from terrazzo_nvidia.models.instruction import DTYPES, Instruction, Meaning, define, is_float, pure
 
@@ -55,7 +56,7 @@ _ROUNDED: dict[str, tuple[Function, int]] = {
 @define("add sub mul fma mad div rem rcp sqrt")
 def _basic(instruction: Instruction) -> Meaning:
     if not is_float(instruction.type):
-        return _integer(instruction)
+        return _with_carry(instruction) if "cc" in instruction.unread else _integer(instruction)
     function, arity = _ROUNDED[instruction.opcode]
     if instruction.pick(("approx", "full")) == "approx" and instruction.opcode == "div":
         return _with_float_modifiers(instruction, _approximate_division, 2)
@@ -113,6 +114,25 @@ def _integer(instruction: Instruction) -> Meaning:
             lambda a, b: np.clip(operation(_exact(a), b), -(2**31), 2**31 - 1).astype(dtype), type, type
         )
     return pure(operation, type, type)
+
+
+@define("addc subc madc")
+def _with_carry(instruction: Instruction) -> Meaning:
+    """Each thread has one flag, which `.cc` sets, and the opcodes that end in `c` add or subtract."""
+    opcode, takes, sets = instruction.opcode[:3], instruction.opcode.endswith("c"), instruction.has("cc")
+    bits = 8 * DTYPES[instruction.type].itemsize
+    shift, sign = bits * (instruction.pick(("lo", "hi")) == "hi"), -1 if opcode == "sub" else 1
+
+    def run(block: Block, *operands: Array) -> Array:
+        *factors, last = operands
+        first = math.prod(factor.astype(object) for factor in factors) >> shift
+        flag = block.state.get("carry", block.uniform(False, bool))
+        total = first % 2**bits + sign * (unsigned(last).astype(object) + (flag & takes).astype(object))
+        if sets:
+            block.state["carry"] = np.where(block.active, total >> bits != 0, flag)
+        return _wrapped(total, last.dtype)
+
+    return Meaning(run, [instruction.type] * 3)
 
 
 @define("mul24 mad24")
