@@ -4,20 +4,20 @@ import argparse
 import collections
 import sys
 
-from .compare import PASSES, examine, minimised
+from .compare import examine, minimised
 from .kernels import generate
 
 parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
 parser.add_argument("first", type=int, help="the first seed")
 parser.add_argument("count", type=int, help="how many kernels to generate")
 parser.add_argument("--no-shrink", action="store_true", help="print only the seed and the kind of each fault")
-parser.add_argument("--cpu-only", action="store_true", help="do not interpret the output of each pass")
+parser.add_argument("--only", nargs="+", default=(), metavar="STAGE", help="try only these passes and chips")
 arguments = parser.parse_args()
 
 tally = collections.Counter()
 for seed in range(arguments.first, arguments.first + arguments.count):
     case = generate(seed)
-    verdict = examine(case, {} if arguments.cpu_only else PASSES)
+    verdict = examine(case, only=arguments.only)
     tally["faults" if verdict.is_fault else verdict.outcome] += 1
     if verdict.is_fault:
         print(f"seed {seed}: {verdict.stage} {verdict.outcome}", flush=True)

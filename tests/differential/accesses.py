@@ -43,73 +43,87 @@ class Accesses:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def weighted(self, *options):
-        """One of the values in `weight, value, weight, value...`."""
-        return self.random.choices(options[1::2], options[::2])[0]
+    def weighted(self, weights):
+        return self.random.choices(list(weights), list(weights.values()))[0]
 
     def shape(self):
         while True:
-            shape = tuple(self.pick(self.sizes) for _ in range(self.weighted(1, 0, 6, 1, 8, 2, 2, 3)))
+            shape = tuple(self.pick(self.sizes) for _ in range(self.weighted({0: 1, 1: 6, 2: 8, 3: 2})))
             if math.prod(shape) <= MAX_ELEMENTS:
                 return shape
 
     def scalar(self):
         return self.weighted(
-            3, self.pick(self.scalars), 2, self.scalars[-1], 1, str(self.pick([1, 2, 3, -1, -5]))
+            {self.pick(self.scalars): 3, self.scalars[-1]: 2, str(self.pick([1, 2, 3, -1, -5])): 1}
         )
 
     def limit(self, size):
         name = f"n{size}" if size in self.sizes else f"n{self.pick(self.sizes)}"
         return self.weighted(
-            12 * self.plain, name, 2, f"({name} - {self.scalar()})", 1, str(max(size - 1, 1)), 1, "m"
+            {name: 12 * self.plain, f"({name} - {self.scalar()})": 2, str(max(size - 1, 1)): 1, "m": 1}
         )
 
     def ramp(self, size):
         """`arange`, perhaps moved."""
         row = f"tl.arange(0, {size})"
         return self.weighted(
-            8 * self.plain, row, 2, f"({row} + {self.scalar()})", 1, f"({self.scalars[-1]} * {size} + {row})"
+            {
+                row: 8 * self.plain,
+                f"({row} + {self.scalar()})": 2,
+                f"({self.scalars[-1]} * {size} + {row})": 1,
+            }
         )
 
     def index(self, size, distinct):
         """A row of small integers."""
         row, limit = self.ramp(size), self.limit(size)
-        spread = [
-            *(20 * self.plain, row, 2, f"({size - 1} - {row})", 1, f"(-{row})", 1, f"({row} << 1)"),
-            *(2, f"{row}.to(tl.int64)", 1, f"(({row} + big) - big)", 1, f"tl.flip({row}, 0)"),
-            *(1, f"(({row} * {size + 1} + m * 300) % {size})", 1, f"(({row} + 300 * {size}) % {size})"),
-        ]
+        spread = {
+            row: 20 * self.plain,
+            f"({size - 1} - {row})": 2,
+            f"(-{row})": 1,
+            f"({row} << 1)": 1,
+            f"{row}.to(tl.int64)": 2,
+            f"(({row} + big) - big)": 1,
+            f"tl.flip({row}, 0)": 1,
+            f"(({row} * {size + 1} + m * 300) % {size})": 1,
+            f"(({row} + 300 * {size}) % {size})": 1,
+        }
         if size <= 32:
-            spread += [
-                0.5,
-                f"({row} + 120).to(tl.int8).to(tl.int32)",
-                0.5,
-                f"({row} - 3).to(tl.uint8).to(tl.int32)",
-            ]
-        repeating = [
-            *(4, f"({row} % {limit})", 1, f"({row} // m)", 1, f"(({row} - m) % {limit})", 1, f"({row} & 5)"),
-            *(1, f"tl.minimum({row}, {limit})", 1, f"tl.maximum({row}, m)"),
-            *(1, f"tl.where({row} < {limit}, {row}, 0)", 1, f"({row} * 0)"),
-        ]
-        return self.weighted(*spread, *([] if distinct else repeating))
+            spread[f"({row} + 120).to(tl.int8).to(tl.int32)"] = 0.5
+            spread[f"({row} - 3).to(tl.uint8).to(tl.int32)"] = 0.5
+        repeating = {
+            f"({row} % {limit})": 4,
+            f"({row} // m)": 1,
+            f"(({row} - m) % {limit})": 1,
+            f"({row} & 5)": 1,
+            f"tl.minimum({row}, {limit})": 1,
+            f"tl.maximum({row}, m)": 1,
+            f"tl.where({row} < {limit}, {row}, 0)": 1,
+            f"({row} * 0)": 1,
+        }
+        return self.weighted(spread if distinct else spread | repeating)
 
     def bound(self, size):
         """A row of conditions."""
         row, limit, scalar = self.ramp(size), self.limit(size), self.scalar()
         return self.weighted(
-            *(
-                20 * self.plain,
-                f"(tl.arange(0, {size}) < {limit})",
-                5,
-                f"({row} < {limit})",
-                1,
-                f"({limit} > {row})",
-            ),
-            *(2, f"({row} >= {scalar})", 1, f"({row} <= {limit})", 1, f"({limit} - {row} > {scalar})"),
-            *(1, f"({row} * {self.pick([2, 3, -2, 'm'])} < {limit})", 1, f"({row} % m != 0)"),
-            *(1, f"({row} + big > 0)", 1, f"(({row} - m).to(tl.uint32) < {limit})"),
-            *(1, f"({row}.to(tl.int64) < {limit})", 1, f"(~({row} < {limit}))", 1, f"({row} % m < 2)"),
-            *(1, f"(({row} > {scalar}) & ({row} < {limit}))", 1, f"(({row} < m) | ({row} > {limit}))"),
+            {
+                f"(tl.arange(0, {size}) < {limit})": 20 * self.plain,
+                f"({row} < {limit})": 5,
+                f"({limit} > {row})": 1,
+                f"({row} >= {scalar})": 3 * self.plain,
+                f"({row} <= {limit})": 1,
+                f"({limit} - {row} > {scalar})": 1,
+                f"({row} * {self.pick([2, 3, -2, 'm'])} < {limit})": 1,
+                f"({row} % m != 0)": 1,
+                f"({row} + big > 0)": 1,
+                f"(({row} - m).to(tl.uint32) < {limit})": 1,
+                f"({row}.to(tl.int64) < {limit})": 1,
+                f"(~({row} < {limit}))": 1,
+                f"({row} % m < 2)": 1,
+                f"(({row} > {scalar}) & ({row} < {limit}))": 2 * self.plain,
+                f"(({row} < m) | ({row} > {limit}))": 1,
+            }
         )
 
     def mask(self, shape):
@@ -127,11 +141,14 @@ class Accesses:
         return f"({' & '.join(terms)})" if terms else None
 
     def base(self, dtype):
-        return f"{self.pick('xy')}_{dtype}"
+        """An argument, which for integers may be one of another width."""
+        integers = [other for other in self.dtypes if other in INTEGERS]
+        source = self.pick(integers) if dtype in integers and self.chance(0.2) else dtype
+        return f"{self.pick('xy')}_{source}" + f".to(tl.pointer_type(tl.{dtype}))" * (source != dtype)
 
     def pointers(self, dtype, shape, distinct):
         """A tile of addresses, which mostly differ from each other if they should be `distinct`."""
-        terms, stride = [], self.weighted(12 * self.plain, 1, 1, 2, 1, -1)
+        terms, stride = [], self.weighted({1: 12 * self.plain, 2: 1, -1: 1})
         order = (
             self.random.sample(range(len(shape)), len(shape))
             if self.chance(0.25)
@@ -140,14 +157,40 @@ class Accesses:
         for axis in order:
             plain = distinct and len(shape) > 1 and self.chance(0.8)
             row = self.ramp(shape[axis]) if plain else self.index(shape[axis], distinct)
-            factor = self.weighted(3, f" * {stride}" * (stride != 1), 1, f" * (one * {stride})")
+            factor = self.weighted({f" * {stride}" * (stride != 1): 3, f" * (one * {stride})": 1})
             row = row if factor else row.removesuffix(".to(tl.int32)")
             terms.insert(0, along(row, axis, shape) + factor)
-            stride *= self.weighted(6, shape[axis], 2, shape[axis] + 3, 1, -shape[axis], not distinct, 1)
+            stride *= self.weighted({shape[axis]: 6, shape[axis] + 3: 2, -shape[axis]: 1, 1: not distinct})
         if self.chance(0.35):
-            terms.insert(self.pick([0, len(terms)]), f"{self.scalar()} * {self.pick([1, 1, self.sizes[0]])}")
+            terms.insert(
+                self.pick([0, len(terms)]), f"{self.pick(self.scalars)} * {self.pick([1, 1, self.sizes[0]])}"
+            )
         offset = " + ".join(terms) or "0"
         return f"({self.base(dtype)} + {offset if self.chance(0.6) else f'({offset})'})"
+
+    def rearranged(self, dtype, shape, distinct):
+        """Addresses that have been through an op other than addition."""
+        first, second = (self.pointers(dtype, shape, distinct) for _ in range(2))
+        condition = f"{self.pick(self.scalars)} > 1" if distinct else self.mask(shape) or "m > 2"
+        backwards = self.pointers(dtype, shape[::-1], distinct)
+        options = [f"tl.where({condition}, {first}, {second})", f"tl.flip({first}, 0)"]
+        options += [f"tl.permute({backwards}, {tuple(range(len(shape)))[::-1]})"]
+        options += [f"tl.reshape({self.pointers(dtype, (math.prod(shape),), distinct)}, {shape})"]
+        options += [f"{first}.to(tl.int64).to(tl.pointer_type(tl.{dtype}))"]
+        return self.pick(options)
+
+    def window(self, dtype, shape):
+        """A block pointer, and the axes to check."""
+        order = self.random.sample(range(len(shape)), len(shape))
+        strides = [math.prod(shape[k] + 1 for k in order[: order.index(axis)]) for axis in range(len(shape))]
+        limits, offsets = (
+            [self.limit(size) for size in shape],
+            [self.pick(["0", self.scalar()]) for _ in shape],
+        )
+        lists = ", ".join(
+            f"[{', '.join(map(str, items))}]" for items in (limits, strides, offsets, shape, order)
+        )
+        return f"tl.make_block_ptr({self.base(dtype)}, {lists}), boundary_check={tuple(sorted(order))}"
 
     def hazardous(self, dtype, shape):
         """Addresses that would crash in the lanes that their mask turns off, and that mask."""
@@ -157,8 +200,10 @@ class Accesses:
             f" - {row} * {math.prod(shape[axis + 1 :]) + 8}" for axis, row in enumerate(rows[:-1])
         )
         offset, mask = self.weighted(
-            *(4, (f"({REACH} - {limit}) + {last}", f"({last} < {limit})")),
-            *(1, (f"(({last} + big).to(tl.int64) - big)", f"({last} + big > 0)")),
-            *(1, (f"{last} * big", f"({last} < one)")),
+            {
+                (f"({REACH} - {limit}) + {last}", f"({last} < {limit})"): 4,
+                (f"(({last} + big).to(tl.int64) - big)", f"({last} + big > 0)"): 1,
+                (f"{last} * big", f"({last} < one)"): 1,
+            }
         )
         return f"(x_{dtype} + {offset}{outer})", mask

@@ -9,14 +9,19 @@ import numpy as np
 import terrazzo.language as tl
 from terrazzo import frontend, interpreter, ir, knobs, passes
 from terrazzo.errors import CompilationError
-from terrazzo.plugin.registry import registry
+from terrazzo.plugin import Target
+from terrazzo_cpu.backend import CPUBackend
+from terrazzo_cpu.chips import CHIPS
+from terrazzo_cpu.driver import CPUDriver
 
-from .cases import REACH, Case, Pointer, ir_dtype
+from ..cpu.levels import LEVELS, LIKE_V4, like_v4
+from .cases import REACH, Case, Pointer
 from .oracle import Unspecified, with_checks
 from .shrink import shrink
 
 PATIENCE_SECONDS = 120
-OLDEST_CHIP = "x86-64-v2"
+#: Code for these is only compiled, and only for some of the seeds.
+FOREIGN = [name for name in CHIPS if name not in LEVELS]
 
 PASSES = {
     "the text form": lambda function: ir.parse(ir.to_text(function)),
@@ -45,12 +50,12 @@ class Verdict(NamedTuple):
 
 def minimised(case, verdict, rewrites=PASSES):
     """A report of the smallest kernel found that fails in the same way."""
-    small = shrink(case, lambda other: examine(other, rewrites, verdict.stage)[:2] == verdict[:2])
-    return f"{small}\n{verdict.stage} {verdict.outcome}: {examine(small, rewrites, verdict.stage).detail}"
+    small = shrink(case, lambda other: examine(other, rewrites, [verdict.stage])[:2] == verdict[:2])
+    return f"{small}\n{verdict.stage} {verdict.outcome}: {examine(small, rewrites, [verdict.stage]).detail}"
 
 
-def examine(case, rewrites=PASSES, only=None):
-    """Judge `case` in a child process, which may crash or hang. `only` names the one stage to try."""
+def examine(case, rewrites=PASSES, only=()):
+    """Judge `case` in a child process, which may crash or hang. `only` names the stages to try."""
     _warm_up()
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=_report, args=(sender, case, rewrites, only))
@@ -71,7 +76,7 @@ def examine(case, rewrites=PASSES, only=None):
 
 def _report(sender, case, rewrites, only):
     """Before each stage, send the verdict that stands if nothing follows."""
-    stage = "the front end"
+    stage, CHIPS[LIKE_V4] = "the front end", like_v4()
     try:
         sender.send(Verdict("crashed", stage))
         function = _build(case)
@@ -81,11 +86,14 @@ def _report(sender, case, rewrites, only):
         except (Unspecified, interpreter.OutOfBoundsError) as error:
             return sender.send(Verdict("rejected", detail=str(error)))
         runs = {name: functools.partial(_after_pass, rewrite) for name, rewrite in rewrites.items()}
-        runs |= {target.arch: functools.partial(_on_cpu, target) for target in _targets()}
-        for stage in runs.keys() & {only} if only else runs:
+        runs |= {chip: functools.partial(_on_cpu, chip) for chip in LEVELS}
+        for stage in [stage for stage in runs if stage in only or not only]:
             sender.send(Verdict("crashed", stage))
             if difference := _difference(runs[stage](case, function), expected):
                 return sender.send(Verdict("differed", stage, difference))
+        for stage in set(FOREIGN).intersection(only) if only else FOREIGN[case.seed % 10 :][:1]:
+            sender.send(Verdict("crashed", stage))
+            _compiled(stage, function)
         sender.send(Verdict("agreed"))
     except Exception as error:
         detail = str(error) if isinstance(error, CompilationError) else traceback.format_exc(-6)
@@ -97,23 +105,16 @@ def _report(sender, case, rewrites, only):
 def _warm_up():
     """Import and build in this process what every child would otherwise do again."""
     case = Case(0, "tl.store(x, tl.load(x + 1))", {"x": Pointer("bfloat16", 0)})
-    _on_cpu(_targets()[0], case, _build(case))
+    _on_cpu(LEVELS[0], case, _build(case))
 
 
-@functools.cache
-def _targets():
-    family = next(family for family in registry().families if family.backend == "cpu")
-    host = family.driver_class()().get_current_target()
-    return [host, *{family.parse_architecture(OLDEST_CHIP)} - {host}] if "x86" in host.arch else [host]
-
-
-def _backend(target):
-    backend = registry().family_of(target).make_backend(target)
+def _backend(chip):
+    backend = CPUBackend(Target("cpu", chip, 1))
     return backend, backend.parse_options({"enable_fp_fusion": False, "debug": False})
 
 
 def _build(case):
-    backend, options = _backend(_targets()[0])
+    backend, options = _backend(LEVELS[0])
     types = [
         tl.pointer_type(getattr(tl, a.dtype)) if isinstance(a, Pointer) else tl.int32
         for a in case.arguments.values()
@@ -139,7 +140,7 @@ def _after_pass(rewrite, case, function):
 
 def _lowered(function):
     """The last IR of the CPU's pipeline, for the chip that needs the most rewriting."""
-    backend, options = _backend(_targets()[-1])
+    backend, options = _backend(LEVELS[0])
     for stage in backend.stages(options):
         if stage.kept:
             break
@@ -147,19 +148,22 @@ def _lowered(function):
     return function
 
 
-def _on_cpu(target, case, function):
-    backend, options = _backend(target)
-    parameters = [ir_dtype(a.dtype) if isinstance(a, Pointer) else None for a in case.arguments.values()]
-    metadata = {"name": "kernel", "parameters": [f"*{dtype}" if dtype else "i32" for dtype in parameters]}
+def _compiled(chip, function):
+    backend, options = _backend(chip)
+    metadata = {"name": "kernel", "parameters": [arg.dtype.name for arg in function.body.args]}
     output = function
     for stage in backend.stages(options):
         output = stage.run(output, metadata)
         if isinstance(output, ir.Function):
             ir.verify(output)
+    return output, metadata, backend.target
+
+
+def _on_cpu(chip, case, function):
     buffers, values, _ = case.memory()
     with knobs.runtime.scope():
         knobs.runtime.num_threads = 1  # so that programs run in order, as they do in the interpreter
-        launcher = registry().family_of(target).driver_class()().load(output, metadata, target, 0)
+        launcher = CPUDriver().load(*_compiled(chip, function), 0)
         launcher((case.programs, 1, 1), 0, values)
     return buffers
 

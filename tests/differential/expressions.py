@@ -43,13 +43,13 @@ class Expressions(Accesses):
             self.unusual,
         ]
         # Each kernel has a few of these often, rather than all of them seldom.
-        self.productions = [12, self.arithmetic, 2, self.selected, 2, self.converted, 2, self.repeated]
-        for production in (self.reduced, self.reduced, self.dot, *rare):
-            self.productions += [self.pick([0, 0, 0.5, 3]), production]
+        self.productions = {self.arithmetic: 12, self.selected: 2, self.converted: 2, self.repeated: 2}
+        self.productions |= {production: self.pick([0, 0, 0.5, 3]) for production in rare}
+        self.productions |= {self.reduced: self.pick([0, 1, 5]), self.dot: self.pick([0, 0, 1, 6])}
 
     def expression(self, dtype, shape, depth):
         while depth > 0 and self.chance(0.8):
-            if text := self.weighted(*self.productions)(dtype, shape, depth - 1):
+            if text := self.weighted(self.productions)(dtype, shape, depth - 1):
                 return text
         return (self.chance(0.7) and self.variable(dtype, shape)) or self.leaf(dtype, shape)
 
@@ -62,10 +62,13 @@ class Expressions(Accesses):
         if self.chance(0.08) and len(shape) == 1:
             return f"{self.index(shape[0], False)}.to(tl.{dtype})"
         stored = dtype if dtype in self.dtypes else self.pick(self.dtypes)
+        if shape and self.chance(0.04):
+            return cast(f"tl.load({self.window(stored, shape)})", stored, dtype)
         pointers, mask = self.access(stored, shape, distinct=False)
         others = ["0", "3", "-1" if stored[0] != "u" else "1", self.variable(stored, shape) or "2"]
         other = f", {self.pick(others)}" if self.chance(0.7) else ""
-        return cast(f"tl.load({pointers}{f', {mask}{other}' if mask else ''})", stored, dtype)
+        options = (f", {mask}{other}" if mask else "") + ", volatile=True" * self.chance(0.02)
+        return cast(f"tl.load({pointers}{options})", stored, dtype)
 
     def access(self, dtype, shape, distinct):
         """Pointers and their mask."""
@@ -73,8 +76,16 @@ class Expressions(Accesses):
         if (known := [v for v in known if v.distinct >= distinct]) and self.chance(0.8):
             variable = self.pick(known)
             return variable.name, variable.mask if self.chance(0.7) else self.mask(shape)
+        offsets = [
+            v.name for v in self.variables if (v.dtype, v.shape, v.is_pointer) == ("int32", shape, False)
+        ]
+        if offsets and not distinct and self.chance(0.3):
+            offset = self.pick(offsets)
+            return f"({self.base(dtype)} + {offset})", f"(({offset} < {self.limit(0)}) & ({offset} > -9))"
         if shape and self.chance(0.06):
             return self.hazardous(dtype, shape)
+        if shape and self.chance(0.06):
+            return self.rearranged(dtype, shape, distinct), self.mask(shape)
         if self.chance(0.06) and not distinct:
             return f"({self.base(dtype)} + {self.expression('int32', shape, 1)} % 50)", self.mask(shape)
         mask = self.expression("int1", shape, 1) if self.chance(0.05) else self.mask(shape)
@@ -109,7 +120,7 @@ class Expressions(Accesses):
 
     def operand(self, dtype, shape, depth):
         """Something that broadcasts to `shape`."""
-        kind = self.weighted(6, "same", 1, "scalar", 2 * (dtype != "int1"), "literal")
+        kind = self.weighted({"same": 6, "scalar": 1, "literal": 2 * (dtype != "int1")})
         if kind == "literal":
             return str(self.pick([0, 1, 2, 3]))
         return self.expression(dtype, shape if kind == "same" else (), depth)
@@ -154,7 +165,7 @@ class Expressions(Accesses):
                 else (f"{text}.to(tl.float32)", "float32")
             )
         name = self.weighted(
-            8, "sum", 4, "max", 2, "min", 1, "argmax", 1, "argmin", dtype in INTEGERS, "xor_sum"
+            {"sum": 8, "max": 4, "min": 2, "argmax": 1, "argmin": 1, "xor_sum": dtype in INTEGERS}
         )
         return f"tl.{name}({text}, {axis})"
 
@@ -186,10 +197,12 @@ class Expressions(Accesses):
             self.chance(0.3),
         )
         pair = f"({x}.to(tl.int32) | 1, {self.expression('int32', shape, depth)})"
-        forms = [4, f"tl.cumsum({x}, {axis}, {reverse})"]
-        forms += [1, f"tl.associative_scan({x}, {axis}, last_nonzero, {reverse})"]
-        forms += [1, f"tl.associative_scan({pair}, {axis}, compose, {reverse})[1]"]
-        return f"{self.weighted(*forms)}.to(tl.{dtype})"
+        forms = {
+            f"tl.cumsum({x}, {axis}, {reverse})": 4,
+            f"tl.associative_scan({x}, {axis}, last_nonzero, {reverse})": 1,
+            f"tl.associative_scan({pair}, {axis}, compose, {reverse})[1]": 1,
+        }
+        return f"{self.weighted(forms)}.to(tl.{dtype})"
 
     def permuted(self, dtype, shape, depth):
         if len(shape) < 2:
@@ -259,6 +272,13 @@ class Expressions(Accesses):
             return cast(
                 f"tl.histogram({self.expression('int32', (size,), depth)}, {shape[0]}{mask})", "int32", dtype
             )
+        if self.chance(0.2):
+            narrowed = (
+                f"{self.expression('float32', shape, depth)}.to(tl.{self.pick(['float8e5', 'float8e4nv'])})"
+            )
+            return cast(f"{narrowed}.to(tl.float32)", "float32", dtype)
+        if shape and shape[-1] in (2, 4, 8, 16, 32) and self.chance(0.4):
+            return cast(f"tl.sort({self.expression('int32', shape, depth)})", "int32", dtype)
         x, y = (self.expression("int32", shape, depth) for _ in range(2))
         if math.prod(shape) < 300 and shape and self.chance(0.5):
             return cast(f"tl.map_elementwise({self.pick(['larger', 'halvings'])}, {x}, {y})", "int32", dtype)

@@ -31,10 +31,21 @@ class _Statements(Expressions):
         for _ in range(count):
             inner, nested = 3 * bool(self.nesting), 2 * (self.nesting < 2 and bool(self.variables))
             self.weighted(
-                *(6, self.define, 2 + 3 * inner, self.update, 4, self.store, 0.6, self.atomic),
-                *(1.5, self.define_pointers, 0.5 + inner, self.advance, 0.3 * inner, self.swap),
-                *(1.5 * nested, self.for_loop, 0.3 * nested, self.while_loop, 0.7 * nested, self.branch),
-                *(0.1 * inner, self.leave),
+                {
+                    self.define: 6,
+                    self.update: 2 + 3 * inner,
+                    self.store: 4,
+                    self.atomic: 0.6,
+                    self.define_pointers: 1.5,
+                    self.advance: 0.5 + inner,
+                    self.swap: 0.3 * inner,
+                    self.for_loop: 1.5 * nested,
+                    self.while_loop: 0.3 * nested,
+                    self.branch: 0.7 * nested,
+                    self.leave: 0.1 * inner,
+                    self.long_chain: 0.1,
+                    self.define_offsets: 0.4,
+                }
             )()
 
     def typical(self):
@@ -63,6 +74,20 @@ class _Statements(Expressions):
         self.line(f"{v.name} = {value}")
         v.used = False
 
+    def long_chain(self):
+        """More ops than a back end will want in one loop."""
+        self.define()
+        v = self.variables[-1]
+        with self.indented(f"for _ in tl.static_range({self.pick([20, 60])}):"):
+            nonzero = f"{v.name}.to(tl.int1).to(tl.{v.dtype})"
+            self.line(f"{v.name} = {self.variable(v.dtype, v.shape)} - {v.name} + {nonzero}")
+
+    def define_offsets(self):
+        """Indices in a variable, which loops and branches may go on to change."""
+        size = self.pick(self.sizes)
+        self.variables.append(Variable(f"v{next(self._names)}", "int32", (size,)))
+        self.line(f"{self.variables[-1].name} = {self.index(size, False)}")
+
     def swap(self):
         for u, v in itertools.combinations(self.random.sample(self.variables, len(self.variables)), 2):
             if (u.dtype, u.shape, u.is_pointer, u.distinct) == (v.dtype, v.shape, v.is_pointer, v.distinct):
@@ -85,7 +110,7 @@ class _Statements(Expressions):
             return self.line(f"y_{self.pick(self.dtypes)} += {self.scalar()}")
         v = self.pick(pointers)
         step = self.weighted(
-            2, self.scalar(), 2, self.pick(self.sizes), 1, f"{self.scalar()} * {self.pick(self.sizes)}"
+            {self.scalar(): 2, self.pick(self.sizes): 2, f"{self.scalar()} * {self.pick(self.sizes)}": 1}
         )
         if v.shape and not v.distinct and self.chance(0.3):
             step = along(self.index(v.shape[0], False), 0, v.shape)
@@ -100,6 +125,8 @@ class _Statements(Expressions):
         dtype, shape = self._target()
         pointers, mask = self.access(dtype, shape, distinct=True)
         value = self.expression(dtype, shape, self.depth())
+        if shape and self.chance(0.04):
+            return self.line(f"tl.store(value={value}, pointer={self.window(dtype, shape)})")
         if self.chance(0.25):  # in place, or nearly
             source = (
                 pointers if self.chance(0.5) or str(2**15) in pointers else f"{pointers} + {self.scalar()}"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
+from terrazzo._host_memory import accessible, bytes_at
 from terrazzo.errors import LocatedError
 from terrazzo.interpreter.pointers import UNKNOWN, origin_of
 from terrazzo.ir.numerics import Array
@@ -57,7 +56,7 @@ class Memory:
         extent = self._extents[origin] if isinstance(origin, int) else None
         if extent is None or first < extent[0] or last + width > extent[1]:
             self._check_lanes(pointers, mask, width, writing)
-        stretch = _bytes_at(first, last + width - first)
+        stretch = bytes_at(first, last + width - first)
         window = np.ndarray((last - first + 1,), f"u{width}", stretch, strides=(1,))
         return window, (live - np.uint64(first)).view(np.int64)
 
@@ -81,7 +80,7 @@ class Memory:
         known = self._probed_pages[writing]
         pages, samples, inverse = np.unique(addresses // np.uint64(mmap.PAGESIZE), True, True)
         for page, address in zip(pages.tolist(), addresses[samples].tolist(), strict=True):
-            if page not in known and _accessible(address, writing):
+            if page not in known and accessible(address, writing):
                 known.add(page)
         return np.array([page not in known for page in pages.tolist()])[inverse]
 
@@ -95,30 +94,3 @@ class Memory:
         distance = (address - first + 2**63) % 2**64 - 2**63
         count = (end - first) // width
         return f"element {distance // width} is outside the argument {name!r}, which spans {count} elements"
-
-
-class _Stretch:
-    """Unlike a ctypes array, this does not leave behind a type for each length."""
-
-    def __init__(self, address: int, length: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (length,), "typestr": "|u1"}
-
-
-def _bytes_at(address: int, length: int) -> Array:
-    return np.asarray(_Stretch(address, length))
-
-
-def _accessible(address: int, writing: bool) -> bool:
-    """Pass the byte through a pipe, and back if `writing`: a system call fails where we would crash."""
-    byte = (ctypes.c_char * 1).from_address(address)
-    reader, writer = os.pipe()
-    try:
-        os.write(writer, byte)
-        if writing:
-            os.readv(reader, [byte])
-    except OSError:
-        return False
-    finally:
-        os.close(reader)
-        os.close(writer)
-    return True
