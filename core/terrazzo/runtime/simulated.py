@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ class SimulatedLauncher:
         chip = simulated_chip(metadata.target)
         self._kernel = simulator.Kernel(kernel.asm["llir"], chip, metadata.num_warps, metadata.shared)
         self._src = kernel.src
+        self._around_launch = functools.partial(chip.around_launch, metadata)
         self._floats = [_FLOATS.get(name) for name in metadata.parameters]
 
     def __call__(self, grid: Grid, stream: int, values: Sequence[Any], args: Sequence[Any] = ()) -> None:
@@ -31,7 +33,8 @@ class SimulatedLauncher:
             numerics.to_array(value, dtype)[()] if dtype else value
             for value, dtype in zip(values, self._floats, strict=True)
         ]
-        self._kernel(grid, stream, numbers, extents, names)
+        with self._around_launch() as more:
+            self._kernel(grid, stream, [*numbers, *more], extents, names)
 
     def within(self, args: Sequence[Any]) -> Launcher:
         """A launcher that holds pointers to the extents of these arguments."""

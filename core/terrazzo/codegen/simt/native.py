@@ -1,0 +1,76 @@
+"""Arithmetic that GPUs have instructions for: that of 16-bit floats, and `exp2` and `rsqrt` of f32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.math import MATH_RULES, NARROW_FLOAT_RULES, conversion_rules
+from terrazzo.codegen.math.conversions import Cast
+from terrazzo.codegen.simt.writer import ThreadWriter
+from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops
+from terrazzo.ir.numerics import Number
+from terrazzo.ir.types import bf16, f16, f32, i32
+from terrazzo.passes import Rule, chain_rules
+
+_HALF_ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.fma)
+_LLVM_NAMES = {f16: "half", bf16: "bfloat"}
+
+
+def gpu_rules(
+    own: Mapping[OpKind, Rule], halves: Collection[DType], casts: Collection[Cast]
+) -> dict[OpKind, Rule]:
+    """A plugin's `own` rules, then the core's. They leave `casts`, `exp2` and `rsqrt` of f32, and what
+    `HalfArithmetic` writes for `halves`."""
+    rules = chain_rules(own, {ops.exp: _fast_exp}, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
+    native = dict.fromkeys(_HALF_ARITHMETIC, halves) | dict.fromkeys((ops.exp2, ops.rsqrt), (f32,))
+    return rules | {kind: _except_for(dtypes, rules[kind]) for kind, dtypes in native.items()}
+
+
+def _except_for(dtypes: Collection[DType], rule: Rule) -> Rule:
+    return lambda b, op: None if op.result.dtype in dtypes else rule(b, op)
+
+
+def _fast_exp(b: Builder, op: Op) -> Value | None:
+    if op.result.dtype is not f32 or not op.attrs["approximate"]:
+        return None
+    return b.emit(ops.exp2, (Expr(b, op.operands[0]) * math.log2(math.e)).value)
+
+
+class HalfArithmetic(ThreadWriter):
+    """`+`, `-`, `*` and `fma` of f16 and bf16, two at a time where they come in pairs."""
+
+    def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
+        dtype = next(operand.dtype for operand in operands if isinstance(operand, Reg))
+        if kind in _HALF_ARITHMETIC and dtype in _LLVM_NAMES:
+            return self._on_halves(kind, [x if isinstance(x, Reg) else constant(x, dtype) for x in operands])
+        return super().op(kind, *operands, **attrs)
+
+    def op_on_pairs(self, op: Op) -> bool:
+        return op.kind in _HALF_ARITHMETIC and op.result.dtype in _LLVM_NAMES
+
+    def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
+        dtype = op.result.dtype
+        pairs = [self.reinterpret(self.pack(pair)[0], dtype) for pair in operands]
+        return self.unpack([self.reinterpret(self._on_halves(op.kind, pairs), i32)], dtype)
+
+    def as_halves(self, value: Reg) -> tuple[str, str]:
+        """LLVM's own type for a scalar or vector of f16 or bf16, and the value in it."""
+        name = _LLVM_NAMES[value.dtype]
+        type = name if value.lanes == 1 else f"<{value.lanes} x {name}>"
+        return type, self.raw(f"bitcast {value} to {type}")
+
+    def _on_halves(self, kind: OpKind, operands: Sequence[Reg]) -> Reg:
+        """They are never fused, since one rounding fewer would show at this precision."""
+        first, typed = operands[0], [self.as_halves(operand) for operand in operands]
+        type = typed[0][0]
+        if kind is ops.fma:
+            function = self.declare(
+                f"llvm.fma.{'v2' * (first.lanes == 2)}{first.dtype.name}", type, [type] * 3
+            )
+            result = self.raw(f"call {type} {function}({', '.join(map(' '.join, typed))})")
+        else:
+            result = self.raw(f"f{kind.name} {type} {', '.join(ref for _, ref in typed)}")
+        return self.emit(first.dtype, first.lanes, f"bitcast {type} {result} to {first.type}")

@@ -1,0 +1,123 @@
+"""The pipeline to a code object. The compiler proper is imported only when a kernel is not in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import llvmlite
+from terrazzo import knobs
+from terrazzo.plugin import Metadata, Stage, Target
+from terrazzo.plugin.gpu import GPUOptions
+from terrazzo.plugin.interfaces import OptionError
+from terrazzo.runtime.gpu import GPUBackend
+
+from terrazzo_amd import tools
+from terrazzo_amd.chips import chip_for
+
+if TYPE_CHECKING:
+    from terrazzo.codegen.llvm.machine import Machine
+    from terrazzo.codegen.simt import Hardware
+    from terrazzo.ir import Function, OpKind
+    from terrazzo.passes import Rule
+
+    from terrazzo_amd.writer import GCNWriter
+
+
+@dataclass(frozen=True)
+class HIPOptions(GPUOptions):
+    num_stages: int = 2
+    waves_per_eu: int = 0
+    matrix_instr_nonkdim: int = 0
+    #: Only checked: operands are always read from LDS as widely as they can be.
+    kpack: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_integer("waves_per_eu", range(17))
+        self.require_integer("matrix_instr_nonkdim", range(65))
+        self.require_integer("kpack", range(1, 17), power_of_two=True)
+        if self.matrix_instr_nonkdim not in (0, 16, 32):
+            raise OptionError(f"matrix_instr_nonkdim must be 0, 16 or 32, not {self.matrix_instr_nonkdim}")
+
+
+class HIPBackend(GPUBackend):
+    options_class = HIPOptions
+    ignored_options = frozenset(
+        ["num_ctas", "maxnreg", "launch_pdl", "allow_flush_denorm", "schedule_hint", "wgp_cu_mode"]
+    )
+
+    def __init__(self, target: Target) -> None:
+        self._chip = chip = chip_for(target.arch)
+        self.max_shared_bytes = chip.shared_bytes
+        super().__init__(Target("hip", chip.name, chip.warp_size))
+
+    def hash(self) -> str:
+        lld = tools.linker()
+        return f"{self._chip.name} {llvmlite.__version__} {lld and lld.version}"
+
+    def hardware(self, options: HIPOptions) -> Hardware:
+        from terrazzo.codegen.simt import Hardware
+
+        from terrazzo_amd.matrix import matrix_instructions
+
+        chip = self._chip
+        instructions = matrix_instructions(chip, options.matrix_instr_nonkdim)
+        return Hardware(chip.warp_size, options.num_warps, instructions, shared_banks=chip.shared_banks)
+
+    def rules(self) -> Mapping[OpKind, Rule]:
+        from terrazzo_amd.arithmetic import rules
+
+        return rules(self._chip)
+
+    def writer(self, hardware: Hardware, options: HIPOptions, line_info: bool) -> GCNWriter:
+        from terrazzo_amd.writer import GCNWriter
+
+        return GCNWriter(hardware, self._chip, options, line_info)
+
+    def machine(self) -> Machine:
+        from terrazzo.codegen.llvm.machine import Machine
+
+        return Machine("amdgcn-amd-amdhsa", self._chip.name)
+
+    def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
+        from terrazzo_amd.writer import symbol_for
+
+        reports = {"print_formats": list(writer.formats), "assertions": list(writer.assertions)}
+        return {"symbol": symbol_for(function.name), **reports}
+
+    def binary_stages(self, options: HIPOptions) -> list[Stage]:
+        return [Stage("object", lambda llir, _: self._object(llir)), Stage("hsaco", _link, kept=True)]
+
+    def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
+        return {"amdgcn": lambda outputs: self._assembly(outputs["llir"])}
+
+    def _assembly(self, llir: str) -> str:
+        from terrazzo.codegen.llvm import machine
+        from terrazzo.runtime.workers import isolated
+
+        return isolated(machine.assembly, llir, self.machine())
+
+    def _object(self, llir: str) -> bytes:
+        from terrazzo.codegen.llvm import machine
+        from terrazzo.runtime.workers import isolated
+
+        if knobs.amd.dump_amdgcn:
+            print(self._assembly(llir))
+        return isolated(machine.object_code, llir, self.machine())
+
+
+def _link(relocatable: bytes, metadata: Metadata) -> bytes:
+    from terrazzo_amd import hsaco, linker
+
+    lld = tools.linker()
+    binary = tools.Lld().link(relocatable) if lld else linker.link(relocatable)
+    kernel = hsaco.kernel_metadata(binary, metadata["symbol"])
+    metadata.update(
+        n_regs=kernel[".vgpr_count"],
+        n_spills=kernel[".private_segment_fixed_size"] // 4,
+        static_shared=kernel[".group_segment_fixed_size"],
+        linker=str(lld or "the built-in linker"),
+    )
+    return binary

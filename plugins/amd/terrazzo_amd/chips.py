@@ -1,0 +1,63 @@
+"""The chips that kernels can be compiled for."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from terrazzo.errors import TargetError
+from terrazzo.plugin import Target
+
+
+class Chip(NamedTuple):
+    #: As LLVM and HIP name it.
+    name: str
+    #: The chip of `CHIPS` whose instructions it has.
+    isa: str
+    warp_size: int
+    #: The most LDS that one workgroup can have, and the banks that it is in.
+    shared_bytes: int
+    shared_banks: int
+    #: The IR's names for what its instructions call `fp8` and `bf8`, if it has any.
+    float8: tuple[str, ...] = ()
+
+    @property
+    def is_cdna(self) -> bool:
+        return self.warp_size == 64
+
+
+_FNUZ, _OCP = ("f8e4b8", "f8e5b16"), ("f8e4nv", "f8e5")
+
+CHIPS = {
+    name: Chip(name, name, warp_size, kibibytes * 1024, banks, float8)
+    for name, warp_size, kibibytes, banks, float8 in (
+        ("gfx90a", 64, 64, 32, ()),
+        ("gfx942", 64, 64, 32, _FNUZ),
+        ("gfx950", 64, 160, 64, _OCP),
+        ("gfx1100", 32, 64, 32, ()),
+        ("gfx1201", 32, 64, 32, _OCP),
+        ("gfx1250", 32, 320, 64, _OCP),
+    )
+}
+#: Chips that differ from one of those only in ways that LLVM takes care of.
+RELATIVES = dict.fromkeys(["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"], "gfx1100") | {
+    "gfx1200": "gfx1201"
+}
+
+
+def _find(arch: int | str) -> Chip | None:
+    """Features, as in `gfx942:sramecc+:xnack-`, are dropped: code that names none runs under any setting."""
+    match = re.fullmatch(r"(gfx[0-9a-f]+)(?::(?:sramecc|xnack)[+-])*", str(arch))
+    chip = CHIPS.get(RELATIVES.get(match[1], match[1])) if match else None
+    return chip._replace(name=match[1]) if match and chip else None
+
+
+def parse_architecture(name: str) -> Target | None:
+    return Target("hip", chip.name, chip.warp_size) if (chip := _find(name)) else None
+
+
+def chip_for(arch: int | str) -> Chip:
+    if chip := _find(arch):
+        return chip
+    known = ", ".join([*CHIPS, *RELATIVES])
+    raise TargetError(f"cannot compile for the AMD architecture {arch!r}: it must be one of {known}")

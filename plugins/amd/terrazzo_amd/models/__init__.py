@@ -1,0 +1,44 @@
+"""AMD's intrinsics for the simulator. They share no table with the compiler, so that each checks the other."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from terrazzo import simulator
+
+from terrazzo_amd.chips import Chip
+from terrazzo_amd.models import arithmetic, lanes, matrix, memory, waves
+from terrazzo_amd.reports import Reports
+
+
+@functools.cache
+def simulated(chip: Chip) -> simulator.Chip:
+    models = simulator.Models()
+    for module in (waves, lanes, memory, arithmetic, matrix):
+        module.register(models, chip)
+    return simulator.Chip(
+        chip.warp_size,
+        models,
+        max_shared_bytes=chip.shared_bytes,
+        registers=128 * 1024,
+        banks=chip.shared_banks,
+        sector_bytes=64,
+        around_launch=_with_reports,
+    )
+
+
+@contextlib.contextmanager
+def _with_reports(metadata: Any) -> Iterator[list[int]]:
+    if not (metadata.print_formats or metadata.assertions):
+        yield []
+        return
+    reports = Reports(metadata.print_formats, metadata.assertions)
+    buffer = np.zeros(reports.words, np.uint64)
+    try:
+        yield [buffer.ctypes.data]
+    finally:
+        reports.deliver(buffer.tobytes())

@@ -1,0 +1,60 @@
+"""Instructions that work on each lane alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from terrazzo.simulator import Array, Block, Call, Model, Models, floats, reinterpret
+
+from terrazzo_amd.chips import Chip
+
+_ESTIMATES = {
+    "exp2": np.exp2,
+    "log": np.log2,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsq": lambda x: 1 / np.sqrt(x),
+}
+
+
+def float8_type(chip: Chip, name: str) -> Any:
+    """What "fp8" or "bf8" means. gfx942 has no infinity and no negative zero, and later chips follow the OCP."""
+    if chip.isa == "gfx942":
+        return ml_dtypes.float8_e4m3fnuz if name == "fp8" else ml_dtypes.float8_e5m2fnuz
+    return ml_dtypes.float8_e4m3fn if name == "fp8" else ml_dtypes.float8_e5m2
+
+
+def register(models: Models, chip: Chip) -> None:
+    @models.factory(rf"llvm\.amdgcn\.({'|'.join(_ESTIMATES)})\.f32")
+    def estimate(call: Call, name: str) -> Model:
+        """They flush denormals. The hardware may be off by an ulp, and this is not."""
+        function = _ESTIMATES[name]
+        return lambda block, x: floats.flush(function(floats.flush(x).astype(np.float64)).astype(np.float32))
+
+    @models.model(r"llvm\.amdgcn\.perm")
+    def permute_bytes(block: Block, high: Array, low: Array, selector: Array) -> Array:
+        """After the eight bytes, a selector can name the signs of the four halves, zeros, or ones."""
+        data = np.hstack([reinterpret(low, np.uint8), reinterpret(high, np.uint8)])
+        ends = np.broadcast_to(np.array([0, 255], np.uint8), (len(data), 2))
+        choices = np.hstack([data, (data[:, 1::2] >> 7) * np.uint8(255), ends])
+        picked = np.take_along_axis(choices, np.minimum(reinterpret(selector, np.uint8), 13), axis=1)
+        return reinterpret(picked, np.uint32)[:, 0]
+
+    @models.factory(r"llvm\.amdgcn\.cvt\.f32\.(fp8|bf8)")
+    def from_float8(call: Call, name: str) -> Model:
+        type = float8_type(chip, name)
+        return lambda block, word, _: reinterpret(word, type)[:, call.constants[1]].astype(np.float32)
+
+    @models.factory(r"llvm\.amdgcn\.cvt\.pk\.(fp8|bf8)\.f32")
+    def to_float8(call: Call, name: str) -> Model:
+        """What is too large becomes infinity, or NaN where there is none."""
+
+        def model(block: Block, first: Array, second: Array, old: Array, _: Array) -> Array:
+            halves = reinterpret(old, np.uint16).copy()
+            pair = np.stack([first, second], axis=1).astype(float8_type(chip, name))
+            halves[:, call.constants[3]] = pair.view(np.uint16)[:, 0]
+            return halves.view(np.uint32)[:, 0]
+
+        return model

@@ -1,0 +1,57 @@
+"""LLVM's linker: from the knob, from ROCm, or from PATH."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator
+
+from terrazzo import knobs
+from terrazzo.plugin.tools import Candidate, Program, Tool, Version, in_packages, on_path
+
+_OLDEST = 16
+_BUILTIN = "builtin"
+
+
+def in_rocm(relative_path: str) -> Iterator[Candidate]:
+    """Where each installation of ROCm would have the file."""
+    for variable in ("ROCM_PATH", "HIP_PATH"):
+        if folder := os.environ.get(variable):
+            yield Candidate(os.path.join(folder, relative_path), variable)
+    yield from in_packages(f"_rocm_sdk_core/{relative_path}", "ROCm's wheels")
+    yield Candidate(os.path.join("/opt/rocm", relative_path), "the default ROCm")
+
+
+class Lld(Tool):
+    name = "ld.lld"
+    remedy = (
+        f"the built-in linker serves, unless TERRAZZO_HIP_LLD_PATH is set; or install lld {_OLDEST} or later"
+    )
+    version_pattern = r"LLD (\d+(?:\.\d+)+)"
+
+    def requested(self) -> Candidate | None:
+        path = knobs.amd.lld_path
+        return Candidate(path, "TERRAZZO_HIP_LLD_PATH") if path and path != _BUILTIN else None
+
+    def candidates(self) -> Iterator[Candidate]:
+        if knobs.amd.lld_path == _BUILTIN:
+            return
+        yield from in_rocm(f"llvm/bin/{self.name}")
+        yield from in_rocm(f"lib/llvm/bin/{self.name}")
+        yield from on_path(self.name)
+        for folder in filter(None, os.get_exec_path()):  # Debian adds the major version to the name
+            paths = glob.glob(os.path.join(glob.escape(folder), f"{self.name}-[0-9][0-9]"))
+            yield from (Candidate(path, "PATH") for path in sorted(paths, reverse=True))
+
+    def objection(self, version: Version) -> str | None:
+        return f"is too old: code objects need {_OLDEST} or later" if version[0] < _OLDEST else None
+
+    def link(self, relocatable: bytes) -> bytes:
+        arguments = ["-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.hsaco"]
+        return self.run(arguments, {"kernel.o": relocatable}, "kernel.hsaco").product
+
+
+def linker() -> Program | None:
+    """The ld.lld to use, or None for the built-in linker. It is an error if the user's own choice is unfit."""
+    lld = Lld()
+    return lld.locate() if lld.requested() else lld.search().found

@@ -1,0 +1,167 @@
+"""A kernel's thread on an AMD chip: its entry, its wave, atomics, and the matrix cores."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import Hardware, MatrixInstruction
+from terrazzo.errors import CompilationError
+from terrazzo.ir import DType, Function, Op, ops
+from terrazzo.ir.types import bf16, f16, i1, i32, i64
+
+from terrazzo_amd.arithmetic import ArithmeticInstructions
+from terrazzo_amd.chips import Chip
+from terrazzo_amd.matrix import Intrinsic
+from terrazzo_amd.reporting import BUFFER, ReportWriter
+
+if TYPE_CHECKING:
+    from terrazzo_amd.backend import HIPOptions
+
+#: The oldest that has the grid's size among the hidden arguments. Every release of HIP 6 loads it.
+_CODE_OBJECT_VERSION = 500
+_TRUE, _FALSE = constant(True, i1), constant(False, i1)
+
+#: The DPP controls that read from the lane's number xor a mask, within a row of 16 lanes, on every chip.
+_ROW_XOR = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}
+#: RDNA has one for any mask.
+_ROW_XMASK = 0x160
+
+_GET_REALTIME = 0x83
+#: The fields that tell a compute unit apart, most significant first, as (hardware register, offset, bits).
+_UNIT_FIELDS = {
+    "gfx90a": [(4, 13, 3), (4, 8, 4)],
+    "gfx942": [(20, 0, 4), (4, 13, 2), (4, 8, 4)],
+    "gfx950": [(20, 0, 4), (4, 13, 2), (4, 8, 4)],
+    "gfx1100": [(23, 18, 3), (23, 16, 1), (23, 10, 4)],
+    "gfx1201": [(23, 18, 3), (23, 16, 1), (23, 10, 4)],
+}
+
+
+def symbol_for(name: str) -> str:
+    """The kernel's name, in letters that every tool takes."""
+    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"kernel_{plain}" if re.fullmatch(r"|\d.*|shared_memory|__.*|_DYNAMIC", plain) else plain
+
+
+class GCNWriter(ArithmeticInstructions, ReportWriter):
+    """Only intrinsics are used, since the LLVM at hand cannot parse assembly."""
+
+    sync_scopes = {"cta": "workgroup", "gpu": "agent", "sys": ""}  # noqa: RUF012
+
+    def __init__(self, hardware: Hardware, chip: Chip, options: HIPOptions, line_info: bool) -> None:
+        super().__init__(hardware, options.enable_fp_fusion, line_info)
+        self.chip, self.options = chip, options
+
+    def header(self, name: str, parameters: list[str]) -> str:
+        # PyTorch launches code objects itself, and always passes two more pointers.
+        parameters = [*parameters, BUFFER, "ptr addrspace(1) %unused"]
+        attributes = {
+            "amdgpu-flat-work-group-size": f"1,{self.hardware.threads}",
+            "amdgpu-waves-per-eu": self.options.waves_per_eu,
+            "uniform-work-group-size": "true",
+        }
+        listed = " ".join(f'"{key}"="{value}"' for key, value in attributes.items() if value)
+        return f"define amdgpu_kernel void @{symbol_for(name)}({', '.join(parameters)}) nounwind {listed}"
+
+    def finish(self, function: Function) -> str:
+        self.define(f'!1 = !{{i32 1, !"amdhsa_code_object_version", i32 {_CODE_OBJECT_VERSION}}}')
+        self.define("!llvm.module.flags = !{!1}")
+        return super().finish(function)
+
+    def _gcn(self, name: str, dtype: DType, *args: Reg | int) -> Reg:
+        operands = (arg if isinstance(arg, Reg) else constant(arg, i32) for arg in args)
+        return self.call(f"llvm.amdgcn.{name}", dtype, 1, *operands)
+
+    def thread_id(self) -> Reg:
+        return self._gcn("workitem.id.x", i32)
+
+    def program_id(self, axis: int) -> Reg:
+        return self._gcn(f"workgroup.id.{'xyz'[axis]}", i32)
+
+    def num_programs(self, axis: int) -> Reg:
+        """They are the first of the hidden arguments."""
+        type = "ptr addrspace(4)"
+        hidden = self.raw(f"call {type} {self.declare('llvm.amdgcn.implicitarg.ptr', type, [])}()")
+        address = self.raw(f"getelementptr inbounds i32, {type} {hidden}, i32 {axis}")
+        return self.emit(i32, 1, f"load i32, {type} {address}, align 4")
+
+    def barrier(self) -> None:
+        self.do('fence syncscope("workgroup") release')
+        self.call_void("llvm.amdgcn.s.barrier")
+        self.do('fence syncscope("workgroup") acquire')
+
+    def read_lane(self, word: Reg, lane: Reg) -> Reg:
+        return self._gcn("ds.bpermute", word.dtype, self.op(ops.mul, lane, 4), word)
+
+    def exchange_lanes(self, word: Reg, mask: int) -> Reg:
+        if mask >= 32:
+            return super().exchange_lanes(word, mask)
+        if mask >= 16 and self.chip.is_cdna:  # the pattern has masks to xor, or and and with
+            return self._gcn("ds.swizzle", word.dtype, word, mask << 10 | 31)
+        if mask >= 16:
+            picks = sum((lane ^ mask & 15) << 4 * lane for lane in range(16))
+            return self._gcn("permlanex16.i32", word.dtype, word, word, picks, picks >> 32, _FALSE, _FALSE)
+        if not self.chip.is_cdna:
+            return self._dpp(word, _ROW_XMASK | mask)
+        coarse = {0: 0, 4: 7, 8: 8, 12: 15}[mask & 12]
+        for step in filter(None, (coarse, mask ^ coarse)):
+            word = self._dpp(word, _ROW_XOR[step])
+        return word
+
+    def _dpp(self, word: Reg, control: int) -> Reg:
+        """With nothing to keep of the destination, LLVM can fold this into the instruction that uses it."""
+        return self._gcn("update.dpp.i32", word.dtype, self.zero(), word, control, 15, 15, _TRUE)
+
+    def atomic_width(self, op: Op) -> int:
+        return 2 if op.attrs["update"] == "add" and op.result.dtype in (f16, bf16) else 1
+
+    def atomic_metadata(self, op: Op) -> str:
+        """Many instructions do not work on memory that the host shares, so without this LLVM writes loops."""
+        if op.attrs["scope"] == "sys":
+            return ""
+        return ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}"
+
+    def multiply(
+        self, instruction: MatrixInstruction, a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]
+    ) -> list[Reg]:
+        assert isinstance(instruction, Intrinsic)
+        sums = self.vector(c)
+        matrices = {"a": self._factor(a, instruction), "b": self._factor(b, instruction), "c": str(sums)}
+        operands = [matrices.get(operand, operand) for operand in instruction.operands]
+        # LLVM declares an intrinsic itself, and works out its overloads from the call.
+        call = f"call {sums.type} @llvm.amdgcn.{instruction.name}({', '.join(operands)})"
+        return self.elements(self.emit(sums.dtype, sums.lanes, call))
+
+    def _factor(self, elements: Sequence[Reg], instruction: Intrinsic) -> str:
+        dtype = elements[0].dtype
+        bits = self.vector(elements if dtype.bits >= 32 else self.pack(elements))
+        value = self.reinterpret(bits, instruction.carrier or dtype)
+        return str(value) if instruction.carrier else " ".join(self.as_halves(value))
+
+    def call_extern(self, op: Op, args: Sequence[Reg]) -> list[Reg]:
+        if op.attrs["symbol"] == "hip.memrealtime":
+            if self.chip.is_cdna:
+                return [self._gcn("s.memrealtime", i64)]
+            return [self._gcn("s.sendmsg.rtn.i64", i64, _GET_REALTIME)]
+        if op.attrs["symbol"] == "hip.smid":
+            return [self._compute_unit()]
+        return super().call_extern(op, args)
+
+    def _compute_unit(self) -> Reg:
+        if self.chip.isa not in _UNIT_FIELDS:
+            raise CompilationError(f"tl.extra.hip.smid is not available on {self.chip.name}", self.span)
+        number = self.zero()
+        for register, offset, bits in _UNIT_FIELDS[self.chip.isa]:
+            field = self._gcn("s.getreg", i32, register | offset << 6 | bits - 1 << 11)
+            number = self.op(ops.add, self.op(ops.mul, number, 1 << bits), field)
+        return number
+
+    def inline_asm(self, op: Op, args: Sequence[Sequence[Reg]]) -> list[list[Reg]]:
+        raise CompilationError(
+            f"inline assembly cannot be compiled for {self.chip.name}; write it in the language, or call an "
+            "`llvm.amdgcn` intrinsic with extern_elementwise",
+            op.span,
+        )
