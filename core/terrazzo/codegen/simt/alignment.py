@@ -36,7 +36,7 @@ class Facts(NamedTuple):
     limit: int | None = None
     #: Made from program ids and counters in ways that give a negative number only by overflow or abuse.
     natural: bool = False
-    #: Divisions that these facts hold only if they have a natural dividend and a divisor other than zero.
+    #: Divisions whose dividend must not be negative, or these facts are wrong. That is tested at run time.
     presumes: frozenset[Op] = frozenset()
 
     def forgetting(self, mask: int) -> Facts:
@@ -276,10 +276,13 @@ def _and(op: Op, a: Facts, b: Facts) -> Facts:
 
 @_rule(ops.div, ops.rem)
 def _divide(op: Op, a: Facts, b: Facts) -> Facts:
-    """A block of natural numbers shares its quotient. One of negative numbers does not, as it rounds up."""
+    """A block of natural numbers shares its quotient. One of negative numbers does not, as it rounds up.
+
+    As in the language, a divisor of zero is the kernel's fault and gives any result.
+    """
     a, divisor = a.proven(), constant_of(op.operands[1])
     natural = a.natural and (op.kind is ops.rem or divisor is None or divisor > 0)
-    certain = bool(divisor) and (a.limit is not None or not op.result.dtype.is_signed)
+    certain = a.limit is not None or not op.result.dtype.is_signed
     _, inner = a.block(b.alignment() if certain or a.natural else 1)
     inner &= b.constant_bits
     presumes = frozenset([op] if inner & ~a.constant_bits and not certain else [])

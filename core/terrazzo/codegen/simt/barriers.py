@@ -71,10 +71,11 @@ class _Hazards:
         self._around: dict[Op, _Pending] = {}
         #: The ops that get a barrier before them.
         self.fenced: set[Op] = set()
+        for op in program.function.body.walk():
+            self._trace_roots(op)
 
     def run(self, block: Block, pending: _Pending) -> _Pending:
         for op in block.ops:
-            self._trace_roots(op)
             if op.kind is ops.barrier:
                 pending = frozenset()
             elif op.kind is ops.if_:
@@ -92,6 +93,10 @@ class _Hazards:
 
     def _loop(self, op: Op, pending: _Pending) -> _Pending:
         """Barriers only take away, so what one trip leaves pending covers what any later one does."""
+        inside = {each for region in op.regions for inner in region.walk() for each in self._touched(inner)}
+        if op in self.fenced or any(_conflict(old, new) for old in pending for new in inside):
+            self.fenced.add(op)  # once, and not on every trip
+            pending = frozenset()
         for _ in range(1 if op in self._around else 2):
             state = pending | self._around.get(op, frozenset())
             states = [state := self.run(region, state) for region in op.regions]

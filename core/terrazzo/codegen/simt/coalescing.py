@@ -45,14 +45,17 @@ class Coalescing:
 
     def _widest_vector(self, access: Op) -> list[int]:
         pointer, unit = self._facts[access.operands[0]].proven(), _element_bytes(access)
-        same_mask = self._facts[access.operands[-1]].constant_bits
         bits = pointer.run(unit)[: gf2.log2(self._hardware.vector_bytes // unit)]
-        while bits and (sum(bits) & ~same_mask or pointer.alignment(sum(bits)) < unit << len(bits)):
+        while bits and pointer.alignment(sum(bits)) < unit << len(bits):
             bits.pop()
+        if access.kind is ops.load or access.kind is ops.store:
+            return bits
         # Few atomics have wide forms, and the rest are fastest with neighbours in neighbouring lanes.
-        if access.kind is ops.atomic_cas or access.kind is ops.atomic_rmw:
-            return bits[: int(unit == 2)]
-        return bits
+        return bits[:1] if unit == 2 and not self.is_ragged(access, bits[:1]) else []
+
+    def is_ragged(self, access: Op, vector: list[int]) -> bool:
+        """Whether the mask may take some of a vector's elements and leave others."""
+        return bool(sum(vector) & ~self._facts[access.operands[-1]].constant_bits)
 
     def vector(self, access: Op, layout: Layout) -> list[int]:
         """The index bits that one instruction can cover, in the order of memory."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms, gf2
@@ -52,13 +53,14 @@ class ScanBits(NamedTuple):
         outer = [bit for bit in bits[len(inner) :] if bit & layout.register_mask]
         return ScanBits(inner, lanes, warps, outer) if inner + lanes + warps + outer == bits else None
 
-    def totals(self, size: int) -> SharedLayout:
-        """Where the total of each warp's stretch goes."""
-        order = [
-            *self.warps,
-            *(x for x in gf2.bits(size - 1) if x not in self.inner + self.lanes + self.warps),
-        ]
-        return SharedLayout(tuple(1 << order.index(x) if x in order else 0 for x in gf2.bits(size - 1)))
+    def exchange(self, layout: Layout) -> tuple[Layout, Layout, tuple[int, ...]]:
+        """Who writes the total of each warp's stretch, who reads it, and the bits that a reader runs over."""
+        writer = replace(layout, lanes=tuple(0 if bit in self.lanes else bit for bit in layout.lanes))
+        reader = replace(writer, warps=tuple(0 if bit in self.warps else bit for bit in layout.warps))
+        return writer, reader, (*self.warps, *gf2.bits(layout.register_mask & ~sum(self.inner)))
+
+    def totals(self, layout: Layout, unit: int, hardware: Hardware) -> SharedLayout:
+        return swizzled(*self.exchange(layout), unit, hardware, sum(self.inner + self.lanes))
 
 
 def aligned(size: int) -> int:
@@ -81,5 +83,6 @@ def scratch_bytes(op: Op, program: forms.Program) -> int:
         layout = program.layouts[op.results[0]]
         bits = ScanBits.of(layout, axis_bits(op.results[0].shape, op.attrs["axis"]))
         if bits and bits.warps:
-            return sum(aligned(bits.totals(layout.size).size * value.dtype.bytes) for value in op.results)
+            units = [value.dtype.bytes for value in op.results]
+            return sum(aligned(bits.totals(layout, unit, program.hardware).size * unit) for unit in units)
     return 0

@@ -177,6 +177,8 @@ class _Distributor:
 
     def _finish_access(self, old: Op, new: Op, layout: Layout) -> Sequence[Value]:
         vector = self.program.vectors[new] = self._coalescing.vector(old, layout)
+        if self._coalescing.is_ragged(old, vector):
+            self.program.ragged.add(new)
         if vector:
             for division in self._facts[old.operands[0]].presumes | self._facts[old.operands[-1]].presumes:
                 self.program.checked.update(self._divisions.get(division, ()))

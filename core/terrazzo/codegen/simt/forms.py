@@ -68,9 +68,11 @@ class Program:
     buffers: dict[Value, SharedLayout] = field(default_factory=dict)
     #: For an access, the index bits that one instruction covers, in the order of memory.
     vectors: dict[Op, Sequence[int]] = field(default_factory=dict)
+    #: The accesses whose mask may differ within a vector.
+    ragged: set[Op] = field(default_factory=set)
     #: For a dot, how it uses matrix instructions. One that has no plan takes shared operands.
     plans: dict[Op, MatrixPlan] = field(default_factory=dict)
-    #: Integer divisions whose operands a vector access presumes to be natural numbers.
+    #: Integer divisions whose dividend a wide access presumes not to be negative.
     checked: set[Op] = field(default_factory=set)
     #: The first byte of the buffer or the scratch space of each op that has one.
     offsets: dict[Op, int] = field(default_factory=dict)

@@ -51,7 +51,7 @@ class Hardware:
 
     warp_size: int
     num_warps: int
-    #: In order of preference. A dot takes the first that its tile fills, or else the smallest.
+    #: In order of preference. A dot takes the first that every warp can fill, or else the smallest.
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
     #: Whether `ThreadWriter.load_matrices` exists.
     loads_matrices: bool = False

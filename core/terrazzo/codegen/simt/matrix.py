@@ -26,7 +26,8 @@ def choose_instruction(
         if (each.a_dtype, each.b_dtype, each.c_dtype) == tuple(dtypes)
         if each.precision in ("ieee", precision) and each.k <= k
     ]
-    filled = (each for each in usable if each.m <= m and each.n <= n)
+    fitting = (each for each in usable if each.m <= m and each.n <= n)
+    filled = (each for each in fitting if each.m * each.n * hardware.num_warps <= m * n)
     return next(filled, min(usable, key=lambda each: each.m * each.n, default=None))
 
 

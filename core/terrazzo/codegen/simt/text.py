@@ -172,6 +172,13 @@ class KernelText(ArithmeticWriter):
     def elements(self, vector: Reg) -> list[Reg]:
         return [self.lane(vector, k) for k in range(vector.lanes)]
 
+    def load_words(self, address: str, size: int, volatile: bool = False) -> list[Reg]:
+        dtype, count = types.integer(8 * min(size, 4)), max(size // 4, 1)
+        type = type_name(dtype, count)
+        words = self.emit(dtype, count, f"load {'volatile ' * volatile}{type}, {address}, align {size}")
+        # LLVM splits a load whose only uses take it apart, and does not always join it up again.
+        return self.elements(self.emit(dtype, count, f"freeze {words}") if count > 1 else words)
+
     def reinterpret(self, value: Reg, dtype: DType) -> Reg:
         """The same bits as a scalar or a vector of `dtype`. Neither type may be a pointer or i1."""
         lanes = value.dtype.bits * value.lanes // dtype.bits

@@ -34,7 +34,7 @@ def view_of(op: Op) -> View:
     if not source:
         return View((0,) * gf2.log2(op.result.type.size))
     axes = [axis_bits(source, axis) for axis in op.attrs.get("order", range(len(source)))]
-    start, choice = 0, ()
+    start, choice = 0, tuple[int, ...]()
     if op.kind is ops.slice_:
         axis = op.attrs["axis"]
         axes[axis] = axes[axis][gf2.log2(op.attrs["step"]) :]

@@ -16,7 +16,7 @@ from terrazzo.codegen.llvm import Reg, constant, quoted, type_name
 from terrazzo.codegen.simt.hardware import Hardware, MatrixInstruction
 from terrazzo.codegen.simt.text import KernelText, LineTable
 from terrazzo.errors import CompilationError
-from terrazzo.ir import DType, Function, Op, OpKind, ops, types
+from terrazzo.ir import DType, Function, Op, OpKind, ops
 from terrazzo.ir.types import bf16, f16, i1, i8, i32
 
 _SHARED = "@shared_memory"
@@ -99,24 +99,21 @@ class ThreadWriter(KernelText, abc.ABC):
 
     # Global memory. `op` has the attributes: `cache`, `eviction`, `volatile`, `ordering`, `scope`, `update`.
 
-    def global_address(self, pointer: Reg) -> str:
+    def in_global_space(self, pointer: Reg) -> str:
         """`pointer` in the global address space, with its type."""
         return f"ptr addrspace(1) {self.raw(f'addrspacecast {pointer} to ptr addrspace(1)')}"
 
     def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
         """As many words as `other` has, or `other` where `mask` is false. `mask.known` may be set."""
-        dtype, count = other[0].dtype, len(other)
 
         def load() -> list[Reg]:
-            access = f"{'volatile ' * op.attrs['volatile']}{type_name(dtype, count)}"
-            address = self.global_address(pointer)
-            return self.elements(self.emit(dtype, count, f"load {access}, {address}, align {_size(other)}"))
+            return self.load_words(self.in_global_space(pointer), _size(other), op.attrs["volatile"])
 
         return self.choose(mask, load, lambda: other)
 
     def store_global(self, op: Op, pointer: Reg, mask: Reg, words: Sequence[Reg]) -> None:
         def store() -> list[Reg]:
-            self.do(f"store {self.vector(words)}, {self.global_address(pointer)}, align {_size(words)}")
+            self.do(f"store {self.vector(words)}, {self.in_global_space(pointer)}, align {_size(words)}")
             return []
 
         self.choose(mask, store, list)
@@ -141,7 +138,7 @@ class ThreadWriter(KernelText, abc.ABC):
             if dtype in _HALVES and update != "xchg":
                 type = _HALVES[dtype] if count == 1 else f"<{count} x {_HALVES[dtype]}>"
                 operand = self.raw(f"bitcast {value} to {type}")
-            operands = f"{self.global_address(pointer)}, {type} {operand} {self._ordering(op)}"
+            operands = f"{self.in_global_space(pointer)}, {type} {operand} {self._ordering(op)}"
             old = self.raw(f"atomicrmw {update} {operands}, align {_size(values)}{self.atomic_metadata(op)}")
             if type != value.type:
                 old = self.raw(f"bitcast {type} {old} to {value.type}")
@@ -154,7 +151,7 @@ class ThreadWriter(KernelText, abc.ABC):
         on_failure = "acquire" if op.attrs["ordering"] in ("acquire", "acq_rel") else "monotonic"
 
         def run() -> list[Reg]:
-            operands = f"{self.global_address(pointer)}, {expected}, {value}"
+            operands = f"{self.in_global_space(pointer)}, {expected}, {value}"
             pair = self.raw(f"cmpxchg {operands} {self._ordering(op)} {on_failure}, align {_size([value])}")
             return [self.emit(value.dtype, 1, f"extractvalue {{{value.type}, i1}} {pair}, 0")]
 
@@ -178,10 +175,7 @@ class ThreadWriter(KernelText, abc.ABC):
 
     def load_shared(self, address: str, size: int) -> list[Reg]:
         """The words in `size` bytes."""
-        dtype, count = types.integer(8 * min(size, 4)), max(size // 4, 1)
-        return self.elements(
-            self.emit(dtype, count, f"load {type_name(dtype, count)}, {address}, align {size}")
-        )
+        return self.load_words(address, size)
 
     def store_shared(self, address: str, words: Sequence[Reg]) -> None:
         self.do(f"store {self.vector(words)}, {address}, align {_size(words)}")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -137,18 +135,15 @@ class _Scan(_Combiner):
         return carries
 
     def _share_totals(self, totals: dict[int, _Item]) -> dict[int, _Item]:
-        context, bits, layout = self.context, self.bits, self.layout
-        writer = dataclasses.replace(layout, lanes=tuple(0 if x in bits.lanes else x for x in layout.lanes))
-        reader = dataclasses.replace(writer, warps=tuple(0 if x in bits.warps else x for x in layout.warps))
-        held = gf2.bits(layout.register_mask & ~sum(bits.inner))
-        shared, start, buffers = bits.totals(layout.size), context.program.offsets[self.op], []
+        context, start, buffers = self.context, self.context.program.offsets[self.op], []
+        writer, reader, registers = self.bits.exchange(self.layout)
         for value, tile in zip(self.op.results, _as_tiles(totals, self.op), strict=True):
-            vector = tuple(bits.warps[: gf2.log2(context.hardware.vector_bytes // value.dtype.bytes)])
-            buffers.append(Buffer(context, dataclasses.replace(shared, vector=vector), value.dtype, start))
-            buffers[-1].write(tile, writer, held)
+            shared = self.bits.totals(self.layout, value.dtype.bytes, context.hardware)
+            buffers.append(Buffer(context, shared, value.dtype, start))
+            buffers[-1].write(tile, writer, registers[len(self.bits.warps) :])
             start += aligned(shared.size * value.dtype.bytes)
         self.w.barrier()
-        tiles = [buffer.read(reader, [*bits.warps, *held]) for buffer in buffers]
+        tiles = [buffer.read(reader, registers) for buffer in buffers]
         return {k: [tile[k] for tile in tiles] for k in tiles[0]}
 
 
@@ -161,7 +156,7 @@ def _histogram(context: Context, op: Op) -> Sequence[Tile]:
     for k in source.offsets:
         value = w.cast(values[k], u64 if values[k].dtype.bits == 64 else u32)
         conditions = masks[k], w.op(ops.lt, value, bins), context.is_first(source.copy_mask)
-        with w.when(functools.reduce(lambda a, b: w.op(ops.and_, a, b), conditions)):
+        with w.when(context.all_of(conditions)):
             w.add_shared(
                 w.shared_address(w.op(ops.mul, w.cast(value, i32), 4), counts.start), constant(1, i32)
             )

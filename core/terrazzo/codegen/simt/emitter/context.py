@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import gf2
@@ -40,7 +40,8 @@ class Context:
         for op in reversed(block.ops):
             masks = [-1] * len(op.operands)
             if op.kind in (ops.load, ops.store):
-                masks[0] = masks[-1] = ~sum(self.program.vectors.get(op, ()))
+                masks[0] = ~sum(self.program.vectors[op])
+                masks[-1] = -1 if op in self.program.ragged else masks[0]
             elif op.kind in VIEWS and op.kind is not ops.concat:
                 view = view_of(op)
                 masks[0] = gf2.apply(view.matrix, needed[op.result]) | view.start
@@ -102,6 +103,12 @@ class Context:
     def of_thread(self, matrix: Sequence[int]) -> Reg:
         """A linear function of the thread's number."""
         return self.w.remember(tuple(matrix), lambda: self.linear(matrix, self.thread))
+
+    def any_of(self, conditions: Iterable[Reg]) -> Reg:
+        return functools.reduce(functools.partial(self.w.op, ops.or_), dict.fromkeys(conditions))
+
+    def all_of(self, conditions: Iterable[Reg]) -> Reg:
+        return functools.reduce(functools.partial(self.w.op, ops.and_), dict.fromkeys(conditions))
 
     def is_first(self, mask: int) -> Reg:
         """Whether the thread's number has none of the bits in `mask`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
@@ -61,9 +60,7 @@ def _print(context: Context, op: Op) -> Sequence[Tile]:
 
 def _assert(context: Context, op: Op) -> Sequence[Tile]:
     w, layout = context.w, context.layout(op.operands[0])
-    holds = functools.reduce(
-        lambda a, b: w.op(ops.and_, a, b), dict.fromkeys(context.operands(op)[0].values())
-    )
+    holds = context.all_of(context.operands(op)[0].values())
     with w.when(w.op(ops.and_, w.op(ops.xor, holds, True), context.is_first(layout.copy_mask)), likely=False):
         w.fail(op.attrs["message"])
     w.barrier()  # so that no thread goes on to do what the assertion guards against

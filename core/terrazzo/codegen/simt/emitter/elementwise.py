@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
@@ -13,8 +12,8 @@ from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i1
 
 _PRESUMPTION = (
-    "an offset made from program ids is negative, or is divided by zero, where a wide memory access relies "
-    "on `//` or `%` of it. If it overflowed, compute it in tl.int64"
+    "an offset made from program ids is negative where a wide memory access relies on `//` or `%` of it. "
+    "If it overflowed, compute it in tl.int64"
 )
 
 
@@ -44,10 +43,7 @@ def each_element(context: Context, op: Op) -> Sequence[Tile]:
 def _check_division(context: Context, operands: Sequence[Sequence[Reg]]) -> None:
     """The alignment analysis could not prove this, and a wrong address must not pass in silence."""
     w = context.w
-    broken = constant(False, i1)
-    for dividend, divisor in operands:
-        broken = w.op(ops.or_, broken, w.op(ops.or_, w.op(ops.lt, dividend, 0), w.op(ops.eq, divisor, 0)))
-    with w.when(broken, likely=False):
+    with w.when(context.any_of(w.op(ops.lt, dividend, 0) for dividend, _ in operands), likely=False):
         w.fail(_PRESUMPTION)
 
 
@@ -76,9 +72,6 @@ def _patch(context: Context, op: Op) -> Sequence[Tile]:
     w, (values, needed, *inputs), offsets = context.w, context.operands(op), context.offsets(op.result)
     count = len(offsets)
 
-    def any_of(flags: Sequence[Reg]) -> Reg:
-        return functools.reduce(lambda a, b: w.op(ops.or_, a, b), flags)
-
     def mend_first(state: list[Reg]) -> list[Reg]:
         flags, olds = state[:count], state[count:]
         args = [tile[offsets[-1]] for tile in inputs]
@@ -93,7 +86,7 @@ def _patch(context: Context, op: Op) -> Sequence[Tile]:
         return flags + olds
 
     initial = [tile[k] for tile in (needed, values) for k in offsets]
-    final = w.loop(initial, lambda state: any_of(state[:count]), mend_first, rolled=True)
+    final = w.loop(initial, lambda state: context.any_of(state[:count]), mend_first, rolled=True)
     return [dict(zip(offsets, final[count:], strict=True))]
 
 

@@ -1,41 +1,97 @@
-"""Loads, stores and atomics on global memory."""
+"""Loads, stores and atomics on global memory.
+
+A wide access needs all of its elements to be live. Where a mask might end within a vector, such vectors are
+left to a second path, which goes element by element and which most threads skip.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.coalescing import acts_once
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.ir import Op, OpKind, ops, types
 
 
-def _groups(context: Context, op: Op, most: int = 16) -> Iterator[tuple[Reg, Reg, list[int]]]:
-    """The address, the mask and the offsets of each instruction, which covers up to `most` elements."""
+class _Group(NamedTuple):
+    """The elements that one instruction accesses."""
+
+    pointer: Reg
+    mask: Reg
+    offsets: list[int]
+
+
+def _acting(context: Context, op: Op) -> Reg:
+    return context.is_first(context.layout(op.operands[0]).copy_mask if acts_once(op) else 0)
+
+
+def _groups(context: Context, op: Op, most: int = 16) -> list[_Group]:
     pointers, *_, masks = context.operands(op)
     layout, vector = context.layout(op.operands[0]), context.program.vectors[op][: gf2.log2(most)]
-    acting = context.is_first(layout.copy_mask if acts_once(op) else 0)
-    within = gf2.span(vector)
+    groups = []
     for first in gf2.span(gf2.bits(layout.register_mask & ~sum(vector))):
-        yield pointers[first], context.w.op(ops.and_, masks[first], acting), [first | k for k in within]
+        offsets = [first | k for k in gf2.span(vector)]
+        live = [masks[k] for k in (offsets if op in context.program.ragged else [first])]
+        groups.append(_Group(pointers[first], context.all_of([*live, _acting(context, op)]), offsets))
+    return groups
+
+
+def _is_partial(context: Context, op: Op, groups: Sequence[_Group]) -> Reg:
+    """Whether a live element is in a vector that was not accessed."""
+    masks = context.tiles[op.operands[-1]]
+    some = [
+        context.all_of([context.any_of(masks[k] for k in x.offsets), _acting(context, op)]) for x in groups
+    ]
+    return context.any_of(context.w.op(ops.xor, live, x.mask) for live, x in zip(some, groups, strict=True))
+
+
+def _leftovers(context: Context, op: Op, groups: Sequence[_Group]) -> Iterator[tuple[Reg, Reg, int]]:
+    w, masks = context.w, context.tiles[op.operands[-1]]
+    for group in groups:
+        skipped = w.op(ops.xor, group.mask, True)
+        for position, k in enumerate(group.offsets):
+            yield (
+                w.op(ops.addptr, group.pointer, constant(position, types.i64)),
+                w.op(ops.and_, masks[k], skipped),
+                k,
+            )
 
 
 def _load(context: Context, op: Op) -> Sequence[Tile]:
-    w, others, result = context.w, context.tiles[op.operands[1]], Tile()
+    w, others, dtype, groups = context.w, context.tiles[op.operands[1]], op.result.dtype, _groups(context, op)
+    words: list[Reg] = []
     seen: dict[tuple[Reg, ...], list[Reg]] = {}
-    for pointer, mask, offsets in _groups(context, op):
+    for pointer, mask, offsets in groups:
         other = [others[k] for k in offsets]
         if (key := (pointer, mask, *other)) not in seen:
-            seen[key] = w.unpack(w.load_global(op, pointer, mask, w.pack(other)), op.result.dtype)
-        result.update(zip(offsets, seen[key], strict=True))
-    return [result]
+            seen[key] = w.load_global(op, pointer, mask, w.pack(other))
+        words += seen[key]
+
+    def as_tile(words: Sequence[Reg]) -> Tile:
+        return dict(zip((k for group in groups for k in group.offsets), w.unpack(words, dtype), strict=True))
+
+    def completed() -> list[Reg]:
+        tile = as_tile(words)
+        for pointer, mask, k in _leftovers(context, op, groups):
+            (tile[k],) = w.unpack(w.load_global(op, pointer, mask, w.pack([tile[k]])), dtype)
+        return [word for group in groups for word in w.pack([tile[k] for k in group.offsets])]
+
+    if op in context.program.ragged:
+        words = w.choose(_is_partial(context, op, groups), completed, lambda: words, likely=False)
+    return [as_tile(words)]
 
 
 def _store(context: Context, op: Op) -> Sequence[Tile]:
-    w, values = context.w, context.tiles[op.operands[1]]
-    for pointer, mask, offsets in _groups(context, op):
+    w, values, groups = context.w, context.tiles[op.operands[1]], _groups(context, op)
+    for pointer, mask, offsets in groups:
         w.store_global(op, pointer, mask, w.pack([values[k] for k in offsets]))
+    if op in context.program.ragged:
+        with w.when(_is_partial(context, op, groups), likely=False):
+            for pointer, mask, k in _leftovers(context, op, groups):
+                w.store_global(op, pointer, mask, w.pack([values[k]]))
     return ()
 
 
