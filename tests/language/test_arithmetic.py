@@ -192,6 +192,13 @@ def test_precise_operations_round_once(check, rng):
     check("tl.fdiv(x, y)", x / y, rtol=3e-7, x=x, y=y)
 
 
+def test_libdevice_functions_that_are_ops(check, rng):
+    x = rng.uniform(0.1, 1.5, 16).astype(np.float32)
+    names = ("exp", "expm1", "log10", "log1p", "tan", "tanh", "rint", "trunc")
+    code = ", ".join([*(f"tl.extra.libdevice.{name}(x)" for name in names), "tl.extra.libdevice.pow(x, x)"])
+    check(code, (*(getattr(np, name)(x) for name in names), x**x), rtol=1e-6, x=x)
+
+
 @pytest.mark.fails_an_assertion
 @pytest.mark.parametrize(("name", "symbol"), [("add", "+"), ("sub", "-"), ("mul", "*")])
 def test_debug_mode_reports_overflow_unless_it_is_meant(check, name, symbol):

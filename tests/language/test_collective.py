@@ -147,11 +147,18 @@ def test_dot(check, rng, type, result):
 
 
 @pytest.mark.parametrize(
-    "option", ["allow_tf32=True", "input_precision='bf16x3'", "input_precision='tf32x3'"]
+    ("option", "bits"),
+    [
+        ("allow_tf32=True", 9),
+        ("input_precision='bf16x3'", 15),
+        ("input_precision='tf32x3'", 19),
+        ("input_precision='ieee'", 20),
+    ],
 )
-def test_dot_of_float32_keeps_full_precision(check, rng, option):
+def test_dot_of_float32_keeps_its_precision(check, mode, rng, option, bits):
+    """A GPU may keep only these bits of a product. The CPU and the interpreter keep all."""
     a = rng.uniform(1, 2, (8, 8)).astype(np.float32)
-    check(f"tl.dot(a, a, {option})", a @ a, rtol=1e-6, a=a)
+    check(f"tl.dot(a, a, {option})", a @ a, rtol=1e-6 if mode in ("cpu", "interpreter") else 2**-bits, a=a)
 
 
 def test_dot_of_unsigned_bytes(check, rng):

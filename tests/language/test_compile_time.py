@@ -188,8 +188,9 @@ def test_a_plugin_overrides_a_rule(build):
 
 
 def test_target_info_describes_the_target_being_compiled_for(check):
+    backend = terrazzo.driver.active.get_current_target().backend
     code = "tl.target_info.is_cpu(), tl.target_info.is_hip(), tl.target_info.cuda_capability_geq(8)"
-    check(code, (np.True_, np.False_, np.False_))
+    check(code, tuple(np.bool_(backend == name) for name in ("cpu", "hip", "cuda")))
 
 
 def test_builtins_work_only_in_kernels():

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import terrazzo
 from terrazzo import ir
+from terrazzo.plugin.registry import registry
 from terrazzo.runtime.descriptor import TensorDescriptor
 from terrazzo.runtime.jit import JITFunction, KernelInterface
 from terrazzo.runtime.tensors import HOST, TensorWrapper, is_tensor_type, view_of
@@ -36,6 +37,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "fails_an_assertion: a kernel does, so a real device cannot go on")
+    config.addinivalue_line("markers", "archs(*names): the test is about these GPUs, which are its modes")
     if config.option.compile_only and (config.option.on_device or not config.option.arch):
         raise pytest.UsageError("--compile-only needs --arch, and excludes --on-device")
     if config.option.sample_ops:
@@ -48,7 +50,10 @@ def _gpu_modes(option):
 
 def pytest_generate_tests(metafunc):
     if "mode" in metafunc.fixturenames:
-        modes = _gpu_modes(metafunc.config.option) or ["cpu", "interpreter"]
+        option, marker = metafunc.config.option, metafunc.definition.get_closest_marker("archs")
+        modes = _gpu_modes(option) or ["cpu", "interpreter"]
+        if marker:
+            modes = [arch for arch in marker.args if not option.arch or arch in modes]
         metafunc.parametrize("mode", modes, indirect=True)
 
 
@@ -67,7 +72,9 @@ def mode(request, monkeypatch):
         return name
     if option.on_device and request.node.get_closest_marker("fails_an_assertion"):
         pytest.skip("a failed assertion ends a device's context, and with it every later test")
-    if option.compile_only:
+    if option.on_device and name != "device" and not _device_runs(name):
+        pytest.skip(f"the device cannot run code for {name}")
+    if option.compile_only and not request.node.get_closest_marker("archs"):
         _intercept(monkeypatch, lambda run, *args, **kwargs: _compile_first(name, run, *args, **kwargs))
     elif name != "device":
         monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", name)
@@ -78,6 +85,14 @@ def mode(request, monkeypatch):
     if sampler := request.config.pluginmanager.get_plugin("sampler"):
         sampler.watch(name, monkeypatch)
     return name
+
+
+def _device_runs(arch):
+    wanted, present = registry().parse_architecture(arch), terrazzo.driver.active.get_current_target()
+    is_older = (
+        isinstance(wanted.arch, int) and wanted.backend == present.backend and wanted.arch < present.arch
+    )
+    return wanted == present or is_older
 
 
 def _intercept(monkeypatch, wrapper):
@@ -166,9 +181,9 @@ class Sampler:
         self.seen = {}
 
     def watch(self, mode, monkeypatch):
-        from terrazzo.runtime import compiler, pipeline
+        from terrazzo.runtime import pipeline, sources
 
-        seen, build, chosen = self.seen.setdefault(mode, set()), compiler.build_ir, []
+        seen, build, chosen = self.seen.setdefault(mode, set()), sources.ASTSource.build, []
 
         def build_if_new(*args):
             function = build(*args)
@@ -179,9 +194,10 @@ class Sampler:
             seen.update(kinds)
             return function
 
-        monkeypatch.setattr(compiler, "build_ir", build_if_new)
+        monkeypatch.setattr(sources.ASTSource, "build", build_if_new)
         monkeypatch.setenv("TERRAZZO_ALWAYS_COMPILE", "1")
 
     def pytest_sessionfinish(self):
-        missed = {mode: sorted(ir.table.TABLE.keys() - seen) for mode, seen in self.seen.items()}
+        ops = {name for name in ir.table.TABLE if "." not in name}  # the others belong to a back end
+        missed = {mode: sorted(ops - seen) for mode, seen in self.seen.items()}
         self.path.write_text(json.dumps(missed))

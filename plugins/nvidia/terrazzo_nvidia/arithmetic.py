@@ -2,56 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.simt.native import HalfArithmetic
 from terrazzo.ir import DType, Op, OpKind, ops
 from terrazzo.ir.numerics import Number
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i16, i32, u32
 
 from terrazzo_nvidia.assembly import AssemblyWriter
-from terrazzo_nvidia.lowering import HALF_ARITHMETIC
 
-#: As LLVM names the type, and as PTX and LLVM's intrinsics do.
-_HALVES = {f16: ("half", "f16"), bf16: ("bfloat", "bf16")}
+_HALVES = (f16, bf16)
 _EIGHTHS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
 
 
-class ArithmeticInstructions(AssemblyWriter):
+class ArithmeticInstructions(AssemblyWriter, HalfArithmetic):
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
-        dtype = next(operand.dtype for operand in operands if isinstance(operand, Reg))
-        if kind in HALF_ARITHMETIC and dtype in _HALVES:
-            return self._on_halves(kind, [x if isinstance(x, Reg) else constant(x, dtype) for x in operands])
-        if kind is ops.sqrt and dtype is f32 and attrs.get("approximate"):
-            return self.call("llvm.nvvm.sqrt.approx.f", f32, 1, cast(Reg, operands[0]))
+        first = operands[0]
+        if kind is ops.sqrt and attrs.get("approximate") and isinstance(first, Reg) and first.dtype is f32:
+            return self.call("llvm.nvvm.sqrt.approx.f", f32, 1, first)
         return super().op(kind, *operands, **attrs)
 
     def op_on_pairs(self, op: Op) -> bool:
         if op.kind is ops.cast:
             return op.attrs["rounding"] == "rtne" and _converts_pairs(op.operands[0].dtype, op.result.dtype)
-        return op.kind in HALF_ARITHMETIC and op.result.dtype in _HALVES
+        return super().op_on_pairs(op)
 
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
-        dtype = op.result.dtype
         if op.kind is ops.cast:
-            return self._convert_pair(operands[0], dtype)
-        pairs = [self.reinterpret(self.pack(pair)[0], dtype) for pair in operands]
-        return self.unpack([self.reinterpret(self._on_halves(op.kind, pairs), i32)], dtype)
-
-    def _on_halves(self, kind: OpKind, operands: Sequence[Reg]) -> Reg:
-        """They are never fused, since one rounding fewer would show at this precision."""
-        first = operands[0]
-        type, suffix = _HALVES[first.dtype]
-        if first.lanes == 2:
-            type, suffix = f"<2 x {type}>", f"v2{suffix}"
-        refs = [self.raw(f"bitcast {operand} to {type}") for operand in operands]
-        if kind is ops.fma:
-            function = self.declare(f"llvm.fma.{suffix}", type, [type] * 3)
-            result = self.raw(f"call {type} {function}({', '.join(f'{type} {ref}' for ref in refs)})")
-        else:
-            result = self.raw(f"f{kind.name} {type} {', '.join(refs)}")
-        return self.emit(first.dtype, first.lanes, f"bitcast {type} {result} to {first.type}")
+            return self._convert_pair(operands[0], op.result.dtype)
+        return super().emit_pair(op, operands)
 
     def _convert_pair(self, pair: Sequence[Reg], dtype: DType) -> list[Reg]:
         if dtype in _EIGHTHS:  # the first operand goes in the upper half
@@ -59,14 +41,14 @@ class ArithmeticInstructions(AssemblyWriter):
         elif pair[0].dtype in _EIGHTHS:
             word = self.compute(f"cvt.rn.f16x2.{_EIGHTHS[pair[0].dtype]}", i32, *self.pack(pair))
         else:
-            word = self.compute(f"cvt.rn.{_HALVES[dtype][1]}x2.f32", i32, *pair[::-1])
+            word = self.compute(f"cvt.rn.{dtype.name}x2.f32", i32, *pair[::-1])
         return self.unpack([word], dtype)
 
     def _op_cast(self, value: Reg, dtype: DType, rounding: str = "rtne") -> Reg:
         source = value.dtype
         if source is f32 and dtype in _HALVES:
             mode = "rn" if rounding == "rtne" else "rz"
-            return self.compute(f"cvt.{mode}.{_HALVES[dtype][1]}.f32", dtype, value)
+            return self.compute(f"cvt.{mode}.{dtype.name}.f32", dtype, value)
         if source is f32 and dtype in (i32, u32):  # this saturates, and makes zero of NaN
             return self.compute(f"cvt.rzi.{'s' if dtype.is_signed else 'u'}32.f32", dtype, value)
         if _converts_pairs(source, dtype):
@@ -77,6 +59,9 @@ class ArithmeticInstructions(AssemblyWriter):
         if approximate and lhs.dtype is f32:
             return self.call("llvm.nvvm.div.full", f32, 1, lhs, rhs)
         return super()._op_div(lhs, rhs)
+
+    def _op_exp(self, value: Reg, approximate: bool) -> Reg:
+        return self.call("llvm.nvvm.ex2.approx.f", f32, 1, self.op(ops.mul, value, math.log2(math.e)))
 
     def _op_exp2(self, value: Reg) -> Reg:
         flush = ".ftz" * bool(self.options.enable_reflect_ftz)

@@ -77,7 +77,7 @@ class AssemblyWriter(ThreadWriter):
     def _operands(self, group: Sequence[Reg]) -> Sequence[object]:
         dtype = group[0].dtype
         if dtype.is_pointer:
-            return [self.global_address(pointer) for pointer in group]
+            return [self.in_global_space(pointer) for pointer in group]
         registers = _registers(dtype, len(group))
         if registers[0] is dtype:
             return group

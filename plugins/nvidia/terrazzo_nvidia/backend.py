@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
 from terrazzo import knobs
-from terrazzo.errors import CompilationError, OutOfResources
-from terrazzo.plugin import Backend, Capabilities, Metadata, Stage, Target
+from terrazzo.errors import CompilationError
+from terrazzo.plugin import Capabilities, Metadata, Stage, Target
 from terrazzo.plugin.gpu import GPUOptions
 from terrazzo.plugin.interfaces import OptionError
 from terrazzo.plugin.tools import ToolError
+from terrazzo.runtime.gpu import GPUBackend
 
 from terrazzo_nvidia import ptx, tools
 from terrazzo_nvidia.chips import WARP_SIZE, chip_for
@@ -22,7 +23,9 @@ from terrazzo_nvidia.libcuda import driver_version
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
-    from terrazzo.ir import Function
+    from terrazzo.codegen.simt import Hardware, ThreadWriter
+    from terrazzo.ir import Function, OpKind
+    from terrazzo.passes import Rule
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class CUDAOptions(GPUOptions):
             raise OptionError(f"ptx_options must be a string of arguments, not {self.ptx_options!r}")
 
 
-class CUDABackend(Backend):
+class CUDABackend(GPUBackend):
     options_class = CUDAOptions
     # Each program runs on one block, however many it is offered.
     ignored_options = frozenset(["num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"])
@@ -52,22 +55,46 @@ class CUDABackend(Backend):
     def __init__(self, target: Target) -> None:
         self._chip = chip_for(target.arch)
         self._ptxas = tools.Ptxas(self._chip)
+        self.max_shared_bytes = self._chip.shared_bytes
         super().__init__(Target("cuda", self._chip.capability, WARP_SIZE))
 
     def hash(self) -> str:
         versions = self._ptxas.locate().version, self._ptx_version(None), llvmlite.__version__
         return f"{self._chip.name} {versions}"
 
-    def stages(self, options: CUDAOptions) -> list[Stage]:
-        from terrazzo.codegen import simt
-
+    def hardware(self, options: CUDAOptions) -> Hardware:
         from terrazzo_nvidia import lowering
 
-        hardware = lowering.hardware(self._chip, options.num_warps)
+        return lowering.hardware(self._chip, options.num_warps)
+
+    def rules(self) -> Mapping[OpKind, Rule]:
+        from terrazzo_nvidia import lowering
+
+        return lowering.rules(self._chip)
+
+    def writer(self, hardware: Hardware, options: CUDAOptions, line_info: bool) -> ThreadWriter:
+        from terrazzo_nvidia.writer import PTXWriter
+
+        return PTXWriter(hardware, self._chip, options, line_info)
+
+    def machine(self) -> Machine:
+        from terrazzo.codegen.llvm.machine import Machine
+
+        # The flag makes addresses of shared memory 32 bits wide.
+        features = f"+ptx{self._chip.oldest_ptx}"
+        return Machine("nvptx64-nvidia-cuda", self._chip.name, features, ("-nvptx-short-ptr",))
+
+    def libraries(self, options: CUDAOptions, symbols: Collection[str]) -> list[str]:
+        paths = dict(options.extern_libs)
+        if any(symbol.startswith("__nv_") for symbol in symbols) and (libdevice := tools.libdevice()):
+            paths.setdefault("libdevice", libdevice)
+        return list(paths.values())
+
+    def describe(self, function: Function, writer: ThreadWriter, options: CUDAOptions) -> Metadata:
+        return {"symbol": ptx.symbol_for(function.name), "launch_pdl": bool(options.launch_pdl)}
+
+    def binary_stages(self, options: CUDAOptions) -> list[Stage]:
         return [
-            Stage("prepare", lambda function, _: simt.prepare(function, hardware)),
-            Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),
-            Stage("llir", lambda function, metadata: self._llir(function, options, metadata), kept=True),
             Stage("ptx", lambda text, _: self._ptx(text, options), kept=True),
             Stage("cubin", lambda text, metadata: self._cubin(text, options, metadata), kept=True),
         ]
@@ -88,52 +115,13 @@ class CUDABackend(Backend):
             )
         return requested
 
-    def _machine(self) -> Machine:
-        from terrazzo.codegen.llvm.machine import Machine
-
-        features = f"+ptx{self._chip.oldest_ptx}"
-        return Machine("nvptx64-nvidia-cuda", self._chip.name, features, ("-nvptx-short-ptr",))
-
-    def _llir(self, function: Function, options: CUDAOptions, metadata: Metadata) -> str:
-        from terrazzo.codegen import simt
-        from terrazzo.codegen.llvm import machine, quoted
-        from terrazzo.ir import ops
-        from terrazzo.runtime.workers import isolated
-
-        from terrazzo_nvidia import lowering
-        from terrazzo_nvidia.writer import PTXWriter, symbol_for
-
-        hardware = lowering.hardware(self._chip, options.num_warps)
-        program = simt.distribute(function, hardware)
-        if program.shared_bytes > self._chip.shared_bytes:
-            raise OutOfResources(program.shared_bytes, self._chip.shared_bytes, "shared memory")
-        line_info = not knobs.compilation.disable_line_info
-        text = simt.emit(program, PTXWriter(hardware, self._chip, options, line_info))
-        calls = {op.attrs["symbol"]: op.span for op in function.body.walk() if op.kind is ops.extern}
-        libraries = dict(options.extern_libs) if calls else {}
-        if any(name.startswith("__nv_") for name in calls) and (libdevice := tools.libdevice()):
-            libraries.setdefault("libdevice", libdevice)
-        text = isolated(machine.optimize, text, self._machine(), list(libraries.values()))
-        for name, span in calls.items():
-            spelling = f"{re.escape(name)}|{re.escape(quoted(name))}"
-            if not name.startswith("llvm.") and re.search(rf"^declare .* @({spelling})\(", text, re.M):
-                raise CompilationError(
-                    f"no library defines {name!r}; name one that does in extern_libs", span
-                )
-        metadata.update(symbol=symbol_for(function.name), shared=program.shared_bytes, warp_size=WARP_SIZE)
-        metadata.update(
-            num_warps=options.num_warps,
-            launch_cooperative_grid=bool(options.launch_cooperative_grid),
-            launch_pdl=bool(options.launch_pdl),
-        )
-        return text
-
     def _ptx(self, llir: str, options: CUDAOptions) -> str:
         from terrazzo.codegen.llvm import machine
         from terrazzo.runtime.workers import isolated
 
         version = self._ptx_version(options.ptx_version)
-        text = ptx.with_header(isolated(machine.assembly, llir, self._machine()), version, self._chip.name)
+        text = ptx.without_escaped_quotes(isolated(machine.assembly, llir, self.machine()))
+        text = ptx.with_header(text, version, self._chip.name)
         if knobs.nvidia.dump_nvptx:
             print(text)
         return text

@@ -4,51 +4,36 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from terrazzo import passes
-from terrazzo.codegen.math import MATH_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.codegen.simt import Hardware
-from terrazzo.ir import Builder, DType, Expr, Function, Op, OpKind, Value, ops, types
+from terrazzo.codegen.simt.native import gpu_rules
+from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops, types
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import WARP_SIZE, Chip
 from terrazzo_nvidia.matrix import matrix_instructions
 
-HALF_ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.fma)
-
 
 def hardware(chip: Chip, num_warps: int) -> Hardware:
     return Hardware(WARP_SIZE, num_warps, matrix_instructions(chip), loads_matrices=True)
 
 
-def legalize(function: Function, chip: Chip) -> Function:
-    return passes.remove_dead_code(passes.decompose(function, _rules(chip)))
-
-
 @functools.cache
-def _rules(chip: Chip) -> dict[OpKind, Rule]:
+def rules(chip: Chip) -> dict[OpKind, Rule]:
+    own: dict[OpKind, Rule] = {ops.atomic_rmw: functools.partial(_atomic, chip)}
     casts = {(f16, f32, "rtne")} | {(f32, half, mode) for half in (f16, bf16) for mode in ("rtne", "rtz")}
     if chip.has_fp8:
-        casts |= {(f32, f8e5, "rtne"), (f32, f8e4nv, "rtne"), (f8e4nv, f16, "rtne")}
-    own: dict[OpKind, Rule] = {ops.exp: _fast_exp, ops.atomic_rmw: functools.partial(_atomic, chip)}
-    if chip.has_fp8:
         own[ops.cast] = _widen_e4m3
-    rules = passes.chain_rules(own, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
-    halves = (f16, bf16) if chip.capability >= 90 else (f16,)
-    native = dict.fromkeys(HALF_ARITHMETIC, halves) | dict.fromkeys((ops.exp2, ops.rsqrt), (f32,))
-    return rules | {kind: _except_for(dtypes, rules[kind]) for kind, dtypes in native.items()}
+        casts |= {(f32, f8e5, "rtne"), (f32, f8e4nv, "rtne"), (f8e4nv, f16, "rtne")}
+    table = gpu_rules(own, (f16, bf16) if chip.capability >= 90 else (f16,), casts)
 
+    def exp(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+        """The writer has the fast one, since it must not go through an `exp2` that flushes to zero."""
+        return None if op.result.dtype is f32 and op.attrs["approximate"] else table[ops.exp](b, op)
 
-def _except_for(dtypes: Sequence[DType], rule: Rule) -> Callable[..., Value | Sequence[Value] | None]:
-    return lambda b, op: None if op.result.dtype in dtypes else rule(b, op)
-
-
-def _fast_exp(b: Builder, op: Op) -> Value | None:
-    if op.result.dtype is not f32 or not op.attrs["approximate"]:
-        return None
-    return b.emit(ops.exp2, (Expr(b, op.operands[0]) * math.log2(math.e)).value)
+    return table | {ops.exp: exp}
 
 
 def _widen_e4m3(b: Builder, op: Op) -> Value | None:

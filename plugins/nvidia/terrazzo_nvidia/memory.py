@@ -18,7 +18,7 @@ class MemoryInstructions(AssemblyWriter):
         """`text` numbers the results, the address and `values` in turn. `results` stay where masked."""
         if mask.known is not None and not mask.known:
             return list(results)
-        operands: list[object] = [self.global_address(pointer), *values]
+        operands: list[object] = [self.in_global_space(pointer), *values]
         letters = [f"={constraint(reg.dtype)}" for reg in results]
         letters += ["l", *(constraint(reg.dtype) for reg in values)]
         if mask.known is None:

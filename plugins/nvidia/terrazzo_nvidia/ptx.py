@@ -6,11 +6,29 @@ import re
 
 from terrazzo.errors import Span
 
+_RESERVED = re.compile(r"|_|\d.*|WARP_SZ|vprintf|shared_memory|__assertfail|__nv.*|__cuda.*")
+_ESCAPE = re.compile(r'\\(["\\])')
+
+
+def symbol_for(name: str) -> str:
+    """The kernel's name, as far as PTX allows."""
+    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"kernel_{plain}" if _RESERVED.fullmatch(plain) else plain
+
 
 def with_header(ptx: str, version: int, target: str) -> str:
     """LLVM knows neither the newest versions nor the newest chips, so these two lines are set afterwards."""
     ptx = re.sub(r"^\.version .*$", f".version {version // 10}.{version % 10}", ptx, count=1, flags=re.M)
     return re.sub(r"^\.target .*$", f".target {target}", ptx, count=1, flags=re.M)
+
+
+def without_escaped_quotes(ptx: str) -> str:
+    """ptxas takes `\\"` for the end of a file's name."""
+    return re.sub(r"^\t\.file\s.*", lambda line: _ESCAPE.sub(_in_octal, line[0]), ptx, flags=re.M)
+
+
+def _in_octal(escape: re.Match[str]) -> str:
+    return f"\\{ord(escape[1]):03o}"
 
 
 def version_of(ptx: str) -> int:
@@ -27,4 +45,7 @@ def source_of(ptx: str, line_number: int, function: str) -> Span | None:
     number, line, column = locations[-1]
     file = re.search(rf'^\s*\.file\s+{number} "(.*)"', ptx, re.M)
     start = max(int(column) - 1, 0)
-    return Span(file[1], int(line), start, start, function) if file else None
+    if file is None:
+        return None
+    path = file[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
+    return Span(path, int(line), start, start, function)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant, quoted
@@ -16,20 +15,14 @@ from terrazzo_nvidia.arithmetic import ArithmeticInstructions
 from terrazzo_nvidia.assembly import COLLECTIVE, constraint, operand_list
 from terrazzo_nvidia.chips import WARP_SIZE
 from terrazzo_nvidia.memory import MemoryInstructions
+from terrazzo_nvidia.ptx import symbol_for
 
 _ALL_LANES, _LAST_LANE = constant(-1, i32), constant(WARP_SIZE - 1, i32)
-_RESERVED = re.compile(r"|_|\d.*|WARP_SZ|vprintf|shared_memory|__assertfail|__nv.*|__cuda.*")
 _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} | {
     ops.minimum: "min",
     ops.maximum: "max",
 }
 _BYTES = types.pointer_to(types.u8)
-
-
-def symbol_for(name: str) -> str:
-    """The kernel's name, as far as PTX allows."""
-    plain = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return f"kernel_{plain}" if _RESERVED.fullmatch(plain) else plain
 
 
 class PTXWriter(ArithmeticInstructions, MemoryInstructions):
@@ -105,7 +98,7 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions):
         factors = f"{operand_list(2 * len(c), len(a))}, {operand_list(2 * len(c) + len(a), len(b))}"
         letters = [f"={constraint(reg.dtype)}" for reg in c] + [str(k) for k in range(len(c))]
         letters += [constraint(reg.dtype) for reg in (*a, *b)]
-        text = f"{instruction.name} {sums}, {factors}, {operand_list(len(c), len(c))};"
+        text = f"{instruction.name} {sums}, {factors}, {sums};"
         results = self.assemble(text, ",".join(letters), [reg.dtype for reg in c], [*c, *a, *b], COLLECTIVE)
         return self.unpack(results, f16) if is_packed else results
 
