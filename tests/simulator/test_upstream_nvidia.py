@@ -5,7 +5,6 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import simulator

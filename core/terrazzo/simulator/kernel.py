@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.errors import OutOfResources
+from terrazzo.errors import OutOfResources, TerrazzoError
 from terrazzo.simulator import counts, values
 from terrazzo.simulator.block import Block, Launch
 from terrazzo.simulator.code import Frame, Registers
-from terrazzo.simulator.faults import SimulationError
+from terrazzo.simulator.faults import SimulationError, UnsupportedError
 from terrazzo.simulator.instructions import computation
 from terrazzo.simulator.memory import Extent, GlobalMemory
 from terrazzo.simulator.models import Chip
@@ -85,12 +85,17 @@ class Kernel:
 
 
 def _take_turn(resident: collections.deque[Scheduler], program: Scheduler) -> None:
+    block = program.block
     try:
         if not program.run():
             resident.append(program)
     except SimulationError as error:
-        block = program.block
         raise type(error)(f"in program {block.program_id}: {error.message}", block.span) from None
+    except TerrazzoError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        problem = f"the simulator failed at or after `{block.site}`: {error!r}"
+        raise UnsupportedError(problem, block.span) from error
 
 
 def _argument(number: Any, type: Type, threads: int) -> Array:
