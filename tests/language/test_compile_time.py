@@ -187,8 +187,8 @@ def test_a_plugin_overrides_a_rule(build):
         assert (division.kind, division.attrs["approximate"]) == (ops.div, approximate)
 
 
-def test_target_info_describes_the_target_being_compiled_for(check):
-    backend = terrazzo.driver.active.get_current_target().backend
+def test_target_info_describes_the_target_being_compiled_for(check, mode):
+    backend = "cpu" if mode == "cpu" else terrazzo.driver.active.get_current_target().backend
     code = "tl.target_info.is_cpu(), tl.target_info.is_hip(), tl.target_info.cuda_capability_geq(8)"
     check(code, tuple(np.bool_(backend == name) for name in ("cpu", "hip", "cuda")))
 

@@ -18,12 +18,15 @@ PRELUDE = r"""
 template <class T> std::string spell() {
   using Pointee = std::remove_cv_t<std::remove_pointer_t<T>>;
   if constexpr (std::is_same_v<Pointee, CUlaunchConfig>) return "*LaunchConfig";
-  else if constexpr (std::is_pointer_v<T> && (std::is_class_v<Pointee> || std::is_void_v<Pointee>)) return "*";
+  else if constexpr (std::is_class_v<Pointee> || std::is_void_v<Pointee>) return "*";
   else if constexpr (std::is_pointer_v<T>) return "*" + spell<Pointee>();
   else if constexpr (std::is_same_v<T, char>) return "char";
-  else return (std::is_floating_point_v<T> ? "f" : std::is_unsigned_v<T> ? "u" : "i") + std::to_string(sizeof(T));
+  else if constexpr (std::is_floating_point_v<T>) return "f" + std::to_string(sizeof(T));
+  else return (std::is_unsigned_v<T> ? "u" : "i") + std::to_string(sizeof(T));
 }
-template <class... T> std::string signature(CUresult (*)(T...)) { return (std::string() + ... + (" " + spell<T>())); }
+template <class... T> std::string signature(CUresult (*)(T...)) {
+  return (std::string() + ... + (" " + spell<T>()));
+}
 #define TEXT(name) #name
 #define EXPANDED(name) TEXT(name)
 #define FUNCTION(name) printf("%s%s\n", EXPANDED(name), signature((decltype(&name))nullptr).c_str());

@@ -95,7 +95,9 @@ class compilation_knobs(base_knobs):
         "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS", affects_code=True, doc="Let kernels read any global."
     )
     dump_ir_extract_di_local_variables = env_bool("LLVM_EXTRACT_DI_LOCAL_VARIABLES", inert=True)
-    disable_line_info = env_bool("TRITON_DISABLE_LINE_INFO", inert=True)
+    disable_line_info = env_bool(
+        "TRITON_DISABLE_LINE_INFO", affects_code=True, doc="Leave line tables out of a GPU's binaries."
+    )
     use_ir_loc = env_opt_str("USE_IR_LOC", inert=True)
     enable_asan = env_bool("TRITON_ENABLE_ASAN", inert=True)
     instrumentation_mode = env_str("TRITON_INSTRUMENTATION_MODE", "", inert=True)

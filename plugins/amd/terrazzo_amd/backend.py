@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import llvmlite
 from terrazzo import knobs
-from terrazzo.plugin import Metadata, Stage, Target
+from terrazzo.plugin import Metadata, OptionError, Stage, Target
 from terrazzo.plugin.gpu import GPUOptions
-from terrazzo.plugin.interfaces import OptionError
 from terrazzo.runtime.gpu import GPUBackend
 
 from terrazzo_amd import tools

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import llvmlite
 from terrazzo import knobs
 from terrazzo.errors import CompilationError
-from terrazzo.plugin import Capabilities, Metadata, Stage, Target
+from terrazzo.plugin import Capabilities, Metadata, OptionError, Stage, Target
 from terrazzo.plugin.gpu import GPUOptions
-from terrazzo.plugin.interfaces import OptionError
 from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.gpu import GPUBackend
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
@@ -22,7 +22,7 @@ class Resources(NamedTuple):
 
 
 def resources(cubin: bytes, symbol: str) -> Resources:
-    elf = ELFFile(io.BytesIO(cubin))
+    elf: Any = ELFFile(io.BytesIO(cubin))
     index = [entry.name for entry in elf.get_section_by_name(".symtab").iter_symbols()].index(symbol)
     facts = {}
     for attribute, payload in _entries(elf.get_section_by_name(".nv.info").data()):
