@@ -219,13 +219,16 @@ def test_an_instruction_gives_the_bits_that_the_processor_does(run, type, body, 
 
 def test_memory_holds_structs_and_tables_as_the_processor_does():
     body = """
-        %at = alloca { i8, [4 x i16], <2 x i32> }; store { i8, [4 x i16], <2 x i32> } zeroinitializer, ptr %at;
+        %at = alloca { i8, [4 x i16], <2 x i32> };
+        store { i8, [4 x i16], <2 x i32> } zeroinitializer, ptr %at;
         %i = and T %a, 3; %j = and T %b, 3; %short = trunc T %c to i16;
-        %field = getelementptr { i8, [4 x i16], <2 x i32> }, ptr %at, i32 0, i32 1, T %i; store i16 %short, ptr %field;
+        %field = getelementptr { i8, [4 x i16], <2 x i32> }, ptr %at, i32 0, i32 1, T %i;
+        store i16 %short, ptr %field;
         %entry = getelementptr [4 x i32], ptr @table, T 0, T %j; %end = getelementptr i8, ptr %at, T 12;
         call void @llvm.memcpy.p0.p0.i64(ptr %end, ptr %entry, T 4, i1 false);
         %low = getelementptr i8, ptr %at, T 2; %x = load T, ptr %low, align 2; %y = load i32, ptr %end;
-        %v = bitcast T %x to <4 x i16>; %w = trunc i32 %y to i16; %u = insertelement <4 x i16> %v, i16 %w, T %j;
+        %v = bitcast T %x to <4 x i16>; %w = trunc i32 %y to i16;
+        %u = insertelement <4 x i16> %v, i16 %w, T %j;
         %r = bitcast <4 x i16> %u to T"""
     text = "@table = internal constant [4 x i32] [i32 -1, i32 20, i32 300, i32 4000]\n" + function(
         "i64", body
@@ -241,7 +244,7 @@ def maze(seed, size=9):
     for i in range(size):
         sources = [j for j in range(size) if i in exits[j]]
         if not sources and i:
-            sources, exits[i] = [i], [i, *[j for j in exits[i]]]
+            sources, exits[i] = [i], [i, *exits[i]]
         lines.append(f"b{i}:")
         # `x` and `y` change places at every step, which needs all phis to read before any writes.
         for name, first, carried in (("x", "%a", "%y"), ("y", "%b", "%z"), ("n", "%fuel", "%m")):

@@ -40,7 +40,7 @@ def test_the_knob_moves_launches_and_the_active_driver(simulate, monkeypatch):
 def test_it_needs_a_gpu_to_simulate(simulate, architecture):
     simulate(architecture)
     x = np.zeros(128, np.float32)
-    with pytest.raises(TargetError, match="set TERRAZZO_OVERRIDE_ARCH to one of .*sm80"):
+    with pytest.raises(TargetError, match=r"set TERRAZZO_OVERRIDE_ARCH to one of .*sm80"):
         scale[(1,)](x, x, 2.0, 1, 128)
 
 

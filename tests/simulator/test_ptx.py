@@ -22,13 +22,14 @@ def run(ptx, *inputs, outputs=1):
     loads = "\n".join(f"%in{i} = extractelement <16 x i32> %row, i32 {i}" for i in range(len(inputs)))
     constraints = ",".join(["=r"] * outputs + ["r"] * len(inputs) + ["l"])
     arguments = "".join(f"i32 %in{i}, " for i in range(len(inputs)))
+    ptx = ptx.replace("@at", f"${outputs + len(inputs)}")
     text = f"""
 define ptx_kernel void @kernel(ptr addrspace(1) %data) {{
   %t = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
   %at = getelementptr <16 x i32>, ptr addrspace(1) %data, i32 %t
   %row = load <16 x i32>, ptr addrspace(1) %at, align 4
   {loads}
-  %out = call {results} asm "{ptx.replace("@at", f"${outputs + len(inputs)}")}", "{constraints}"({arguments}ptr addrspace(1) %at)
+  %out = call {results} asm "{ptx}", "{constraints}"({arguments}ptr addrspace(1) %at)
   store {results} %out, ptr addrspace(1) %at
   ret void
 }}"""
@@ -111,6 +112,7 @@ def test_one_thread(ptx, inputs, expected):
 
 
 ZERO_SHARED = "mov.u32 z, 0; st.shared.b32 [z], 0; bar.sync 0;"
+COPY = "shl.b32 s, $1, 2; cp.async.ca.shared.global [s], [@at], {}; cp.async.wait_all; ld.shared.b32 $0, [s];"
 COLLECTIVE = [
     ("shfl.sync.up.b32 $0, $1, 3, 0, -1;", np.where(LANE < 3, LANE, LANE - 3)),
     ("shfl.sync.down.b32 $0, $1, 2, 0x181f, -1;", np.where(LANE % 8 < 6, LANE + 2, LANE)),
@@ -129,11 +131,11 @@ COLLECTIVE = [
     (ZERO_SHARED + "atom.shared.inc.u32 $0, [z], 4;", LANE % 5),
     (ZERO_SHARED + "red.shared.max.s32 [z], $1; bar.sync 0; ld.shared.b32 $0, [z];", 31),
     (
-        "shl.b32 s, $1, 2; cp.async.ca.shared.global [s], [@at], 4, 0; cp.async.wait_all; ld.shared.b32 $0, [s];",
+        COPY.format("4, 0"),
         0,
     ),
     (
-        "shl.b32 s, $1, 2; cp.async.ca.shared.global [s], [@at], 4; cp.async.wait_all; ld.shared.b32 $0, [s];",
+        COPY.format("4"),
         LANE,
     ),
 ]
@@ -182,7 +184,8 @@ def test_the_shapes_of_mma_that_upstream_does_not_use(m, k, type, width):
         for n in (m // 4, len(a_registers), len(b_registers))
     )
     total, kind = "s32" if type[0] in "su" else "f32", ".kind::f8f6f4" * (type == "e2m1")
-    ptx = f"mma.sync.aligned.m{m}n8k{k}.row.col{kind}.{total}.{type}.{type}.{total} {d}, {x}, {y}, {{{','.join('0' * (m // 4))}}};"
+    c = "{" + ",".join("0" * (m // 4)) + "}"
+    ptx = f"mma.sync.aligned.m{m}n8k{k}.row.col{kind}.{total}.{type}.{type}.{total} {d}, {x}, {y}, {c};"
     result = run(ptx, *a_registers, *b_registers, outputs=m // 4).view(
         np.int32 if total == "s32" else np.float32
     )
@@ -193,15 +196,27 @@ def test_the_shapes_of_mma_that_upstream_does_not_use(m, k, type, width):
 @pytest.mark.parametrize(
     ("ptx", "error", "message"),
     [
-        ("vmad.u32.u32.u32 $0, $1, $1, $1;", simulator.UnsupportedError, r"no model of the PTX instruction `vmad\.u32"),
+        (
+            "vmad.u32.u32.u32 $0, $1, $1, $1;",
+            simulator.UnsupportedError,
+            r"no model of the PTX instruction `vmad\.u32",
+        ),
         ("add.sideways.f32 $0, $1, $1;", simulator.UnsupportedError, r"add\.sideways"),
         ("add.f32 $0, $1;", simulator.UnsupportedError, r"add\.f32"),
         ("mov.u32 $0, %envreg3;", simulator.UnsupportedError, "%envreg3"),
-        ("setp.lt.u32 p, $1, 8; @p shfl.sync.idx.b32 $0, $1, 0, 31, -1;", simulator.DivergenceError, "are 0xff"),
-        ("setp.lt.u32 p, $1, 8; @p ldmatrix.sync.aligned.m8n8.x1.shared.b16 {$0}, [0];", simulator.DivergenceError, "only 8"),
+        (
+            "setp.lt.u32 p, $1, 8; @p shfl.sync.idx.b32 $0, $1, 0, 31, -1;",
+            simulator.DivergenceError,
+            "are 0xff",
+        ),
+        (
+            "setp.lt.u32 p, $1, 8; @p ldmatrix.sync.aligned.m8n8.x1.shared.b16 {$0}, [0];",
+            simulator.DivergenceError,
+            "only 8",
+        ),
         ("ld.global.v2.b32 {$0, t}, [@at+4];", simulator.MisalignedAccessError, "multiple of 8"),
     ],
-)  # fmt: skip
+)
 def test_what_is_refused(ptx, error, message):
     with pytest.raises(error, match=message):
         run(ptx, LANE)

@@ -65,6 +65,12 @@ entry:
 WRITE = "store i32 %t, S* %own;"
 BARRIER = "call void @barrier();"
 WARP_BARRIER = "call void @warp_barrier();"
+COPY = "call void @copy(S* %own, i32 %t);"
+COMMIT = "call void @commit();"
+
+
+def wait(pending):
+    return f"call void @wait(i32 {pending});"
 
 
 def show(pointer):
@@ -89,21 +95,19 @@ def test_a_race_names_both_lines_and_the_calls_that_led_there():
         ("store i32 %t, S* @shared", "different values"),
         (WRITE + "%x = atomicrmw add S* %far, i32 1 monotonic", "thread 32 wrote"),
         (WRITE + BARRIER + "%x = atomicrmw add S* %far, i32 1 monotonic;" + show("%own"), "thread 32 wrote"),
-        ("call void @copy(S* %own, i32 %t); call void @commit();" + BARRIER + show("%own"), "before the wait"),
-        ("call void @copy(S* %own, i32 %t); call void @wait(i32 0);" + show("%own"), "before the wait"),
-        ("call void @copy(S* %own, i32 %t); call void @commit(); call void @wait(i32 1);" + WRITE, "before the wait"),
-        ("call void @copy(S* %own, i32 %t); call void @commit();" + BARRIER + "call void @wait(i32 0);" + show("%far"),
-         "thread 32 wrote"),
-        (WRITE + BARRIER + show("%far") + "call void @copy(S* %own, i32 %t)", "thread 0 read"),
+        (COPY + COMMIT + BARRIER + show("%own"), "before the wait"),
+        (COPY + wait(0) + show("%own"), "before the wait"),
+        (COPY + COMMIT + wait(1) + WRITE, "before the wait"),
+        (COPY + COMMIT + BARRIER + wait(0) + show("%far"), "thread 32 wrote"),
+        (WRITE + BARRIER + show("%far") + COPY, "thread 0 read"),
     ],
-)  # fmt: skip
+)
 def test_races(body, message):
     with pytest.raises(simulator.RaceError, match=message):
         run(body)
 
 
 THREAD = np.arange(64)
-COPIES = "call void @copy(S* %own, i32 %t); call void @commit(); call void @commit(); call void @wait(i32 1);"
 COUNT = "store i32 0, S* @shared;" + BARRIER + "%x = atomicrmw add S* @shared, i32 1 monotonic;"
 
 
@@ -115,10 +119,15 @@ COUNT = "store i32 0, S* @shared;" + BARRIER + "%x = atomicrmw add S* @shared, i
         (WRITE + BARRIER + show("%far") + BARRIER + "store i32 7, S* %own", THREAD ^ 32),
         ("store i32 5, S* @shared;" + show("@shared"), 5),
         (COUNT + "%y = atomicrmw add S* @shared, i32 %t monotonic;" + BARRIER + show("@shared"), 64 + 2016),
-        (COPIES + BARRIER + show("%far"), THREAD ^ 32),
-        (WRITE + BARRIER + "%p = addrspacecast S* %far to ptr; %v = load i32, ptr %p; store i32 %v, G* %out", THREAD ^ 32),
+        (COPY + COMMIT + COMMIT + wait(1) + BARRIER + show("%far"), THREAD ^ 32),
+        (
+            WRITE
+            + BARRIER
+            + "%p = addrspacecast S* %far to ptr; %v = load i32, ptr %p; store i32 %v, G* %out",
+            THREAD ^ 32,
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_is_ordered_is_no_race(body, expected):
     np.testing.assert_array_equal(run(body), expected)
 
@@ -211,8 +220,9 @@ def test_threads_meet_again_after_a_loop_that_they_leave_at_different_times():
 
 
 def test_a_program_may_wait_for_a_later_one():
-    body = """%x = atomicrmw add G* %data, i32 1 monotonic; br label %spin; spin:; %n = load volatile i32, G* %data;
-        %all = icmp eq i32 %n, 320; br i1 %all, label %done, label %spin; done:"""
+    body = """%x = atomicrmw add G* %data, i32 1 monotonic; br label %spin; spin:;
+        %n = load volatile i32, G* %data; %all = icmp eq i32 %n, 320; br i1 %all, label %done, label %spin;
+        done:"""
     assert run(body, programs=5)[0] == 320
 
 
@@ -222,19 +232,46 @@ def test_a_program_may_wait_for_a_later_one():
         (branch(32, BARRIER), simulator.DivergenceError, "32 of the 64 threads wait at a barrier"),
         (branch(40, BARRIER), simulator.DivergenceError, "only 8 of the 32 lanes of warp 1"),
         (branch(32, BARRIER, BARRIER), simulator.DivergenceError, "a different one"),
-        (branch(9, WRITE) + BARRIER + show("%own"), simulator.UninitializedReadError, "thread 9 reads byte 36"),
+        (
+            branch(9, WRITE) + BARRIER + show("%own"),
+            simulator.UninitializedReadError,
+            "thread 9 reads byte 36",
+        ),
         ("store <2 x i32> zeroinitializer, G* %out", simulator.MisalignedAccessError, "not a multiple of 8"),
-        ("%p = getelementptr i32, G* %out, i32 1; store i32 0, G* %p", simulator.OutOfBoundsError,
-         "thread 63 writes 4 bytes at byte 256 of the argument 'data', which has 256"),
-        ("%p = getelementptr i32, G* %out, i32 -1; %x = load i32, G* %p", simulator.OutOfBoundsError, "byte -4 "),
-        ("%p = getelementptr i32, S* %own, i32 -1; store i32 0, S* %p", simulator.OutOfBoundsError, "byte -4 of shared"),
-        ("%p = alloca i32; store i64 0, ptr %p, align 4", simulator.OutOfBoundsError, "local memory, which has 4"),
-        ("%x = load i32, G* inttoptr (i64 64 to G*)", simulator.OutOfBoundsError, "0x40, which is not in readable"),
-        ("call void @llvm.acme.frobnicate()", simulator.UnsupportedError, "no model of `llvm.acme.frobnicate`"),
+        (
+            "%p = getelementptr i32, G* %out, i32 1; store i32 0, G* %p",
+            simulator.OutOfBoundsError,
+            "thread 63 writes 4 bytes at byte 256 of the argument 'data', which has 256",
+        ),
+        (
+            "%p = getelementptr i32, G* %out, i32 -1; %x = load i32, G* %p",
+            simulator.OutOfBoundsError,
+            "byte -4 ",
+        ),
+        (
+            "%p = getelementptr i32, S* %own, i32 -1; store i32 0, S* %p",
+            simulator.OutOfBoundsError,
+            "byte -4 of shared",
+        ),
+        (
+            "%p = alloca i32; store i64 0, ptr %p, align 4",
+            simulator.OutOfBoundsError,
+            "local memory, which has 4",
+        ),
+        (
+            "%x = load i32, G* inttoptr (i64 64 to G*)",
+            simulator.OutOfBoundsError,
+            "0x40, which is not in readable",
+        ),
+        (
+            "call void @llvm.acme.frobnicate()",
+            simulator.UnsupportedError,
+            "no model of `llvm.acme.frobnicate`",
+        ),
         ("%x = va_arg ptr null, i32", simulator.UnsupportedError, "`va_arg`"),
         ("call void @llvm.trap()", simulator.SimulationError, "thread 0 trapped"),
     ],
-)  # fmt: skip
+)
 def test_other_faults(body, error, message):
     with pytest.raises(error, match=message):
         run(body)

@@ -186,8 +186,8 @@ def cast(x, out):
 @pytest.mark.parametrize("architecture", ["sm89", "sm120"])
 @pytest.mark.parametrize(
     ("source", "target"),
-    [(np.float32, E4M3), (np.float16, E5M2), (BF16, E4M3), (E4M3, BF16), (E5M2, np.float32), (np.float32, BF16),
-     (np.int8, BF16), (np.float64, np.int16)],
+    [(np.float32, E4M3), (np.float16, E5M2), (BF16, E4M3), (E4M3, BF16), (E5M2, np.float32),
+     (np.float32, BF16), (np.int8, BF16), (np.float64, np.int16)],
 )  # fmt: skip
 def test_casts(peer, simulate, architecture, source, target):
     simulate(architecture)

@@ -1,4 +1,4 @@
-"""Upstream Triton as a peer: it compiles a test's kernels in a Python of its own, and the simulator runs them."""
+"""Upstream Triton as a peer: it compiles a test's kernels, in a Python of its own, for the simulator."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""Runs in the peer's Python: answers each line of JSON that describes a kernel with Triton's LLVM IR for it."""
+"""Runs in the peer's Python: answers each line of JSON that describes a kernel with Triton's LLVM IR."""
 
 import ast
 import json

@@ -140,7 +140,7 @@ class Block:
         *operands: Array,
         mask: Array | None = None,
     ) -> Array:
-        """Thread by thread, replace `old` by `update(old, *operands)`. Returns `old`, typed as the operands."""
+        """Thread by thread, replace `old` by `update(old, *operands)`. Returns `old`, of their type."""
         self.polls += 1
         result = np.zeros_like(operands[0])
         width = result[:1].nbytes
@@ -186,8 +186,9 @@ class Block:
         align = align or width & -width
         if int(np.bitwise_or.reduce(pointers)) & align - 1:
             culprit = np.argmax(pointers % align != 0)
+            address = addresses.untagged(pointers)[culprit]
             raise MisalignedAccessError(
-                f"thread {threads[culprit]} accesses {width} bytes at {addresses.untagged(pointers)[culprit]:#x}, "
+                f"thread {threads[culprit]} accesses {width} bytes at {address:#x}, "
                 f"which is not a multiple of {align}"
             )
         for memory, chosen, where in self._split(space, threads, pointers):
@@ -225,7 +226,7 @@ class Block:
         """
         active = self.active
         if name not in self._barriers and np.count_nonzero(active) == self.threads == (count or self.threads):
-            self._pass_barrier(self.threads)
+            self._pass_barrier(by_all=True)
             return
         warps = self.require_whole_warps("a barrier")
         round = self._barriers.setdefault(name, _Barrier(self.site, np.zeros_like(active)))
@@ -233,16 +234,16 @@ class Block:
             raise DivergenceError(f"warp {warps[0]} reaches a barrier while others wait at a different one")
         round.arrived = round.arrived | active
         round.released = np.maximum(round.released, self.shared.release(warps))
-        if (arrivals := np.count_nonzero(round.arrived)) >= (count or self.threads):
+        if np.count_nonzero(round.arrived) >= (count or self.threads):
             round.complete = True
             del self._barriers[name]
-            self._pass_barrier(0 if count else arrivals)
+            self._pass_barrier(by_all=count is None)
         if wait:
             yield lambda: round.complete
             self.shared.acquire(warps, round.released)
 
-    def _pass_barrier(self, ordered_threads: int) -> None:
-        if ordered_threads == self.threads:
+    def _pass_barrier(self, by_all: bool) -> None:
+        if by_all:
             self.shared.order_all()
         for counts in self._launch.counts:
             counts.barriers += 1

@@ -233,7 +233,8 @@ def _read_call(operands: Operands) -> tuple[Call, list[Key]]:
     else:
         name = unquote(cursor.next()).decode()
     cursor.expect("(")
-    types, keys, constants = [], [], []
+    types, keys = [], []
+    constants: list[Any] = []
     while not cursor.accept(")") and not name.startswith("llvm.dbg."):
         if cursor.accept("metadata"):
             constants.append(unquote(cursor.next()).decode())

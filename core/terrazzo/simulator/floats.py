@@ -94,7 +94,7 @@ def divide(a: Array, b: Array, mode: str = "rn") -> Array:
 
 def sqrt(x: Array, mode: str = "rn") -> Array:
     def root(square: Fraction) -> Fraction:
-        scaled = int(max(square, 0) * 4**1200)
+        scaled = int(abs(square) * 4**1200) * (square > 0)
         whole = math.isqrt(scaled)
         return Fraction(2 * whole + (whole * whole < scaled), 2**1201)
 

@@ -41,7 +41,7 @@ def _element_pointer(operands: Operands) -> Computation:
     offset, terms, keys, outermost = 0, [], [base], True
     while cursor.peek()[:1] in ("i", "<"):
         index_type, key = operands.typed()
-        known = operands.known(key) if index_type.count is None else None
+        known: Any = operands.known(key) if index_type.count is None else None
         if not outermost and len(set(element.fields)) > 1:
             offset, element = offset + element.offsets[known], element.fields[known]
             continue

@@ -65,7 +65,7 @@ class Kernel:
             self._chip, threads, self._shared_bytes, (x, y, z), memory, counts.active.get(), self._module.span
         )
         with np.errstate(all="ignore"):
-            given = enumerate(itertools.zip_longest(self._parameters, args, fillvalue=0))
+            given = enumerate(zip(self._parameters, itertools.chain(args, itertools.repeat(0)), strict=False))
             arguments = {
                 key: _argument(memory.tagged(position, number), type, threads)
                 for position, ((type, key), number) in given

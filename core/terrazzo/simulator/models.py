@@ -87,6 +87,6 @@ class Chip:
     #: Shared memory has this many banks of four bytes, and global memory moves in sectors of this size.
     banks: int = 32
     sector_bytes: int = 32
-    #: Does what the driver would before and after a launch. It is given the kernel's metadata, and the context
-    #: gives the arguments that follow the kernel's own.
+    #: Does what the driver would before and after a launch. It is given the kernel's metadata, and the
+    #: context gives the arguments that follow the kernel's own.
     around_launch: Callable[[Any], AbstractContextManager[Sequence[int]]] = lambda metadata: nullcontext(())

@@ -240,10 +240,10 @@ class SharedMemory:
         return self._writes[int(self._written_at.array[byte])]
 
     def _report(self, thread: int, does: str, byte: int, other: int, did: str, earlier: _Access) -> NoReturn:
-        same_warp = thread // self._warp_size == other // self._warp_size
+        whose = " of the same warp" if thread // self._warp_size == other // self._warp_size else ""
         raise RaceError(
-            f"race in shared memory: thread {thread} {does} byte {byte}, which thread {other} "
-            f"{'of the same warp ' * int(same_warp)}{did}{self._place(earlier.site)}, with no barrier in between"
+            f"race in shared memory: thread {thread} {does} byte {byte}, which thread {other}{whose} "
+            f"{did}{self._place(earlier.site)}, with no barrier in between"
         )
 
     def _place(self, site: str) -> str:

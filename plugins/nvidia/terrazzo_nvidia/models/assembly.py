@@ -92,9 +92,9 @@ def _execute(steps: Sequence[_Step], block: Block, registers: Registers) -> Wait
 def _output(value: Array, type: Type) -> Array:
     if type.bits == 1:
         return as_size(value, 1) != 0
-    bits = as_size(value, type.stored_bytes)
+    word = as_size(value, type.stored_bytes)
     return (
-        bits.view(type.dtype) if type.count is None else from_bytes(bits.reshape(-1, 1).view(np.uint8), type)
+        word.view(type.dtype) if type.count is None else from_bytes(word.reshape(-1, 1).view(np.uint8), type)
     )
 
 

@@ -1,12 +1,14 @@
 """The instructions whose operands are matrices spread over a warp.
 
-Lane `4 * group + member` holds a part of row `group` of each 8-row matrix, and its four members share that
-row between them in order, a register each.
+Lane `4 * group + member` holds a part of row `group` of each 8-row matrix: the four members of a group share
+that row in order, a register each.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from terrazzo.simulator import Array, Block, floats, reinterpret
@@ -81,8 +83,9 @@ def _matrix(elements: Array, rows: int, width: int) -> Array:
     return runs.transpose(0, 4, 1, 3, 2, 5).reshape(len(runs), rows, -1)
 
 
-def _scales(block: Block, data: Array, selectors: list[Array], rows: int, count: int, type: str) -> Array:
+def _scales(block: Block, operands: Sequence[Any], rows: int, count: int, type: str) -> Array:
     """`(warps, rows, count)`. Within each group, one member supplies each row, from consecutive bytes."""
+    data, selectors = operands
     byte, chosen = (int(selector[block.active.argmax()]) for selector in selectors)
     members = rows // 8
     codes = reinterpret(data, np.uint8).reshape(-1, 8, 4, 4)
@@ -110,21 +113,16 @@ def _multiply(instruction: Instruction) -> Meaning:
     ) -> list[Array]:
         block.require_whole_warps("mma")
         width = k // 4 // len(b)
-        lhs, rhs = (
-            _matrix(_elements(a, a_type, padded), m, width),
-            _matrix(_elements(b, b_type, padded), 8, width),
-        )
+        lhs = _matrix(_elements(a, a_type, padded), m, width)
+        rhs = _matrix(_elements(b, b_type, padded), 8, width)
         if scaling:
-            lhs = lhs * _scales(block, *scaling[:2], m, scales, *scale_type).repeat(k // scales, axis=2)
-            rhs = rhs * _scales(block, *scaling[2:], 8, scales, *scale_type).repeat(k // scales, axis=2)
+            lhs = lhs * _scales(block, scaling[:2], m, scales, scale_type[0]).repeat(k // scales, axis=2)
+            rhs = rhs * _scales(block, scaling[2:], 8, scales, scale_type[0]).repeat(k // scales, axis=2)
         product = (lhs @ rhs.swapaxes(1, 2)).reshape(-1, m // 8, 32, 2).swapaxes(1, 2)
         total = product.reshape(block.threads, -1) + _elements(c, c_type)
         if d_type == "s32":
-            result = (
-                (np.clip(total, -(2**31), 2**31 - 1) if saturates else total)
-                .astype(np.int64)
-                .astype(np.int32)
-            )
+            total = np.clip(total, -(2**31), 2**31 - 1) if saturates else total
+            result = total.astype(np.int64).astype(np.int32)
         else:
             result = floats.round_to(total, DTYPES[d_type], mode)
         return list(result.view(DTYPES[word]).T)

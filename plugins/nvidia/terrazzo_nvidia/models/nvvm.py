@@ -16,6 +16,7 @@ MODELS = Models()
 _SUFFIXES = {"f": "f32", "d": "f64", "h": "f16", "s": "s16", "us": "u16"}
 _SUFFIXES |= {"i": "s32", "ui": "u32", "ll": "s64", "ull": "u64"}
 _FLOAT = r"(f|d|b?f16(?:x2)?|f32|f64|v2b?f16)"
+_OPERATION = r"(add|mul|div|fma|rcp|r?sqrt|ex2|lg2|sin|cos|tanh|fmin|fmax|fabs|neg)"
 _MODIFIERS = r"((?:\.(?:r[nzmp]|rna|approx|ftz|sat|satfinite|relu|nan|xorsign|abs))*)"
 
 
@@ -106,7 +107,7 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
     r"sad\.(\w+)": lambda type: f"sad.{_type(type)} {{d}}, {{all}}",
     r"idp4a\.([su])\.([su])": lambda a, b: f"dp4a.{a}32.{b}32 {{d}}, {{all}}",
     r"div\.full(\.ftz)?": lambda flush: f"div.full{flush}.f32 {{d}}, {{all}}",
-    rf"(add|mul|div|fma|rcp|r?sqrt|ex2|lg2|sin|cos|tanh|fmin|fmax|fabs|neg){_MODIFIERS}\.{_FLOAT}": _arithmetic,
+    rf"{_OPERATION}{_MODIFIERS}\.{_FLOAT}": _arithmetic,
     r"(floor|ceil|trunc|round|saturate)(\.ftz)?\.([fd])": _rounding,
     r"d2i\.(lo|hi)": lambda half: "mov.b64 " + ("{{{d}, _}}, {0}" if half == "lo" else "{{_, {d}}}, {0}"),
     r"lohi\.i2d": lambda: "mov.b64 {d}, {{{all}}}",
