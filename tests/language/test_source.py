@@ -101,6 +101,14 @@ def test_missing_source_fails_at_launch_with_a_remedy(mode):
         result_of(kernel)
 
 
+def test_the_interpreter_runs_a_kernel_from_exec(monkeypatch):
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "1")
+    template = "@terrazzo.jit\ndef kernel(Out):\n    tl.store(Out, 1)\n"
+    text, namespace = template.replace("1", "5"), {"terrazzo": terrazzo, "tl": tl}
+    exec(text, namespace)
+    assert result_of(namespace["kernel"]) == 5
+
+
 def test_edited_source_is_what_compiles(mode):
     @terrazzo.jit
     def kernel(Out):

@@ -1,6 +1,7 @@
 """Finding a function's source: in files, notebooks, `python -c` and the interactive prompt."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import contextlib
@@ -11,9 +12,10 @@ import sys
 import tokenize
 import unicodedata
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import NamedTuple
 
+from terrazzo import knobs
 from terrazzo.errors import CompilationError
 
 _DEF = re.compile(r"([ \t\f]*)def\s+([^\s(\[]+)")
@@ -31,7 +33,24 @@ class Source(NamedTuple):
 def file_lines(fn: FunctionType) -> list[str]:
     """The lines of the function's file as they are now. The file may change before they are needed."""
     linecache.checkcache(fn.__code__.co_filename)
-    return linecache.getlines(fn.__code__.co_filename, fn.__globals__)
+    lines = linecache.getlines(fn.__code__.co_filename, fn.__globals__)
+    return lines or (_being_executed(fn.__code__) if knobs.runtime.interpret else [])
+
+
+def _being_executed(code: CodeType) -> list[str]:
+    """Triton's interpreter needs no source, so it is given kernels by `exec`, whose caller has the text."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame.f_code.co_filename, frame.f_code.co_name) != (code.co_filename, "<module>"):
+        frame = frame.f_back
+    if frame is None or (caller := frame.f_back) is None:
+        return []
+    flags = frame.f_code.co_flags & __future__.annotations.compiler_flag
+    for text in (*caller.f_locals.values(), *caller.f_code.co_consts, *caller.f_globals.values()):
+        if isinstance(text, str) and code.co_name in text:
+            with contextlib.suppress(SyntaxError, ValueError):
+                if compile(text, code.co_filename, "exec", flags, dont_inherit=True) == frame.f_code:
+                    return text.splitlines(keepends=True)
+    return []
 
 
 def find_source(fn: FunctionType, lines: list[str]) -> Source:
