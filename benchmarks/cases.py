@@ -44,7 +44,7 @@ def normal(*shape, dtype=torch.float32):
 
 
 def label(name, tensor):
-    dtype = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int8: "int8"}[tensor.dtype]
+    dtype = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}.get(tensor.dtype, "int8")
     return f"{name} {dtype} {'x'.join(map(str, tensor.shape))}"
 
 
@@ -204,11 +204,12 @@ def integer_matmul_case(n):
     return Case(label("matmul", a), (a, b), ours, torch._int_mm, flops=2 * n**3, reference=reference)
 
 
-def attention_case(heads, length, width):
+def attention_case(heads, length, width, dtype=torch.float32, tile=(128, 64)):
     def eager(q, k, v):
         return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
 
-    inputs, ours = tuple(normal(3, heads, length, width)), into_new(attention.attention, tile=(128, 64))
+    inputs = tuple(normal(3, heads, length, width, dtype=dtype))
+    ours = into_new(attention.attention, tile=tile)
     return Case(
         label("causal attention", inputs[0]), inputs, ours, eager, flops=2 * heads * length**2 * width
     )

@@ -40,7 +40,7 @@ def check(case):
     wide = [x.double() if x.is_floating_point() else x for x in case.inputs]
     results = as_tuple(case.ours(*case.inputs))
     for actual, expected in zip(results, as_tuple((case.reference or case.eager)(*wide)), strict=True):
-        relative = {torch.float32: 1e-5, torch.bfloat16: 1e-2}.get(actual.dtype, 0)
+        relative = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}.get(actual.dtype, 0)
         absolute = relative * expected.abs().max().item()
         torch.testing.assert_close(actual.double(), expected, rtol=0, atol=absolute)
     return results

@@ -1,0 +1,157 @@
+"""Run the language's tests and the benchmarks on this machine's GPU, and write a report.
+
+It runs from the checkout, installs nothing and needs no network. Python must have torch, NumPy, ml_dtypes,
+pluggy and pytest. What else it lacks can be carried in the folder wheels/: see --wheels.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CARRY = (
+    "pip download --no-deps --only-binary :all: --python-version {}.{} -d wheels "
+    "'llvmlite>=0.50' pyelftools msgpack"
+)
+
+DESCRIBE = """
+import elftools, llvmlite, terrazzo, torch
+version = tuple(int(part) for part in llvmlite.__version__.split(".")[:2])
+if version < (0, 50):
+    raise ImportError(f"llvmlite {llvmlite.__version__} is older than 0.50")
+print(f"torch {torch.__version__}, llvmlite {llvmlite.__version__}")
+target, device = terrazzo.driver.active.get_current_target(), terrazzo.driver.active.get_active_torch_device()
+if target.backend == "cpu":
+    raise SystemExit("no plugin finds a GPU")
+print(target, "simulated" if device.type == "cpu" else torch.cuda.get_device_name(device))
+"""
+
+
+def environment(scratch, wheels):
+    """Variables with which Python finds the checkout, its plugins' entry points, and the wheels."""
+    site = scratch / "site"
+    for wheel in sorted(wheels.glob("*.whl")):
+        with zipfile.ZipFile(wheel) as archive:
+            for member in archive.infolist():
+                os.chmod(archive.extract(member, site), member.external_attr >> 16 & 0o777 | 0o600)
+    plugins = sorted(folder for folder in (ROOT / "plugins").iterdir() if folder.is_dir())
+    record = site / "terrazzo_checkout-0.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: terrazzo-checkout\nVersion: 0\n")
+    entries = [f"{folder.name} = terrazzo_{folder.name}\n" for folder in plugins]
+    (record / "entry_points.txt").write_text("".join(["[terrazzo]\n", *entries]))
+    path = os.pathsep.join(map(str, [ROOT / "core", *plugins, site]))
+    inherited = {name: value for name, value in os.environ.items() if name != "TERRAZZO_CACHE_DIR"}
+    return inherited | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(scratch / "cache")}
+
+
+class Check:
+    """Runs steps within one deadline, and keeps the report up to date in case the machine is taken away."""
+
+    def __init__(self, variables, folder, seconds):
+        self.variables, self.folder, self.deadline = variables, folder, time.monotonic() + seconds
+        self.lines, self.passed = ["# terrazzo on a GPU"], True
+
+    def run(self, name, share, *arguments, matters=True):
+        """Run Python for at most this share of the time that is left. Returns its output."""
+        log, start = self.folder / f"{name}.log", time.monotonic()
+        with log.open("w") as file:
+            command = [sys.executable, *map(str, arguments)]
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=self.variables, stdout=file, stderr=file, start_new_session=True
+            )
+            try:
+                status = process.wait(max(share * (self.deadline - start), 0))
+                outcome = f"FAILED with status {status}" if status else "passed"
+            except subprocess.TimeoutExpired:
+                outcome = "FAILED to finish in time"
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        self.passed &= outcome == "passed" or not matters
+        self.add(f"\n## {name}: {outcome} ({time.monotonic() - start:.0f} s)\n")
+        return log.read_text(errors="replace")
+
+    def add(self, *lines):
+        self.lines += lines
+        print(*lines, sep="\n", flush=True)
+        (self.folder / "report.md").write_text("\n".join([*self.lines, ""]))
+
+    def quote(self, text, count=25):
+        self.add(*(f"    {line[:200]}" for line in text.splitlines()[-count:]))
+
+
+def results(output):
+    records = (json.loads(line) for line in output.splitlines() if line.startswith('{"name"'))
+    return {record["name"]: record for record in records}
+
+
+def comparison(ours, theirs):
+    yield "| Kernel | ms | vs Triton | vs torch | First call, s | Triton's |\n|---|--:|--:|--:|--:|--:|"
+    for name, own in ours.items():
+        if "error" in own:
+            yield f"| {name} | FAILED: {own['error'].splitlines()[0][:150]} | | | | |"
+            continue
+        peer = theirs.get(name, {})
+        ratios = [ms and ms / own["ms"] for ms in (peer.get("ms"), own.get("torch_ms"))]
+        figures = *ratios, own.get("first_call_s"), peer.get("first_call_s")
+        yield f"| {name} | {own['ms']:.4f} | " + " | ".join(f"{x:.2f}" if x else "" for x in figures) + " |"
+    yield "\nRatios above 1 favour terrazzo."
+
+
+def run_steps(check, options):
+    check.quote(check.run("targets", 0.2, "-m", "terrazzo", "targets"))
+    check.quote(machine := check.run("machine", 0.3, "-c", DESCRIBE))
+    if not check.passed:
+        if re.search(r"ImportError|ModuleNotFoundError", machine):
+            check.add("\nWhere there is a network, run this in the checkout, and carry wheels/ along:\n")
+            check.quote(CARRY.format(*sys.version_info))
+        return
+    cores = min(os.cpu_count() or 1, 8)
+    parallel = ["-n", cores] if cores > 2 and importlib.util.find_spec("xdist") else []
+    vendors = sorted(ROOT / "tests" / folder.name for folder in (ROOT / "plugins").iterdir())
+    folders = [ROOT / "tests/language", *(each for each in vendors if each.is_dir() and each.name != "cpu")]
+    arguments = "-q", "--tb=short", "-p", "no:cacheprovider", "--on-device", "-k", options.tests, *parallel
+    check.quote(check.run("tests", 0.6, "-m", "pytest", *folders, *arguments))
+    benchmark = ["benchmarks/gpu.py", "--only", options.kernels, *["--small"] * bool(options.simulate)]
+    ours, theirs = results(check.run("benchmarks", 0.55, *benchmark)), {}
+    if importlib.util.find_spec("triton") and not options.simulate:
+        theirs = results(check.run("triton", 1, *benchmark, "--triton", matters=False))
+    check.add(*comparison(ours, theirs))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="the folder for the report")
+    carry = f"wheels that win over what is installed, from: {CARRY.format(*sys.version_info)}"
+    parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help=carry)
+    parser.add_argument("--seconds", type=float, default=570, help="the time for everything")
+    parser.add_argument("--tests", default="", help="choose tests, as pytest's -k does")
+    parser.add_argument("--kernels", default="", help="time only the kernels whose names contain this")
+    parser.add_argument("--simulate", metavar="ARCH", help="try the command itself out, on a simulated GPU")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="terrazzo-check-") as scratch:
+        variables = environment(Path(scratch), options.wheels)
+        if options.simulate:
+            variables |= {"TERRAZZO_SIMULATE": "1", "TERRAZZO_OVERRIDE_ARCH": options.simulate}
+        check = Check(variables, options.out, options.seconds)
+        run_steps(check, options)
+    where = "in the SIMULATOR, whose times mean nothing" if options.simulate else "on the device"
+    check.add(f"\n**{f'Passed {where}' if check.passed else 'FAILED'}.** The logs are in {options.out}.")
+    return int(not check.passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
