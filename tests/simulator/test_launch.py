@@ -68,6 +68,16 @@ def test_counts_show_a_strided_load(simulate):
     assert (dense.sectors, both.sectors - dense.sectors) == (16 + 16, 128 + 16)
 
 
+def test_an_autotuned_kernel(simulate):
+    simulate("sm80")
+    x, out = np.arange(256, dtype=np.float32), np.zeros(256, np.float32)
+    tuned = terrazzo.autotune([terrazzo.Config({"BLOCK": size}) for size in (128, 256)], key=[])(scale)
+    with simulator.count() as counts:
+        tuned[lambda meta: (256 // meta["BLOCK"],)](x, out, 2.0, 1)
+    np.testing.assert_array_equal(out, 2 * x)
+    assert counts.sectors > 0
+
+
 @terrazzo.jit
 def product(a, b, out):
     i = tl.arange(0, 64)

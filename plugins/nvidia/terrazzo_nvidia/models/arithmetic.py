@@ -126,7 +126,7 @@ def _with_carry(instruction: Instruction) -> Meaning:
     def run(block: Block, *operands: Array) -> Array:
         *factors, last = operands
         first = math.prod(factor.astype(object) for factor in factors) >> shift
-        flag = block.state.get("carry", block.uniform(False, bool))
+        flag: Array = block.state.get("carry", block.uniform(False, bool))
         total = first % 2**bits + sign * (unsigned(last).astype(object) + (flag & takes).astype(object))
         if sets:
             block.state["carry"] = np.where(block.active, total >> bits != 0, flag)

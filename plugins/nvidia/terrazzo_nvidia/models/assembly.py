@@ -30,9 +30,7 @@ class _Step:
         self.meaning, self.waits = None, False
         if not name or self.target is not None:
             return
-        instruction = Instruction(
-            name, [(parts := elements(x)) and len(parts) for x in operands] if operands else []
-        )
+        instruction = Instruction(name, [len(parts) if parts else None for parts in map(elements, operands)])
         self.meaning = meaning = DEFINITIONS[instruction.opcode](instruction)
         if instruction.unread:
             raise ValueError(instruction.unread)
