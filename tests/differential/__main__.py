@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import sys
 
 from .compare import examine, minimised
@@ -15,13 +16,14 @@ parser.add_argument("--only", nargs="+", default=(), metavar="STAGE", help="try 
 arguments = parser.parse_args()
 
 tally = collections.Counter()
-for seed in range(arguments.first, arguments.first + arguments.count):
-    case = generate(seed)
-    verdict = examine(case, only=arguments.only)
-    tally["faults" if verdict.is_fault else verdict.outcome] += 1
-    if verdict.is_fault:
-        print(f"seed {seed}: {verdict.stage} {verdict.outcome}", flush=True)
-        if not arguments.no_shrink:
-            print(minimised(case, verdict), end="\n\n", flush=True)
+with contextlib.suppress(KeyboardInterrupt):
+    for seed in range(arguments.first, arguments.first + arguments.count):
+        case = generate(seed)
+        verdict = examine(case, only=arguments.only)
+        tally["faults" if verdict.is_fault else verdict.outcome] += 1
+        if verdict.is_fault:
+            print(f"seed {seed}: {verdict.stage} {verdict.outcome}", flush=True)
+            if not arguments.no_shrink:
+                print(minimised(case, verdict), end="\n\n", flush=True)
 print(dict(tally))
 sys.exit(bool(tally["faults"]))

@@ -28,6 +28,7 @@ class Accesses:
         # Tiles of one size and type, accessed plainly, are the ones that fuse, overlap and share buffers.
         self.sizes, self.dtypes = self.sizes[: self.pick([1, 2, 3])], self.dtypes[: self.pick([1, 2, 3])]
         self.plain = self.pick([1, 1, 4, 20])
+        self.spaced = self.pick([1, 1, 6 * self.plain])
         #: Small i32 scalars that are in scope.
         self.scalars = ["pid", "m", "one"]
         self.arguments = {"one": 1, "m": self.pick([2, 3, 5, 8]), "big": 2**31 - self.pick([1, 3, 9, 40])}
@@ -148,7 +149,7 @@ class Accesses:
 
     def pointers(self, dtype, shape, distinct):
         """A tile of addresses, which mostly differ from each other if they should be `distinct`."""
-        terms, stride = [], self.weighted({1: 12 * self.plain, 2: 1, -1: 1})
+        terms, stride = [], self.weighted({1: 12 * self.plain, 2: self.spaced, -1: self.spaced})
         order = (
             self.random.sample(range(len(shape)), len(shape))
             if self.chance(0.25)

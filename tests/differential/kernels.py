@@ -44,6 +44,7 @@ class _Statements(Expressions):
                     self.branch: 0.7 * nested,
                     self.leave: 0.1 * inner,
                     self.long_chain: 0.1,
+                    self.product_loop: 0.5 * (self.nesting < 2),
                     self.define_offsets: 0.4,
                 }
             )()
@@ -162,11 +163,36 @@ class _Statements(Expressions):
         simple = f"{self.scalars[-1]} {self.pick(['<', '>', '==', '!='])} {self.pick([0, 1, 2])}"
         return simple if self.chance(0.7) else self.expression("int1", (), 2)
 
-    def for_loop(self):
+    def counting(self):
         index = f"i{next(self._names)}"
         bounds = self.pick(["2", "3", "0, m, 2", "pid, 3", "3, -1, -2", "m, 0, -one - 2", "pid", "one"])
-        with self.indented(f"for {index} in range({bounds}):", index):
+        return self.indented(f"for {index} in range({bounds}):", index)
+
+    def for_loop(self):
+        with self.counting():
             self.statements(self.random.randint(1, 4))
+
+    def product_loop(self):
+        """A sum of products, whose operands may come from before the loop."""
+        rows, inner, columns = (min(self.pick(self.sizes), 64) for _ in range(3))
+        operand, total = self.pick([("int8", "int32"), ("float16", "float32"), ("float32", "float32")])
+        lhs, rhs, acc = (f"v{next(self._names)}" for _ in range(3))
+        tiles = {
+            lhs: (operand, (rows, inner)),
+            rhs: (operand, (inner, columns)),
+            acc: (total, (rows, columns)),
+        }
+        for name, (dtype, shape) in tiles.items():
+            self.line(f"{name} = {self.expression(dtype, shape, self.pick([0, 1]))}")
+            self.variables.append(accumulator := Variable(name, dtype, shape, used=True))
+        with self.counting():
+            self.statements(self.pick([0, 1, 2]))
+            x, y = (name if self.chance(0.6) else self.expression(*tiles[name], 1) for name in (lhs, rhs))
+            product = self.pick(
+                [f"tl.dot({x}, {y}, {acc}, out_dtype=tl.{total})", f"{acc} + tl.dot({x}, {y})"]
+            )
+            self.line(f"{acc} = {product}")
+        accumulator.used = False
 
     def while_loop(self):
         index = f"i{next(self._names)}"

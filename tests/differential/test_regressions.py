@@ -13,6 +13,10 @@ i = tl.arange(0, 32)
 right = tl.load(y + i[:, None] * 32 + i[None, :], (i > n)[None, :])
 tl.store(out + i[None, :], tl.dot(tl.load(x + i[None, :]), right))
 """,
+    "one part of a cat is masked": """
+masked = tl.load(x + tl.arange(0, 64), tl.arange(0, 64) < n, 7)
+tl.store(out + tl.arange(0, 71), tl.cat(masked, tl.load(y + tl.arange(0, 7))))
+""",
 }
 
 

@@ -54,7 +54,7 @@ def trim_nests(function: Function, schedule: Schedule) -> None:
             limits = {limit for buffer in step.writes for limit in wanted[buffer.root]}
             bound = step.bound = _bound_of_nest(step, facts) or _bound_of_readers(step, limits)
             for buffer in step.writes:
-                buffer.needs_tail = wanted[buffer.root] != {bound}
+                buffer.needs_tail = bound is None or wanted[buffer.root] != {bound}
         for buffer, reach in step.reads.items():
             wanted[buffer.root].add(None if reach is Reach.ANYWHERE else bound)
 
