@@ -45,8 +45,8 @@ class Peer:
     def compiling(self, edit=None):
         """Inside this, a launch simulates the peer's code for the active target, after `edit(llir)` if given.
 
-        Yields a list that collects `llir`, `num_warps` and `shared` of each kernel launched. Tensor descriptors
-        cannot be arguments: the peer lays them out differently.
+        Yields a list that collects `llir`, `num_warps` and `shared` of each kernel launched.
+        Tensor descriptors cannot be arguments: the peer lays them out differently.
         """
         launched = []
 
