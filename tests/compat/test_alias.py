@@ -23,9 +23,11 @@ def other_triton(write):
 
 def test_every_name_in_the_table_exists(aliased):
     count = aliased("""
-        import importlib
+        import importlib.util
         from terrazzo.compat._modules import ALIASES, FACADES
 
+        if not importlib.util.find_spec("torch"):
+            del FACADES["triton.tools.mxfp"]
         values = []
         for name in [*FACADES, *ALIASES]:
             module = importlib.import_module(name)
