@@ -98,9 +98,11 @@ class _Parameters:
 
     def descriptor(self, name: str, block: tl.block_type) -> tl.tensor_descriptor:
         axes = range(len(block.shape))
-        base = self.scalar(f"{name}.base", tl.pointer_type(block.element_ty))
+        # The base and the rows of a descriptor are aligned to 16 bytes.
+        base = self.scalar(f"{name}.base", tl.pointer_type(block.element_ty), 16)
+        row = 16 // block.element_ty.ir.bytes
         shape = [self.scalar(f"{name}.shape.{axis}", tl.int32) for axis in axes]
-        strides = [self.scalar(f"{name}.stride.{axis}", tl.int64) for axis in axes]
+        strides = [self.scalar(f"{name}.stride.{k}", tl.int64, 1 if k == axes[-1] else row) for k in axes]
         strides[-1] = self.semantic.constant(1, tl.int64)  # as every descriptor promises
         pads_with_nan = self.scalar(f"{name}.pads_with_nan", tl.int1)
         return tl.tensor_descriptor(
