@@ -237,9 +237,9 @@ def _add(op: Op, a: Facts, b: Facts) -> Facts:
 def _mul(op: Op, a: Facts, b: Facts) -> Facts:
     if (factor := constant_of(op.operands[1])) is not None:
         return _scaled(a, int(factor))
-    return _pointwise(op, a, b)._replace(
-        divisor=a.alignment() * b.alignment(), natural=a.natural and b.natural
-    )
+    # A program id times a size, as in flattening a grid.
+    natural = (a.natural and b.natural) or (not op.result.shape and (a.natural or b.natural))
+    return _pointwise(op, a, b)._replace(divisor=a.alignment() * b.alignment(), natural=natural)
 
 
 def _shift_count(op: Op) -> int | None:

@@ -48,10 +48,12 @@ class Coalescing:
         bits = pointer.run(unit)[: gf2.log2(self._hardware.vector_bytes // unit)]
         while bits and pointer.alignment(sum(bits)) < unit << len(bits):
             bits.pop()
-        if access.kind is ops.load or access.kind is ops.store:
-            return bits
-        # Few atomics have wide forms, and the rest are fastest with neighbours in neighbouring lanes.
-        return bits[:1] if unit == 2 and not self.is_ragged(access, bits[:1]) else []
+        if access.kind is ops.atomic_cas or access.kind is ops.atomic_rmw:
+            adds_floats = access.attrs.get("update") == "add" and access.result.dtype.is_float
+            most = self._hardware.atomic_bytes if adds_floats else 0
+            while bits and (unit << len(bits) > most or self.is_ragged(access, bits)):
+                bits.pop()
+        return bits
 
     def is_ragged(self, access: Op, vector: list[int]) -> bool:
         """Whether the mask may take some of a vector's elements and leave others."""

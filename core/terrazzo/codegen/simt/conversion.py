@@ -38,6 +38,18 @@ def staging(source: Layout, target: Layout, flip: int, unit: int, hardware: Hard
     return swizzled(source, target, tuple(gf2.bits(target.register_mask & ~rounds)), unit, hardware, rounds)
 
 
+def stopover(source: Layout, target: Layout, unit: int, hardware: Hardware) -> Layout | None:
+    """For a large tile whose layouts allow too few rounds: a layout that allows more with each of them."""
+    shared = staging(source, target, 0, unit, hardware)
+    if shared is None or shared.size * unit <= 2 * _SCRATCH_BYTES:
+        return None
+    rounds = gf2.log2(source.size * unit // _SCRATCH_BYTES)
+    ends = [gf2.bits(layout.register_mask)[::-1][:rounds] for layout in (source, target)]
+    held = [bit for pair in zip(*ends, strict=False) for bit in pair]
+    order = dict.fromkeys([*(bit for bit in gf2.bits(source.size - 1) if bit not in held), *reversed(held)])
+    return Layout.dealt(source.size, order, hardware.lane_bits, hardware.warp_bits)
+
+
 class ScanBits(NamedTuple):
     """The bits of a scan's axis, lowest first, in the only order of owners that a scan accepts."""
 

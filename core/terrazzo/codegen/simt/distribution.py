@@ -12,7 +12,7 @@ from terrazzo.codegen.simt.allocation import allocate
 from terrazzo.codegen.simt.assignment import CONTROL, Assignment
 from terrazzo.codegen.simt.barriers import insert_barriers
 from terrazzo.codegen.simt.coalescing import ACCESSES, Coalescing, acts_once
-from terrazzo.codegen.simt.conversion import staging
+from terrazzo.codegen.simt.conversion import staging, stopover
 from terrazzo.codegen.simt.forms import Program
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, SharedLayout, axis_mask
@@ -22,8 +22,8 @@ from terrazzo.codegen.simt.views import closing_up
 from terrazzo.errors import Span
 from terrazzo.ir import Block, Function, Op, OpKind, Value, ops
 
-#: An operand of a dot that a loop does not change stays in registers if a thread holds no more than this.
-_RESIDENT_BYTES = 128
+#: An operand that a loop does not change stays in registers, if with the loop's products it takes no more.
+_RESIDENT_BYTES = 512
 
 
 def distribute(function: Function, hardware: Hardware) -> Program:
@@ -47,7 +47,8 @@ class _Distributor:
         self._buffers: dict[tuple[Value, SharedLayout], Value] = {}
         self._blocks: dict[Value, Block] = {}
         self._divisions: dict[Op, list[Op]] = {}
-        self._block = Block()
+        #: The block being copied, and its copy.
+        self._source, self._block = function.body, Block()
         self._span: Span | None = None
         self.program = Program(function, hardware)
         body = self._region(function.body, [self._scalar] * len(function.body.args), ())
@@ -80,10 +81,11 @@ class _Distributor:
         """A conversion goes as late as it can in the value's own block, and so never into a loop."""
         copies = self._copies[value]
         if layout not in copies:
-            source = self._original(value)
-            copies[layout] = self._add(
-                forms.convert, [source], [layout], (), self._blocks[source], flip=0
-            ).result
+            tile = self._original(value)
+            between = stopover(self.program.layouts[tile], layout, tile.dtype.bytes, self._hardware)
+            for step in filter(None, (between, layout)):
+                tile = self._add(forms.convert, [tile], [step], (), self._blocks[tile], flip=0).result
+            copies[layout] = tile
         return copies[layout]
 
     def _share(self, tile: Value, shared: SharedLayout) -> Value:
@@ -105,7 +107,8 @@ class _Distributor:
         return [self._add(forms.fetch, [buffer], [layout], order=order).result for buffer in buffers]
 
     def _region(self, old: Block, arg_layouts: Sequence[Layout], yields: Iterable[Layout]) -> Block:
-        outer, span = self._block, self._span
+        outer, source, span = self._block, self._source, self._span
+        self._source = old
         block = self._block = Block(arg.type for arg in old.args)
         self._blocks.update(dict.fromkeys(block.args, block))
         self.program.layouts.update(zip(block.args, arg_layouts, strict=True))
@@ -118,7 +121,7 @@ class _Distributor:
                 for layout in self._assignment.runs_in(op):
                     self._bind(op.results, self._copy(op, layout))
         block.results = list(map(self._get, old.results, yields))
-        self._block, self._span = outer, span
+        self._block, self._source, self._span = outer, source, span
         return block
 
     def _scalar_region(self, old: Block, inner: dict[Value, Value]) -> Block:
@@ -221,25 +224,19 @@ class _Distributor:
     def _stage(self, value: Value, use: Operand) -> Value:
         """An operand of a dot: in its fragments if it can get there within its warp, or else shared."""
         tile = self._original(value)
-        source = self.program.layouts[tile]
-        if use.layout in self._copies[value] or not staging(
-            source, use.layout, 0, tile.dtype.bytes, self._hardware
-        ):
+        source, unit = self.program.layouts[tile], tile.dtype.bytes
+        if use.layout in self._copies[value] or not staging(source, use.layout, 0, unit, self._hardware):
             return self._get(value, use.layout)
         return self._share_for(tile, use.layout, use.registers)
 
     def _fetch(self, value: Value, staged: Value, use: Operand) -> Value:
         if staged not in self.program.buffers:
             return staged
-        resident = len(use.layout.offsets) * value.dtype.bytes <= _RESIDENT_BYTES
-        fetch = self._add(
-            forms.fetch,
-            [staged],
-            [use.layout],
-            (),
-            self._blocks[staged] if resident else None,
-            order=use.registers,
-        )
+        products = [plan.c.layout for op in self._source.ops if (plan := self._assignment.plans.get(op))]
+        held = len(use.layout.offsets) * value.dtype.bytes + sum(4 * len(each.offsets) for each in products)
+        resident = held <= _RESIDENT_BYTES
+        block = self._blocks[staged] if resident else self._block
+        fetch = self._add(forms.fetch, [staged], [use.layout], (), block, order=use.registers)
         if resident:
             self._copies[value][use.layout] = fetch.result
         return fetch.result

@@ -59,6 +59,8 @@ class Hardware:
     shared_banks: int = 32
     #: The most bytes that a thread moves at once, to or from global or shared memory.
     vector_bytes: int = 16
+    #: The most bytes of floats that one atomic instruction adds.
+    atomic_bytes: int = 4
 
     @property
     def threads(self) -> int:

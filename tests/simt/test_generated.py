@@ -1,0 +1,57 @@
+"""Generated kernels on the paper GPUs, against the interpreter. SIMT_SEEDS=N makes a longer run."""
+
+import os
+import random
+
+import pytest
+from terrazzo import interpreter, passes
+from terrazzo.codegen.simt.coalescing import ACCESSES
+from terrazzo.ir import ops
+
+from ..differential import compare, kernels, oracle
+from . import chains, paper
+
+SEEDS = int(os.environ.get("SIMT_SEEDS", "0"))
+
+
+def some_chip(seed):
+    pick = random.Random(f"chip {seed}")
+    return paper.chip(pick.choice(list(paper.CHIPS)), pick.choice([1, 2, 4, 4, 8]))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 120))
+def test_a_chain_of_moves(seed):
+    chain = chains.Chain(seed)
+    outcome = paper.check(some_chip(seed), chain.code, names=chains.NAMES, **chain.arguments)
+    if not outcome.ops(ops.gather) + outcome.ops(ops.histogram):  # whose addresses depend on the data
+        assert outcome.counts.bank_conflicts == 0
+
+
+def _then_barrier(b, op):
+    results = b.create(op.kind, op.operands, **op.attrs)
+    b.create(ops.barrier, ())
+    return results
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS or 40, 10))
+def test_kernels_that_use_the_whole_language(first):
+    compared = 0
+    for seed in range(first, first + 10):
+        case = kernels.generate(seed)
+        function = compare._build(case)
+        try:
+            expected = compare._interpret(case, oracle.with_checks(function))
+        except (oracle.Unspecified, interpreter.OutOfBoundsError):
+            continue
+        buffers, values, extents = case.memory()
+        # These kernels alias their arguments and count on program order, which threads give only so.
+        function = passes.decompose(function, {ops.map_: passes.DECOMPOSITIONS[ops.map_]})
+        function = passes.rewrite(function, dict.fromkeys(ACCESSES, _then_barrier))
+        function.parameters = [
+            type(parameter)(parameter.name, 16 if value % 16 == 0 else 1)
+            for parameter, value in zip(function.parameters, values, strict=True)
+        ]
+        paper.launcher(paper.lower(function, some_chip(seed)))((case.programs, 1, 1), 0, values, extents)
+        assert compare._difference(buffers, expected) is None, case
+        compared += 1
+    assert compared
