@@ -171,6 +171,8 @@ def test_copies_of_an_element_act_once_and_all_see_the_result(hardware):
         ("for k in range(n):\n    tl.store(Y + k * 512 + i, tl.load(X + k * 512 + i))", 0),
         ("x = tl.load(X)\ntl.store(X, x + 1)\ntl.store(Y + i, x)", 1),
         ("tl.store(X + i, 1.0)\ntl.store(Y + i, tl.load(X + 511 - i))", 1),
+        ("tl.store(X + i, 1.0)\ntl.atomic_add(X + 511 - i, i, sem='relaxed')", 1),
+        ("tl.store(X + i, 1.0)\ntl.store(X + 77, 2.0)", 1),
         ("tl.store(Y + i, 1.0)\ntl.atomic_xchg(X, 1.0, sem='release')", 1),
         ("tl.store(Y + i, 1.0)\ntl.atomic_xchg(X, 1.0, sem='relaxed')", 0),
         ("tl.atomic_xchg(X, 1.0, sem='acquire')\ntl.store(Y + i, 1.0)", 1),

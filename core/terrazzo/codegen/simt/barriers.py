@@ -7,6 +7,7 @@ from typing import NamedTuple
 from terrazzo.codegen.simt import forms
 from terrazzo.codegen.simt.allocation import shared_bytes
 from terrazzo.codegen.simt.coalescing import ACCESSES, acts_once
+from terrazzo.codegen.simt.layout import Layout
 from terrazzo.ir import Block, Op, Value, ops
 
 
@@ -20,6 +21,7 @@ class _Global(NamedTuple):
     #: The argument that the pointers derive from. Different arguments are taken not to overlap.
     root: Value
     pointers: Value
+    layout: Layout
     writes: bool
     #: Whether each element has one thread, which then sees its own earlier accesses to it.
     exclusive: bool
@@ -37,14 +39,14 @@ def _conflict(earlier: _Shared | _Global, later: _Shared | _Global) -> bool:
         return (earlier.writes or later.writes) and earlier.start < later.end and later.start < earlier.end
     if isinstance(earlier, _Shared) or isinstance(later, _Shared):
         return False
-    if earlier.pointers.type.size == later.pointers.type.size == 1 and earlier.exclusive and later.exclusive:
+    if earlier.layout.size == later.layout.size == 1 and earlier.exclusive and later.exclusive:
         return False  # The first thread makes both.
     if earlier.acquires or later.releases:
         return True
     if earlier.root is not later.root or (earlier.atomic and later.atomic):
         return False
-    if earlier.writes and later.writes:
-        return earlier.pointers.shape != later.pointers.shape
+    if earlier.writes and later.writes and not (earlier.atomic or later.atomic):
+        return earlier.layout != later.layout  # Like tiles are taken to be the same or disjoint.
     same_thread = earlier.pointers is later.pointers and earlier.exclusive and later.exclusive
     return (earlier.writes or later.writes) and not same_thread
 
@@ -120,12 +122,10 @@ class _Hazards:
         program = self._program
         if op.kind in ACCESSES:
             pointers, ordering = op.operands[0], op.attrs.get("ordering")
-            exclusive = acts_once(op) or not program.layouts[pointers].copy_mask
-            orders = [
-                pointers.type.size == 1 and ordering in (name, "acq_rel") for name in ("acquire", "release")
-            ]
-            root = self._roots.get(pointers, pointers)
-            return [_Global(root, pointers, op.kind.writes, exclusive, ordering is not None, *orders)]
+            layout, root = program.layouts[pointers], self._roots.get(pointers, pointers)
+            exclusive = acts_once(op) or not layout.copy_mask
+            orders = [layout.size == 1 and ordering in (name, "acq_rel") for name in ("acquire", "release")]
+            return [_Global(root, pointers, layout, op.kind.writes, exclusive, ordering is not None, *orders)]
         if op in program.offsets:
             return [self._region_of(op, writes=True)]
         return [self._region_of(x.op, writes=False) for x in op.operands if x.op and x in program.buffers]

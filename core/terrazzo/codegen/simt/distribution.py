@@ -47,12 +47,14 @@ class _Distributor:
         self._buffers: dict[tuple[Value, SharedLayout], Value] = {}
         self._blocks: dict[Value, Block] = {}
         self._divisions: dict[Op, list[Op]] = {}
+        self._presumed: set[Op] = set()
         #: The block being copied, and its copy.
         self._source, self._block = function.body, Block()
         self._span: Span | None = None
         self.program = Program(function, hardware)
         body = self._region(function.body, [self._scalar] * len(function.body.args), ())
         self.program.function = dataclasses.replace(function, body=body)
+        self.program.checked = {new for old in self._presumed for new in self._divisions.get(old, ())}
 
     def _add(
         self,
@@ -183,8 +185,7 @@ class _Distributor:
         if self._coalescing.is_ragged(old, vector):
             self.program.ragged.add(new)
         if vector:
-            for division in self._facts[old.operands[0]].presumes | self._facts[old.operands[-1]].presumes:
-                self.program.checked.update(self._divisions.get(division, ()))
+            self._presumed |= self._facts[old.operands[0]].presumes | self._facts[old.operands[-1]].presumes
         if new.results and acts_once(new) and layout.copy_mask and old.result in self._used:
             return self._pass_through(new.results, layout)
         return new.results
