@@ -1,4 +1,4 @@
-"""Every matrix instruction of every chip, simulated: in our code, and in the code that upstream Triton writes."""
+"""Every matrix instruction of every chip, simulated: in our code, and in upstream Triton's."""
 
 import itertools
 import re
@@ -29,7 +29,8 @@ def multiply(a_type, b_type, size, depth, precision=None, **options):
     """Checks the product of numbers that every type holds exactly, and returns the kernel."""
     rng = np.random.default_rng(0)
     a, b = (
-        rng.integers(*{I8: (-128, 128), U8: (0, 256)}.get(type, (-4, 5)), (size, depth)) for type in (a_type, b_type)
+        rng.integers(*{I8: (-128, 128), U8: (0, 256)}.get(type, (-4, 5)), (size, depth))
+        for type in (a_type, b_type)
     )
     c = rng.integers(-9, 9, (size, size))
     out = c.astype({I8: np.int32, U8: np.int32, F64: F64}.get(a_type, F32))
@@ -41,7 +42,15 @@ def multiply(a_type, b_type, size, depth, precision=None, **options):
 def on_cdna(arch, a_type, b_type, name, depth, precision=None):
     """The instruction of 32 rows and that depth, and the one of 16 rows and twice that."""
     return [
-        (arch, a_type, b_type, precision, size, depth * 32 // size, name.format(f"{size}x{size}x{depth * 32 // size}"))
+        (
+            arch,
+            a_type,
+            b_type,
+            precision,
+            size,
+            depth * 32 // size,
+            name.format(f"{size}x{size}x{depth * 32 // size}"),
+        )
         for size in (32, 16)
     ]
 

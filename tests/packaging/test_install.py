@@ -76,3 +76,48 @@ def test_an_installed_copy_needs_neither_torch_nor_any_program(origin, repositor
 
     command = environment / "bin/terrazzo", "run", write("work/softmax.py", PROGRAM)
     assert run(*command, cwd=tmp_path / "work", env={"PATH": "", "HOME": str(tmp_path)}) == "cpu 3.9.0\n"
+
+
+FAMILIES = """
+    import numpy as np
+    import terrazzo
+    import terrazzo.language as tl
+
+    @terrazzo.jit
+    def square(x):
+        at = x + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+        tl.store(at, tl.dot(tl.load(at), tl.load(at)))
+
+    def works():
+        x = np.ones((32, 32), np.float16)
+        kernel = square[(1,)](x)
+        assert (x == 32).all() and kernel.kernel.startswith(b"\\x7fELF")
+        return kernel.metadata.target.backend
+
+    print(works())
+    terrazzo.knobs.runtime.simulate = True
+    for arch, plugin in {"sm80": "terrazzo-nvidia", "gfx942": "terrazzo-amd"}.items():
+        terrazzo.knobs.runtime.override_arch = arch
+        try:
+            print(works())
+        except terrazzo.errors.TargetError as error:
+            assert f"install {plugin}" in str(error), error
+"""
+
+
+def test_the_core_works_alone_with_either_plugin_and_with_both(repository, tmp_path, write):
+    environment, program = tmp_path / "environment", write("work/families.py", FAMILIES)
+    venv.create(environment, symlinks=True)
+    python = environment / "bin/python"
+    install, remove = ("install", "--no-compile"), ("uninstall", "--yes")
+    for step, (change, families) in enumerate(
+        [
+            ((*install, repository), ["cpu"]),
+            ((*install, repository / "plugins/amd"), ["cpu", "hip"]),
+            ((*install, repository / "plugins/nvidia"), ["cpu", "cuda", "hip"]),
+            ((*remove, "terrazzo-amd", "msgpack"), ["cpu", "cuda"]),
+        ]
+    ):
+        pip("--python", python, *change)
+        bare = {"PATH": "", "HOME": str(tmp_path), "TERRAZZO_CACHE_DIR": str(tmp_path / f"cache{step}")}
+        assert run(python, program, cwd=program.parent, env=bare).split() == families

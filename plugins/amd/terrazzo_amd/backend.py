@@ -81,30 +81,37 @@ class HIPBackend(GPUBackend):
         return Machine("amdgcn-amd-amdhsa", self._chip.name)
 
     def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
+        from terrazzo.ir import ops
+
         from terrazzo_amd.writer import symbol_for
 
+        # The compiler's own checks are not worth a wait after every launch. With no buffer, they trap.
+        asserts = any(op.kind is ops.assert_ for op in function.body.walk())
+        is_watched = bool(writer.formats or (writer.assertions and (asserts or options.debug)))
         reports = {"print_formats": list(writer.formats), "assertions": list(writer.assertions)}
-        return {"symbol": symbol_for(function.name), **reports}
+        return {"symbol": symbol_for(function.name), "is_watched": is_watched, **reports}
 
     def binary_stages(self, options: HIPOptions) -> list[Stage]:
-        return [Stage("object", lambda llir, _: self._object(llir)), Stage("hsaco", _link, kept=True)]
+        return [Stage("object", self._object), Stage("hsaco", _link, kept=True)]
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
         return {"amdgcn": lambda outputs: self._assembly(outputs["llir"])}
 
     def _assembly(self, llir: str) -> str:
-        from terrazzo.codegen.llvm import machine
         from terrazzo.runtime.workers import isolated
 
-        return isolated(machine.assembly, llir, self.machine())
+        from terrazzo_amd import generation
 
-    def _object(self, llir: str) -> bytes:
-        from terrazzo.codegen.llvm import machine
+        return isolated(generation.assembly, llir, self.machine())
+
+    def _object(self, llir: str, metadata: Metadata) -> bytes:
         from terrazzo.runtime.workers import isolated
+
+        from terrazzo_amd import generation
 
         if knobs.amd.dump_amdgcn:
             print(self._assembly(llir))
-        return isolated(machine.object_code, llir, self.machine())
+        return isolated(generation.object_code, llir, self.machine())
 
 
 def _link(relocatable: bytes, metadata: Metadata) -> bytes:
@@ -112,7 +119,7 @@ def _link(relocatable: bytes, metadata: Metadata) -> bytes:
 
     lld = tools.linker()
     binary = tools.Lld().link(relocatable) if lld else linker.link(relocatable)
-    kernel = hsaco.kernel_metadata(binary, metadata["symbol"])
+    kernel = hsaco.kernel_metadata(binary)
     metadata.update(
         n_regs=kernel[".vgpr_count"],
         n_spills=kernel[".private_segment_fixed_size"] // 4,

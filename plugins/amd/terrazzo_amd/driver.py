@@ -118,5 +118,5 @@ class HIPDriver(GPUDriver):
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
         from terrazzo_amd.launcher import LoadedKernel, ReportingKernel
 
-        kind = ReportingKernel if metadata["print_formats"] or metadata["assertions"] else LoadedKernel
+        kind = ReportingKernel if metadata["is_watched"] else LoadedKernel
         return kind(self, binary, metadata, target, device)

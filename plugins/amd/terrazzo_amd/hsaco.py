@@ -1,4 +1,4 @@
-"""Reading what a code object says of its kernels."""
+"""Reading what a code object says of its kernel."""
 
 from __future__ import annotations
 
@@ -12,16 +12,12 @@ from terrazzo.errors import CompilationError
 _NT_AMDGPU_METADATA = 32
 
 
-def kernel_metadata(binary: bytes, symbol: str) -> dict[str, Any]:
-    """The kernel's entry in the note, with such keys as `.vgpr_count` and `.args`."""
-    notes = (
-        note
-        for section in ELFFile(io.BytesIO(binary)).iter_sections("SHT_NOTE")
-        for note in section.iter_notes()
-    )
-    for note in notes:
-        if (note["n_name"], note["n_type"]) == ("AMDGPU", _NT_AMDGPU_METADATA):
-            for kernel in msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]:
-                if kernel[".name"] == symbol:
+def kernel_metadata(binary: bytes) -> dict[str, Any]:
+    """The entry of its one kernel, with such keys as `.vgpr_count` and `.args`. It need not be linked."""
+    elf: Any = ELFFile(io.BytesIO(binary))
+    for section in elf.iter_sections("SHT_NOTE"):
+        for note in section.iter_notes():
+            if (note["n_name"], note["n_type"]) == ("AMDGPU", _NT_AMDGPU_METADATA):
+                for kernel in msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]:
                     return kernel
-    raise CompilationError(f"the code object has no kernel named {symbol!r}")
+    raise CompilationError("the code object has no kernel")

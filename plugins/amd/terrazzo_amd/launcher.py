@@ -48,7 +48,8 @@ class LoadedKernel:
         self._limits = min(x, _MOST_THREADS_ALONG_AN_AXIS // self._threads), y, z
         self._packer = ParameterPacker(metadata["parameters"], null_pointers=2)
         cooperative = metadata["launch_cooperative_grid"]
-        self._call, self._extra = ("launch_cooperatively", ()) if cooperative else ("launch", (None,))
+        self._call = "launch_cooperatively" if cooperative else "launch"
+        self._extra = [] if cooperative else [None]
         self._get_device, self._launch = map(driver.api.unchecked, ("current_device", self._call))
 
     def _load(self, metadata: Metadata, target: Target) -> int:

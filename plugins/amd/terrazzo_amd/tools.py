@@ -52,6 +52,6 @@ class Lld(Tool):
 
 
 def linker() -> Program | None:
-    """The ld.lld to use, or None for the built-in linker. It is an error if the user's own choice is unfit."""
+    """The ld.lld to use, or None for the built-in linker. An unfit choice of the user's is an error."""
     lld = Lld()
     return lld.locate() if lld.requested() else lld.search().found

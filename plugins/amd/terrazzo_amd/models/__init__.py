@@ -1,4 +1,4 @@
-"""AMD's intrinsics for the simulator. They share no table with the compiler, so that each checks the other."""
+"""AMD's intrinsics for the simulator. They share no table with the compiler, so each checks the other."""
 
 from __future__ import annotations
 

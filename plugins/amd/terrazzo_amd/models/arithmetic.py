@@ -10,6 +10,8 @@ from terrazzo.simulator import Array, Block, Call, Model, Models, floats, reinte
 
 from terrazzo_amd.chips import Chip
 
+#: The bit FP16_OVFL of the register MODE.
+_SATURATE = 1 | 23 << 6
 _ESTIMATES = {
     "exp2": np.exp2,
     "log": np.log2,
@@ -20,7 +22,7 @@ _ESTIMATES = {
 
 
 def float8_type(chip: Chip, name: str) -> Any:
-    """What "fp8" or "bf8" means. gfx942 has no infinity and no negative zero, and later chips follow the OCP."""
+    """What "fp8" or "bf8" means. gfx942's have no infinity or negative zero; later chips follow the OCP."""
     if chip.isa == "gfx942":
         return ml_dtypes.float8_e4m3fnuz if name == "fp8" else ml_dtypes.float8_e5m2fnuz
     return ml_dtypes.float8_e4m3fn if name == "fp8" else ml_dtypes.float8_e5m2
@@ -47,14 +49,34 @@ def register(models: Models, chip: Chip) -> None:
         type = float8_type(chip, name)
         return lambda block, word, _: reinterpret(word, type)[:, call.constants[1]].astype(np.float32)
 
+    @models.factory(r"llvm\.amdgcn\.cvt\.pk\.f32\.(fp8|bf8)")
+    def pair_from_float8(call: Call, name: str) -> Model:
+        type, half = float8_type(chip, name), int(call.constants[1])
+        return lambda block, word, _: reinterpret(word, type).reshape(-1, 2, 2)[:, half].astype(np.float32)
+
+    @models.model(r"llvm\.amdgcn\.fmed3\.f32")
+    def median(block: Block, a: Array, b: Array, c: Array) -> Array:
+        """With a NaN among them, it is the least of the others."""
+        ordered = np.sort([a, b, c], axis=0)
+        return np.where(np.isnan(ordered[2]), ordered[0], ordered[1])
+
+    @models.factory(r"llvm\.amdgcn\.s\.setreg")
+    def set_mode(call: Call) -> Model | None:
+        field, value = call.constants
+        return (lambda block, *_: block.state.update({_SATURATE: value})) if field == _SATURATE else None
+
     @models.factory(r"llvm\.amdgcn\.cvt\.pk\.(fp8|bf8)\.f32")
     def to_float8(call: Call, name: str) -> Model:
-        """What is too large becomes infinity, or NaN where there is none."""
+        """What is too large becomes infinity, or NaN where there is none, unless the mode saturates."""
+        type = float8_type(chip, name)
+        largest = float(ml_dtypes.finfo(type).max)
 
         def model(block: Block, first: Array, second: Array, old: Array, _: Array) -> Array:
             halves = reinterpret(old, np.uint16).copy()
-            pair = np.stack([first, second], axis=1).astype(float8_type(chip, name))
-            halves[:, call.constants[3]] = pair.view(np.uint16)[:, 0]
+            pair = np.stack([first, second], axis=1)
+            if block.state.get(_SATURATE):
+                pair = np.where(np.isinf(pair), pair, np.clip(pair, -largest, largest))
+            halves[:, int(call.constants[3])] = pair.astype(type).view(np.uint16)[:, 0]
             return halves.view(np.uint32)[:, 0]
 
         return model

@@ -67,7 +67,7 @@ def register(models: Models, chip: Chip) -> None:
         sources = _dpp_sources(pattern & 0xFF, chip) if pattern & 0x8000 else by_masks
         return lambda block, value, _: _pull(block, value, sources[block.lane])
 
-    @models.factory(r"llvm\.amdgcn\.permlane(x?)16(?:\.[if]32)?")
+    @models.factory(r"llvm\.amdgcn\.permlane(x?)16(?:\.[if]\d+)?")
     def permute_rows(call: Call, across: str) -> Model | None:
         def model(block: Block, old: Array, value: Array, low: Array, high: Array, *flags: Array) -> Array:
             picks = np.where(block.lane & 8, high, low) >> 4 * (block.lane & 7) & 15

@@ -1,0 +1,40 @@
+"""Machine code from LLVM IR, with a second try at scheduling where a few registers spill.
+
+LLVM may end the process in any of these functions, so they run in a compile worker.
+"""
+
+from __future__ import annotations
+
+import re
+
+from terrazzo.codegen.llvm import machine
+
+from terrazzo_amd import hsaco
+
+#: Beyond this many bytes for each thread, no order of the instructions will fit.
+_AVOIDABLE_SPILLS = 256
+_AN_ATTRIBUTE = '"amdgpu-flat-work-group-size"='
+
+
+def object_code(llir: str, chip: machine.Machine) -> bytes:
+    return _with_least_spills(llir, chip)[1]
+
+
+def assembly(llir: str, chip: machine.Machine) -> str:
+    text = machine.assembly(llir, chip)
+    if re.search(r"\.private_segment_fixed_size: +[1-9]", text):
+        return machine.assembly(_with_least_spills(llir, chip)[0], chip)
+    return text
+
+
+def _with_least_spills(llir: str, chip: machine.Machine) -> tuple[str, bytes]:
+    code = machine.object_code(llir, chip)
+    if 0 < _spilled_bytes(code) <= _AVOIDABLE_SPILLS:
+        frugal = llir.replace(_AN_ATTRIBUTE, f'"amdgpu-sched-strategy"="iterative-minreg" {_AN_ATTRIBUTE}')
+        if _spilled_bytes(other := machine.object_code(frugal, chip)) < _spilled_bytes(code):
+            return frugal, other
+    return llir, code
+
+
+def _spilled_bytes(code: bytes) -> int:
+    return hsaco.kernel_metadata(code)[".private_segment_fixed_size"]

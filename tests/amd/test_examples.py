@@ -1,0 +1,43 @@
+"""The quality of the examples' code, compiled only."""
+
+import re
+
+import numpy as np
+import pytest
+import terrazzo
+from terrazzo_amd.chips import CHIPS
+
+
+def zeros(*shape, dtype=np.float16):
+    return np.zeros(shape, dtype)
+
+
+LAUNCHES = {
+    "vector_add": lambda module: module.add(*zeros(3, 4096, dtype=np.float32)),
+    "softmax": lambda module: module.softmax(*zeros(2, 4, 4096, dtype=np.float32)),
+    "layer_norm": lambda module: module.layer_norm(zeros(4, 4096), *zeros(2, 4096), zeros(4, 4096)),
+    "matmul": lambda module, tile=(128, 128, 32): module.matmul(*zeros(3, 256, 256), tile=tile),
+    "attention": lambda module: module.attention(*zeros(4, 2, 256, 64)),
+}
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+@pytest.mark.parametrize("arch", CHIPS)
+def test_no_spills_wide_accesses_and_matrix_cores(example, monkeypatch, arch, name):
+    run, compiled = terrazzo.JITFunction.run, []
+
+    def compile_only(*args, **kwargs):
+        compiled.append(run(*args, **kwargs | {"arch": arch, "warmup": True}))
+
+    monkeypatch.setattr(terrazzo.JITFunction, "run", compile_only)
+    monkeypatch.setattr(terrazzo.JITFunction, "__getitem__", terrazzo.KernelInterface.__getitem__)
+    # gfx1100 holds each operand twice, which leaves four waves no room for sums of 128 x 128.
+    smaller = {"tile": (128, 64, 32)} if (arch, name) == ("gfx1100", "matmul") else {}
+    LAUNCHES[name](example(name), **smaller)
+    (kernel,) = compiled
+    assembly = kernel.asm["amdgcn"]
+    assert kernel.n_spills == 0
+    # The code with which a failed check writes its report comes after the kernel's own end.
+    own = assembly.partition("s_endpgm")[0]
+    assert set(re.findall(r"\b(?:global|flat)_(?:load|store)_(\w+)", own)) in ({"dwordx4"}, {"b128"})
+    assert bool(re.search(r"v_(mfma|wmma)", assembly)) == (name in ("matmul", "attention"))

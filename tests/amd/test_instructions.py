@@ -1,0 +1,140 @@
+"""What the plugin writes itself: shuffles, conversions, atomics, reports and `tl.extra.hip`."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo.errors import DeviceAssertionError
+from terrazzo_amd import reports
+from terrazzo_amd.chips import CHIPS
+
+both_kinds = pytest.mark.archs("gfx942", "gfx1100")
+
+
+@terrazzo.jit
+def sums(x, out, OUTER: tl.constexpr, INNER: tl.constexpr):
+    outer, inner = tl.arange(0, OUTER), tl.arange(0, INNER)
+    tile = tl.load(x + outer[:, None] * INNER + inner[None, :])
+    tl.store(out + inner, tl.sum(tile, 0))
+    tl.store(out + INNER + outer, tl.sum(tile, 1))
+
+
+@both_kinds
+@pytest.mark.parametrize("inner", [2, 8, 16])
+def test_reductions_within_a_wave_touch_no_memory(mode, inner):
+    outer = CHIPS[mode].warp_size // inner
+    x = np.random.default_rng(0).integers(-(2**40), 2**40, (outer, inner))
+    out = np.zeros(inner + outer, np.int64)
+    kernel = sums[(1,)](x, out, outer, inner, num_warps=1)
+    np.testing.assert_array_equal(out, [*x.sum(0), *x.sum(1)])
+    assert "_dpp" in kernel.asm["amdgcn"]
+    assert ("ds_swizzle" if mode == "gfx942" else "v_permlanex16") in kernel.asm["amdgcn"]
+
+
+@terrazzo.jit
+def cast(x, out, N: tl.constexpr):
+    i = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + i, tl.load(x + i).to(out.dtype.element_ty))
+
+
+@pytest.mark.archs("gfx942", "gfx950", "gfx1201", "gfx1250")
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_float8_conversions_are_the_chips_own_and_saturate(mode, format):
+    type = np.dtype(f"float8_{format}" + ("fnuz" if mode == "gfx942" else "fn" * (format == "e4m3")))
+    codes, wide = np.arange(256, dtype=np.uint8).view(type), np.zeros(256, np.float32)
+    assert re.search(r"v_cvt_f32_[fb][pf]8", cast[(1,)](codes, wide, 256).asm["amdgcn"])
+    np.testing.assert_array_equal(wide, codes.astype(np.float32))
+
+    ordered = np.resize(np.unique(wide[np.isfinite(wide)]), 256)
+    ties = (ordered + np.roll(ordered, 1)) / 2
+    x = np.concatenate([wide, ties, np.nextafter(ties, 0), ordered * 1.5])
+    x[:2], out, largest = (np.inf, -np.inf), np.zeros(1024, type), float(ml_dtypes.finfo(type).max)
+    assert re.search(r"v_cvt_pk_[fb][pf]8_f32", cast[(1,)](x, out, 1024).asm["amdgcn"])
+    expected = np.clip(x, -largest, largest).astype(type)
+    np.testing.assert_array_equal(out.astype(np.float32), expected.astype(np.float32))
+
+
+@terrazzo.jit
+def tally(x, out, SCOPE: tl.constexpr):
+    i = tl.arange(0, 512)
+    tl.atomic_add(out + i, tl.load(x + i), sem="relaxed", scope=SCOPE)
+
+
+@pytest.mark.archs("gfx942")
+@pytest.mark.parametrize(
+    ("dtype", "instruction"),
+    [
+        (np.float32, "add_f32"),
+        (np.float64, "add_f64"),
+        (np.float16, "pk_add_f16"),
+        ("bfloat16", "pk_add_bf16"),
+    ],
+)
+def test_float_atomics_need_no_loop(mode, dtype, instruction):
+    x = (np.arange(512) % 50).astype(dtype)
+    out = np.ones_like(x)
+    assembly = tally[(1,)](x, out, "gpu").asm["amdgcn"]
+    assert f"global_atomic_{instruction}" in assembly
+    assert "cmpswap" not in assembly
+    np.testing.assert_array_equal(out.astype(int), np.arange(512) % 50 + 1)
+
+
+@pytest.mark.parametrize(("scope", "suffix"), [("cta", "SE"), ("gpu", "DEV"), ("sys", "SYS")])
+def test_atomics_have_their_scope(compile_for, scope, suffix):
+    x = np.zeros(512, np.int32)
+    assembly = compile_for("gfx1201", tally, x, x, scope).asm["amdgcn"]
+    found = set(re.findall(r"global_atomic_add_u32 .*?( scope:\w+)?$", assembly, re.M))
+    assert found == {f" scope:SCOPE_{suffix}"}
+
+
+@both_kinds
+def test_the_builtins(mode):
+    @terrazzo.jit
+    def ask(out):
+        before = tl.extra.hip.memrealtime()
+        tl.store(out, tl.extra.hip.num_threads())
+        tl.store(out + 1, tl.extra.hip.num_warps())
+        tl.store(out + 2, tl.extra.hip.smid())
+        tl.store(out + 3, tl.extra.hip.libdevice.popc(before * 0 + 7))
+        tl.store(out + 4, tl.extra.hip.memrealtime() - before)
+
+    out = np.full(5, -1)
+    ask[(1,)](out, num_warps=2)
+    assert out[[0, 1, 3]].tolist() == [2 * CHIPS[mode].warp_size, 2, 3]
+    assert 0 <= out[2] < 1024
+    assert 0 <= out[4] < 10**10
+
+
+@both_kinds
+def test_an_assertion_names_its_program_and_line(mode):
+    @terrazzo.jit(debug=True)
+    def check(x):
+        tl.device_assert(tl.load(x + tl.program_id(1) * 256 + tl.arange(0, 256)) == 0, "100% zeros, é")
+
+    x = np.zeros(1024, np.int32)
+    check[(1, 4)](x)
+    x[700] = 1
+    with pytest.raises(
+        DeviceAssertionError, match=r"(?s)program \(0, 2, 0\): 100% zeros, é.*tl\.device_assert"
+    ):
+        check[(1, 4)](x)
+
+
+def test_lines_that_do_not_fit_are_dropped_with_a_warning(simulate, monkeypatch, capsys):
+    @terrazzo.jit
+    def talk():
+        tl.device_print("of which few fit", tl.arange(0, 64))
+
+    from terrazzo_amd import reporting
+
+    simulate("gfx942")
+    for module in (reports, reporting):
+        monkeypatch.setattr(module, "LINE_WORDS", 64)
+    with pytest.warns(RuntimeWarning, match="the rest is lost"):
+        talk[(1,)]()
+    lines = capsys.readouterr().out.splitlines()
+    assert 0 < len(lines) < 64
+    assert lines == [f"pid (0, 0, 0) idx ({i:2}) of which few fit: {i}" for i in range(len(lines))]

@@ -1,0 +1,94 @@
+"""The models of AMD's intrinsics, held against code that another compiler wrote for the real chips."""
+
+import re
+
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo import simulator
+from terrazzo_amd.chips import CHIPS
+
+pytestmark = pytest.mark.peer
+
+
+def normal(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture(params=CHIPS)
+def arch(request, simulate):
+    simulate(request.param)
+    return request.param
+
+
+@terrazzo.jit
+def reductions(x, down, across, total, scans, M: tl.constexpr, N: tl.constexpr):
+    rows, columns = tl.arange(0, M), tl.arange(0, N)
+    at = rows[:, None] * N + columns[None, :]
+    tile = tl.load(x + at)
+    tl.store(down + columns, tl.sum(tile, 0))
+    tl.store(across + rows, tl.max(tile, 1))
+    tl.store(total, tl.sum(tl.load(x + tl.arange(0, M * N))) * tl.num_programs(1))
+    tl.store(scans + at, tl.cumsum(tile, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_reductions_and_scans(peer, arch, dtype):
+    x = (normal((32, 64)) * 100).astype(np.int32).astype(dtype)
+    down, across, total, scans = (np.zeros(shape, dtype) for shape in (64, 32, 1, x.shape))
+    with peer.compiling() as launched:
+        reductions[(1, 3)](x, down, across, total, scans, 32, 64)
+    assert "update.dpp" in launched[0].llir
+    np.testing.assert_array_equal(down, x.sum(0))
+    np.testing.assert_array_equal(across, x.max(1))
+    np.testing.assert_array_equal(total, 3 * x.sum())
+    np.testing.assert_array_equal(scans, x.cumsum(1))
+
+
+@pytest.mark.parametrize("shape", [(128, 64, 128), (70, 50, 90)])
+def test_matmul(peer, example, arch, shape):
+    m, n, k = shape
+    a, b = normal((m, k), np.float16), normal((k, n), np.float16, 1)
+    with peer.compiling() as launched:
+        out = example("matmul").matmul(a, b, np.zeros((m, n), np.float32), tile=(64, 64, 32))
+    assert re.search(r"llvm\.amdgcn\.(mfma|wmma)", launched[0].llir)
+    np.testing.assert_allclose(out, a.astype(np.float64) @ b.astype(np.float64), atol=1e-4)
+
+
+def test_attention(peer, example, arch):
+    attention = example("attention")
+    q, k, v = inputs = normal((3, 2, 150, 64), np.float16)
+    with peer.compiling():
+        out = attention.attention(q, k, v, np.empty_like(q))
+    np.testing.assert_allclose(out, attention.numpy_attention(*inputs.astype(np.float64)), atol=2e-3)
+
+
+@terrazzo.jit
+def cast(x, out):
+    i = tl.arange(0, 1024)
+    tl.store(out + i, tl.load(x + i).to(out.dtype.element_ty))
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_float8_conversions(peer, simulate, name):
+    simulate("gfx942")
+    x = normal(1024) * 2.0 ** (np.arange(1024, dtype=np.float32) % 16 - 10)
+    narrow, wide = np.zeros(1024, name), np.zeros_like(x)
+    with peer.compiling() as launched:
+        cast[(1,)](x, narrow)
+        cast[(1,)](narrow, wide)
+    assert all("llvm.amdgcn.cvt." in code.llir for code in launched)
+    np.testing.assert_array_equal(wide, x.astype(name).astype(np.float32))
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"], indirect=True)
+def test_without_its_barriers_the_code_has_a_race(peer, example, arch):
+    a = normal((64, 64), np.float16)
+    with (
+        peer.compiling(
+            lambda llir: re.sub(r"^.* call void @llvm.amdgcn.s.barrier.*\n", "", llir, flags=re.M)
+        ),
+        pytest.raises((simulator.RaceError, simulator.UninitializedReadError)),
+    ):
+        example("matmul").matmul(a, a, a.copy(), tile=(64, 64, 32))
