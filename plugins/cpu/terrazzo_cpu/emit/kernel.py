@@ -22,6 +22,7 @@ from terrazzo_cpu.emit.context import Context
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.matrix import RegisterBlock, emit_dot, emit_transpose
 from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.emit.prefetch import Prefetcher, operand_loads
 from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to
 from terrazzo_cpu.schedule import make_schedule
@@ -51,6 +52,13 @@ class KernelEmitter:
         self.w = VectorWriter(chip, contract)
         schedule = make_schedule(function, lambda type: RegisterBlock.choose(chip, type).columns)
         self.context = Context(self.w, schedule, self._emit_block)
+        loops = [op.regions[-1] for op in function.body.walk() if op.kind in (ops.for_, ops.while_)]
+        self._prefetchers = {
+            step: [Prefetcher(self.context, load) for load in operand_loads(schedule, step)]
+            for body in loops
+            for step in schedule.steps[body]
+            if isinstance(step, Dot)
+        }
 
     def emit(self, symbol: str) -> str:
         w, body = self.w, self._function.body
@@ -76,7 +84,7 @@ class KernelEmitter:
             elif isinstance(step, Nest):
                 _EMITTERS[step.action.kind if step.action else None](context, step).emit()
             elif isinstance(step, Dot):
-                emit_dot(context, step)
+                emit_dot(context, step, self._prefetchers.get(step, ()))
             elif isinstance(step, Transpose):
                 emit_transpose(context, step)
             elif isinstance(step, Control):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg
@@ -11,6 +13,7 @@ from terrazzo.ir import Type, ops
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.prefetch import Prefetcher
 from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.paired_dot import paired_dot
 from terrazzo_cpu.schedule.steps import Dot, Transpose
@@ -37,15 +40,19 @@ class RegisterBlock(NamedTuple):
         return RegisterBlock(min((chip.vector_registers - vectors - 2) // vectors, 8), vectors, lanes)
 
 
-def emit_dot(context: Context, dot: Dot) -> None:
+def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> None:
     w, (*batch, rows, columns) = context.w, dot.op.result.shape
     block = RegisterBlock.choose(w.chip, dot.op.result.type)
+    for prefetcher in prefetchers:
+        prefetcher.begin(math.ceil(rows / block.rows) * math.ceil(columns / block.columns))
     with contextlib.ExitStack() as loops:
         matrix = tuple(Coord(loops.enter_context(w.count(0, size))) for size in batch)
         for first_row, row_end, height in _strips(rows, block.rows, rebalance=True):
             with w.count(first_row, row_end, height) as row:
                 for first_column, column_end, width in _strips(columns, block.columns, rebalance=False):
                     with w.count(first_column, column_end, width) as column:
+                        for prefetcher in prefetchers:
+                            prefetcher.fetch()
                         _multiply_block(context, dot, matrix, row, column, height, width, block.lanes)
 
 

@@ -1,0 +1,67 @@
+"""While a product is computed, fetch the operands of the loop's next iteration into the cache.
+
+The rows of an operand are short and far apart, which the hardware does not foresee. The next tile is taken
+to lie as far from this one as this one does from the last; a wrong guess costs nothing but the fetch.
+"""
+
+from __future__ import annotations
+
+import math
+
+from terrazzo.codegen.llvm import constant
+from terrazzo.ir import Op, constant_of, ops
+from terrazzo.ir.types import i64
+from terrazzo.passes import Strided
+
+from terrazzo_cpu.emit.context import Context
+from terrazzo_cpu.emit.vectors import index
+from terrazzo_cpu.schedule.steps import Dot, Nest, Schedule, Transpose
+
+_LINE = 64
+_MOST_LINES_AT_ONCE = 8
+
+
+def operand_loads(schedule: Schedule, dot: Dot) -> list[Op]:
+    """The loads of row-major matrices, in the block of `dot`, that go straight into its operands."""
+    wanted, loads = {dot.left, dot.panels}, []
+    for step in reversed(schedule.steps[dot.block]):
+        if step.position < dot.position and not wanted.isdisjoint(step.writes):
+            if isinstance(step, Transpose) or (isinstance(step, Nest) and not step.action):
+                wanted.update(step.reads)
+            if isinstance(step, Nest):
+                loads += [op for value in step.computed if (op := value.defined_by(ops.load))]
+    pointers = [(load, Strided.of(load.operands[0])) for load in loads if len(load.result.shape) == 2]
+    return [load for load, pointer in pointers if pointer and constant_of(pointer.strides[1]) == 1]
+
+
+class Prefetcher:
+    """For one load. Make it at the start of the kernel."""
+
+    def __init__(self, context: Context, load: Op) -> None:
+        self._context = context
+        self._load = load
+        self._previous = context.w.variable(i64, initial=constant(0, i64))
+
+    def begin(self, portions: int) -> None:
+        """Prepare to fetch the next tile in this many calls of `fetch`."""
+        w, pointer, tile = self._context.w, Strided.of(self._load.operands[0]), self._load.result
+        assert pointer is not None
+        base, previous = self._context.scalars[pointer.base], self._previous.get()
+        self._previous.set(address := w.op(ops.bitcast, base, dtype=i64))
+        ahead = w.op(ops.select, w.op(ops.eq, previous, 0), 0, w.op(ops.sub, address, previous))
+        self._stride = w.op(ops.mul, self._context.scalars[pointer.strides[0]], tile.dtype.bytes)
+        self._start = w.op(ops.add, address, ahead)
+        self._row_lines = math.ceil(tile.shape[1] * tile.dtype.bytes / _LINE)
+        self._lines = tile.shape[0] * self._row_lines
+        self._portion = min(math.ceil(self._lines / portions), _MOST_LINES_AT_ONCE)
+        self._done = w.variable(i64, initial=index(0))
+
+    def fetch(self) -> None:
+        w, done = self._context.w, self._done.get()
+        with w.when(w.op(ops.lt, done, self._lines)):
+            for line in (w.op(ops.add, done, k) for k in range(self._portion)):
+                row, column = (w.instruction(name, line, index(self._row_lines)) for name in ("udiv", "urem"))
+                offset = w.op(ops.add, w.op(ops.mul, row, self._stride), w.op(ops.mul, column, _LINE))
+                address = w.op(ops.add, self._start, offset)
+                w.prefetch(w.op(ops.bitcast, address, dtype=self._load.operands[0].dtype), level=2)
+            self._done.set(w.op(ops.add, done, self._portion))
