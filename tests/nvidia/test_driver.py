@@ -292,8 +292,10 @@ def test_do_bench_times_with_events_from_a_cold_cache(cuda, copy, is_full):
     assert cuda["live_allocations"] == cuda["live_events"] == 0
 
 
-def test_the_autotuner_goes_by_the_devices_clock(cuda):
-    @terrazzo.autotune([terrazzo.Config({"PROGRAMS": count}) for count in (8, 2, 4)], [])
+def test_the_autotuner_goes_by_the_devices_clock_and_skips_what_ptxas_refuses(cuda):
+    refused = terrazzo.Config({"PROGRAMS": 1, "ptx_options": "--no-such-switch"})
+
+    @terrazzo.autotune([refused, *(terrazzo.Config({"PROGRAMS": count}) for count in (8, 2, 4))], [])
     @terrazzo.jit
     def tuned(x, PROGRAMS: tl.constexpr):
         tl.store(x, 1)

@@ -19,7 +19,7 @@ def assembled(x, out, TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, PACK: tl.co
 @pytest.mark.parametrize(
     ("text", "constraints", "pack", "dtype", "size", "reference"),
     [
-        ("shl.b32 $0, $1, 2;", "=r,r", 1, np.int32, 128, lambda x: x << 2),
+        ("shl.b32 $0, $1, 2;", "=r, r", 1, np.int32, 128, lambda x: x << 2),
         ("xor.b32 $0, $1, 0x03030303;", "=r,r", 4, np.uint8, 512, lambda x: x ^ 3),
         ("xor.b32 $0, $1, 0x03030303;", "=r,r", 4, np.uint8, 8, lambda x: x ^ 3),
         ("add.f16x2 $0, $1, $1;", "=r,r", 2, np.float16, 256, lambda x: x + x),

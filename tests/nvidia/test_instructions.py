@@ -176,7 +176,7 @@ def update(x, y, old, NAME: tl.constexpr, SEM: tl.constexpr, SCOPE: tl.constexpr
     [
         ("add", np.add, np.float32, "relaxed", "gpu", r"gpu\.relaxed\.add(\.v4)?\.f32"),
         ("add", np.add, np.float16, "acquire", "cta", r"cta\.acquire\.add\.noftz\.f16x2"),
-        ("add", np.add, BF16, "release", "sys", r"sys\.release\.(add\.noftz\.bf16x2|cas\.b16)"),
+        ("add", np.add, BF16, "release", "sys", r"sys\.release\.add\.noftz\.bf16x2|release\.sys\.cas\.b16"),
         ("max", np.fmax, np.float32, "acq_rel", "gpu", r"gpu\.acq_rel\.max\.s32"),
         ("min", np.fmin, np.float64, "relaxed", "sys", r"sys\.relaxed\.max\.u64"),
         ("xchg", lambda x, y: y, np.int64, "relaxed", "gpu", r"exch\.b64"),
@@ -189,7 +189,8 @@ def test_atomics(mode, name, reference, dtype, sem, scope, pattern):
     x, old, live = before.copy(), np.ones_like(y), np.arange(512) < 496
     compiled = update[(1,)](x, y, old, f"atomic_{name}", sem, scope)
     assert (x == np.where(live, reference(before, y), before)).all() and (old == before * live).all()
-    assert re.search(rf"atom\.global\S*{pattern}", compiled.asm["ptx"])
+    assert re.search(rf"atom\.global\S*({pattern})", compiled.asm["ptx"])
+    assert (".v4.f32" in compiled.asm["ptx"]) == ((mode, name, dtype) == ("sm90", "add", np.float32))
 
 
 @terrazzo.jit

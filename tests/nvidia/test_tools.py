@@ -94,3 +94,10 @@ def test_without_a_disassembler_only_sass_is_missing(monkeypatch):
     compiled = fresh_kernel().warmup(np.int32, grid=(1,), arch="sm80")
     with pytest.raises(TargetError, match=r"install terrazzo-nvidia\[sass\]"):
         compiled.asm["sass"]
+
+
+def test_cuobjdump_disassembles_where_nvdisasm_is_not_found(monkeypatch):
+    if not tools.Cuobjdump().search().found:
+        pytest.skip("needs cuobjdump")
+    monkeypatch.setenv("TERRAZZO_NVDISASM_PATH", "/nowhere/nvdisasm")
+    assert "STG" in fresh_kernel().warmup(np.int32, grid=(1,), arch="sm80").asm["sass"]

@@ -12,6 +12,7 @@ from typing import Any
 
 from terrazzo import knobs
 from terrazzo.errors import CompileTimeAssertionFailure, OutOfResources
+from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime import autotune_buffers as buffers
 from terrazzo.runtime import timing
 from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
@@ -27,7 +28,7 @@ from terrazzo.runtime.mode import launch_mode
 __all__ = ["Autotuner", "AutotunerError", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
 
 #: These rule out one config. Any other error is the kernel's, and ends the tuning.
-_UNFIT = (OutOfResources, CompileTimeAssertionFailure)
+_UNFIT = (OutOfResources, CompileTimeAssertionFailure, ToolError)
 _QUANTILES = (0.5, 0.2, 0.8)
 #: Compiling fewer kernels than this takes less time than starting worker processes.
 _WORTH_WORKERS = 4

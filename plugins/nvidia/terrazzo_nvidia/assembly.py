@@ -66,9 +66,10 @@ class AssemblyWriter(ThreadWriter):
         operands = [operand for group in args for operand in self._operands(group)]
         registers = [_registers(dtype, pack) for dtype in dtypes]
         results = [register for group in registers for register in group]
-        _check_operands(op, len(results), len(operands))
+        constraints = "".join(op.attrs["constraints"].split())
+        _check_operands(op, constraints, len(results), len(operands))
         promise = COLLECTIVE if op.attrs["pure"] and results else ""
-        made = iter(self.assemble(op.attrs["text"], op.attrs["constraints"], results, operands, promise))
+        made = iter(self.assemble(op.attrs["text"], constraints, results, operands, promise))
         return [
             [element for _ in group for element in self._elements(next(made), dtype)][:pack]
             for dtype, group in zip(dtypes, registers, strict=True)
@@ -98,9 +99,9 @@ def _registers(dtype: DType, count: int) -> list[DType]:
     return [types.i16] if bits == 16 else [types.i32] * -(-bits // 32)
 
 
-def _check_operands(op: Op, outputs: int, inputs: int) -> None:
+def _check_operands(op: Op, constraints: str, outputs: int, inputs: int) -> None:
     """LLVM would end its process on these mistakes, with no word of where they are."""
-    given = [each for each in op.attrs["constraints"].split(",") if each and not each.startswith("~")]
+    given = [each for each in constraints.split(",") if each and not each.startswith("~")]
     for each in given:
         if not re.fullmatch(r"=&?[bchrlfd]|[bchrlfdni]|\d+", each):
             message = f"{each!r} is not a constraint of PTX; use b, c, h, r, l, f, d or n, and = for a result"
@@ -108,7 +109,7 @@ def _check_operands(op: Op, outputs: int, inputs: int) -> None:
     if [each.startswith("=") for each in given] != [True] * outputs + [False] * inputs:
         raise CompilationError(
             f"with pack={op.attrs['pack']} this assembly has {outputs} result and {inputs} operand "
-            f"registers, so the constraints {op.attrs['constraints']!r} do not fit",
+            f"registers, so the constraints {constraints!r} do not fit",
             op.span,
         )
     for number in re.findall(r"\$\{?(\d+)", op.attrs["text"].replace("$$", "")):

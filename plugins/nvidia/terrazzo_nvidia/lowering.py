@@ -17,7 +17,9 @@ from terrazzo_nvidia.matrix import matrix_instructions
 
 
 def hardware(chip: Chip, num_warps: int) -> Hardware:
-    return Hardware(WARP_SIZE, num_warps, matrix_instructions(chip), loads_matrices=True)
+    atomic_bytes = 16 if chip.capability >= 90 else 4
+    instructions = matrix_instructions(chip)
+    return Hardware(WARP_SIZE, num_warps, instructions, loads_matrices=True, atomic_bytes=atomic_bytes)
 
 
 @functools.cache

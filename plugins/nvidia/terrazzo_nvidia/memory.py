@@ -60,14 +60,15 @@ class MemoryInstructions(AssemblyWriter):
             operation = f"{update.replace('xchg', 'exch')}{f'.v{count}' * (count > 1)}.{_type(dtype, update)}"
         size = len(values)
         old, new = (operand_list(first, size) if size > 1 else f"${first}" for first in (0, size + 1))
-        text = f"{_atom(op)}.{operation} {old}, [${size}], {new};"
+        text = f"atom.global.{op.attrs['scope']}.{op.attrs['ordering']}.{operation} {old}, [${size}], {new};"
         olds = self._access(text, [self.zero(value.dtype) for value in values], pointer, values, mask)
         return self.unpack(olds, dtype) if is_half else olds
 
     def atomic_cas(self, op: Op, pointer: Reg, mask: Reg, expected: Reg, value: Reg) -> Reg:
         if value.dtype.bits == 8:
             return super().atomic_cas(op, pointer, mask, expected, value)
-        text = f"{_atom(op)}.cas.b{value.dtype.bits} $0, [$1], $2, $3;"
+        ordering, scope = op.attrs["ordering"], op.attrs["scope"]
+        text = f"atom.global.{ordering}.{scope}.cas.b{value.dtype.bits} $0, [$1], $2, $3;"
         return self._access(text, [self.zero(value.dtype)], pointer, [expected, value], mask)[0]
 
 
@@ -79,10 +80,6 @@ def _cache_hint(op: Op) -> str:
     """An instruction takes a cache operator or an eviction priority, and not both."""
     cache, eviction = op.attrs["cache"].lstrip("."), op.attrs["eviction"]
     return f".{cache}" if cache else f".L1::{eviction}" if eviction else ""
-
-
-def _atom(op: Op) -> str:
-    return f"atom.global.{op.attrs['scope']}.{op.attrs['ordering']}"
 
 
 def _type(dtype: DType, update: str) -> str:
