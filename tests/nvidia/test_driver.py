@@ -42,15 +42,16 @@ def copy():
 
 
 @pytest.fixture
-def transpose():
+def product():
     """It needs 64 KiB of shared memory."""
 
     @terrazzo.jit
-    def transpose(x):
-        square = x + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :]
-        tl.store(square, tl.load(square).T)
+    def product(x):
+        wide = x + tl.arange(0, 32)[:, None] * 256 + tl.arange(0, 256)
+        tall = x + tl.arange(0, 256)[:, None] * 32 + tl.arange(0, 32)
+        tl.store(x, tl.sum(tl.dot(tl.load(wide), tl.load(tall))))
 
-    return transpose
+    return product
 
 
 @pytest.fixture
@@ -212,18 +213,18 @@ def test_grid_limits(cuda, copy):
         copy[1, 1, 65536](Tensor(), Tensor())
 
 
-def test_large_shared_memory_is_asked_for(cuda, transpose):
-    compiled = transpose[(1,)](Tensor(), num_warps=16)
+def test_large_shared_memory_is_asked_for(cuda, product):
+    compiled = product[(1,)](Tensor(), num_warps=16)
     assert cuda.launches[0].shared == compiled.metadata.shared > 48 * 1024
 
 
 @pytest.mark.parametrize(
     ("limit", "resource"), [("most_shared", "shared memory"), ("most_threads", "threads")]
 )
-def test_a_kernel_that_does_not_fit_is_out_of_resources(cuda, transpose, limit, resource):
+def test_a_kernel_that_does_not_fit_is_out_of_resources(cuda, product, limit, resource):
     cuda[limit] = 256
     with pytest.raises(OutOfResources, match=f"{resource}: .* the limit is 256"):
-        transpose[(1,)](Tensor(), num_warps=16)
+        product[(1,)](Tensor(), num_warps=16)
 
 
 def test_cooperative_and_dependent_launches(cuda, copy, monkeypatch):

@@ -18,6 +18,7 @@ class Resources(NamedTuple):
     registers: int
     #: Of each thread's stack frame, which holds the spilled registers and the arguments of a print.
     local_bytes: int
+    #: From sm_90 on, this includes the KiB that the driver reserves in a block that has shared memory.
     static_shared_bytes: int
 
 
