@@ -29,7 +29,8 @@ template <class T> std::string spell() {
   else if constexpr (std::is_enum_v<T>) return spell<std::underlying_type_t<T>>();
   else if constexpr (std::is_same_v<T, char>) return "char";
   else
-    return (std::is_floating_point_v<T> ? "f" : std::is_unsigned_v<T> ? "u" : "i") + std::to_string(sizeof(T));
+    return (std::is_floating_point_v<T> ? "f" : std::is_unsigned_v<T> ? "u" : "i") +
+           std::to_string(sizeof(T));
 }
 template <class... T> std::string signature(hipError_t (*)(T...)) {
   return (std::string() + ... + (spell<T>() + " "));

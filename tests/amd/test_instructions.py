@@ -138,3 +138,24 @@ def test_lines_that_do_not_fit_are_dropped_with_a_warning(simulate, monkeypatch,
     lines = capsys.readouterr().out.splitlines()
     assert 0 < len(lines) < 64
     assert lines == [f"pid (0, 0, 0) idx ({i:2}) of which few fit: {i}" for i in range(len(lines))]
+
+
+@pytest.mark.archs(*CHIPS)
+@pytest.mark.parametrize("scope", ["gpu", "sys"])
+def test_atomics_that_llvm_may_have_to_make_loops_of(mode, scope):
+    @terrazzo.jit
+    def update(arrays, SCOPE: tl.constexpr):
+        i = tl.arange(0, 4)
+        for k in tl.static_range(len(arrays)):
+            value = (i - 1).to(arrays[k].dtype.element_ty)
+            tl.atomic_add(arrays[k] + i, value, scope=SCOPE)
+            if value.dtype.primitive_bitwidth >= 32:
+                tl.atomic_max(arrays[k] + i + 4, value, scope=SCOPE)
+                tl.atomic_min(arrays[k] + i + 8, value, scope=SCOPE)
+                tl.atomic_xchg(arrays[k] + i + 12, value, scope=SCOPE)
+
+    arrays = tuple(np.ones(16, dtype) for dtype in ("f2", "bfloat16", "f4", "f8", "i4", "i8"))
+    update[(1,)](arrays, scope)
+    for array in arrays:
+        rest = [1, 1, 1, 2, -1, 0, 1, 1, -1, 0, 1, 2] if array.itemsize >= 4 else [1] * 12
+        assert array.astype(int).tolist() == [0, 1, 2, 3, *rest], array.dtype
