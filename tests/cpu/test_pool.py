@@ -54,6 +54,19 @@ def test_each_program_runs_once_from_any_thread_and_after_a_fork(run):
     """)
 
 
+def test_a_first_launch_in_the_child_of_a_fork(run):
+    run("""
+        import sys
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(4)
+            torch.ones(1 << 22).sum()
+        if (child := os.fork()) == 0:
+            check(100_000)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_a_program_may_wait_for_earlier_ones_and_a_cooperative_one_for_all(run):
     run("""
         @terrazzo.jit

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from terrazzo import knobs
 
+_FORKED_WITHOUT_EXEC = 0x40
 _forked = False
 
 
@@ -51,6 +52,9 @@ def openmp_entry() -> int:
 @functools.cache
 def _find_openmp(library: str) -> int:
     try:
+        # The fork may have come before this module was imported, which only the kernel remembers.
+        if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            return 0
         return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
         return 0
