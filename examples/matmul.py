@@ -31,8 +31,8 @@ def strides(x):
     return x.stride() if hasattr(x, "stride") else [stride // x.itemsize for stride in x.strides]
 
 
-def matmul(a, b, out, tile=(256, 256, 64)):
-    """Takes 2-d NumPy arrays or torch tensors with any strides."""
+def matmul(a, b, out, tile=(128, 64, 32)):
+    """Takes 2-d NumPy arrays or torch tensors with any strides. The default tile fits any GPU's registers."""
     (m, k), n = a.shape, b.shape[1]
     grid = terrazzo.cdiv(m, tile[0]), terrazzo.cdiv(n, tile[1])
     matmul_kernel[grid](a, b, out, m, n, k, *strides(a), *strides(b), *strides(out), *tile)
@@ -45,4 +45,5 @@ if __name__ == "__main__":
     a, b = np.random.default_rng(0).standard_normal((2, 1024, 1024), np.float32)
     out = np.empty_like(a)
     reference = a.astype(np.float64) @ b
-    check_and_time("matmul", lambda: matmul(a, b, out), lambda: np.matmul(a, b, out), reference, 1e-3)
+    tile = (256, 256, 64)  # a CPU holds a tile in its cache, and so takes a larger one
+    check_and_time("matmul", lambda: matmul(a, b, out, tile), lambda: np.matmul(a, b, out), reference, 1e-3)

@@ -4,7 +4,6 @@ import random
 
 import numpy as np
 import pytest
-
 from terrazzo import interpreter, passes
 from terrazzo.ir import Block, Builder, Expr, Function, Parameter, Type, ops, verify
 from terrazzo.ir.types import f32, i8, i32, i64, pointer_to, u8, u32, u64
