@@ -152,6 +152,18 @@ def test_a_right_operand_from_outside_the_loop(level):
     np.testing.assert_array_equal(x, expected)
 
 
+def test_a_gather_and_a_scatter_whose_mask_is_never_true(level):
+    @terrazzo.jit
+    def kernel(x, out):
+        i = tl.arange(0, 16)
+        never, picks = (tl.arange(0, 1) > 3).broadcast_to(16), tl.load(x + i)
+        tl.store(x + picks, 5, never)
+        tl.store(out + i, tl.load(x + picks, never, other=7))
+
+    kernel[(1,)](x := np.zeros(16, np.int32), out := np.zeros(16, np.int32))
+    assert (x == 0).all() and (out == 7).all()
+
+
 def test_a_long_chain_of_ops(level):
     @terrazzo.jit
     def kernel(x):

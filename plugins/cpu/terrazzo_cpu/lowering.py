@@ -27,7 +27,7 @@ def structure(function: Function) -> Function:
 def legalize(function: Function, chip: Chip) -> Function:
     """Arithmetic that the chip has instructions for."""
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
-    paired = {ops.dot: pair_operands} if chip.multiplies_pairs else {}
+    paired: dict[OpKind, Rule] = {ops.dot: pair_operands} if chip.multiplies_pairs else {}
     tables = [paired, _LEGAL, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     return passes.remove_dead_code(passes.hoist_invariants(passes.decompose(function, rules)))

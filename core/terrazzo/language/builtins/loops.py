@@ -11,6 +11,9 @@ from terrazzo.language.values import base_value, unwrap
 
 
 class _bounds(base_value):
+    start: Any
+    end: Any
+
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
         arg1, arg2, step = map(unwrap, (arg1, arg2, step))
         self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
@@ -40,7 +43,7 @@ class range(_bounds):
         disable_licm: bool = False,
     ) -> None:
         super().__init__(arg1, arg2, step)
-        counts = {"num_stages": num_stages, "loop_unroll_factor": loop_unroll_factor}
+        counts: dict[str, Any] = {"num_stages": num_stages, "loop_unroll_factor": loop_unroll_factor}
         switches = {
             "disallow_acc_multi_buffer": disallow_acc_multi_buffer,
             "flatten": flatten,

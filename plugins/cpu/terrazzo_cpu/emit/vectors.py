@@ -109,6 +109,8 @@ class VectorWriter(ArithmeticWriter):
     def gather(self, pointers: Reg, mask: Reg, other: Reg) -> Reg:
         """Without branches: masked lanes read from the stack."""
         dtype, lanes = other.dtype, pointers.lanes
+        if mask.known is False:
+            return other
         if not mask.known:
             pointers = self.op(
                 ops.select, mask, pointers, self.variable(dtype, initial=constant(0, dtype)).address
@@ -121,6 +123,8 @@ class VectorWriter(ArithmeticWriter):
 
     def scatter(self, pointers: Reg, value: Reg, mask: Reg) -> None:
         lanes = pointers.lanes
+        if mask.known is False:
+            return
         if not mask.known:
             pointers = self.op(ops.select, mask, pointers, self.variable(value.dtype).address)
         name = f"llvm.masked.scatter.{type_suffix(value.dtype, lanes)}.v{lanes}p0"
