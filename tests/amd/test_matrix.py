@@ -144,3 +144,5 @@ def test_the_size_can_be_chosen(simulate, rows):
     simulate("gfx942")
     kernel = multiply(F16, F16, 64, 32, matrix_instr_nonkdim=rows, kpack=2, num_warps=8)
     assert set(re.findall(r"v_mfma_f32_(\d+)x", kernel.asm["amdgcn"])) == {str(rows)}
+    multiply(F16, F16, 16, 16, matrix_instr_nonkdim=rows)
+    multiply(F64, F64, 16, 16, matrix_instr_nonkdim=rows)

@@ -117,9 +117,9 @@ def _wmma(chip: Chip) -> Iterator[Intrinsic]:
 
 
 @functools.cache
-def matrix_instructions(chip: Chip, preferred_size: int = 0) -> tuple[Intrinsic, ...]:
-    """The widest and deepest come first, unless those with `preferred_size` rows are asked for."""
+def matrix_instructions(chip: Chip, only_size: int = 0) -> tuple[Intrinsic, ...]:
+    """The widest and deepest come first. `only_size` limits MFMA to that many rows, but f64 has only 16."""
     if not chip.is_cdna:
         return tuple(_wmma(chip))
-    sizes = (16,) if preferred_size == 16 else (32, 16)
-    return tuple(instruction for size in sizes for instruction in _mfma(chip, size))
+    every = (instruction for size in (32, 16) for instruction in _mfma(chip, size))
+    return tuple(each for each in every if only_size in (0, each.m) or each.c_dtype is f64)
