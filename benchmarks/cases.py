@@ -1,6 +1,7 @@
 """What is timed: each kernel with its inputs, and the same computation in torch and in NumPy.
 
-Inputs are standard normal. Every contender allocates its own result.
+Inputs are standard normal. Every contender allocates its own result; where NumPy can, it takes torch's
+allocator, since its own asks for huge pages and so takes far fewer page faults.
 """
 
 import sys
@@ -52,9 +53,13 @@ def into_new(function, **options):
     return lambda x, *rest: function(x, *rest, torch.empty_like(x), **options)
 
 
+def numpy_into_new(function, **options):
+    return lambda x, *rest: function(x, *rest, out=torch.empty(x.shape).numpy(), **options)
+
+
 def add_case(n):
     x, y = normal(n), normal(n)
-    return Case(label("vector add", x), (x, y), into_new(vector_add.add), torch.add, np.add)
+    return Case(label("vector add", x), (x, y), into_new(vector_add.add), torch.add, numpy_into_new(np.add))
 
 
 def swiglu_case(n, dtype):
@@ -170,7 +175,9 @@ def cumsum_case(rows, width):
         return out
 
     x = normal(rows, width)
-    return Case(label("cumsum", x), (x,), ours, partial(torch.cumsum, dim=1), partial(np.cumsum, axis=1))
+    return Case(
+        label("cumsum", x), (x,), ours, partial(torch.cumsum, dim=1), numpy_into_new(np.cumsum, axis=1)
+    )
 
 
 def matvec_case(rows, width):
@@ -187,7 +194,7 @@ def matvec_case(rows, width):
 def matmul_case(n, tile, dtype=torch.float32):
     a, b = normal(n, n, dtype=dtype), normal(n, n, dtype=dtype)
     name = f"{label('matmul', a)}, tile {'x'.join(map(str, tile))}"
-    numpy = np.matmul if dtype is torch.float32 else None
+    numpy = numpy_into_new(np.matmul) if dtype is torch.float32 else None
     return Case(name, (a, b), into_new(matmul.matmul, tile=tile), torch.mm, numpy, flops=2 * n**3)
 
 

@@ -14,7 +14,8 @@ def add_kernel(x, y, out, n, BLOCK: tl.constexpr):
 
 def add(x, y, out, block=1024):
     """Takes contiguous 1-d NumPy arrays or torch tensors."""
-    add_kernel[(terrazzo.cdiv(len(x), block),)](x, y, out, len(x), BLOCK=block)
+    (n,) = x.shape
+    add_kernel[(terrazzo.cdiv(n, block),)](x, y, out, n, BLOCK=block)
     return out
 
 

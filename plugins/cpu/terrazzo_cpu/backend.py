@@ -70,6 +70,7 @@ class CPUBackend(Backend):
             n_regs=self._chip.vector_registers,
             n_spills=0,
             cooperative=options.launch_cooperative_grid,
+            ordered=_may_wait(function),
             prints=any(op.kind is ops.print_ for op in function.body.walk()),
             assertions=[[op.attrs["message"], op.span] for op in emitter.context.assertions],
         )
@@ -83,3 +84,11 @@ class CPUBackend(Backend):
                     f"no library defines {name!r}; name one that does in extern_libs", call.span
                 )
         return text
+
+
+def _may_wait(function: Function) -> bool:
+    """Whether a program could be waiting for another: it has a `while` that reads memory."""
+    from terrazzo.ir import ops
+
+    loops = (op for op in function.body.walk() if op.kind is ops.while_)
+    return any(op.kind.reads for loop in loops for region in loop.regions for op in region.walk())

@@ -1,4 +1,8 @@
-; The thread pool. It holds no GIL, and hands out programs in increasing order.
+; The thread pool. It holds no GIL.
+;
+; The grid is cut into a part for each thread, so that the same thread meets the same data from one launch to
+; the next. A thread that has finished its part helps with the others. Programs that may wait for earlier ones
+; must start in increasing order, so their grid is a single part.
 ;
 ; A launch offers seats, and a worker joins by taking one. When the programs run out, the caller withdraws
 ; the seats that are left, so it never waits for a worker that was slow to wake.
@@ -8,7 +12,8 @@
   ptr, ; 0 its function
   i64, ; 1 nanoseconds per program, as last measured
   i64, ; 2 bytes of scratch memory for each thread
-  i64  ; 3 whether all programs must run at once
+  i64, ; 3 whether all programs must run at once
+  i64  ; 4 whether they must start in order
 }
 
 ; The record of `terrazzo.plugin.NativeEntry`. The kernel's arguments follow it.
@@ -25,13 +30,15 @@
   ptr,       ; 2 scratch memory, a slice for each thread
   [3 x i32], ; 3 grid
   i64,       ; 4 programs in the grid
-  i64,       ; 5 the next program to hand out
+  i64,       ; 5 how many of them ran before the launch was shared
   i32,       ; 6 slices given out
-  i32        ; 7 the number of an assertion that failed
+  i32,       ; 7 the number of an assertion that failed
+  i64,       ; 8 parts
+  ptr        ; 9 for each part, on a cache line of its own, how many of its programs are taken
 }
 
-; GOMP_parallel, if OpenMP's threads are to be borrowed.
-@terrazzo_pool_openmp = global ptr null
+; GOMP_parallel and omp_get_thread_num, if OpenMP's threads are to be borrowed.
+@terrazzo_pool_openmp = global [2 x ptr] zeroinitializer
 @scratch_key = internal global i32 0
 @busy = internal global i32 0, align 64
 @workers = internal global i32 0
@@ -55,7 +62,7 @@ declare void @free(ptr)
 declare i32 @pthread_key_create(ptr, ptr)
 declare ptr @pthread_getspecific(i32)
 declare i32 @pthread_setspecific(i32, ptr)
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, i64)
 declare i32 @pthread_detach(i64)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -137,10 +144,6 @@ advance:
   %more = icmp slt i64 %number.next, %end
   br i1 %more, label %program, label %done
 failed:
-  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 4
-  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 5
-  %total = load i64, ptr %total.at
-  store atomic i64 %total, ptr %next.at monotonic, align 8
   %error.at = getelementptr %Launch, ptr %l, i64 0, i32 7
   %attempt = cmpxchg ptr %error.at, i32 0, i32 %status monotonic monotonic
   %is.first = extractvalue {i32, i1} %attempt, 1
@@ -153,54 +156,106 @@ done:
   ret void
 }
 
-; Take runs of programs until none is left. Runs get shorter toward the end, so that threads finish together.
-define internal void @work(ptr %l) {
+; Take runs of a part's programs until none is left, and return how many that was. Runs get shorter toward
+; the end, so that threads finish together.
+define internal i64 @drain(ptr %l, ptr %scratch, i64 %part, i64 %shares) {
+entry:
+  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 4
+  %skipped.at = getelementptr %Launch, ptr %l, i64 0, i32 5
+  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 7
+  %parts.at = getelementptr %Launch, ptr %l, i64 0, i32 8
+  %counters.at = getelementptr %Launch, ptr %l, i64 0, i32 9
+  %total = load i64, ptr %total.at
+  %skipped = load i64, ptr %skipped.at
+  %parts = load i64, ptr %parts.at
+  %counters = load ptr, ptr %counters.at
+  %counter = getelementptr [8 x i64], ptr %counters, i64 %part
+  %all.but.one = sub i64 %parts, 1
+  %rounded = add i64 %total, %all.but.one
+  %size = udiv i64 %rounded, %parts
+  %from = mul i64 %size, %part
+  %to = add i64 %from, %size
+  %start = call i64 @llvm.smax.i64(i64 %from, i64 %skipped)
+  %stop = call i64 @llvm.smin.i64(i64 %to, i64 %total)
+  %programs = sub i64 %stop, %start
+  br label %look
+look:
+  %count = phi i64 [0, %entry], [%count.next, %taken]
+  %seen = load atomic i64, ptr %counter monotonic, align 8
+  %left = sub i64 %programs, %seen
+  %error = load atomic i32, ptr %error.at monotonic, align 4
+  %some = icmp sgt i64 %left, 0
+  %sound = icmp eq i32 %error, 0
+  %goes.on = and i1 %some, %sound
+  br i1 %goes.on, label %take, label %done
+take:
+  %share = udiv i64 %left, %shares
+  %length = call i64 @llvm.smax.i64(i64 %share, i64 1)
+  %before = atomicrmw add ptr %counter, i64 %length monotonic
+  %first = add i64 %start, %before
+  %any = icmp slt i64 %first, %stop
+  br i1 %any, label %taken, label %done
+taken:
+  %limit = add i64 %first, %length
+  %end = call i64 @llvm.smin.i64(i64 %limit, i64 %stop)
+  call void @run(ptr %l, ptr %scratch, i64 %first, i64 %end)
+  %ran = sub i64 %end, %first
+  %count.next = add i64 %count, %ran
+  br label %look
+done:
+  ret i64 %count
+}
+
+; One thread's work: every part, starting from its own.
+define internal void @work(ptr %l, i64 %thread) {
 entry:
   %k = load ptr, ptr %l
   %record.at = getelementptr %Launch, ptr %l, i64 0, i32 1
   %r = load ptr, ptr %record.at
   %arena.at = getelementptr %Launch, ptr %l, i64 0, i32 2
+  %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 6
+  %parts.at = getelementptr %Launch, ptr %l, i64 0, i32 8
   %slice.at = getelementptr %Kernel, ptr %k, i64 0, i32 2
   %threads.at = getelementptr %Record, ptr %r, i64 0, i32 1
-  %total.at = getelementptr %Launch, ptr %l, i64 0, i32 4
-  %next.at = getelementptr %Launch, ptr %l, i64 0, i32 5
-  %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 6
   %arena = load ptr, ptr %arena.at
+  %parts = load i64, ptr %parts.at
   %slice = load i64, ptr %slice.at
   %threads = load i64, ptr %threads.at
-  %total = load i64, ptr %total.at
   %slot = atomicrmw add ptr %slices.at, i32 1 monotonic
   %slot.64 = zext i32 %slot to i64
   %offset = mul i64 %slot.64, %slice
   %scratch = getelementptr i8, ptr %arena, i64 %offset
-  %parts = mul i64 %threads, 2
+  %rivals = udiv i64 %threads, %parts
+  %shares = mul i64 %rivals, 3
   %started = call i64 @now()
-  br label %take
-take:
-  %count = phi i64 [0, %entry], [%count.next, %taken]
-  %seen = load atomic i64, ptr %next.at monotonic, align 8
-  %left = sub i64 %total, %seen
-  %share = sdiv i64 %left, %parts
-  %length = call i64 @llvm.smax.i64(i64 %share, i64 1)
-  %first = atomicrmw add ptr %next.at, i64 %length monotonic
-  %any = icmp slt i64 %first, %total
-  br i1 %any, label %taken, label %exhausted
-taken:
-  %limit = add i64 %first, %length
-  %end = call i64 @llvm.smin.i64(i64 %limit, i64 %total)
-  call void @run(ptr %l, ptr %scratch, i64 %first, i64 %end)
-  %ran = sub i64 %end, %first
+  br label %visit
+visit:
+  %visited = phi i64 [0, %entry], [%visited.next, %visit]
+  %count = phi i64 [0, %entry], [%count.next, %visit]
+  %turn = add i64 %thread, %visited
+  %part = urem i64 %turn, %parts
+  %ran = call i64 @drain(ptr %l, ptr %scratch, i64 %part, i64 %shares)
   %count.next = add i64 %count, %ran
-  br label %take
+  %visited.next = add i64 %visited, 1
+  %more = icmp ult i64 %visited.next, %parts
+  br i1 %more, label %visit, label %exhausted
 exhausted:
   %is.first = icmp eq i32 %slot, 0
-  %did.work = icmp sgt i64 %count, 0
+  %did.work = icmp sgt i64 %count.next, 0
   %reports = and i1 %is.first, %did.work
   br i1 %reports, label %report, label %done
 report:
-  call i64 @record_cost(ptr %l, i64 %started, i64 %count)
+  call i64 @record_cost(ptr %l, i64 %started, i64 %count.next)
   br label %done
 done:
+  ret void
+}
+
+define internal void @work_in_openmp(ptr %l) {
+  %ask = load ptr, ptr getelementptr (ptr, ptr @terrazzo_pool_openmp, i64 1)
+  %thread = call i32 %ask()
+  %thread.64 = zext i32 %thread to i64
+  call void @work(ptr %l, i64 %thread.64)
   ret void
 }
 
@@ -215,7 +270,7 @@ define internal i64 @record_cost(ptr %l, i64 %started, i64 %programs) {
   ret i64 %cost
 }
 
-define internal ptr @worker(ptr %unused) {
+define internal ptr @worker(i64 %thread) {
 entry:
   br label %idle
 idle:
@@ -251,7 +306,7 @@ sit:
   br i1 %seated, label %serve, label %watch
 serve:
   %l = load ptr, ptr @launch
-  call void @work(ptr %l)
+  call void @work(ptr %l, i64 %thread)
   atomicrmw add ptr @finished, i32 1 release
   br label %idle
 }
@@ -266,13 +321,14 @@ check:
   %short = icmp slt i32 %have, %wanted
   br i1 %short, label %start, label %done
 start:
-  %error = call i32 @pthread_create(ptr %handle.at, ptr null, ptr @worker, ptr null)
+  %more = add i32 %have, 1
+  %thread = zext i32 %more to i64
+  %error = call i32 @pthread_create(ptr %handle.at, ptr null, ptr @worker, i64 %thread)
   %started = icmp eq i32 %error, 0
   br i1 %started, label %count, label %done
 count:
   %handle = load i64, ptr %handle.at
   call i32 @pthread_detach(i64 %handle)
-  %more = add i32 %have, 1
   store i32 %more, ptr @workers
   br label %check
 done:
@@ -293,7 +349,7 @@ queue:
   call i32 @usleep(i32 20)
   br label %claim
 alone:
-  call void @work(ptr %l)
+  call void @work(ptr %l, i64 0)
   ret void
 offer:
   %helpers = sub i32 %threads, 1
@@ -310,7 +366,7 @@ wake:
   call i32 @pthread_cond_broadcast(ptr @wakeup)
   br label %join.in
 join.in:
-  call void @work(ptr %l)
+  call void @work(ptr %l, i64 0)
   %unused = atomicrmw xchg ptr @seats, i32 0 acq_rel
   %joined = sub i32 %helpers, %unused
   br label %wait
@@ -379,6 +435,7 @@ lack:
 define i32 @terrazzo_pool_launch(ptr %k, ptr %r) {
 entry:
   %l = alloca %Launch, align 64
+  %counters = alloca [64 x [8 x i64]], align 64
   store %Launch zeroinitializer, ptr %l
   %cost.at = getelementptr %Kernel, ptr %k, i64 0, i32 1
   %slice.at = getelementptr %Kernel, ptr %k, i64 0, i32 2
@@ -446,12 +503,26 @@ probe:
   br i1 %is.small, label %rest, label %parallel
 rest:
   %next = load i64, ptr %next.at
-  %any = icmp slt i64 %next, %total
-  br i1 %any, label %finish, label %done
+  %some = icmp slt i64 %next, %total
+  %failure = load i32, ptr %error.at
+  %sound = icmp eq i32 %failure, 0
+  %goes.on = and i1 %some, %sound
+  br i1 %goes.on, label %finish, label %done
 finish:
   call void @run(ptr %l, ptr %scratch, i64 %next, i64 %total)
   br label %done
 parallel:
+  %ordered.at = getelementptr %Kernel, ptr %k, i64 0, i32 4
+  %parts.at = getelementptr %Launch, ptr %l, i64 0, i32 8
+  %counters.at = getelementptr %Launch, ptr %l, i64 0, i32 9
+  %ordered.64 = load i64, ptr %ordered.at
+  %ordered = icmp ne i64 %ordered.64, 0
+  %most.parts = select i1 %ordered, i64 1, i64 64
+  %parts = call i64 @llvm.umin.i64(i64 %threads.64, i64 %most.parts)
+  %counter.bytes = mul i64 %parts, 64
+  call void @llvm.memset.p0.i64(ptr %counters, i8 0, i64 %counter.bytes, i1 false)
+  store i64 %parts, ptr %parts.at
+  store ptr %counters, ptr %counters.at
   %openmp = load ptr, ptr @terrazzo_pool_openmp
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %own.threads, label %borrowed.threads
@@ -459,7 +530,7 @@ own.threads:
   call void @share(ptr %l, i32 %threads, i1 %together)
   br label %done
 borrowed.threads:
-  call void %openmp(ptr @work, ptr %l, i32 %threads, i32 0)
+  call void %openmp(ptr @work_in_openmp, ptr %l, i32 %threads, i32 0)
   br label %done
 done:
   %error = load i32, ptr %error.at

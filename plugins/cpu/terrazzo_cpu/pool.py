@@ -36,7 +36,7 @@ class _Pool:
         names = [f"terrazzo_pool_{name}" for name in ("launch", "openmp", "start", "reset")]
         self.entry, openmp, start, reset = map(host.load(code, names, permanent=True).__getitem__, names)
         self.launch = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)(self.entry)
-        self.openmp = ctypes.c_size_t.from_address(openmp)
+        self.openmp = (ctypes.c_size_t * 2).from_address(openmp)
         ctypes.CFUNCTYPE(None)(start)()
         os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(reset))
 
@@ -52,9 +52,8 @@ class LoadedKernel:
         self._library = host.load(code, [metadata["symbol"]])
         scratch = -(-metadata["scratch"] // _PAGE) * _PAGE
         # A `%Kernel`. Until it has been timed, it counts as slow.
-        self._kernel = (ctypes.c_int64 * 4)(
-            self._library[metadata["symbol"]], 1 << 40, scratch, metadata["cooperative"]
-        )
+        entry, flags = self._library[metadata["symbol"]], (metadata["cooperative"], metadata["ordered"])
+        self._kernel = (ctypes.c_int64 * 5)(entry, 1 << 40, scratch, *flags)
         self._prints = metadata["prints"]
         self._assertions = metadata["assertions"]
         parameters = metadata["parameters"]
@@ -67,7 +66,8 @@ class LoadedKernel:
             args = self._encode_narrow_floats(args)
         if self._prints:
             sys.stdout.flush()
-        self._pool.openmp.value = threads.openmp_entry()
+        if not self._pool.openmp[0]:
+            self._pool.openmp[1], self._pool.openmp[0] = threads.openmp_functions()[::-1]
         # Nothing else has these bytes, so the pool may write its answer into them.
         record = self._pack(*grid, threads.thread_counter()(), 0, *args)
         if status := self._pool.launch(self._kernel, record):

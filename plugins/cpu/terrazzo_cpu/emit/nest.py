@@ -22,7 +22,7 @@ from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.schedule.steps import Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
-_UNROLLING = ((12, 4), (100, 2))
+_UNROLLING = ((48, 4), (100, 2))
 _SHORT_BODY = 24
 
 
