@@ -14,6 +14,7 @@ _word_at = ctypes.c_size_t.from_address
 
 # Where fields lie in objects, in bytes. CPython's and NumPy's ABIs fix these.
 OBJECT_CLASS_OFFSET = object.__basicsize__ - 8
+CLASS_VECTORCALL_OFFSET = object.__basicsize__ + 40
 LIST_LENGTH_OFFSET = ARRAY_DATA_OFFSET = object.__basicsize__
 ARRAY_FLAGS_OFFSET = object.__basicsize__ + 48
 ARRAY_WRITEABLE = 0x400

@@ -175,9 +175,11 @@ class _Replay(ArithmeticWriter):
         self._pushed.set(self.op(ops.add, self._pushed.get(), 1))
 
     def _do_end(self, *_: Reg) -> None:
-        self.leave(
-            self._python("PyObject_Vectorcall", self._item(_SELF, _PYTHON_PATH), _ARGS, _COUNT, _KEYWORDS)
-        )
+        """`PyObject_Vectorcall` spelt out, since Python 3.10 does not export it."""
+        function = self._item(_SELF, _PYTHON_PATH)
+        offset = self._word(self._class_of(function), system.CLASS_VECTORCALL_OFFSET // 8)
+        entry = self._pointer(self._word(self.op(ops.add, function, offset), 0), 0)
+        self.leave(self.emit(i64, 1, f"call i64 {entry.ref}({function}, {_ARGS}, {_COUNT}, {_KEYWORDS})"))
 
     def _do_launch(self, launch: Reg, function: Reg, context: Reg) -> None:
         grid = self.variable(i64, initial=self._word(_ARGS, 0))
@@ -198,7 +200,7 @@ class _Replay(ArithmeticWriter):
 
     def _call_and_release(self, function: Reg, argument: Reg) -> Reg:
         arguments = self._address_of(self.variable(i64, initial=argument))
-        result = self._python("PyObject_Vectorcall", function, arguments, constant(1, i64), _NULL)
+        result = self._python("PyObject_VectorcallDict", function, arguments, constant(1, i64), _NULL)
         self._release(argument)
         return self._propagate(result)
 
