@@ -118,17 +118,8 @@ def _along_rows(b: Builder, op: Op) -> Sequence[Value] | None:
     ]
 
 
-def _print(b: Builder, op: Op) -> Sequence[Value] | None:
-    narrow = [v.dtype.kind in Kind.FLOAT | Kind.FLOAT8 and v.dtype.bits < 32 for v in op.operands]
-    if op.attrs["hex"] or not any(narrow):
-        return None
-    widened = [b.cast(v, f32) if is_narrow else v for v, is_narrow in zip(op.operands, narrow, strict=True)]
-    return b.create(ops.print_, widened, **op.attrs)
-
-
 _LEGAL: dict[OpKind, Rule] = {
     ops.dot: _dot,
     ops.load: _along_rows,
     ops.store: _along_rows,
-    ops.print_: _print,
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from terrazzo.codegen.math.floats import bits_of, sum_to_odd
 from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f16, f32, f64, i1
@@ -36,6 +38,15 @@ def _change_sign(b: Builder, op: Op) -> Value | None:
     return (word ^ 0x8000 if op.kind is ops.neg else word & 0x7FFF).bitcast(op.result.dtype).value
 
 
+def print_in_f32(b: Builder, op: Op) -> Sequence[Value] | None:
+    """For 8-bit floats too. Bits that are printed in hex keep their width."""
+    narrow = [value.dtype.is_float and value.dtype.bits < 32 for value in op.operands]
+    if op.attrs["hex"] or not any(narrow):
+        return None
+    widened = [b.cast(x, f32) if is_narrow else x for x, is_narrow in zip(op.operands, narrow, strict=True)]
+    return b.create(ops.print_, widened, **op.attrs)
+
+
 _COMPUTED = (
     *(ops.add, ops.sub, ops.mul, ops.div, ops.rem, ops.minimum, ops.maximum),
     *(ops.eq, ops.ne, ops.lt, ops.le),
@@ -49,4 +60,5 @@ NARROW_FLOAT_RULES: dict[OpKind, Rule] = {
     ops.fma: _fma,
     ops.neg: _change_sign,
     ops.abs_: _change_sign,
+    ops.print_: print_in_f32,
 }

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from terrazzo import passes
+from terrazzo.codegen.math.narrow import print_in_f32
 from terrazzo.codegen.simt import forms
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import axis_mask
@@ -47,19 +48,11 @@ def _concat(b: Builder, op: Op) -> Value | Sequence[Value] | None:
     return None if sizes == {padded_size(max(sizes))} else DECOMPOSITIONS[op.kind](b, op)
 
 
-def _print(b: Builder, op: Op) -> Sequence[Value] | None:
-    narrow = [value.dtype.is_float and value.dtype.bits < 32 for value in op.operands]
-    if op.attrs["hex"] or not any(narrow):
-        return None
-    widened = [b.cast(x, f32) if is_narrow else x for x, is_narrow in zip(op.operands, narrow, strict=True)]
-    return b.create(ops.print_, widened, **op.attrs)
-
-
 _REGULAR: dict[OpKind, Rule] = {
     **{kind: DECOMPOSITIONS[kind] for kind in (ops.map_, ops.strided, ops.interval, ops.guarded, ops.assume)},
     ops.slice_: _slice,
     ops.concat: _concat,
-    ops.print_: _print,
+    ops.print_: print_in_f32,
 }
 
 #: For each emulated precision: the type and precision of its parts, and how many an operand is split into.

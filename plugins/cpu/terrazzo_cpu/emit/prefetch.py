@@ -63,5 +63,5 @@ class Prefetcher:
                 row, column = (w.instruction(name, line, index(self._row_lines)) for name in ("udiv", "urem"))
                 offset = w.op(ops.add, w.op(ops.mul, row, self._stride), w.op(ops.mul, column, _LINE))
                 address = w.op(ops.add, self._start, offset)
-                w.prefetch(w.op(ops.bitcast, address, dtype=self._load.operands[0].dtype), level=2)
+                w.prefetch(w.op(ops.bitcast, address, dtype=self._load.operands[0].dtype))
             self._done.set(w.op(ops.add, done, self._portion))
