@@ -124,7 +124,7 @@ def run_steps(check, options):
     folders = [ROOT / "tests/language", *(each for each in vendors if each.is_dir() and each.name != "cpu")]
     arguments = "-q", "--tb=short", "-p", "no:cacheprovider", "--on-device", "-k", options.tests, *parallel
     check.quote(check.run("tests", 0.6, "-m", "pytest", *folders, *arguments))
-    benchmark = ["benchmarks/gpu.py", "--only", options.kernels, *["--small"] * bool(options.simulate)]
+    benchmark = ["benchmarks/gpu/device.py", "--only", options.kernels, *["--small"] * bool(options.simulate)]
     ours, theirs = results(check.run("benchmarks", 0.55, *benchmark)), {}
     if importlib.util.find_spec("triton") and not options.simulate:
         theirs = results(check.run("triton", 1, *benchmark, "--triton", matters=False))

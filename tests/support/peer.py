@@ -15,6 +15,7 @@ import terrazzo.language as tl
 from terrazzo import simulator
 from terrazzo.runtime.driver import simulated_chip
 from terrazzo.runtime.relaunch import named_extents
+from terrazzo.runtime.sources import walk_types
 
 HEADER = """\
 import triton
@@ -25,27 +26,20 @@ from triton.language.extra import libdevice
 
 
 class Peer:
+    """Its answers are kept in `folder`, and its process starts only for one that is not there."""
+
     def __init__(self, python, folder):
-        self._folder = folder
-        self._answers = {}
-        # Triton reads many of the knobs that tests set for terrazzo.
-        env = {
-            name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "PYTHON"))
-        }
-        env |= {"TRITON_CACHE_DIR": str(folder / "cache"), "TRITON_DEFAULT_FP_FUSION": "1"}
-        command = [python, str(Path(__file__).with_name("peer_compiler.py"))]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
-        )
+        self._python, self._folder, self._process = python, folder, None
 
     def close(self):
-        self._process.communicate()
+        if self._process:
+            self._process.communicate()
 
     @contextlib.contextmanager
-    def compiling(self, edit=None):
+    def compiling(self, edit=None, buffers=False):
         """Inside this, a launch simulates the peer's code for the active target, after `edit(llir)` if given.
 
-        Yields a list that collects `llir`, `num_warps` and `shared` of each kernel launched.
+        Yields a list with the answer for each kernel launched. `buffers` allows AMD's buffer accesses.
         Tensor descriptors cannot be arguments: the peer lays them out differently.
         """
         launched = []
@@ -53,7 +47,7 @@ class Peer:
         def run(fn, *args, grid, warmup, **kwargs):
             _, variant = fn.specialize(*args, **kwargs)
             _, values, arguments, _ = fn._bind(*args, **kwargs)
-            code = self.compile(variant.src, variant.target, variant.options)
+            code = self.compile(variant.src, variant.target, variant.options, buffers)
             launched.append(code)
             llir = edit(code.llir) if edit else code.llir
             kernel = simulator.Kernel(llir, simulated_chip(variant.target), code.num_warps, code.shared)
@@ -65,29 +59,58 @@ class Peer:
         with mock.patch.object(terrazzo.JITFunction, "run", run):
             yield launched
 
-    def compile(self, src, target, options):
+    def compile(self, src, target, options, buffers=False):
         definitions = {}
         for value in (src.fn, *src.constants.values()):
             _define(value, definitions)
         text = "\n".join([HEADER, *definitions.values()])
-        file = self._folder / f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}.py"
-        file.write_text(text)
+        file = self._folder / f"kernel_{_digest(text)}.py"
+        _write(file, text)
         request = {
             "file": str(file),
             "name": src.fn.__name__,
             "signature": repr(src.signature),
             "constants": "{" + ", ".join(f"{path}: {_spell(x)}" for path, x in src.constants.items()) + "}",
-            "attrs": repr(src.attrs),
+            "attrs": repr(_with_small_tensors(src) if target.backend == "hip" and buffers else src.attrs),
             "options": dict(options),
             "target": [target.backend, target.arch, target.warp_size],
         }
         line = json.dumps(request)
-        if line not in self._answers:
-            print(line, file=self._process.stdin, flush=True)
-            answer = json.loads(self._process.stdout.readline() or '{"error": "its process has ended"}')
-            assert "error" not in answer, f"the peer cannot compile {src.fn.__name__}: {answer['error']}"
-            self._answers[line] = types.SimpleNamespace(**answer)
-        return self._answers[line]
+        kept = self._folder / f"answer_{_digest(line)}.json"
+        answer = json.loads(kept.read_text() if kept.exists() else self._ask(line))
+        assert "error" not in answer, f"the peer cannot compile {src.fn.__name__}: {answer['error']}"
+        if not kept.exists():
+            _write(kept, json.dumps(answer))
+        return types.SimpleNamespace(**answer)
+
+    def _ask(self, line):
+        if self._process is None:
+            # Triton reads many of the knobs that tests set for terrazzo.
+            env = {name: x for name, x in os.environ.items() if not name.startswith(("TRITON_", "PYTHON"))}
+            env |= {"TRITON_CACHE_DIR": str(self._folder / "cache"), "TRITON_DEFAULT_FP_FUSION": "1"}
+            command = [self._python, str(Path(__file__).with_name("peer_compiler.py"))]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+            )
+        print(line, file=self._process.stdin, flush=True)
+        return self._process.stdout.readline() or '{"error": "its process has ended"}'
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _write(file, text):
+    """Other processes may be reading the folder."""
+    draft = file.with_suffix(f".{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(file)
+
+
+def _with_small_tensors(src):
+    """What Triton's launcher tells its compiler of tensors under 2 GiB, so that it uses buffer accesses."""
+    pointers = [path for path, type in walk_types(src.types()) if type.startswith("*")]
+    return src.attrs | {path: [*src.attrs.get(path, []), ["tt.pointer_range", 32]] for path in pointers}
 
 
 def _spell(value):

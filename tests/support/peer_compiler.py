@@ -1,6 +1,7 @@
-"""Runs in the peer's Python: answers each line of JSON that describes a kernel with Triton's LLVM IR."""
+"""Runs in the peer's Python: answers each line of JSON that describes a kernel with Triton's code."""
 
 import ast
+import base64
 import json
 import os
 import runpy
@@ -17,11 +18,18 @@ def compile_kernel(file, name, signature, constants, attrs, options, target):
     source = ASTSource(
         scope[name], ast.literal_eval(signature), eval(constants, scope), ast.literal_eval(attrs)
     )
+    heard = {}
+    triton.knobs.compilation.listener = lambda **facts: heard.update(facts)
     kernel = triton.compile(source, target=GPUTarget(*target), options=options)
+    times, metadata = heard["times"], kernel.metadata._asdict()
     return {
-        "llir": kernel.asm["llir"],
-        "num_warps": kernel.metadata.num_warps,
-        "shared": kernel.metadata.shared,
+        **{stage: kernel.asm[stage] for stage in ("ttgir", "llir", "ptx", "amdgcn") if stage in kernel.asm},
+        "binary": base64.b64encode(kernel.kernel).decode(),
+        "num_warps": metadata["num_warps"],
+        "shared": metadata["shared"],
+        "scratch_bytes": metadata.get("global_scratch_size", 0),
+        "tensor_maps": metadata.get("tensordesc_meta"),
+        "times": [times.ir_initialization, times.lowering_stages, times.store_results],
     }
 
 

@@ -9,8 +9,11 @@ import importlib
 import json
 import sys
 import time
+from pathlib import Path
 
 import torch
+
+sys.path.append(str(Path(__file__).parents[1]))
 
 
 def stand_in_triton():

@@ -1,0 +1,93 @@
+"""Reading SASS and AMDGCN: a kernel's main loop, and how many of its warps a multiprocessor holds."""
+
+import re
+from typing import NamedTuple
+
+_LABEL = re.compile(r"(\.L\w+):")
+_SASS = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;")
+_AMDGCN = re.compile(r"\t([a-z]+_[^;]*)")
+_BRANCH = re.compile(r"(?:@\S+ )?(?:BRA|BRX|s_c?branch)")
+_UNCONDITIONAL = re.compile(r"BRA `|BRX|EXIT|s_branch|s_endpgm")
+MATRIX = re.compile(r"\b(?:[HIQD]G?MMA\b|v_mfma|v_wmma)")
+BARRIER = re.compile(r"\b(?:BAR\.|s_barrier\b)")
+
+
+def _instructions(text):
+    """The instructions, and the position of each label."""
+    instructions, labels = [], {}
+    for line in text.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[1]] = len(instructions)
+        elif match := _SASS.match(line) or _AMDGCN.match(line):
+            instructions.append(" ".join(match[1].split()))
+    return instructions, labels
+
+
+def _loops(instructions, labels):
+    """The positions that can be reached, and those in each natural loop."""
+
+    def successors(at):
+        text = instructions[at]
+        targets = [labels[name] for name in re.findall(r"\.L\w+", text)] if _BRANCH.match(text) else []
+        return [to for to in targets + [at + 1] * (not _UNCONDITIONAL.match(text)) if to < len(instructions)]
+
+    predecessors, latches, path = {0: []}, {}, {0: iter(successors(0))}
+    while path:
+        at = next(reversed(path))
+        if (to := next(path[at], None)) is None:
+            del path[at]
+            continue
+        if to in path:
+            latches.setdefault(to, []).append(at)
+        elif to not in predecessors:
+            path[to] = iter(successors(to))
+        predecessors.setdefault(to, []).append(at)
+    loops = []
+    for header, pending in latches.items():
+        loops.append(body := {header})
+        while pending:
+            if (at := pending.pop()) not in body:
+                body.add(at)
+                pending += predecessors[at]
+    return set(predecessors), loops
+
+
+def main_loop(text):
+    """The instructions of the innermost loop with the most matrix products, or else of the longest loop.
+
+    A kernel with no loop is its own main loop.
+    """
+    instructions, labels = _instructions(text)
+    everything, loops = _loops(instructions, labels)
+    products = {at for at in everything if MATRIX.search(instructions[at])}
+    busy = [loop for loop in loops if loop & products]
+    innermost = [loop for loop in busy if not any(other < loop for other in busy)]
+    chosen = max(innermost or loops or [everything], key=lambda loop: (len(loop & products), len(loop)))
+    return [instructions[at] for at in sorted(chosen)]
+
+
+class Multiprocessor(NamedTuple):
+    """It has four quarters, each with its own registers and warps."""
+
+    lane_registers: int
+    quarter_warps: int
+    shared_bytes: int
+    #: What the driver adds to each block's shared memory, and the unit in which that is handed out.
+    reserved_bytes: int
+    shared_unit: int
+
+    def resident_warps(self, warps, registers, shared):
+        by_registers = 4 * min(self.lane_registers // _round_up(max(registers, 1), 8), self.quarter_warps)
+        by_shared = self.shared_bytes // max(_round_up(shared + self.reserved_bytes, self.shared_unit), 1)
+        return min(by_registers // warps, by_shared, 32) * warps
+
+
+MULTIPROCESSORS = {
+    "sm80": Multiprocessor(512, 16, 164 * 1024, 1024, 128),
+    "sm90": Multiprocessor(512, 16, 228 * 1024, 1024, 128),
+    "gfx942": Multiprocessor(512, 8, 64 * 1024, 0, 512),
+}
+
+
+def _round_up(number, unit):
+    return -(-number // unit) * unit

@@ -1,0 +1,103 @@
+"""Kernels that keep a GPU's matrix units busy, beyond the examples. They take arrays or tensors."""
+
+import terrazzo
+import terrazzo.language as tl
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
+
+
+@terrazzo.jit
+def descriptor_matmul_kernel(a, b, c, K, SPECIALIZE: tl.constexpr):
+    """`b` has a row for each column of the result."""
+    row, column = tl.program_id(0) * c.block_shape[0], tl.program_id(1) * c.block_shape[1]
+    total = tl.zeros(c.block_shape, tl.float32)
+    for step in tl.range(tl.cdiv(K, a.block_shape[1]), warp_specialize=SPECIALIZE):
+        done = step * a.block_shape[1]
+        total = tl.dot(a.load([row, done]), b.load([column, done]).T, total)
+    c.store([row, column], total.to(c.dtype))
+
+
+def descriptor_matmul(a, b, out, tile, specialize=False, **options):
+    """`a @ b.T`, through descriptors that are made on the host."""
+    m, n, k = tile
+    descriptors = map(TensorDescriptor.from_tensor, (a, b, out), ([m, k], [n, k], [m, n]))
+    grid = terrazzo.cdiv(out.shape[0], m), terrazzo.cdiv(out.shape[1], n)
+    descriptor_matmul_kernel[grid](*descriptors, a.shape[1], specialize, **options)
+    return out
+
+
+@terrazzo.jit
+def persistent_matmul_kernel(
+    a, b, c, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr
+):  # fmt: skip
+    left = tl.make_tensor_descriptor(a, [M, K], [K, 1], [TILE_M, TILE_K])
+    right = tl.make_tensor_descriptor(b, [N, K], [K, 1], [TILE_N, TILE_K])
+    result = tl.make_tensor_descriptor(c, [M, N], [N, 1], [TILE_M, TILE_N])
+    down = tl.cdiv(M, TILE_M)
+    for tile in range(tl.program_id(0), down * tl.cdiv(N, TILE_N), tl.num_programs(0)):
+        row, column = tile % down * TILE_M, tile // down * TILE_N
+        total = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for done in range(0, K, TILE_K):
+            total = tl.dot(left.load([row, done]), right.load([column, done]).T, total)
+        result.store([row, column], total.to(result.dtype))
+
+
+def persistent_matmul(a, b, out, tile, programs, **options):
+    """`a @ b.T`. Each program makes its own descriptors, so an allocator must be set."""
+    persistent_matmul_kernel[(programs,)](a, b, out, *out.shape, a.shape[1], *tile, **options)
+    return out
+
+
+@terrazzo.jit
+def key_gradients(
+    q, k, v, d_out, log_mass, overlap, dk, dv, length, scale,
+    WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    first, head = tl.program_id(0) * KEYS, tl.program_id(1) * length
+    keys, features = first + tl.arange(0, KEYS), tl.arange(0, WIDTH)
+    own = (head + keys[:, None]) * WIDTH + features[None, :]
+    key, value = tl.load(k + own), tl.load(v + own)
+    d_key, d_value = tl.zeros((KEYS, WIDTH), tl.float32), tl.zeros((KEYS, WIDTH), tl.float32)
+    for start in range(first, length, QUERIES):
+        queries = start + tl.arange(0, QUERIES)
+        theirs = (head + queries[:, None]) * WIDTH + features[None, :]
+        query, gradient = tl.load(q + theirs), tl.load(d_out + theirs)
+        weights = tl.exp(tl.dot(key, query.T) * scale - tl.load(log_mass + head + queries)[None, :])
+        weights = tl.where(keys[:, None] <= queries[None, :], weights, 0.0)
+        d_value = tl.dot(weights.to(gradient.dtype), gradient, d_value)
+        d_scores = weights * (tl.dot(value, gradient.T) - tl.load(overlap + head + queries)[None, :])
+        d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
+    tl.store(dk + own, d_key * scale)
+    tl.store(dv + own, d_value)
+
+
+@terrazzo.jit
+def query_gradients(
+    q, k, v, out, d_out, log_mass, overlap, dq, length, scale,
+    WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Also leaves `overlap`, the product of each row of `out` with its gradient."""
+    first, head = tl.program_id(0) * QUERIES, tl.program_id(1) * length
+    queries, features = first + tl.arange(0, QUERIES), tl.arange(0, WIDTH)
+    own = (head + queries[:, None]) * WIDTH + features[None, :]
+    query, gradient, logs = tl.load(q + own), tl.load(d_out + own), tl.load(log_mass + head + queries)
+    shared = tl.sum(tl.load(out + own).to(tl.float32) * gradient, 1)
+    tl.store(overlap + head + queries, shared)
+    d_query = tl.zeros((QUERIES, WIDTH), tl.float32)
+    for start in range(0, first + QUERIES, KEYS):
+        keys = start + tl.arange(0, KEYS)
+        theirs = (head + keys[:, None]) * WIDTH + features[None, :]
+        key = tl.load(k + theirs)
+        weights = tl.exp(tl.dot(query, key.T) * scale - logs[:, None])
+        weights = tl.where(keys[None, :] <= queries[:, None], weights, 0.0)
+        d_scores = weights * (tl.dot(gradient, tl.load(v + theirs).T) - shared[:, None])
+        d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
+    tl.store(dq + own, d_query * scale)
+
+
+def attention_backward(q, k, v, out, d_out, log_mass, overlap, dq, dk, dv, tile=(128, 32), **options):
+    """Of causal attention. A program owns `tile[0]` rows, which divide the length, and visits `tile[1]`."""
+    (heads, length, width), (own, step) = q.shape, tile
+    grid, sizes = (length // own, heads), (length, width**-0.5, width)
+    query_gradients[grid](q, k, v, out, d_out, log_mass, overlap, dq, *sizes, own, step, **options)
+    key_gradients[grid](q, k, v, d_out, log_mass, overlap, dk, dv, *sizes, step, own, **options)
+    return dq, dk, dv
