@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
+import mmap
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 #: Keeps a terminal's Ctrl-C from reaching a child process, whose parent decides what becomes of it.
@@ -40,8 +44,39 @@ def on_fork(**callbacks: Callable[[], object]) -> None:
         os.register_at_fork(**callbacks)
 
 
+@functools.cache
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """As many as affinity and the cgroup's quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores, _cgroup_quota() or cores), 1)
+
+
+on_fork(after_in_child=usable_cores.cache_clear)
+
+
+def _cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
+        except (OSError, ValueError):
+            continue
+        return math.ceil(quota / period) if quota > 0 else None
+    return None
+
+
+def mapped_ranges(writable: bool) -> list[tuple[int, int]]:
+    """The start and end of each stretch that this process can read, or write. All, if that is unknown."""
+    try:
+        lines = Path("/proc/self/maps").read_bytes().split(b"\n")[:-1]
+    except OSError:
+        return [(mmap.PAGESIZE, 1 << 63)]
+    ranges: list[tuple[int, int]] = []
+    for line in lines:
+        addresses, permissions, _ = line.split(b" ", 2)
+        if permissions.startswith(b"rw" if writable else b"r"):
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, end))
+    return ranges
 
 
 def describe_exit(status: int) -> str:

@@ -13,7 +13,8 @@
   i64, ; 1 nanoseconds per program, as last measured
   i64, ; 2 bytes of scratch memory for each thread
   i64, ; 3 whether all programs must run at once
-  i64  ; 4 whether they must start in order
+  i64, ; 4 whether they must start in order
+  ptr  ; 5 what to say if it crashes
 }
 
 ; The record of `terrazzo.plugin.NativeEntry`. The kernel's arguments follow it.
@@ -32,14 +33,21 @@
   i64,       ; 4 programs in the grid
   i64,       ; 5 how many of them ran before the launch was shared
   i32,       ; 6 slices given out
-  i32,       ; 7 the number of an assertion that failed
+  i32,       ; 7 the number of an assertion that failed, or -4 after an interrupt
   i64,       ; 8 parts
-  ptr        ; 9 for each part, on a cache line of its own, how many of its programs are taken
+  ptr,       ; 9 for each part, on a cache line of its own, how many of its programs are taken
+  i64,       ; 10 when Python's signal handlers are next to run
+  i32,       ; 11 1 while a crash is being reported, and 2 after that
+  i32        ; 12 threads that have finished
 }
 
 ; GOMP_parallel and omp_get_thread_num, if OpenMP's threads are to be borrowed.
 @terrazzo_pool_openmp = global [2 x ptr] zeroinitializer
+; Null, or a function that is given the launch at each poll, and may set its error.
+@terrazzo_pool_on_poll = global ptr null
 @scratch_key = internal global i32 0
+; Holds the launch whose programs a thread is running.
+@launch_key = internal global i32 0
 @busy = internal global i32 0, align 64
 @workers = internal global i32 0
 @launch = internal global ptr null, align 64
@@ -73,6 +81,7 @@ declare i32 @pthread_cond_broadcast(ptr)
 
 define void @terrazzo_pool_start() {
   call i32 @pthread_key_create(ptr @scratch_key, ptr @free)
+  call i32 @pthread_key_create(ptr @launch_key, ptr null)
   call void @terrazzo_pool_reset()
   ret void
 }
@@ -100,7 +109,30 @@ define internal i64 @now() {
   ret i64 %nanoseconds
 }
 
-; Run the programs from %first up to %end, which is greater.
+; The status with which a launch must end, or 0 if it may go on.
+define internal i32 @poll(ptr %l) {
+entry:
+  %hook = load ptr, ptr @terrazzo_pool_on_poll
+  %none = icmp eq ptr %hook, null
+  br i1 %none, label %answer, label %ask
+ask:
+  call void %hook(ptr %l)
+  br label %answer
+answer:
+  %error.at = getelementptr %Launch, ptr %l, i64 0, i32 7
+  %error = load atomic i32, ptr %error.at monotonic, align 4
+  ret i32 %error
+}
+
+; What a kernel's long loops call: see `polling.py`.
+define i32 @terrazzo_pool_poll() {
+  %key = load i32, ptr @launch_key
+  %l = call ptr @pthread_getspecific(i32 %key)
+  %status = call i32 @poll(ptr %l)
+  ret i32 %status
+}
+
+; Run the programs from %first up to %end, which is greater, and poll after every 128th.
 define internal void @run(ptr %l, ptr %scratch, i64 %first, i64 %end) {
 entry:
   %k = load ptr, ptr %l
@@ -121,12 +153,23 @@ entry:
   %x.first = trunc i64 %x.64 to i32
   %y.first = trunc i64 %y.64 to i32
   %z.first = trunc i64 %z.64 to i32
+  %key = load i32, ptr @launch_key
+  call i32 @pthread_setspecific(i32 %key, ptr %l)
+  br label %batch
+batch:
+  %number.from = phi i64 [%first, %entry], [%number.next, %pause]
+  %x.from = phi i32 [%x.first, %entry], [%x.next, %pause]
+  %y.from = phi i32 [%y.first, %entry], [%y.next, %pause]
+  %z.from = phi i32 [%z.first, %entry], [%z.next, %pause]
+  %number.last = or i64 %number.from, 127
+  %number.limit = add i64 %number.last, 1
+  %number.to = call i64 @llvm.smin.i64(i64 %number.limit, i64 %end)
   br label %program
 program:
-  %number = phi i64 [%first, %entry], [%number.next, %advance]
-  %x = phi i32 [%x.first, %entry], [%x.next, %advance]
-  %y = phi i32 [%y.first, %entry], [%y.next, %advance]
-  %z = phi i32 [%z.first, %entry], [%z.next, %advance]
+  %number = phi i64 [%number.from, %batch], [%number.next, %advance]
+  %x = phi i32 [%x.from, %batch], [%x.next, %advance]
+  %y = phi i32 [%y.from, %batch], [%y.next, %advance]
+  %z = phi i32 [%z.from, %batch], [%z.next, %advance]
   %status = call i32 %kernel(ptr %args, ptr %scratch, ptr %grid, i32 %x, i32 %y, i32 %z)
   %passed = icmp eq i32 %status, 0
   br i1 %passed, label %advance, label %failed
@@ -141,8 +184,17 @@ advance:
   %z.carry = zext i1 %plane.ends to i32
   %z.next = add i32 %z, %z.carry
   %number.next = add i64 %number, 1
-  %more = icmp slt i64 %number.next, %end
-  br i1 %more, label %program, label %done
+  %more = icmp slt i64 %number.next, %number.to
+  br i1 %more, label %program, label %between
+between:
+  %is.round = icmp eq i64 %number.to, %number.limit
+  br i1 %is.round, label %pause, label %done
+pause:
+  %verdict = call i32 @poll(ptr %l)
+  %may = icmp eq i32 %verdict, 0
+  %some = icmp slt i64 %number.next, %end
+  %goes.on = and i1 %may, %some
+  br i1 %goes.on, label %batch, label %done
 failed:
   %error.at = getelementptr %Launch, ptr %l, i64 0, i32 7
   %attempt = cmpxchg ptr %error.at, i32 0, i32 %status monotonic monotonic
@@ -153,6 +205,7 @@ record:
   store i64 %number, ptr %culprit.at
   br label %done
 done:
+  call i32 @pthread_setspecific(i32 %key, ptr null)
   ret void
 }
 
@@ -251,11 +304,49 @@ done:
   ret void
 }
 
+; The caller waits for the others here, where it can poll, and not in OpenMP's barrier. A thread that has
+; no slice by then will find no program left.
 define internal void @work_in_openmp(ptr %l) {
+entry:
   %ask = load ptr, ptr getelementptr (ptr, ptr @terrazzo_pool_openmp, i64 1)
   %thread = call i32 %ask()
   %thread.64 = zext i32 %thread to i64
   call void @work(ptr %l, i64 %thread.64)
+  %finished.at = getelementptr %Launch, ptr %l, i64 0, i32 12
+  atomicrmw add ptr %finished.at, i32 1 release
+  %is.caller = icmp eq i32 %thread, 0
+  br i1 %is.caller, label %wait, label %done
+wait:
+  %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 6
+  call void @await(ptr %l, ptr %finished.at, ptr %slices.at)
+  br label %done
+done:
+  ret void
+}
+
+; Wait until as many threads have finished as have joined.
+define internal void @await(ptr %l, ptr %finished.at, ptr %joined.at) {
+entry:
+  br label %wait
+wait:
+  %spins = phi i32 [0, %entry], [%spins.next, %spin], [%spins.next, %yield], [%spins, %nap]
+  %finished = load atomic i32, ptr %finished.at acquire, align 4
+  %joined = load atomic i32, ptr %joined.at monotonic, align 4
+  %all = icmp eq i32 %finished, %joined
+  br i1 %all, label %done, label %spin
+spin:
+  %spins.next = add i32 %spins, 1
+  %early = icmp ult i32 %spins, 4000
+  br i1 %early, label %wait, label %yield
+yield:
+  call i32 @sched_yield()
+  call i32 @poll(ptr %l)
+  %long = icmp ugt i32 %spins, 20000
+  br i1 %long, label %nap, label %wait
+nap:
+  call i32 @usleep(i32 50)
+  br label %wait
+done:
   ret void
 }
 
@@ -338,6 +429,7 @@ done:
 ; Share the rest of a launch with this pool's workers. If another thread has them, work alone.
 define internal void @share(ptr %l, i32 %threads, i1 %together) {
 entry:
+  %joined.at = alloca i32
   br label %claim
 claim:
   %was.busy = atomicrmw xchg ptr @busy, i32 1 acquire
@@ -347,7 +439,11 @@ occupied:
   br i1 %together, label %queue, label %alone
 queue:
   call i32 @usleep(i32 20)
-  br label %claim
+  %verdict = call i32 @poll(ptr %l)
+  %may = icmp eq i32 %verdict, 0
+  br i1 %may, label %claim, label %give.up
+give.up:
+  ret void
 alone:
   call void @work(ptr %l, i64 0)
   ret void
@@ -369,24 +465,8 @@ join.in:
   call void @work(ptr %l, i64 0)
   %unused = atomicrmw xchg ptr @seats, i32 0 acq_rel
   %joined = sub i32 %helpers, %unused
-  br label %wait
-wait:
-  %spins = phi i32 [0, %join.in], [%spins.next, %spin], [%spins.next, %yield], [%spins, %nap]
-  %finished = load atomic i32, ptr @finished acquire, align 4
-  %all = icmp eq i32 %finished, %joined
-  br i1 %all, label %done, label %spin
-spin:
-  %spins.next = add i32 %spins, 1
-  %early = icmp ult i32 %spins, 4000
-  br i1 %early, label %wait, label %yield
-yield:
-  call i32 @sched_yield()
-  %long = icmp ugt i32 %spins, 20000
-  br i1 %long, label %nap, label %wait
-nap:
-  call i32 @usleep(i32 50)
-  br label %wait
-done:
+  store i32 %joined, ptr %joined.at
+  call void @await(ptr %l, ptr @finished, ptr %joined.at)
   store atomic i32 0, ptr @busy release, align 4
   ret void
 }

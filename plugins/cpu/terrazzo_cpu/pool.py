@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import os
 import struct
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,28 +17,48 @@ from terrazzo.codegen.llvm import host, machine
 from terrazzo.errors import DeviceAssertionError, OutOfResources, Span
 from terrazzo.plugin import Grid, Metadata, NativeEntry
 from terrazzo.runtime.cache import cached_bytes
+from terrazzo.runtime.system import on_fork
 
-from terrazzo_cpu import threads
+from terrazzo_cpu import crashes, threads
+
+#: The variable through which a kernel's long loops ask whether to stop.
+POLL = "terrazzo.poll"
 
 _RECORD_HEADER = "=5q"
 _ARGUMENT_FORMATS = {"i1": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 _NARROW_FLOATS = ("f8", "f16", "bf16")
-_TOO_MANY_PROGRAMS, _TOO_FEW_THREADS, _NO_MEMORY = -1, -2, -3
+_TOO_MANY_PROGRAMS, _TOO_FEW_THREADS, _NO_MEMORY, _INTERRUPTED = -1, -2, -3, -4
 _PAGE = 4096
+_EXPORTS = (
+    *("launch", "openmp", "start", "reset", "poll", "on_poll"),
+    *("attend", "reraise", "main_thread", "crashed", "previous"),
+)
+
+
+def _set_word(address: int, value: int) -> None:
+    ctypes.c_size_t.from_address(address).value = value
 
 
 class _Pool:
     def __init__(self) -> None:
-        text, chip = Path(__file__).with_name("pool.ll").read_text(), host.host_machine()
+        text = "".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "signals.ll"))
+        chip = host.host_machine()
         code = cached_bytes(
             f"{chip.triple} {llvmlite.__version__} {text}", lambda: machine.object_code(text, chip)
         )
-        names = [f"terrazzo_pool_{name}" for name in ("launch", "openmp", "start", "reset")]
-        self.entry, openmp, start, reset = map(host.load(code, names, permanent=True).__getitem__, names)
-        self.launch = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)(self.entry)
-        self.openmp = (ctypes.c_size_t * 2).from_address(openmp)
-        ctypes.CFUNCTYPE(None)(start)()
-        os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(reset))
+        library = host.load(code, [f"terrazzo_pool_{name}" for name in _EXPORTS], permanent=True)
+        self.addresses = at = {name: library[f"terrazzo_pool_{name}"] for name in _EXPORTS}
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_char_p)(at["launch"])
+        self.reraise = ctypes.PYFUNCTYPE(None)(at["reraise"])
+        self.openmp = (ctypes.c_size_t * 2).from_address(at["openmp"])
+        ctypes.CFUNCTYPE(None)(at["start"])()
+        _set_word(at["main_thread"], threading.main_thread().ident or 0)
+        _set_word(at["on_poll"], at["attend"])
+        on_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        ctypes.CFUNCTYPE(None)(self.addresses["reset"])()
+        _set_word(self.addresses["main_thread"], threading.get_ident())
 
 
 _pool = functools.cache(_Pool)
@@ -49,11 +69,18 @@ class LoadedKernel:
 
     def __init__(self, code: bytes, metadata: Metadata) -> None:
         self._pool = _pool()
-        self._library = host.load(code, [metadata["symbol"]])
+        polls = [POLL] if POLL.encode() + b"\0" in code else []
+        self._library = host.load(code, [metadata["symbol"], *polls])
+        if polls:
+            _set_word(self._library[POLL], self._pool.addresses["poll"])
+        crashes.watch(self._pool.addresses["crashed"], self._pool.addresses["previous"])
+        self._last_words = ctypes.create_string_buffer(crashes.last_words(metadata))
         scratch = -(-metadata["scratch"] // _PAGE) * _PAGE
         # A `%Kernel`. Until it has been timed, it counts as slow.
         entry, flags = self._library[metadata["symbol"]], (metadata["cooperative"], metadata["ordered"])
-        self._kernel = (ctypes.c_int64 * 5)(entry, 1 << 40, scratch, *flags)
+        self._kernel = (ctypes.c_int64 * 6)(
+            entry, 1 << 40, scratch, *flags, ctypes.addressof(self._last_words)
+        )
         self._prints = metadata["prints"]
         self._assertions = metadata["assertions"]
         parameters = metadata["parameters"]
@@ -75,11 +102,16 @@ class LoadedKernel:
 
     def native_entry(self) -> NativeEntry | None:
         entry = NativeEntry(
-            self._pool.entry, ctypes.addressof(self._kernel), threads.thread_counter(), self._fail
+            self._pool.addresses["launch"],
+            ctypes.addressof(self._kernel),
+            threads.thread_counter(),
+            self._fail,
         )
         return None if self._prints else entry
 
     def _fail(self, status: int, detail: int, grid: Grid) -> None:
+        if status == _INTERRUPTED:
+            self._pool.reraise()
         if status == _TOO_MANY_PROGRAMS:
             raise ValueError(f"the grid {grid} has 2^62 programs or more")
         if status == _TOO_FEW_THREADS:
@@ -89,7 +121,9 @@ class LoadedKernel:
                 f"cannot allocate {detail} bytes of scratch memory; use smaller blocks or fewer threads"
             )
         (x, y, _), (message, span) = grid, self._assertions[status - 1]
-        raise DeviceAssertionError.at(message, (detail % x, detail // x % y, detail // (x * y)), _span(span))
+        raise DeviceAssertionError.at(
+            message, (detail % x, detail // x % y, detail // (x * y)), span_from_json(span)
+        )
 
     def _encode_narrow_floats(self, args: Sequence[Any]) -> list[Any]:
         from terrazzo.ir import DType, numerics
@@ -102,6 +136,5 @@ class LoadedKernel:
         return encoded
 
 
-def _span(fields: Sequence[Any] | None) -> Span | None:
-    """JSON has made a list of it."""
-    return Span(*fields[:-1], _span(fields[-1])) if fields else None  # type: ignore[call-arg]
+def span_from_json(fields: Sequence[Any] | None) -> Span | None:
+    return Span(*fields[:-1], span_from_json(fields[-1])) if fields else None  # type: ignore[call-arg]

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from terrazzo import knobs
+from terrazzo.runtime.system import on_fork, usable_cores
 
 _FORKED_WITHOUT_EXEC = 0x40
 _forked = False
@@ -20,23 +19,7 @@ def thread_counter() -> Callable[[], int]:
     """What gives the count: the knob, or else torch's setting, or else what the system lets us use."""
     if count := knobs.runtime.num_threads:
         return count.__int__
-    return getattr(sys.modules.get("torch"), "get_num_threads", _available_cores)
-
-
-@functools.cache
-def _available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min(cores, _cgroup_quota() or cores), 1)
-
-
-def _cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-        except (OSError, ValueError):
-            continue
-        return math.ceil(quota / period) if quota > 0 else None
-    return None
+    return getattr(sys.modules.get("torch"), "get_num_threads", usable_cores)
 
 
 def openmp_functions() -> tuple[int, ...]:
@@ -64,7 +47,6 @@ def _find_openmp(library: str) -> tuple[int, ...]:
 def _after_fork() -> None:
     global _forked
     _forked = True
-    _available_cores.cache_clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(after_in_child=_after_fork)

@@ -1,0 +1,69 @@
+"""Long loops ask now and then whether to stop, for Ctrl-C or because another program has failed.
+
+They ask the function `int32 (void)` in the object's weak variable `POLL`, which is null unless the loader
+sets it. A result other than zero ends the program with that status.
+"""
+
+from __future__ import annotations
+
+import math
+
+from terrazzo.codegen.llvm import ArithmeticWriter, constant, quoted
+from terrazzo.ir import Block, Op, constant_of, ops
+from terrazzo.ir.types import i1, i32, i64, pointer_to, u8
+
+from terrazzo_cpu.pool import POLL
+
+#: Operations on elements between two polls: from a fraction of a millisecond's work to tens of them.
+_BUDGET = 1 << 22
+
+
+class Poller:
+    """Make it at the start of the function. All loops draw on one budget, which stays in a register."""
+
+    def __init__(self, w: ArithmeticWriter) -> None:
+        self._w = w
+        self._budget = w.variable(i64, initial=constant(_BUDGET, i64))
+        #: What the module must define besides the function.
+        self.definitions = ""
+
+    def count_trip(self, loop: Op) -> None:
+        """Write this in the body of each `for_` and `while_`."""
+        if _brief_trips(loop, work := _trip_work(loop)) is not None:
+            return
+        w, variable = self._w, f"@{quoted(POLL)}"
+        self.definitions = f"{variable} = weak global ptr null\n"
+        self._budget.set(left := w.op(ops.sub, self._budget.get(), work))
+        with w.when(w.op(ops.lt, left, 0), likely=False):
+            self._budget.set(constant(_BUDGET, i64))
+            poll = w.emit(pointer_to(u8), 1, f"load ptr, ptr {variable}")
+            with w.when(w.emit(i1, 1, f"icmp ne {poll}, null")):
+                status = w.emit(i32, 1, f"call i32 {poll.ref}() cold")
+                with w.when(w.op(ops.ne, status, 0)):
+                    w.leave(status)
+
+
+def _trip_work(loop: Op) -> int:
+    return 1 + sum(map(_block_work, loop.regions))
+
+
+def _brief_trips(loop: Op, trip_work: int) -> int | None:
+    """The number of trips, if the loop is known to end within the budget. Such a loop does not poll."""
+    bounds = [constant_of(value) for value in loop.operands[:3]] if loop.kind is ops.for_ else [None]
+    if None in bounds:
+        return None
+    start, stop, step = (int(bound or 0) for bound in bounds)
+    trips = max(-((start - stop) // step), 0) if step else 0
+    return trips if trips * trip_work < _BUDGET else None
+
+
+def _block_work(block: Block) -> int:
+    work = 0
+    for op in block.ops:
+        if op.kind in (ops.for_, ops.while_):
+            each = _trip_work(op)
+            work += each * (_brief_trips(op, each) or 0)
+        else:
+            work += max((math.prod(value.shape) for value in (*op.operands, *op.results)), default=1)
+            work += sum(map(_block_work, op.regions))
+    return work
