@@ -82,6 +82,10 @@ class IRError(CompilationError):
     """An op breaks its type rule, or a function is malformed."""
 
 
+class MissingCapability(ValueError):
+    """What lies behind a `CompilationError` if the kernel needs something that the target says it lacks."""
+
+
 class DeviceAssertionError(LocatedError, AssertionError, RuntimeError):
     """A `tl.device_assert` failed while the kernel ran."""
 

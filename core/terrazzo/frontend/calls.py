@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
-from terrazzo.errors import CompilationError, LocatedError, Span
+from terrazzo.errors import CompilationError, LocatedError, MissingCapability, Span
 from terrazzo.frontend import host
 from terrazzo.frontend.loops import FunctionVisitor
 from terrazzo.language import core as tl
@@ -71,7 +71,8 @@ def _locate(error: LocatedError, span: Span | None) -> LocatedError:
 def _describe(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "the kernel's calls, branches and expressions nest too deeply to compile"
-    return str(error) if type(error) in (TypeError, ValueError) else f"{type(error).__name__}: {error}"
+    is_plain = type(error) in (TypeError, ValueError, MissingCapability)
+    return str(error) if is_plain else f"{type(error).__name__}: {error}"
 
 
 def _bind(function: DeviceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

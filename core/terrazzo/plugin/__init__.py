@@ -1,8 +1,10 @@
 """Everything that a plugin needs to declare itself."""
 
+from terrazzo.plugin.debugging import DebugSites
 from terrazzo.plugin.hooks import hookimpl
 from terrazzo.plugin.interfaces import (
     API_VERSION,
+    GPU_OPTIONS,
     Backend,
     Capabilities,
     Driver,
@@ -19,8 +21,10 @@ from terrazzo.plugin.interfaces import (
 
 __all__ = [
     "API_VERSION",
+    "GPU_OPTIONS",
     "Backend",
     "Capabilities",
+    "DebugSites",
     "Driver",
     "Family",
     "Grid",

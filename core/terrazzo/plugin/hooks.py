@@ -27,5 +27,10 @@ def terrazzo_knobs() -> Mapping[str, base_knobs] | None:
 
 
 @hookspec
+def terrazzo_language_extras() -> Mapping[str, str] | None:
+    """Modules of builtins for other plugins' targets: import paths, by their names in `tl.extra`."""
+
+
+@hookspec
 def terrazzo_edit_pipeline(target: Target, options: Options, stages: list[Stage]) -> None:
     """Change any target's pipeline in place."""

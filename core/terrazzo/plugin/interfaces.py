@@ -61,6 +61,11 @@ class Options:
 
 _COUNTS = {"num_warps", "num_stages", "num_ctas"}
 
+#: The options that tune kernels for GPUs. Other back ends take these as their `ignored_options`.
+GPU_OPTIONS = frozenset(
+    {*_COUNTS, "maxnreg", "launch_pdl", "enable_reflect_ftz", "waves_per_eu", "matrix_instr_nonkdim", "kpack"}
+)
+
 
 class OptionError(ValueError, AssertionError):
     """An option has a value that no target takes. Programs written for Triton catch an AssertionError."""
@@ -77,12 +82,14 @@ def _count(name: str, value: Any) -> int:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What the front end checks a kernel against."""
+    """What the core checks a kernel against. The conformance suite passes over the cases that need more."""
 
     #: The element types that the target lacks.
     missing_dtypes: frozenset[DType] = frozenset()
     default_dot_precision: str = "ieee"
     max_tile_elements: int = 1 << 20
+    #: The names of the ops that the target lacks, such as "atomic_cas".
+    missing_ops: frozenset[str] = frozenset()
 
 
 #: Facts that stages record for the driver. They are cached as JSON.
@@ -217,6 +224,20 @@ class Driver(abc.ABC):
     def device_address(self, address: int, device: int) -> int | None:
         """What a kernel must be given for memory not known to be the device's. None if out of its reach."""
         return address
+
+    @contextlib.contextmanager
+    def device_copy(self, data: memoryview, device: int) -> Iterator[int]:
+        """The address of a copy of `data` on the device, aligned to 16 bytes. Leaving copies it back.
+
+        Only the conformance suite calls this, and only if kernels cannot take the host's tensors. By default
+        torch does the work.
+        """
+        import torch
+
+        host = torch.frombuffer(data, dtype=torch.uint8)
+        copy = host.to(self.get_active_torch_device(), copy=True)
+        yield copy.data_ptr()
+        host.copy_(copy)
 
     @contextlib.contextmanager
     def timer(self, device: int | None = None) -> Iterator[Timer]:

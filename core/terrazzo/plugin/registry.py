@@ -39,6 +39,13 @@ class Plugin:
     family: Family | None = None
     knob_groups: dict[str, knobs.base_knobs] = field(default_factory=dict)
     edits_pipelines: bool = False
+    #: From the hook. Those of its family are there.
+    language_extras: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def extends_others(self) -> bool:
+        """Whether its code has a say in what other plugins' targets compile."""
+        return self.edits_pipelines or bool(self.language_extras)
 
 
 def _entry_points() -> Iterator[tuple[str, str]]:
@@ -94,6 +101,8 @@ class Registry:
 
     def _adopt(self, plugin: Plugin, module: ModuleType) -> None:
         version = getattr(module, "TERRAZZO_API_VERSION", 1)
+        if type(version) is not int:
+            raise TypeError(f"TERRAZZO_API_VERSION must be an integer such as {API_VERSION}, not {version!r}")
         if version != API_VERSION:
             older = "the plugin" if version < API_VERSION else "terrazzo"
             raise ImportError(
@@ -106,7 +115,8 @@ class Registry:
         groups = self.manager.subset_hook_caller("terrazzo_knobs", others)()
         if families and not isinstance(families[0], Family):
             raise TypeError(f"terrazzo_family returned {families[0]!r}, which is not a Family")
-        plugin.knob_groups = dict(*groups)
+        extras = self.manager.subset_hook_caller("terrazzo_language_extras", others)()
+        plugin.knob_groups, plugin.language_extras = dict(*groups), dict(*extras)
         plugin.family = families[0] if families else None
         editors = self.manager.hook.terrazzo_edit_pipeline.get_hookimpls()
         plugin.edits_pipelines = any(editor.plugin is module for editor in editors)
@@ -166,4 +176,6 @@ def knob_groups() -> dict[str, knobs.base_knobs]:
 
 
 def language_extras() -> dict[str, str]:
-    return {name: path for family in registry().families for name, path in family.language_extras.items()}
+    tables = [plugin.language_extras for plugin in registry().plugins.values()]
+    tables += [dict(family.language_extras) for family in registry().families]
+    return {name: path for table in tables for name, path in table.items()}

@@ -147,8 +147,28 @@ def _default_family() -> Family | None:
         return named
     override = overriding_target()
     preferred = override.backend if override else None
-    ranked = sorted(families, key=lambda family: (family.backend != preferred, "cpu" in family.device_types))
-    return next(filter(_has_device, ranked), None)
+
+    def rank(family: Family) -> tuple[bool, ...]:
+        return family.backend != preferred, "cpu" in family.device_types, family.backend != "cpu"
+
+    return next(filter(_has_device, sorted(families, key=rank)), None)
+
+
+def _families_for(device_type: str) -> list[Family]:
+    """Those that the user chose come first. Installing a plugin must not take launches from another."""
+    families = [family for family in registry().families if device_type in family.device_types]
+    if len(families) < 2:
+        return families
+    override, chosen = overriding_target(), driver._active if driver._active is not driver._default else None
+    return sorted(
+        families,
+        key=lambda family: (
+            not (override and family.backend == override.backend),
+            not (chosen and isinstance(chosen, family.driver_class())),
+            family.name != knobs.runtime.default_backend,
+            family.backend != device_type,
+        ),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,8 +196,8 @@ def device_holding(device_type: str, index: int) -> Device:
                 f"TERRAZZO_SIMULATE is set, so tensors must be on the cpu, not on {device_type}"
             )
         return SIMULATED
-    for family in registry().families:
-        if device_type in family.device_types and _has_device(family):
+    for family in _families_for(device_type):
+        if _has_device(family):
             return device_of(driver.of(family), index)
     raise registry().missing(f"no plugin runs kernels on {device_type!r} tensors", device_type)
 
@@ -195,6 +215,21 @@ def device_running(target: Target) -> Device:
         )
     chosen = driver.of(family)
     return device_of(chosen, chosen.get_current_device())
+
+
+def device_loading(kernel: str, target: Target, holder: Device) -> Device:
+    """Where code for `target` runs if `holder` has its tensors. Plugins can share the host's memory."""
+    families, family = registry().families, registry().family_of(target)
+    if holder is SIMULATED or isinstance(holder.driver, family.driver_class()):
+        return holder
+    device = device_running(target)
+    on_host = (each.driver_class() for each in families if "cpu" in each.device_types)
+    if "cpu" in family.device_types and any(isinstance(holder.driver, kind) for kind in on_host):
+        return device
+    raise TargetError(
+        f"{kernel} is compiled for {target.backend} {target.arch}, "
+        f"but its tensors are on a {holder.driver.get_current_target().backend} device"
+    )
 
 
 def overriding_target() -> Target | None:

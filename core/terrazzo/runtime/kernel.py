@@ -11,13 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from terrazzo import knobs
-from terrazzo.errors import TargetError
 from terrazzo.plugin import Grid, Launcher, Metadata, Options, Target
-from terrazzo.plugin.registry import registry
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.entries import read_files
 from terrazzo.runtime.cache.managers import as_bytes
-from terrazzo.runtime.driver import SIMULATED, Device, device_running, make_backend
+from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.relaunch import Relauncher
@@ -171,20 +169,12 @@ class CompiledKernel:
 
     def _load(self, device: Device | None) -> Launcher:
         assert device is not None
-        target = self.metadata.target
-        if device is not SIMULATED and not isinstance(
-            device.driver, registry().family_of(target).driver_class()
-        ):
-            device_running(target)
-            raise TargetError(
-                f"{self.name} is compiled for {target.backend} {target.arch}, "
-                f"but its tensors are on a {device.driver.get_current_target().backend} device"
-            )
+        runner = device_loading(self.name, self.metadata.target, device)
         with exclusive(id(self)):
             handles = self.module or Handles()
             if device not in handles.launchers:
                 knobs.runtime.kernel_load_start_hook(*self._hook_arguments())
-                self.function = handles.launchers[device] = self._make_launcher(device)
+                self.function = handles.launchers[device] = self._make_launcher(runner)
                 self.module = handles
                 knobs.runtime.kernel_load_end_hook(*self._hook_arguments())
             return handles.launchers[device]

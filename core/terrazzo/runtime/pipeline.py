@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from terrazzo import ir, knobs, passes
-from terrazzo.errors import CompilationError, IRError, TerrazzoError
+from terrazzo.errors import CompilationError, IRError, MissingCapability, TerrazzoError
 from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime.driver import make_backend
@@ -85,7 +85,7 @@ def _stages(backend: Backend, options: Options) -> list[Stage]:
     except Exception as error:
         editors = " or ".join(repr(p.name) for p in registry().plugins.values() if p.edits_pipelines)
         raise CompilationError(f"the plugin {editors} failed to edit the pipeline: {error!r}") from error
-    stages = [Stage(FIRST_STAGE, lambda function, _: clean(function), kept=True), *later]
+    stages = [Stage(FIRST_STAGE, lambda function, _: _admit(clean(function), backend), kept=True), *later]
     if inspect := knobs.runtime.add_stages_inspection_hook:
         functions = {stage.name: stage.run for stage in stages}
         inspect(backend, functions, options, "triton", backend.target.arch)
@@ -96,6 +96,17 @@ def _stages(backend: Backend, options: Options) -> list[Stage]:
 
 def clean(function: ir.Function) -> ir.Function:
     return passes.remove_dead_code(function)
+
+
+def _admit(function: ir.Function, backend: Backend) -> ir.Function:
+    missing = backend.capabilities.missing_ops
+    if unknown := sorted(map(repr, missing - ir.TABLE.keys())):
+        raise CompilationError(f"missing_ops must hold the names of ops, and has {', '.join(unknown)}")
+    for op in function.body.walk() if missing else ():
+        if op.kind.name in missing:
+            message = f"`{op.kind.name}` is not supported in this architecture"
+            raise CompilationError(message, op.span) from MissingCapability(message)
+    return function
 
 
 def _run(stage: Stage, value: Any, metadata: Metadata, verify: bool) -> Any:

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from terrazzo.errors import MissingCapability
 from terrazzo.frontend import calls
 from terrazzo.ir import Builder, OpKind, Shape, Value
 from terrazzo.language import core as tl
@@ -68,7 +69,7 @@ class ConversionRules:
         if not isinstance(type, dtype) or type.is_void():
             raise TypeError(f"expected an element type such as tl.float32, not {type!r}")
         if self.capabilities is not None and type.scalar.ir in self.capabilities.missing_dtypes:
-            raise ValueError(f"type {type.scalar} is not supported in this architecture")
+            raise MissingCapability(f"type {type.scalar} is not supported in this architecture")
         return type.scalar
 
     def shape(self, sizes: Any) -> Shape:
@@ -80,7 +81,7 @@ class ConversionRules:
             raise ValueError(f"every size in a shape must be positive, not {list(shape)}")
         limit = self.capabilities.max_tile_elements if self.capabilities else tl.TRITON_MAX_TENSOR_NUMEL
         if math.prod(shape) > limit:
-            raise ValueError(
+            raise MissingCapability(
                 f"a tile of shape {list(shape)} has {math.prod(shape)} elements, which exceeds the maximum "
                 f"of {limit}. Use smaller blocks and loop over them."
             )

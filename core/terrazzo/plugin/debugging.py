@@ -1,0 +1,60 @@
+"""`print` and `assert` for a back end whose code can report to the host.
+
+The generated code knows each such op by a number. Its text stays in the metadata, so nothing needs quoting,
+and what is printed or raised is what the interpreter would.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from terrazzo.errors import DeviceAssertionError, Span
+
+if TYPE_CHECKING:
+    from terrazzo.ir import Op
+    from terrazzo.plugin.interfaces import Grid, Metadata
+
+_KEY = "debug_sites"
+
+
+class DebugSites:
+    """A stage calls `add`. The driver makes its own `DebugSites` from the same metadata, for the rest."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+
+    def add(self, op: Op) -> int:
+        """The number, from 1 up, by which the generated code is to name this `print` or `assert`."""
+        sites = self._metadata.setdefault(_KEY, [])
+        types = [[value.dtype.name, value.shape] for value in op.operands]
+        sites.append({"attrs": op.attrs, "operands": types, "span": op.span})
+        return len(sites)
+
+    def failure(self, site: int, program_id: Grid) -> DeviceAssertionError:
+        """The error to raise when an assertion has failed."""
+        record = self._metadata[_KEY][site - 1]
+        return DeviceAssertionError.at(record["attrs"]["message"], tuple(program_id), _span(record["span"]))
+
+    def print(self, site: int, program_id: Grid, operands: Any) -> None:
+        """Write a print's lines. `operands[k]` has the row-major bytes of operand k, or their address."""
+        import numpy as np
+
+        from terrazzo import ir
+
+        record, values, tiles = self._metadata[_KEY][site - 1], [], []
+        for position, (name, shape) in enumerate(record["operands"]):
+            type, data = ir.Type(ir.DType.named(name), tuple(shape)), operands[position]
+            if isinstance(data, int):
+                data = ctypes.string_at(data, type.size * type.dtype.bytes)
+            values.append(ir.Value(type))
+            tiles.append(np.frombuffer(data, ir.numerics.numpy_dtype(type.dtype)).reshape(type.shape))
+        machine: Any = SimpleNamespace(program_id=tuple(program_id))
+        ir.ops.print_.evaluate(ir.Op(ir.ops.print_, tuple(values), record["attrs"]), tiles, machine)
+
+
+def _span(fields: Sequence[Any] | None) -> Span | None:
+    """JSON has made a list of it."""
+    return Span._make([*fields[:-1], _span(fields[-1])]) if fields else None
