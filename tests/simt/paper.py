@@ -15,6 +15,7 @@ from terrazzo import frontend, interpreter, ir, passes, simulator
 from terrazzo.codegen import math, simt
 from terrazzo.codegen.llvm import constant
 from terrazzo.codegen.simt import Fragment, Hardware, MatrixInstruction, gf2
+from terrazzo.codegen.simt.pipelining import pipeline
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.ir import ops
 from terrazzo.ir.types import f16, f32, i32
@@ -46,7 +47,13 @@ INSTRUCTIONS = {
     "copied": MatrixInstruction("copied", 16, 16, 16, f16, f16, f32, *_FRAGMENTS["copied"]),
 }
 CHIPS = {
-    "narrow": Hardware(32, 4, (INSTRUCTIONS["quads"], INSTRUCTIONS["words"]), loads_matrices=True),
+    "narrow": Hardware(
+        32,
+        4,
+        (INSTRUCTIONS["quads"], INSTRUCTIONS["words"]),
+        loads_matrices=True,
+        async_copy_bytes=(4, 8, 16),
+    ),
     "wide": Hardware(64, 4, (INSTRUCTIONS["wide"],)),
     "copied": Hardware(32, 4, (INSTRUCTIONS["copied"],)),
 }
@@ -81,6 +88,16 @@ class PaperWriter(simt.ThreadWriter):
         symbol = self.declare(f"paper.matrices.{count}.{int(transposed)}", "<4 x i32>", ["ptr addrspace(3)"])
         return self.elements(self.emit(i32, 4, f"call <4 x i32> {symbol}({address})"))[:count]
 
+    def copy_async(self, op, address, pointer, size, mask):
+        symbol = self.declare(f"paper.copy.{size}", "void", ["ptr addrspace(3)", "ptr addrspace(1)", "i1"])
+        self.do(f"call void {symbol}({address}, {self.in_global_space(pointer)}, {mask})")
+
+    def commit_copies(self):
+        self.call_void("paper.commit")
+
+    def await_copies(self, pending):
+        self.call_void("paper.await", constant(pending, i32))
+
     def multiply(self, instruction, a, b, c):
         operands = map(self.vector, (a, b, c))
         return self.elements(self.call(f"paper.multiply.{instruction.name}", f32, len(c), *operands))
@@ -103,6 +120,18 @@ models.factory(r"paper\.(program_id|grid)\.(\d)")(
 @models.model(r"paper\.barrier")
 def _barrier(block):
     yield from block.barrier()
+
+
+@models.factory(r"paper\.copy\.(\d+)")
+def _copy(call, size):
+    def copy(block, address, pointer, mask):
+        block.copy_async(address, block.load(simulator.GLOBAL, pointer, int(size), mask))
+
+    return copy
+
+
+models.model(r"paper\.commit")(lambda block: block.shared.commit_copies(block.active))
+models.model(r"paper\.await")(lambda block, left: block.shared.wait_for_copies(block.active, int(left[0])))
 
 
 @models.factory(r"paper\.fail\.(.*)")
@@ -177,9 +206,11 @@ _RULES = passes.chain_rules(
 )
 
 
-def lower(function, hardware):
+def lower(function, hardware, stages=1):
     function = passes.decompose(simt.prepare(function, hardware), _RULES)
-    return simt.distribute(passes.remove_dead_code(function), hardware)
+    return simt.distribute(
+        passes.remove_dead_code(function), hardware, [lambda program: pipeline(program, stages)]
+    )
 
 
 def launcher(program):
@@ -225,11 +256,11 @@ class Outcome:
         return [op.operands[1].dtype.bytes << len(bits) for op, bits in self.program.vectors.items()]
 
 
-def check(hardware, code, programs=1, tolerance=0, names=None, **arguments):
+def check(hardware, code, programs=1, tolerance=0, names=None, stages=1, **arguments):
     """The interpreter, the interpreter on the lowered IR, and the simulator must leave the same memory."""
     function, grid = build(code, arguments, **(names or {})), (programs, 1, 1)
     expected = _on_copies(lambda *rest: interpreter.run(function, grid, *rest), arguments)
-    program = lower(function, hardware)
+    program = lower(function, hardware, stages)
     ir.verify(program.function)
     lowered = _on_copies(lambda *rest: interpreter.run(program.function, grid, *rest), arguments)
     with simulator.count() as counts:

@@ -17,8 +17,13 @@ def remove_dead_code(function: Function) -> Function:
     aliases: dict[Value, Value] = {}
     _find_aliases(function.body, aliases)
     folded = copy_function(function, lambda builder: _Folder(builder, aliases))
-    _sweep(folded.body, _Liveness(folded.body))
+    sweep_dead_code(folded.body)
     return folded
+
+
+def sweep_dead_code(body: Block) -> None:
+    """Drop what no effect depends on, in place. The ops and values that stay are the same objects."""
+    _sweep(body, _Liveness(body))
 
 
 def must_run(op: Op) -> bool:

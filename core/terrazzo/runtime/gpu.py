@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
@@ -13,7 +14,7 @@ from terrazzo.plugin import Backend, Metadata, Stage
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
-    from terrazzo.codegen.simt import Hardware, ThreadWriter
+    from terrazzo.codegen.simt import Hardware, Program, ThreadWriter
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
 
@@ -49,6 +50,12 @@ class GPUBackend(Backend):
         """The files to link into a kernel that calls these external functions."""
         return [path for _, path in options.extern_libs]
 
+    def program_passes(self, options: Any) -> list[Callable[[Program], None]]:
+        """They change a program that has its layouts, but no shared memory or barriers yet."""
+        from terrazzo.codegen.simt.pipelining import pipeline
+
+        return [functools.partial(pipeline, stages=options.num_stages)]
+
     def stages(self, options: Any) -> list[Stage]:
         from terrazzo import passes
         from terrazzo.codegen import simt
@@ -64,7 +71,7 @@ class GPUBackend(Backend):
             return passes.remove_dead_code(passes.decompose(function, self.rules()))
 
         def llir(function: Function, metadata: Metadata) -> str:
-            program = simt.distribute(function, hardware)
+            program = simt.distribute(function, hardware, self.program_passes(options))
             if program.shared_bytes > self.max_shared_bytes:
                 raise OutOfResources(program.shared_bytes, self.max_shared_bytes, "shared memory")
             writer = self.writer(hardware, options, not knobs.compilation.disable_line_info)

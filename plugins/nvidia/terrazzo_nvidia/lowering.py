@@ -19,7 +19,14 @@ from terrazzo_nvidia.matrix import matrix_instructions
 def hardware(chip: Chip, num_warps: int) -> Hardware:
     atomic_bytes = 16 if chip.capability >= 90 else 4
     instructions = matrix_instructions(chip)
-    return Hardware(WARP_SIZE, num_warps, instructions, loads_matrices=True, atomic_bytes=atomic_bytes)
+    return Hardware(
+        WARP_SIZE,
+        num_warps,
+        instructions,
+        loads_matrices=True,
+        atomic_bytes=atomic_bytes,
+        async_copy_bytes=(4, 8, 16),
+    )
 
 
 @functools.cache

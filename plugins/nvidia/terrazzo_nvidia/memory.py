@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.codegen.llvm import Reg
-from terrazzo.ir import DType, Op
-from terrazzo.ir.types import bf16, f16, f32, u16
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.ir import DType, Op, ops
+from terrazzo.ir.types import bf16, f16, f32, i32, u16
 
 from terrazzo_nvidia.assembly import AssemblyWriter, constraint, operand_list
 
@@ -42,6 +42,19 @@ class MemoryInstructions(AssemblyWriter):
         shape = _shape(words[0].dtype, len(words))
         text = f"st.global{_cache_hint(op)}{shape} [$0], {operand_list(1, len(words))};"
         self._access(text, [], pointer, self._widened(words), mask)
+
+    def copy_async(self, op: Op, address: str, pointer: Reg, size: int, mask: Reg) -> None:
+        """Only a copy of 16 bytes can go round the L1 cache, which a tile that is read once should."""
+        level = "cg" if size == 16 and op.attrs["cache"] != ".ca" else "ca"
+        skipped = self.op(ops.xor, mask, True)
+        text = f"cp.async.{level}.shared.global [$0], [$1], {size}, $2;"
+        self.assemble(text, "r,l,b", [], [address, self.in_global_space(pointer), skipped], "")
+
+    def commit_copies(self) -> None:
+        self.call_void("llvm.nvvm.cp.async.commit.group")
+
+    def await_copies(self, pending: int) -> None:
+        self.call_void("llvm.nvvm.cp.async.wait.group", constant(pending, i32))
 
     def atomic_width(self, op: Op) -> int:
         dtype = op.result.dtype

@@ -19,6 +19,7 @@ _NEIGHBOURS = 2
 class _Range:
     op: Op
     size: int
+    alignment: int
     block: Block
     #: The number of loops around the op.
     depth: int
@@ -27,8 +28,8 @@ class _Range:
 
 
 def shared_bytes(op: Op, program: forms.Program) -> int:
-    if op.kind is forms.share:
-        return program.buffers[op.result].size * op.result.dtype.bytes
+    if op.kind is forms.share or op.kind is forms.ring:
+        return program.buffers[op.result].size * op.result.dtype.bytes * op.attrs.get("slots", 1)
     return scratch_bytes(op, program)
 
 
@@ -52,12 +53,14 @@ def _live_ranges(program: forms.Program) -> list[_Range]:
     def visit(block: Block, loops: list[list[_Range]]) -> None:
         for op in block.ops:
             now = next(clock)
-            for buffer in (ranges[x.op] for x in op.operands if x.op and x in program.buffers):
+            for buffer in (ranges[forms.owner(x)] for x in op.operands if x in program.buffers):
                 buffer.end = now
                 if buffer.depth < len(loops):
                     loops[buffer.depth].append(buffer)
             if size := shared_bytes(op, program):
-                ranges[op] = _Range(op, aligned(size), block, len(loops), now, now)
+                demands = [program.buffers[x].alignment for x in op.results if x in program.buffers]
+                alignment = max([128 if size >= 128 else 16, *demands])
+                ranges[op] = _Range(op, aligned(size), alignment, block, len(loops), now, now)
             needed_again: list[_Range] = []
             for region in op.regions:
                 visit(region, [*loops, needed_again] if op.kind in (ops.for_, ops.while_) else loops)
@@ -77,7 +80,7 @@ def _packed(ranges: list[_Range]) -> tuple[dict[Op, int], int]:
         live = sorted(
             (other for other in live if other.end >= each.start), key=lambda other: offsets[other.op]
         )
-        offset, boundary = 0, 128 if each.size >= 128 else 16
+        offset, boundary = 0, each.alignment
         for other in live:
             if offset + each.size > offsets[other.op]:
                 offset = max(offset, -(-(offsets[other.op] + other.size) // boundary) * boundary)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms
@@ -15,6 +16,8 @@ class _Shared(NamedTuple):
     start: int
     end: int
     writes: bool
+    #: A ring, if it is one whose every element only one thread touches.
+    private: Op | None = None
 
 
 class _Global(NamedTuple):
@@ -36,7 +39,9 @@ _Pending = frozenset[_Shared | _Global]
 
 def _conflict(earlier: _Shared | _Global, later: _Shared | _Global) -> bool:
     if isinstance(earlier, _Shared) and isinstance(later, _Shared):
-        return (earlier.writes or later.writes) and earlier.start < later.end and later.start < earlier.end
+        overlap = earlier.start < later.end and later.start < earlier.end
+        same_thread = earlier.private is not None and earlier.private is later.private
+        return (earlier.writes or later.writes) and overlap and not same_thread
     if isinstance(earlier, _Shared) or isinstance(later, _Shared):
         return False
     if earlier.layout.size == later.layout.size == 1 and earlier.exclusive and later.exclusive:
@@ -75,6 +80,24 @@ class _Hazards:
         self.fenced: set[Op] = set()
         for op in program.function.body.walk():
             self._trace_roots(op)
+        #: For each ring, the copies into it.
+        self._copies: dict[Op, list[Op]] = defaultdict(list)
+        self._private = self._find_private()
+
+    def _find_private(self) -> set[Op]:
+        program, layouts = self._program, defaultdict[Op, set[Layout | None]](set)
+        for op in program.function.body.walk():
+            if op.kind is forms.copy:
+                self._copies[forms.owner(op.operands[1])].append(op)
+                layouts[forms.owner(op.operands[1])].add(program.layouts[op.operands[0]])
+            elif op.kind is forms.fetch and op.operands[0].defined_by(forms.slot):
+                layouts[forms.owner(op.operands[0])].add(program.layouts[op.result])
+            elif op.kind is not forms.slot and op.kind is not forms.wait:
+                for buffer in (x for x in op.operands if x in program.buffers):
+                    layouts[forms.owner(buffer)].add(None)
+        return {
+            ring for ring, (layout, *rest) in layouts.items() if layout and not rest and not layout.copy_mask
+        }
 
     def run(self, block: Block, pending: _Pending) -> _Pending:
         for op in block.ops:
@@ -84,12 +107,13 @@ class _Hazards:
                 pending = self.run(op.regions[0], pending) | self.run(op.regions[1], pending)
             elif op.kind is ops.for_ or op.kind is ops.while_:
                 pending = self._loop(op, pending)
-            elif touched := self._touched(op):
+            elif op.kind in ACCESSES or op in self._program.offsets or self._buffers(op):
+                touched = self._touched(op)
                 if op in self.fenced or any(_conflict(old, new) for old in pending for new in touched):
                     self.fenced.add(op)
                     pending = frozenset()
-                pending = pending.union(touched)
-                if op in self._program.offsets and op.kind is not forms.share:
+                pending = pending.union(self._left(op, touched))
+                if op in self._program.offsets and op.kind not in (forms.share, forms.ring):
                     pending = frozenset([self._region_of(op, writes=False)])
         return pending
 
@@ -116,10 +140,36 @@ class _Hazards:
 
     def _region_of(self, op: Op, writes: bool) -> _Shared:
         start = self._program.offsets[op]
-        return _Shared(start, start + shared_bytes(op, self._program), writes)
+        return _Shared(
+            start, start + shared_bytes(op, self._program), writes, op if op in self._private else None
+        )
+
+    def _buffers(self, op: Op) -> list[Op]:
+        return [forms.owner(x) for x in op.operands if x in self._program.buffers]
+
+    def _shared(self, op: Op, access: str) -> list[_Shared | _Global]:
+        return [self._region_of(owner, access == "write") for owner in self._buffers(op) if access]
+
+    def _left(self, op: Op, touched: list[_Shared | _Global]) -> list[_Shared | _Global]:
+        """What other threads' later accesses must wait for."""
+        if op.kind not in forms.ROLES:
+            return touched
+        left = self._shared(op, forms.ROLES[op.kind].ends)
+        if op.kind is forms.wait:
+            left += [self._source_of(copy) for ring in self._buffers(op) for copy in self._copies[ring]]
+        return left
+
+    def _source_of(self, copy: Op) -> _Global:
+        pointers = copy.operands[0]
+        root, layout = self._roots.get(pointers, pointers), self._program.layouts[pointers]
+        return _Global(root, pointers, layout, False, False, False, False, False)
 
     def _touched(self, op: Op) -> list[_Shared | _Global]:
+        """What must wait for other threads' earlier accesses."""
         program = self._program
+        if op.kind in forms.ROLES:
+            shared = self._shared(op, forms.ROLES[op.kind].starts)
+            return [*shared, self._source_of(op)] if op.kind is forms.copy else shared
         if op.kind in ACCESSES:
             pointers, ordering = op.operands[0], op.attrs.get("ordering")
             layout, root = program.layouts[pointers], self._roots.get(pointers, pointers)
@@ -128,4 +178,4 @@ class _Hazards:
             return [_Global(root, pointers, layout, op.kind.writes, exclusive, ordering is not None, *orders)]
         if op in program.offsets:
             return [self._region_of(op, writes=True)]
-        return [self._region_of(x.op, writes=False) for x in op.operands if x.op and x in program.buffers]
+        return self._shared(op, "read")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from terrazzo.codegen.simt import forms, gf2
@@ -26,9 +26,13 @@ from terrazzo.ir import Block, Function, Op, OpKind, Value, ops
 _RESIDENT_BYTES = 512
 
 
-def distribute(function: Function, hardware: Hardware) -> Program:
-    """Give a `prepare`d function its layouts, its shared memory and its barriers."""
+def distribute(
+    function: Function, hardware: Hardware, passes: Iterable[Callable[[Program], None]] = ()
+) -> Program:
+    """Give a `prepare`d function its layouts, run `passes`, and give it shared memory and barriers."""
     program = _Distributor(function, hardware).program
+    for change in passes:
+        change(program)
     allocate(program)
     insert_barriers(program)
     return program

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, SharedLayout
-from terrazzo.ir import Function, Machine, Op, Shape, Trait, Type, Value, define, ops
-from terrazzo.ir.numerics import Array
+from terrazzo.ir import DType, Function, Machine, Op, OpKind, Shape, Trait, Type, Value, define, ops
+from terrazzo.ir.numerics import Array, numpy_dtype
 
 if TYPE_CHECKING:
     from terrazzo.codegen.simt.matrix import MatrixPlan
@@ -36,7 +36,7 @@ def share(value: Array) -> Array:
 @define(_same_type, name="simt.fetch")
 def fetch(buffer: Array, *, order: tuple[int, ...]) -> Array:
     """A shared tile in registers. `order` lists their bits, first those that are best packed together."""
-    return buffer
+    return np.array(buffer)
 
 
 @define(lambda op: [Type(x.dtype, op.attrs["shape"]) for x in op.operands], name="simt.fold", regions=1)
@@ -58,6 +58,69 @@ def print_corner(
     plain.kind.evaluate(plain, corners, machine)
 
 
+def _ring_type(op: Op) -> Type:
+    return Type(op.attrs["dtype"], (op.attrs["slots"], *op.attrs["shape"]))
+
+
+@define(_ring_type, Trait.READS, name="simt.ring")
+def ring(*, dtype: DType, shape: Shape, slots: int) -> Array:
+    """Room in shared memory for several tiles, one after another. Unlike a value, it changes."""
+    return np.zeros((slots, *shape), numpy_dtype(dtype))
+
+
+@define(lambda op: Type(op.operands[0].dtype, op.operands[0].shape[1:]), Trait.READS, name="simt.slot")
+def slot(ring: Array, number: Array) -> Array:
+    """One tile of a ring, as a buffer. It is no snapshot: its readers see what the slot holds by then."""
+    return ring[int(number), ...]
+
+
+@define(lambda op: (), Trait.READS | Trait.WRITES, name="simt.copy")
+def copy(
+    pointer: Array, buffer: Array, mask: Array, *, cache: str, eviction: str, op: Op, machine: Machine
+) -> None:
+    """Start to load into a slot, with zeros where the mask is false. The data is there after a `wait`."""
+    buffer[...] = 0
+    buffer[mask] = machine.read(pointer, mask, op.operands[1].dtype)
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.commit")
+def commit() -> None:
+    """Make a group of the copies that were started since the last one."""
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.wait")
+def wait(*rings: Array, pending: int) -> None:
+    """Until all groups but the last `pending` have arrived, which fills some slots of `rings`."""
+
+
+class Role(NamedTuple):
+    """What an op does to the buffers among its operands, for the placing of barriers: "read", "write" or "".
+
+    An asynchronous access `starts` in one op, which must come after other threads' earlier accesses, and
+    `ends` in another, which their later accesses must come after.
+    """
+
+    starts: str = "read"
+    ends: str = "read"
+
+
+#: An op that is not listed reads its buffers. A plugin lists its own.
+ROLES: dict[OpKind, Role] = {
+    ring: Role("", ""),
+    slot: Role("", ""),
+    copy: Role("write", ""),
+    wait: Role("", "write"),
+    ops.permute: Role("", ""),
+    ops.reshape: Role("", ""),
+}
+
+
+def owner(buffer: Value) -> Op:
+    """The `share` or the `ring` whose memory a buffer is, or is a slot or a view of."""
+    assert buffer.op is not None
+    return buffer.op if buffer.op.kind in (share, ring) else owner(buffer.op.operands[0])
+
+
 @dataclass
 class Program:
     """A function in which every tile has a place, and what the passes decided about its ops."""
@@ -65,6 +128,7 @@ class Program:
     function: Function
     hardware: Hardware
     layouts: dict[Value, Layout] = field(default_factory=dict)
+    #: The values that are in shared memory. A ring has the layout of each of its slots.
     buffers: dict[Value, SharedLayout] = field(default_factory=dict)
     #: For an access, the index bits that one instruction covers, in the order of memory.
     vectors: dict[Op, Sequence[int]] = field(default_factory=dict)

@@ -61,6 +61,10 @@ class Hardware:
     vector_bytes: int = 16
     #: The most bytes of floats that one atomic instruction adds.
     atomic_bytes: int = 4
+    #: The sizes, in bytes, that `ThreadWriter.copy_async` moves.
+    async_copy_bytes: tuple[int, ...] = ()
+    #: How many 32-bit registers a thread can have.
+    registers: int = 255
 
     @property
     def threads(self) -> int:

@@ -84,6 +84,8 @@ class SharedLayout:
     positions: tuple[int, ...]
     #: The index bits that alone decide the lowest bits of the position: a wide access may cover them.
     vector: tuple[int, ...] = ()
+    #: What must divide the buffer's address, in bytes, where the hardware reads or fills it by itself.
+    alignment: int = 16
 
     @property
     def size(self) -> int:

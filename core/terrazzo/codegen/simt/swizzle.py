@@ -91,11 +91,18 @@ def _arranged(
 
 @functools.lru_cache(maxsize=1024)
 def swizzled(
-    writer: Layout, reader: Layout, registers: tuple[int, ...], unit: int, hardware: Hardware, rounds: int = 0
+    writer: Layout,
+    reader: Layout,
+    registers: tuple[int, ...],
+    unit: int,
+    hardware: Hardware,
+    rounds: int = 0,
+    whole: tuple[int, ...] = (),
 ) -> SharedLayout:
     """The cheapest buffer for elements of `unit` bytes, whose reader takes the bits `registers` at a time.
 
     The bits `rounds` get no room: the tile passes through the buffer once for each setting of them.
+    The bits `whole` are written at once, in that order.
     """
     kept = gf2.bits(writer.size - 1 & ~rounds)
     written = gf2.bits(writer.register_mask & ~rounds)
@@ -105,6 +112,7 @@ def swizzled(
     for preferred in (written, registers, (*common, *written), (*common, *registers)):
         bits = tuple(dict.fromkeys([*preferred, *kept]))
         vectors += [bits[:length] for length in range(widest, word - 1, -1)]
+    vectors = [vector for vector in vectors if vector[: len(whole)] == whole] or [whole]
 
     def candidate(vector: tuple[int, ...]) -> tuple[float, SharedLayout]:
         write = plain_transfer(vector, writer, written, unit)

@@ -10,7 +10,8 @@ or four i32s, or a single i8 or i16. An access is always aligned to its whole si
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from terrazzo.codegen.llvm import Reg, constant, quoted, type_name
 from terrazzo.codegen.simt.hardware import Hardware, MatrixInstruction
@@ -31,10 +32,13 @@ class ThreadWriter(KernelText, abc.ABC):
     preamble = ""
     #: The name of LLVM's `syncscope` for each of the IR's scopes: "cta", "gpu" and "sys".
     sync_scopes: dict[str, str]
+    #: For the plugin's own ops on whole tiles: `(context, op)` to the results' registers.
+    emitters: Mapping[OpKind, Callable[..., Any]] = {}
 
     def __init__(self, hardware: Hardware, contract: bool = True, line_info: bool = True) -> None:
         super().__init__(contract)
         self.hardware = hardware
+        self.shared_alignment = 16
         self._line_info = line_info
 
     # The kernel
@@ -167,7 +171,7 @@ class ThreadWriter(KernelText, abc.ABC):
 
     def shared_address(self, offset: Reg, plus: int = 0) -> str:
         """The pointer to a byte of shared memory, with its type."""
-        self.define(f"{_SHARED} = external addrspace(3) global [0 x i8], align 16")
+        self.define(f"{_SHARED} = external addrspace(3) global [0 x i8], align {self.shared_alignment}")
         pointer = self.raw(f"getelementptr inbounds i8, ptr addrspace(3) {_SHARED}, {offset}")
         if plus:
             pointer = self.raw(f"getelementptr inbounds i8, ptr addrspace(3) {pointer}, i32 {plus}")
@@ -190,6 +194,20 @@ class ThreadWriter(KernelText, abc.ABC):
         Lane `8 * j + r` gives the address of row `r` of matrix `j`. Lane `l` gets the elements `2 * (l % 4)`
         and the next of row `l // 4`, or of that column if `transposed`.
         """
+        raise NotImplementedError
+
+    # Asynchronous copies, if `Hardware.async_copy_bytes`. Each thread counts and awaits its own.
+
+    def copy_async(self, op: Op, address: str, pointer: Reg, size: int, mask: Reg) -> None:
+        """Start to fill `size` bytes at the shared `address` from `pointer`, or with zeros if not `mask`."""
+        raise NotImplementedError
+
+    def commit_copies(self) -> None:
+        """Make a group of the copies that were started since the last one."""
+        raise NotImplementedError
+
+    def await_copies(self, pending: int) -> None:
+        """Wait until all groups but the last `pending` have arrived."""
         raise NotImplementedError
 
     # Packed arithmetic

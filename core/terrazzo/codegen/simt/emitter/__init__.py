@@ -14,6 +14,7 @@ _EMITTERS = {
 
 def emit(program: Program, writer: ThreadWriter) -> str:
     """The LLVM module of the kernel."""
-    context = Context(program, writer, _EMITTERS, elementwise.each_element)
+    writer.shared_alignment = max([16, *(shared.alignment for shared in program.buffers.values())])
+    context = Context(program, writer, {**_EMITTERS, **writer.emitters}, elementwise.each_element)
     context.run(program.function.body, [{0: argument} for argument in writer.begin(program.function)])
     return writer.finish(program.function)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg
-from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.emitter.context import Context, Tile
 from terrazzo.codegen.simt.layout import Layout, SharedLayout
 from terrazzo.codegen.simt.swizzle import plain_transfer, read_transfer
@@ -20,16 +20,20 @@ class Buffer(NamedTuple):
     shared: SharedLayout
     dtype: DType
     start: int
+    #: For a slot of a ring, how many bytes after `start` it lies.
+    moved: Reg | None = None
 
     @staticmethod
     def of(context: Context, value: Value) -> Buffer:
-        assert value.op is not None
-        return Buffer(context, context.program.buffers[value], value.dtype, context.program.offsets[value.op])
+        start = context.program.offsets[forms.owner(value)]
+        return Buffer(
+            context, context.program.buffers[value], value.dtype, start, context.tiles.get(value, {}).get(0)
+        )
 
     def _bytes(self, indices: Sequence[int]) -> list[int]:
         return [self.shared.position(index) * self.dtype.bytes for index in indices]
 
-    def _addresses(
+    def addresses(
         self, threads: Sequence[int], counter: tuple[Reg, Sequence[int]] | None = None
     ) -> Callable[[int], str]:
         """The address for each offset. What no thread's number changes is left as a constant to add."""
@@ -43,15 +47,17 @@ class Buffer(NamedTuple):
         def address(offset: int) -> str:
             (position,) = self._bytes([offset])
             flipped = position & varying
-            moved = w.remember((base, flipped), lambda: w.op(ops.xor, base, flipped)) if flipped else base
-            return w.shared_address(moved, self.start + position - flipped)
+            own = w.remember((base, flipped), lambda: w.op(ops.xor, base, flipped)) if flipped else base
+            if (moved := self.moved) is not None:
+                own = w.remember((own, moved), functools.partial(w.op, ops.add, own, moved))
+            return w.shared_address(own, self.start + position - flipped)
 
         return address
 
     def write(self, tile: Tile, layout: Layout, registers: Sequence[int], first: int = 0) -> None:
         """The elements that `registers` span from the offset `first`. Of several copies, the first writes."""
         w, transfer = self.context.w, plain_transfer(self.shared.vector, layout, registers, self.dtype.bytes)
-        address, within = self._addresses(layout.threads), gf2.span(transfer.vector)
+        address, within = self.addresses(layout.threads), gf2.span(transfer.vector)
 
         def store() -> list[Reg]:
             for group in gf2.span(transfer.repeats):
@@ -74,7 +80,7 @@ class Buffer(NamedTuple):
         context, w, tile = self.context, self.context.w, Tile()
         transfer = read_transfer(self.shared.vector, layout, registers, self.dtype.bytes, context.hardware)
         address, within = (
-            self._addresses((*transfer.lanes, *layout.warps), counter),
+            self.addresses((*transfer.lanes, *layout.warps), counter),
             gf2.span(transfer.vector),
         )
         for group in gf2.span(transfer.repeats):

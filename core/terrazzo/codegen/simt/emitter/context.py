@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.forms import Program
 from terrazzo.codegen.simt.layout import Layout
 from terrazzo.codegen.simt.views import VIEWS, view_of
@@ -39,7 +39,7 @@ class Context:
         needed.update(dict.fromkeys(block.results, -1))
         for op in reversed(block.ops):
             masks = [-1] * len(op.operands)
-            if op.kind in (ops.load, ops.store):
+            if op.kind in (ops.load, ops.store, forms.copy):
                 masks[0] = ~sum(self.program.vectors[op])
                 masks[-1] = -1 if op in self.program.ragged else masks[0]
             elif op.kind in VIEWS and op.kind is not ops.concat:

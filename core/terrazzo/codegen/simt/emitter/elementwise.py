@@ -53,6 +53,8 @@ def _iota(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _view(context: Context, op: Op) -> Sequence[Tile]:
+    if op.result in context.program.buffers:
+        return context.operands(op)
     view, layout, operands = view_of(op), context.layout(op.result), context.operands(op)
     if op.kind is not ops.concat:
         return [{k: operands[0][gf2.apply(view.matrix, k) | view.start] for k in context.offsets(op.result)}]

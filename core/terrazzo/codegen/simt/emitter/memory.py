@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.coalescing import acts_once
+from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.ir import Op, OpKind, ops, types
 
@@ -84,6 +85,29 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
     return [as_tile(words)]
 
 
+def _copy(context: Context, op: Op) -> Sequence[Tile]:
+    w, layout, buffer = context.w, context.layout(op.operands[0]), Buffer.of(context, op.operands[1])
+    address = buffer.addresses(layout.threads)
+
+    def start() -> list[Reg]:
+        for pointer, mask, offsets in _groups(context, op):
+            w.copy_async(op, address(offsets[0]), pointer, len(offsets) * buffer.dtype.bytes, mask)
+        return []
+
+    w.choose(_acting(context, op), start, list)
+    return ()
+
+
+def _commit(context: Context, op: Op) -> Sequence[Tile]:
+    context.w.commit_copies()
+    return ()
+
+
+def _wait(context: Context, op: Op) -> Sequence[Tile]:
+    context.w.await_copies(op.attrs["pending"])
+    return ()
+
+
 def _store(context: Context, op: Op) -> Sequence[Tile]:
     w, values, groups = context.w, context.tiles[op.operands[1]], _groups(context, op)
     for pointer, mask, offsets in groups:
@@ -115,6 +139,9 @@ def _atomic_cas(context: Context, op: Op) -> Sequence[Tile]:
 
 EMITTERS: dict[OpKind, Emitter] = {
     ops.load: _load,
+    forms.copy: _copy,
+    forms.commit: _commit,
+    forms.wait: _wait,
     ops.store: _store,
     ops.atomic_rmw: _atomic_rmw,
     ops.atomic_cas: _atomic_cas,

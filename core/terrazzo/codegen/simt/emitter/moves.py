@@ -78,6 +78,11 @@ def _share(context: Context, op: Op) -> Sequence[Tile]:
     return [{}]
 
 
+def _slot(context: Context, op: Op) -> Sequence[Tile]:
+    size = context.program.buffers[op.result].size * op.result.dtype.bytes
+    return [{0: context.w.op(ops.mul, context.operands(op)[1][0], size)}]
+
+
 def _fetch(context: Context, op: Op) -> Sequence[Tile]:
     return [Buffer.of(context, op.operands[0]).read(context.layout(op.result), op.attrs["order"])]
 
@@ -109,6 +114,8 @@ def _gather(context: Context, op: Op) -> Sequence[Tile]:
 EMITTERS: dict[OpKind, Emitter] = {
     forms.convert: _convert,
     forms.share: _share,
+    forms.ring: lambda context, op: [{}],
+    forms.slot: _slot,
     forms.fetch: _fetch,
     ops.gather: _gather,
 }

@@ -1,0 +1,62 @@
+"""Software pipelining: a loop's loads run some trips ahead of the work that uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from terrazzo.codegen.simt.forms import Program
+from terrazzo.codegen.simt.origins import Origins
+from terrazzo.codegen.simt.pipelining.loops import Loop
+from terrazzo.codegen.simt.pipelining.registers import prefetch
+from terrazzo.codegen.simt.pipelining.rings import feed_through_rings, find_feeds
+from terrazzo.codegen.simt.pipelining.transports import AsyncCopies, Transport
+from terrazzo.ir import Op, ops
+from terrazzo.passes.dce import sweep_dead_code
+
+#: How many loads deep an indirect access is still run ahead, each a trip before the next.
+_MOST_INDIRECTIONS = 3
+
+
+def pipeline(
+    program: Program,
+    stages: int,
+    transports: Sequence[Transport] = (AsyncCopies(),),
+    spare_slots: Callable[[Program, Sequence[Op]], int] = lambda program, readers: 0,
+) -> None:
+    """Pipeline the innermost loops: the loads that feed dots, or all if the loop has its own `num_stages`.
+
+    The first of `transports` that accepts a load puts it in a ring of `stages - 1` slots, and `spare_slots`
+    more for readers that stay in flight for so many trips. Other loads run one trip ahead, into registers.
+    """
+    body = program.function.body
+    blocks = [body, *(region for op in body.walk() for region in op.regions)]
+    loops = [(block, op) for block in blocks for op in block.ops if _stages_of(op, stages) > 1]
+    origins = Origins(program.function) if loops else None
+    for block, op in loops:
+        assert origins is not None
+        _pipeline_loop(Loop(program, origins, block, op), _stages_of(op, stages), transports, spare_slots)
+    if loops:
+        sweep_dead_code(body)
+
+
+def _stages_of(op: Op, default: int) -> int:
+    return dict(op.attrs["hints"]).get("num_stages", default) if op.kind is ops.for_ else 0
+
+
+def _pipeline_loop(
+    loop: Loop,
+    stages: int,
+    transports: Sequence[Transport],
+    spare_slots: Callable[[Program, Sequence[Op]], int],
+) -> None:
+    feeding = loop.feeding_products()
+    asked = "num_stages" in dict(loop.op.attrs["hints"])
+    loads = loop.outermost([op for op in loop.body.ops if (asked or op in feeding) and loop.can_advance(op)])
+    feeds = find_feeds(loop, loads, feeding, transports)
+    loads = [op for op in loads if op not in {feed.load for feed in feeds}]
+    if feeds:
+        spare = spare_slots(loop.program, [reader for feed in feeds for reader in feed.readers])
+        loads += feed_through_rings(loop, feeds, stages, spare)
+    for _ in range(_MOST_INDIRECTIONS):
+        if loads := loop.outermost([op for op in loads if op.kind is ops.load and loop.can_advance(op)]):
+            loads = prefetch(loop, loads)
