@@ -6,34 +6,36 @@ from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 
 @terrazzo.jit
-def descriptor_matmul_kernel(a, b, c, K, SPECIALIZE: tl.constexpr):
+def descriptor_matmul_kernel(a, b, c, K):
     """`b` has a row for each column of the result."""
     row, column = tl.program_id(0) * c.block_shape[0], tl.program_id(1) * c.block_shape[1]
     total = tl.zeros(c.block_shape, tl.float32)
-    for step in tl.range(tl.cdiv(K, a.block_shape[1]), warp_specialize=SPECIALIZE):
+    for step in range(tl.cdiv(K, a.block_shape[1])):
         done = step * a.block_shape[1]
         total = tl.dot(a.load([row, done]), b.load([column, done]).T, total)
     c.store([row, column], total.to(c.dtype))
 
 
-def descriptor_matmul(a, b, out, tile, specialize=False, **options):
+def descriptor_matmul(a, b, out, tile, **options):
     """`a @ b.T`, through descriptors that are made on the host."""
     m, n, k = tile
     descriptors = map(TensorDescriptor.from_tensor, (a, b, out), ([m, k], [n, k], [m, n]))
     grid = terrazzo.cdiv(out.shape[0], m), terrazzo.cdiv(out.shape[1], n)
-    descriptor_matmul_kernel[grid](*descriptors, a.shape[1], specialize, **options)
+    descriptor_matmul_kernel[grid](*descriptors, a.shape[1], **options)
     return out
 
 
 @terrazzo.jit
 def persistent_matmul_kernel(
-    a, b, c, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr
+    a, b, c, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    SPECIALIZE: tl.constexpr,
 ):  # fmt: skip
     left = tl.make_tensor_descriptor(a, [M, K], [K, 1], [TILE_M, TILE_K])
     right = tl.make_tensor_descriptor(b, [N, K], [K, 1], [TILE_N, TILE_K])
     result = tl.make_tensor_descriptor(c, [M, N], [N, 1], [TILE_M, TILE_N])
     down = tl.cdiv(M, TILE_M)
-    for tile in range(tl.program_id(0), down * tl.cdiv(N, TILE_N), tl.num_programs(0)):
+    tiles = down * tl.cdiv(N, TILE_N)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), warp_specialize=SPECIALIZE):
         row, column = tile % down * TILE_M, tile // down * TILE_N
         total = tl.zeros((TILE_M, TILE_N), tl.float32)
         for done in range(0, K, TILE_K):
@@ -41,9 +43,9 @@ def persistent_matmul_kernel(
         result.store([row, column], total.to(result.dtype))
 
 
-def persistent_matmul(a, b, out, tile, programs, **options):
+def persistent_matmul(a, b, out, tile, programs, specialize=False, **options):
     """`a @ b.T`. Each program makes its own descriptors, so an allocator must be set."""
-    persistent_matmul_kernel[(programs,)](a, b, out, *out.shape, a.shape[1], *tile, **options)
+    persistent_matmul_kernel[(programs,)](a, b, out, *out.shape, a.shape[1], *tile, specialize, **options)
     return out
 
 
