@@ -43,6 +43,8 @@ class ArithmeticWriter(FunctionWriter):
     def __init__(self, contract: bool) -> None:
         super().__init__()
         self._float_flags = " contract" if contract else ""
+        #: The pointer and the offset that each vector of pointers was made from.
+        self._advanced: dict[str, tuple[Reg, Reg]] = {}
 
     def supports(self, kind: OpKind) -> bool:
         return (
@@ -115,6 +117,8 @@ class ArithmeticWriter(FunctionWriter):
         return self.call(f"llvm.vector.reduce.{name}.{type_suffix(i1, mask.lanes)}", i1, 1, mask)
 
     def _compare(self, kind: OpKind, lhs: Reg, rhs: Reg) -> Reg:
+        if lhs.dtype.is_pointer and lhs.lanes > 1:
+            lhs, rhs = (self._op_bitcast(side, types.u64) for side in (lhs, rhs))
         integer, floating = _COMPARISONS[kind]
         sign = "" if kind.commutative else "s" if lhs.dtype.is_signed else "u"
         test = f"fcmp {floating}" if lhs.dtype.is_float else f"icmp {sign}{integer}"
@@ -195,15 +199,25 @@ class ArithmeticWriter(FunctionWriter):
     def _op_addptr(self, pointer: Reg, offset: Reg) -> Reg:
         assert pointer.dtype.pointee is not None
         element = f"i{8 * pointer.dtype.pointee.bytes}"
-        return self.emit(
-            pointer.dtype, pointer.lanes, f"getelementptr {element}, {pointer}, {self.cast(offset, i64)}"
-        )
+        offset = self.cast(offset, i64)
+        result = self.emit(pointer.dtype, pointer.lanes, f"getelementptr {element}, {pointer}, {offset}")
+        if result.lanes > 1:
+            self._advanced[result.ref] = pointer, offset
+        return result
+
+    def _addresses(self, pointer: Reg) -> Reg:
+        """Computed anew in integers, since LLVM can abort on a comparison of two vector `getelementptr`s."""
+        if pointer.ref not in self._advanced:
+            return self.convert("ptrtoint", pointer, i64)
+        base, offset = self._advanced[pointer.ref]
+        assert base.dtype.pointee is not None
+        return self.op(ops.add, self._addresses(base), self.op(ops.mul, offset, base.dtype.pointee.bytes))
 
     def _op_bitcast(self, value: Reg, dtype: DType) -> Reg:
         if type_name(value.dtype) == type_name(dtype):
             return Reg(dtype, value.lanes, value.ref)
         if value.dtype.is_pointer:
-            return self._op_bitcast(self.convert("ptrtoint", value, i64), dtype)
+            return self._op_bitcast(self._addresses(value), dtype)
         if dtype.is_pointer:
             return self.convert("inttoptr", self._op_bitcast(value, i64), dtype)
         return self.convert("bitcast", value, dtype)
