@@ -128,8 +128,7 @@ class _Interpreter:
 
     def _out_of_bounds(self, op: Op, fault: Fault) -> OutOfBoundsError:
         lane = self._lane + fault.lane
-        where = f"program {self.program_id}" + (f", lane {list(lane)}" if lane else "")
-        return OutOfBoundsError(f"{op.kind.name} out of bounds in {where}: {fault.problem}", op.span)
+        return OutOfBoundsError._at(op.kind.name, self.program_id, lane, fault.problem, op.span)
 
 
 def _runs_on_arrays(block: Block) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from terrazzo._host_memory import accessible, bytes_at
-from terrazzo.errors import LocatedError
-from terrazzo.interpreter.pointers import UNKNOWN, origin_of
+from terrazzo.errors import LocatedError, Span
+from terrazzo.interpreter.pointers import origin_of
 from terrazzo.ir.numerics import Array
 
 #: The first byte address that an argument may reach, and the one after its last.
@@ -18,6 +18,25 @@ Extent = tuple[int, int]
 
 class OutOfBoundsError(LocatedError, IndexError):
     """A kernel accessed memory outside the argument that the pointer came from."""
+
+    @classmethod
+    def _at(
+        cls, access: str, program_id: tuple[int, ...], lane: tuple[int, ...], problem: str, span: Span | None
+    ) -> OutOfBoundsError:
+        where = f"program {program_id}" + (f", lane {list(lane)}" if lane else "")
+        return cls(f"{access} out of bounds in {where}: {problem}", span)
+
+    @staticmethod
+    def _describe(address: int, name: str, extent: Extent | None, width: int, writing: bool) -> str:
+        """`name` is empty for a pointer that came from no argument."""
+        if extent is None:
+            source = f"derived from {name!r}" if name else "loaded or made from an integer"
+            access = "writable" if writing else "readable"
+            return f"the address {address:#x}, {source}, is not in {access} memory"
+        first, end = extent
+        distance = (address - first + 2**63) % 2**64 - 2**63
+        count = (end - first) // width
+        return f"element {distance // width} is outside the argument {name!r}, which spans {count} elements"
 
 
 class Fault(Exception):
@@ -74,7 +93,8 @@ class Memory:
         if bad.any():
             culprit = int(np.argmax(bad))
             lane = tuple(np.argwhere(mask)[culprit].tolist())
-            raise Fault(lane, self._describe(int(live[culprit]), int(origins[culprit]), width, writing))
+            name, extent = self._names[origins[culprit]], self._extents[origins[culprit]]
+            raise Fault(lane, OutOfBoundsError._describe(int(live[culprit]), name, extent, width, writing))
 
     def _unmapped(self, addresses: Array, writing: bool) -> Array:
         known = self._probed_pages[writing]
@@ -83,14 +103,3 @@ class Memory:
             if page not in known and accessible(address, writing):
                 known.add(page)
         return np.array([page not in known for page in pages.tolist()])[inverse]
-
-    def _describe(self, address: int, origin: int, width: int, writing: bool) -> str:
-        name, extent = self._names[origin], self._extents[origin]
-        if extent is None:
-            source = "loaded or made from an integer" if origin == UNKNOWN else f"derived from {name!r}"
-            access = "writable" if writing else "readable"
-            return f"the address {address:#x}, {source}, is not in {access} memory"
-        first, end = extent
-        distance = (address - first + 2**63) % 2**64 - 2**63
-        count = (end - first) // width
-        return f"element {distance // width} is outside the argument {name!r}, which spans {count} elements"

@@ -128,6 +128,11 @@ class runtime_knobs(base_knobs):
         "TRITON_SIMULATE", doc="Run the code for the GPU of `override_arch` in the simulator."
     )
     debug = env_bool("TRITON_DEBUG", doc="Compile every kernel with `debug=True`: assertions are live.")
+    check = env_bool(
+        "TRITON_CHECK",
+        affects_code=True,
+        doc="On a CPU, raise at an access outside its argument, or an int32 offset that overflows.",
+    )
     override_arch = env_opt_str(
         "TRITON_OVERRIDE_ARCH", doc="Compile for this architecture. `terrazzo targets` lists the names."
     )

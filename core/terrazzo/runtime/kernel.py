@@ -18,7 +18,7 @@ from terrazzo.runtime.cache.managers import as_bytes
 from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.placement import Placement
-from terrazzo.runtime.relaunch import Relauncher
+from terrazzo.runtime.relaunch import Relauncher, named_extents
 from terrazzo.runtime.sources import Source
 
 
@@ -165,7 +165,12 @@ class CompiledKernel:
     def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
         handles = self.module
         launcher: Any = (handles and handles.launchers.get(device)) or self._load(device)
-        return launcher.within(args) if device is SIMULATED else launcher
+        if device is SIMULATED:
+            return launcher.within(args)
+        if "checked" in self._recorded:
+            names, extents = named_extents(self.src, args)
+            return functools.partial(launcher, extents=extents, names=names)
+        return launcher
 
     def _load(self, device: Device | None) -> Launcher:
         assert device is not None

@@ -22,7 +22,7 @@ class Mode:
 
 
 _mode = functools.cache(Mode)
-_WATCHED = ("interpret", "simulate", "debug", "override_arch")
+_WATCHED = ("interpret", "simulate", "debug", "check", "override_arch")
 WATCHED_VARIABLES = [v for name in _WATCHED for v in knobs.runtime.knob_descriptors[name].variables]
 _variables = variable_watcher(WATCHED_VARIABLES)
 _last: tuple[Any, Any] = (None, None)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
+from terrazzo import knobs
 from terrazzo.codegen.llvm import host, machine
 from terrazzo.errors import CompilationError, OutOfResources
 from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 #: The most scratch memory that one program may need.
 MAX_SCRATCH_BYTES = 1 << 30
 
+_CHECKS = str(Path(__file__).with_name("checked") / "checks.ll")
 _GPU_OPTIONS = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz"),
     *("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
@@ -37,8 +40,9 @@ class CPUBackend(Backend):
     def stages(self, options: Options) -> list[Stage]:
         from terrazzo_cpu import lowering
 
+        structure = Stage("structure", lambda function, _: lowering.structure(function))
         return [
-            Stage("structure", lambda function, _: lowering.structure(function)),
+            *(_checked(structure) if knobs.runtime.check else [structure]),
             Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),
             Stage("llir", lambda function, metadata: self._emit(function, options, metadata), kept=True),
             Stage(
@@ -62,7 +66,8 @@ class CPUBackend(Backend):
         symbol = "terrazzo_" + function.name.replace("\0", "_")
         text = emitter.emit(symbol)
         if calls := [op for op in function.body.walk() if op.kind is ops.extern]:
-            text = self._link(text, calls, options)
+            libraries = [path for _, path in options.extern_libs] + [_CHECKS] * ("checked" in metadata)
+            text = self._link(text, calls, libraries)
         metadata.update(
             symbol=symbol,
             scratch=scratch,
@@ -76,14 +81,30 @@ class CPUBackend(Backend):
         )
         return text
 
-    def _link(self, text: str, calls: list[Op], options: Options) -> str:
-        text, missing = machine.link(text, self._chip.for_llvm, [path for _, path in options.extern_libs])
+    def _link(self, text: str, calls: list[Op], libraries: list[str]) -> str:
+        text, missing = machine.link(text, self._chip.for_llvm, libraries)
         for call in calls:
             if (name := call.attrs["symbol"]) in missing and not host.has_function(name):
                 raise CompilationError(
                     f"no library defines {name!r}; name one that does in extern_libs", call.span
                 )
         return text
+
+
+def _checked(structure: Stage) -> list[Stage]:
+    from terrazzo_cpu.checked.expand import expand
+    from terrazzo_cpu.checked.instrument import instrument
+
+    def add_tests(function: Function, metadata: Metadata) -> Function:
+        function, sites, has_strays = expand(function)
+        metadata.update(checked=True, sites=sites, has_strays=has_strays)
+        return function
+
+    return [
+        Stage("instrument", lambda function, _: instrument(function)),
+        structure,
+        Stage("check", add_tests),
+    ]
 
 
 def _may_wait(function: Function) -> bool:

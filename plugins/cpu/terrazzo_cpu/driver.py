@@ -39,4 +39,8 @@ class CPUDriver(Driver):
                 f"code for {chip.name} cannot run on this processor, which is {host_chip().name}; "
                 "unset TERRAZZO_OVERRIDE_ARCH, or only compile the kernel, with warmup()"
             )
+        if "checked" in metadata:
+            from terrazzo_cpu.checked.launcher import CheckedKernel
+
+            return CheckedKernel(binary, metadata)
         return LoadedKernel(binary, metadata)
