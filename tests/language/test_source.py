@@ -12,6 +12,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo.errors import CompilationError
+from terrazzo.testing.conformance.snippets import define
 
 MODULE = '''import terrazzo
 import terrazzo.language as tl
@@ -163,8 +164,8 @@ def test_the_key_follows_all_that_a_kernel_reaches(tmp_path, edited):
     assert key_of(tmp_path, LIBRARY) != key_of(tmp_path, LIBRARY.replace(edited, f"{edited}0"))
 
 
-def test_a_global_that_changes_after_compilation_is_an_error(mode, define_function):
-    kernel = define_function(["Out"], "tl.store(Out, VALUE)")
+def test_a_global_that_changes_after_compilation_is_an_error(mode):
+    kernel = define(["Out"], "tl.store(Out, VALUE)")
     kernel.__globals__["VALUE"] = tl.constexpr(1)
     assert result_of(kernel) == 1
     kernel.__globals__["VALUE"] = tl.constexpr(2)

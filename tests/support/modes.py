@@ -3,18 +3,15 @@
 By default those are the CPU and the interpreter. With `--arch`, they are GPUs.
 """
 
-import ctypes
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import terrazzo
 from terrazzo import ir
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.descriptor import TensorDescriptor
 from terrazzo.runtime.jit import JITFunction, KernelInterface
-from terrazzo.runtime.tensors import HOST, TensorWrapper, is_tensor_type, view_of
+from terrazzo.testing.conformance.copies import run_on_copies
 
 
 def pytest_addoption(parser):
@@ -108,69 +105,9 @@ def _compile_first(arch, run, *args, **kwargs):
     return run(*args, **kwargs)
 
 
-class DeviceCopy:
-    """Stands for an array whose bytes are at `address` on `device`."""
-
-    def __init__(self, view, address, device):
-        self.dtype, self.shape, self.device, self._view, self._address = (
-            view.dtype,
-            view.shape,
-            device,
-            view,
-            address,
-        )
-
-    def data_ptr(self):
-        return self._address
-
-    def element_size(self):
-        return self._view.item_bytes
-
-    def stride(self):
-        return [stride // self._view.item_bytes for stride in self._view.strides]
-
-
-def _map_arrays(function, value):
-    if isinstance(value, TensorDescriptor):
-        return TensorDescriptor(**vars(value) | {"base": function(value.base)})
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), [_map_arrays(function, item) for item in value])
-    if isinstance(value, TensorWrapper) or is_tensor_type(type(value)):
-        return function(value) if view_of(value).location == HOST else value
-    return value
-
-
-def _run_on_device(run, kernel, *args, **kwargs):
-    """Arrays that overlap share one copy, and each keeps its alignment."""
-
-    import torch
-
-    device, extents, spans = terrazzo.driver.active.get_active_torch_device(), [], []
-    _map_arrays(lambda array: extents.append(view_of(array).extent) or array, (*args, *kwargs.values()))
-    for first, end in sorted(extents):
-        if spans and first < spans[-1][1]:
-            spans[-1][1] = max(end, spans[-1][1])
-        else:
-            spans.append([first, end])
-    copies = []
-    for first, end in spans:
-        host = torch.from_numpy(np.frombuffer((ctypes.c_uint8 * (end - first)).from_address(first), np.uint8))
-        copy = torch.empty(end - first + 16, dtype=torch.uint8, device=device)[first % 16 :]
-        copy[: end - first] = host
-        copies.append((first, host, copy))
-
-    def moved(array):
-        view = view_of(array)
-        first, _, copy = next(each for each in reversed(copies) if each[0] <= view.extent[0])
-        return DeviceCopy(view, copy.data_ptr() + view.address - first, device)
-
-    kwargs = {name: _map_arrays(moved, value) for name, value in kwargs.items()}
-    compiled = run(kernel, *_map_arrays(moved, args), **kwargs)
-    for _, host, copy in copies:
-        if not torch.equal(result := copy[: len(host)].cpu(), host):
-            host.copy_(result)
-    terrazzo.driver.active.synchronize()
-    return compiled
+def _run_on_device(run, *args, **kwargs):
+    driver = terrazzo.driver.active
+    return run_on_copies(driver, driver.get_active_torch_device().type, run, *args, **kwargs)
 
 
 class Sampler:

@@ -11,10 +11,17 @@ import sys
 from collections.abc import Sequence
 
 import terrazzo
-from terrazzo.cli import _cache, _compile, _knobs, _run, _targets
+from terrazzo.cli import _cache, _compile, _conform, _knobs, _run, _targets
 from terrazzo.errors import TerrazzoError
 
-COMMANDS = {"run": _run, "targets": _targets, "compile": _compile, "cache": _cache, "knobs": _knobs}
+COMMANDS = {
+    "run": _run,
+    "targets": _targets,
+    "compile": _compile,
+    "cache": _cache,
+    "knobs": _knobs,
+    "conform": _conform,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

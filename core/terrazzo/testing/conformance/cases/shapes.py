@@ -1,21 +1,11 @@
+"""Making tiles, and moving their elements about."""
+
 import numpy as np
-import pytest
-import terrazzo
-import terrazzo.language as tl
+
+from terrazzo.testing.conformance.catalog import parametrize
 
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 Y = -X
-
-
-def test_the_grid(mode):
-    @terrazzo.jit
-    def kernel(Out):
-        i, j, k = tl.program_id(0), tl.program_id(1), tl.program_id(axis=2)
-        tl.store(Out + (i * tl.num_programs(1) + j) * tl.num_programs(2) + k, 100 * i + 10 * j + k)
-
-    out = np.zeros((2, 3, 4), np.int32)
-    kernel[(2, 3, 4)](out)
-    np.testing.assert_array_equal(out, np.tensordot([100, 10, 1], np.indices(out.shape), 1))
 
 
 def test_new_tiles(check):
@@ -25,7 +15,7 @@ def test_new_tiles(check):
     check("tl.zeros_like(x), tl.full((), 0.1, tl.float64)", (0 * X, 0.1), x=X)
 
 
-@pytest.mark.parametrize(
+@parametrize(
     ("code", "expected"),
     [
         (
@@ -63,7 +53,7 @@ def test_constant_indices_follow_numpy(check):
     check(", ".join(f"x[{text}]" for text in cases), tuple(X[index] for index in cases.values()), x=X)
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@parametrize("axis", [0, 1, -1])
 def test_gather(check, rng, axis):
     shape = list(X.shape)
     shape[axis] = 5
@@ -71,20 +61,7 @@ def test_gather(check, rng, axis):
     check(f"tl.gather(x, i, {axis})", np.take_along_axis(X, index, axis), x=X, i=index)
 
 
-def test_attributes_of_tensors_and_types(build):
-    code = """
-        x = tl.zeros((2, 3), tl.bfloat16)
-        tl.static_assert(x.shape == [2, 3] and x.shape[-1] == 3 and x.numel == 6 and len(x.shape) == 2)
-        tl.static_assert(x.type == tl.block_type(tl.bfloat16, [2, 3]) and x.type.scalar is x.dtype)
-        tl.static_assert(x.dtype.is_floating() and x.dtype.primitive_bitwidth == 16 and not x.dtype.is_int())
-        tl.static_assert(p.dtype.element_ty == tl.uint8 and p.type.is_ptr() and p.dtype.is_const())
-        tl.static_assert(isinstance(x, tl.tensor) and isinstance(x.dtype, tl.dtype) and x.dtype != tl.void)
-    """
-    assert len(build(code, p="*ku8").parameters) == 1
-
-
-@pytest.mark.parametrize(
-    "name", ["u1", "i8", "u64", "bf16", "fp8e4b15", "*fp32", "*ku8", "**i32", "tensordesc<fp16[4,8]>"]
-)
-def test_signatures_round_trip(name):
-    assert tl.str_to_ty(name).mangle() == name
+def test_swizzle2d_walks_down_groups_of_rows(check):
+    order = [(i, j) for top in range(0, 5, 2) for j in range(3) for i in range(top, min(top + 2, 5))]
+    rows, columns = np.int32(order).T.reshape(2, 5, 3)
+    check("tl.swizzle2d(tl.arange(0, 5)[:, None], tl.arange(0, 3)[None, :], 5, 3, 2)", (rows, columns))

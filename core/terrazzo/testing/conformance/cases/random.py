@@ -1,5 +1,8 @@
+"""Random numbers, which are the same on every target."""
+
 import numpy as np
-import pytest
+
+from terrazzo.testing.conformance.catalog import parametrize
 
 
 def philox(counter, key, rounds=10):
@@ -42,7 +45,7 @@ def test_64_bit_words_match_numpy(check):
     check("tl.philox(12345, c[0], c[1], c[2], c[3])", tuple(expected), c=np.uint64([7, 1, 2, 3]))
 
 
-@pytest.mark.parametrize("seed", [0, -3, 2**40 + 5])
+@parametrize("seed", [0, -3, 2**40 + 5])
 def test_random_integers(check, seed):
     offsets = np.int64([0, 1, 2**31, 2**33 + 9])
     expected = (*words(seed, offsets), words(seed, range(4), 7)[0])

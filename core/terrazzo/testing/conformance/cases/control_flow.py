@@ -1,18 +1,21 @@
+"""Branches, loops and early exits."""
+
 import random
 import textwrap
 
 import numpy as np
-import pytest
+
 import terrazzo
 import terrazzo.language as tl
-from terrazzo.ir import ops
+from terrazzo.testing.conformance.catalog import parametrize
+from terrazzo.testing.conformance.snippets import define
 
 
-def same_as_python(check, define_function, body, cases):
+def same_as_python(check, body, cases):
     """Run `body` as a device function of `a` and `b`, and as Python."""
-    python = define_function(["a", "b"], body)
+    python = define(["a", "b"], body)
     static = body.replace("tl.static_range", "range").replace("tl.range", "range")
-    reference = define_function(["a", "b"], static).fn
+    reference = define(["a", "b"], static).fn
     code = "tl.map_elementwise(f, x[:, 0], x[:, 1])"
     check(code, np.int32([reference(a, b) for a, b in cases]), x=np.int32(cases), f=python)
 
@@ -110,9 +113,9 @@ PROGRAMS = {
 CASES = [(a, b) for a in (-2, 0, 3, 4) for b in (-1, 0, 3, 5)]
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_control_flow_means_what_it_does_in_python(check, define_function, name):
-    same_as_python(check, define_function, PROGRAMS[name], CASES)
+@parametrize("name", PROGRAMS)
+def test_control_flow_means_what_it_does_in_python(check, name):
+    same_as_python(check, PROGRAMS[name], CASES)
 
 
 def random_block(generator, depth, in_loop):
@@ -142,13 +145,13 @@ def random_block(generator, depth, in_loop):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_control_flow(check, define_function, seed):
+@parametrize("seed", range(25))
+def test_random_control_flow(check, seed):
     body = f"c = 1\n{random_block(random.Random(seed), 3, False)}\nreturn a + 16 * b + 256 * c"
-    same_as_python(check, define_function, body, CASES)
+    same_as_python(check, body, CASES)
 
 
-def test_a_kernel_returns_early(mode):
+def test_a_kernel_returns_early(launch):
     @terrazzo.jit
     def kernel(Out, n):
         row = tl.program_id(0)
@@ -160,7 +163,7 @@ def test_a_kernel_returns_early(mode):
             tl.store(Out + 4 * row + column, 1)
 
     out = np.zeros((4, 4), np.int32)
-    kernel[(4,)](out, 3)
+    launch(kernel, (4,), out, 3)
     np.testing.assert_array_equal(out, np.tri(4) * (np.arange(4) < 3)[:, None])
 
 
@@ -197,8 +200,8 @@ def test_an_unsigned_index_counts_down(check):
     check(code, np.uint32(10), n=np.uint32(4))
 
 
-@pytest.mark.parametrize("n", [1, 2])
-def test_an_argument_specialised_to_one_can_still_change(mode, n):
+@parametrize("n", [1, 2])
+def test_an_argument_specialised_to_one_can_still_change(launch, n):
     @terrazzo.jit
     def kernel(Out, n):
         wide = n.to(tl.int64)
@@ -208,35 +211,34 @@ def test_an_argument_specialised_to_one_can_still_change(mode, n):
         tl.store(Out, n + wide)
 
     out = np.zeros(1, np.int64)
-    kernel[(1,)](out, n)
+    launch(kernel, (1,), out, n)
     assert out[0] == 65 * n
 
 
-def test_a_loop_carries_only_what_changes(build):
+@terrazzo.jit
+def gcd(a, b):
+    while b != 0:
+        a, b = b, a % b
+    return a
+
+
+@terrazzo.jit
+def swap_and_sum(a0, a1, b0, b1):
+    return a1, a0, a0 + b0, a1 + b1
+
+
+def test_map_elementwise(check, rng):
+    x, y = rng.integers(1, 99, (2, 3, 4))
+    check("tl.map_elementwise(f, x, y)", np.gcd(x, y), x=x, y=y, f=gcd)
+    swapped = x.reshape(-1, 2)[:, ::-1].reshape(x.shape)
+    check("tl.map_elementwise(f, x, y, pack=2)", (swapped, x + y), x=x, y=y, f=swap_and_sum)
+
+
+def test_carried_tiles_change_all_at_once(check):
     code = """
-        a, b, block = 1, 2, tl.make_block_ptr(p, (n,), (1,), (0,), (4,), (0,))
-        for i in tl.range(n, num_stages=2, flatten=True):
-            for j in range(n):
-                if FLAG:
-                    b += 1
-                    SIZE = 3
-                a += b + tl.sum(tl.arange(0, SIZE))
-            block = block.advance((4,))
+        for _ in range(n):
+            x, y, z = y, x, tl.flip(z) + x
+        x, y, z
     """
-    outer, inner = (
-        op for op in build(code, p="*fp32", n="i32", FLAG=False, SIZE=8).body.walk() if op.kind is ops.for_
-    )
-    assert (len(outer.results), len(inner.results)) == (2, 1)
-    assert dict(outer.attrs["hints"]) == {"num_stages": 2, "flatten": 1}
-
-
-def test_each_loop_of_a_nest_is_compiled_once(build, capsys):
-    nest = "".join(f"{' ' * depth}for i{depth} in range(n):\n" for depth in range(12))
-    build(f"a = 0\n{nest}{' ' * 12}a += 1; tl.static_print('body')", n="i32")
-    assert capsys.readouterr().out == "body\n"
-
-
-def test_an_early_return_is_one_branch(build):
-    function = build("if n > 3:\n  return\nx = tl.load(p)\ntl.store(p, x + 1)", p="*i32", n="i32")
-    (branch,) = (op for op in function.body.walk() if op.regions)
-    assert (branch.kind, branch.results, branch.regions[0].ops) == (ops.if_, (), [])
+    x, y, z = np.arange(12, dtype=np.int32).reshape(3, 4) ** 2
+    check(code, (y, x, z[::-1] + 2 * x + y[::-1]), x=x, y=y, z=z, n=np.int32(3))
