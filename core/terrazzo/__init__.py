@@ -11,7 +11,7 @@ from terrazzo.errors import LocatedError as InterpreterError
 from terrazzo.errors import TerrazzoError as TritonError
 
 if TYPE_CHECKING:
-    from terrazzo import compat, compiler, errors, language, plugin, runtime, testing, tools
+    from terrazzo import aot, compat, compiler, errors, language, plugin, runtime, testing, tools
     from terrazzo.language.aggregates import aggregate
     from terrazzo.language.builtins.core import must_use_result
     from terrazzo.language.function import constexpr_function
@@ -53,6 +53,7 @@ __all__ = [
     "TerrazzoError",
     "TritonError",
     "aggregate",
+    "aot",
     "autotune",
     "cdiv",
     "compat",

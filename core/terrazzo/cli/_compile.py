@@ -1,11 +1,21 @@
-"""Compile one kernel for any installed target, with no device, and write a stage of the result.
+"""Compile a kernel for any installed targets, with no device: to a stage, to a bundle, or for C.
 
 The signature has one entry for each parameter, with commas between: a type such as *fp32 or i32, with :16
 if the value is a multiple of 16, or a constant such as 128, True, None, 'relu' or tl.float16. After the
 positional entries, others may be given as NAME=ENTRY. Parameters with defaults may be left out.
 
+Each signature is compiled for each architecture, and a table of their resources goes to standard error.
+What --emit takes:
+  a stage   ttir, llir, then asm and obj, ptx and cubin, amdgcn and hsaco, or any other of the pipeline's
+  bundle    one file with all of them, for terrazzo.aot.load (the default for -o FILE.tzb)
+  c         NAME.h and NAME.o, with the function NAME_launch (the default for -o NAME.h)
+  summary   only the table (the default for several kernels; for one, it is ttir)
+If there is more than one file to write, -o names their folder.
+
 examples:
-  terrazzo compile add.py:add_kernel --signature '*fp32:16, *fp32:16, i32, BLOCK=1024' --emit asm
+  terrazzo compile add.py:add --signature '*fp32:16, *fp32:16, i32, BLOCK=1024' --emit asm
+  terrazzo compile add.py:add -s '*fp32, *fp32, i32, 1024' --arch x86-64-v3 --arch x86-64-v4 -o add.tzb
+  terrazzo compile add.py:add -s '*fp32, *fp32, i32, 1024' -o add.h
   terrazzo compile add.ttir --arch x86-64-v3 --emit obj -o add.o
 """
 
@@ -13,150 +23,109 @@ from __future__ import annotations
 
 import argparse
 import ast
-import contextlib
-import re
-import runpy
 import sys
-import traceback
 from argparse import ArgumentTypeError
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import terrazzo
+from terrazzo.cli._source import load_kernel, specialize
 from terrazzo.errors import TerrazzoError
+
+if TYPE_CHECKING:
+    from terrazzo.cli._outputs import Build
+    from terrazzo.plugin import Target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    def repeatable(*flags: str, metavar: str, help: str) -> None:
+        parser.add_argument(*flags, metavar=metavar, action="append", default=[], help=f"{help}; repeatable")
+
     parser.add_argument("source", metavar="FILE:KERNEL", help="a kernel in a Python file, or a .ttir file")
-    parser.add_argument("-s", "--signature", default="", help="the parameters' types and constants")
-    parser.add_argument("--arch", help="an architecture from `terrazzo targets` (default: this machine's)")
+    repeatable("-s", "--signature", metavar="TEXT", help="the parameters' types and constants")
+    repeatable("--arch", metavar="NAME", help="one from `terrazzo targets` (default: this machine's)")
+    repeatable("--emit", metavar="WHAT", help="a stage, bundle, c or summary")
+    repeatable("--option", metavar="NAME=VALUE", help="a compile option, such as num_warps=8")
     parser.add_argument(
-        "--emit",
-        metavar="STAGE",
-        default="ttir",
-        help="a key of `kernel.asm`: ttir (default), llir, asm, obj, ...",
+        "-o", "--output", metavar="PATH", type=Path, help="write here, not to standard output"
     )
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, help="write here, not to standard output"
-    )
-    parser.add_argument(
-        "--option",
-        metavar="NAME=VALUE",
-        action="append",
-        default=[],
-        help="a compile option, such as debug=True",
-    )
+    parser.add_argument("--append", action="store_true", help="keep the kernels that the bundle has")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no table of resources")
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from terrazzo.cli import _outputs
     from terrazzo.plugin.registry import registry
-    from terrazzo.runtime.compiler import RUNTIME_OPTIONS
-    from terrazzo.runtime.driver import current_target, make_backend
+    from terrazzo.runtime.driver import current_target
 
-    target = registry().parse_architecture(arguments.arch) if arguments.arch else current_target()
-    backend = make_backend(target)
-    known = vars(backend.parse_options({})).keys() | backend.ignored_options | RUNTIME_OPTIONS
-    options = dict(_option(text, known) for text in arguments.option)
-    source = arguments.source
-    if not source.endswith(".ttir"):
-        kernel = _load_kernel(source)
-        source = _specialize(kernel, arguments.signature)
-        options = {"debug": kernel.debug} | options
-    try:
-        output = terrazzo.compile(source, target, options).asm[arguments.emit]
-    except KeyError as error:
-        raise ArgumentTypeError(f"--emit: {error.args[0]}") from None
-    data = output if isinstance(output, bytes) else f"{output.rstrip()}\n".encode()
-    if arguments.output:
-        arguments.output.write_bytes(data)
-    elif isinstance(output, bytes) and sys.stdout.isatty():
-        raise ArgumentTypeError(f"{arguments.emit} is binary; name a file with -o")
-    else:
-        sys.stdout.buffer.write(data)
+    targets = list(dict.fromkeys(map(registry().parse_architecture, arguments.arch))) or [current_target()]
+    signatures = list(dict.fromkeys(arguments.signature)) or [""]
+    kinds = list(dict.fromkeys(arguments.emit)) or [
+        _default(arguments.output, len(targets) * len(signatures))
+    ]
+    if arguments.append and "bundle" not in kinds:
+        raise ArgumentTypeError("--append is for bundles")
+    if not arguments.output and {"bundle", "c"} & set(kinds):
+        raise ArgumentTypeError("name the file to write with -o")
+    builds = _build(arguments.source, signatures, targets, _options(arguments.option, targets))
+    _outputs.write(builds, kinds, arguments.output, arguments.append)
+    if not arguments.quiet and "summary" not in kinds:
+        print(_outputs.summary(builds), file=sys.stderr)
     return 0
 
 
-def _option(text: str, known: set[str]) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals or name not in known:
-        raise ArgumentTypeError(
-            f"--option {text}: expected NAME=VALUE, with one of {', '.join(sorted(known))}"
-        )
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
+def _default(output: Path | None, kernels: int) -> str:
+    if output and output.suffix in (".tzb", ".h"):
+        return "bundle" if output.suffix == ".tzb" else "c"
+    if output and kernels > 1:
+        raise ArgumentTypeError("say what to write, as with --emit bundle")
+    return "summary" if kernels > 1 else "ttir"
 
 
-def _load_kernel(source: str) -> Any:
-    file, _, name = source.rpartition(":")
-    if not file:
-        raise ArgumentTypeError(f"expected FILE:KERNEL, such as add.py:add_kernel, not {source!r}")
-    if not Path(file).is_file():
-        raise TerrazzoError(f"there is no file {file}")
-    terrazzo.compat.install()
-    sys.path.insert(0, str(Path(file).resolve().parent))
-    kernels = {label: kernel for label, value in _run_file(file).items() if (kernel := _unwrap(value))}
-    if name not in kernels:
-        raise TerrazzoError(f"{file} has no kernel {name!r}; it has {', '.join(kernels) or 'none'}")
-    return kernels[name]
+def _options(texts: Sequence[str], targets: Sequence[Target]) -> dict[str, Any]:
+    """An option must be known to one of the targets. The others pass over it."""
+    from terrazzo.runtime.compiler import RUNTIME_OPTIONS
+    from terrazzo.runtime.driver import make_backend
+
+    known, options = set(RUNTIME_OPTIONS), {}
+    for backend in map(make_backend, targets):
+        known |= vars(backend.parse_options({})).keys() | backend.ignored_options
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals or name not in known:
+            raise ArgumentTypeError(
+                f"--option {text}: expected NAME=VALUE, with one of {', '.join(sorted(known))}"
+            )
+        try:
+            options[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            options[name] = value
+    if "arch" in options and len(targets) > 1:
+        raise ArgumentTypeError("--option arch would override every --arch; leave it out")
+    return options
 
 
-def _run_file(file: str) -> dict[str, Any]:
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # standard output is for the stage alone
-            return runpy.run_path(file, run_name=Path(file).stem)
-    except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        lines = traceback.format_list(frames) + traceback.format_exception_only(error)
-        raise TerrazzoError(f"running {file} failed:\n{''.join(lines).rstrip()}") from None
+def _build(
+    source: str, signatures: Sequence[str], targets: Sequence[Target], options: dict[str, Any]
+) -> list[Build]:
+    from terrazzo.aot._binaries import architecture_name
+    from terrazzo.cli._outputs import Build
+    from terrazzo.runtime.specialization import implied_options
 
-
-def _unwrap(value: Any) -> Any:
-    while isinstance(value, terrazzo.KernelInterface) and not isinstance(value, terrazzo.JITFunction):
-        value = getattr(value, "fn", None)
-    return value if isinstance(value, terrazzo.JITFunction) else None
-
-
-def _specialize(kernel: Any, text: str) -> terrazzo.ASTSource:
-    from terrazzo.runtime.sources import DIVISIBILITY
-
-    signature, constants, attrs = {}, {}, {}
-    for param, entry in _match_entries(kernel, text):
-        typed = re.fullmatch(r"(\*k?\w+|(?:[iu]|fp|bf)\d\w*|tensordesc<.*>)(?::([1-9]\d*))?", entry)
-        if typed is None or param.is_constexpr:
-            signature[param.name], constants[param.name] = "constexpr", _constant(param.name, entry)
-        else:
-            signature[param.name] = typed[1]
-            attrs[param.name] = [[DIVISIBILITY, int(typed[2])]] if typed[2] else []
-    return terrazzo.ASTSource(kernel, signature, constants, attrs)
-
-
-def _match_entries(kernel: Any, text: str) -> list[tuple[Any, str]]:
-    """Each parameter that the signature mentions, with its entry."""
-    positional, named = [], {}
-    for entry in re.findall(r"""(?:'[^']*'|"[^"]*"|\[[^]]*]|\([^)]*\)|[^,])+""", text.strip()):
-        if keyword := re.fullmatch(r"\s*(\w+)\s*=(.*)", entry):
-            named[keyword[1]] = keyword[2].strip()
-        else:
-            positional.append(entry.strip())
-    try:
-        entries = kernel.signature.bind(*positional, **named).arguments
-    except TypeError as error:
-        parameters = ", ".join(kernel.arg_names)
-        raise ArgumentTypeError(
-            f"--signature does not fit {kernel.__name__}({parameters}): {error}"
-        ) from None
-    return [(param, entries[param.name]) for param in kernel.params if param.name in entries]
-
-
-def _constant(name: str, entry: str) -> Any:
-    tl = terrazzo.language
-    if isinstance(dtype := getattr(tl, entry.removeprefix("tl."), None), tl.dtype):
-        return dtype
-    try:
-        return ast.literal_eval(entry)
-    except (ValueError, SyntaxError):
-        raise ArgumentTypeError(
-            f"--signature: {entry!r} is not a type or a constant that fits {name}"
-        ) from None
+    jobs: list[tuple[Any, dict[str, Any]]] = [(source, options)]
+    if not source.endswith(".ttir"):
+        kernel = load_kernel(source)
+        sources = [specialize(kernel, text) for text in signatures]
+        jobs = [(src, implied_options(kernel, src.constants) | options) for src in sources]
+    builds = []
+    for number, (src, settings) in enumerate(jobs, start=1):
+        for target in targets:
+            labels = [str(number)] * (len(jobs) > 1) + [architecture_name(target)] * (len(targets) > 1)
+            try:
+                builds.append(Build(terrazzo.compile(src, target, settings), settings, labels))
+            except TerrazzoError as error:
+                if not labels:
+                    raise
+                raise TerrazzoError(f"signature {number} for {architecture_name(target)}: {error}") from None
+    return builds

@@ -11,13 +11,14 @@ import sys
 from collections.abc import Sequence
 
 import terrazzo
-from terrazzo.cli import _cache, _compile, _conform, _knobs, _run, _targets
+from terrazzo.cli import _bundle, _cache, _compile, _conform, _knobs, _run, _targets
 from terrazzo.errors import TerrazzoError
 
 COMMANDS = {
     "run": _run,
     "targets": _targets,
     "compile": _compile,
+    "bundle": _bundle,
     "cache": _cache,
     "knobs": _knobs,
     "conform": _conform,

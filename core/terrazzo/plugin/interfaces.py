@@ -15,6 +15,7 @@ from terrazzo import knobs
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
     from terrazzo.ir import DType
+    from terrazzo.plugin.export import Exporter
     from terrazzo.plugin.tools import Tool
     from terrazzo.simulator import Chip
 
@@ -291,3 +292,7 @@ class Family:
     tools: Callable[[], Sequence[Tool]] = tuple
     #: Describes a GPU to the simulator, which runs the kept stage `llir` with the metadata's `shared` bytes.
     simulated_chip: Callable[[Target], Chip] | None = None
+    #: How its kernels are stored in bundles and called from C. None means as they are, and not from C.
+    exporter: Callable[[], Exporter] | None = None
+    #: A line about each device, for `terrazzo targets`. It raises `TargetError` to say why there is none.
+    describe_devices: Callable[[], Sequence[str]] | None = None

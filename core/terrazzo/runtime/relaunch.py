@@ -21,7 +21,7 @@ class Relauncher:
         self._name, self._names = src.name, src.arg_names
         self._default_device = default_device
         types = src.types()
-        self._types = {path: _canonical(type) for path, type in walk_types(types) if type != "constexpr"}
+        self._types = {path: canonical_type(type) for path, type in walk_types(types) if type != "constexpr"}
         self._tables = [(path[0], path[1:], leaf_readers(type)) for path, type in self._types.items()]
         self._divisibility = src.divisibility()
         declared = getattr(getattr(src, "fn", None), "constexprs", ())
@@ -103,7 +103,7 @@ def named_extents(src: Source, args: Sequence[Any]) -> tuple[list[str], list[tup
 
 def leaf_readers(type: str) -> Readers:
     """The readers that take any fitting argument as this type of a signature."""
-    return readers("" if type.startswith("tensordesc") else _canonical(type))
+    return readers("" if type.startswith("tensordesc") else canonical_type(type))
 
 
 def follow(argument: Any, path: Path) -> Any:
@@ -118,7 +118,7 @@ def _is_same(given: Any, constant: Any) -> bool:
     return not is_tensor_type(type(given)) and constant_key(given) == constant_key(constant)
 
 
-def _canonical(type: str) -> str:
+def canonical_type(type: str) -> str:
     element = type.lstrip("*k")
     return type.removesuffix(element) + SIGNATURE_NAMES.get(element, element).replace(" ", "")
 

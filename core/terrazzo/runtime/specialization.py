@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.language.core import constexpr
 from terrazzo.plugin import Options, Target
-from terrazzo.runtime.arguments import ALIGNMENT, Spec, leaves, signature_of
+from terrazzo.runtime.arguments import ALIGNMENT, Path, Spec, leaves, signature_of
 from terrazzo.runtime.compiler import RUNTIME_OPTIONS, chosen_target
 from terrazzo.runtime.driver import Device, current_target, make_backend
 from terrazzo.runtime.mode import launch_mode
@@ -63,11 +63,17 @@ class Specialization:
             elif part.divisible or part.is_one:
                 attrs[path] = [[DIVISIBILITY, ALIGNMENT] if part.divisible else [_EQUAL_TO, 1]]
         signature = {name: signature_of(part) for name, part in zip(fn.arg_names, parts, strict=True)}
-        implied: dict[str, Any] = {"debug": True} if fn.debug else {}
-        for index, name in enumerate(fn.arg_names):
-            if name in _SHARED_NAMES and index in fn.constexprs and _is_count(name, constants[index,]):
-                implied[name] = constants[index,]
-        return cls(ASTSource(fn, signature, constants, attrs), implied | dict(options), device)
+        options = implied_options(fn, constants) | dict(options)
+        return cls(ASTSource(fn, signature, constants, attrs), options, device)
+
+
+def implied_options(fn: JITFunction, constants: Mapping[Path, Any]) -> dict[str, Any]:
+    """The options that the decorator and the constexpr arguments set."""
+    implied: dict[str, Any] = {"debug": True} if fn.debug else {}
+    for index, name in enumerate(fn.arg_names):
+        if name in _SHARED_NAMES and index in fn.constexprs and _is_count(name, constants.get((index,))):
+            implied[name] = constants[index,]
+    return implied
 
 
 class UnknownKeyword(KeyError, TypeError):

@@ -43,6 +43,12 @@ def _simulated_chip(target: Target) -> simulator.Chip:
     return simulated(chip_for(target.arch))
 
 
+def _describe_devices() -> Sequence[str]:
+    from terrazzo_amd.diagnosis import describe_devices
+
+    return describe_devices()
+
+
 @hookimpl
 def terrazzo_family() -> Family:
     return Family(
@@ -57,6 +63,7 @@ def terrazzo_family() -> Family:
         dlpack_device_types=(_DLPACK_ROCM,),
         tools=_tools,
         simulated_chip=_simulated_chip,
+        describe_devices=_describe_devices,
     )
 
 

@@ -11,6 +11,7 @@ from terrazzo_nvidia.chips import CHIPS, parse_architecture
 from terrazzo_nvidia.knobs import nvidia_knobs
 
 if TYPE_CHECKING:
+    from terrazzo.plugin.export import Exporter
     from terrazzo.plugin.tools import Tool
     from terrazzo.simulator import Chip
 
@@ -43,6 +44,18 @@ def _simulated_chip(target: Target) -> Chip:
     return chip(target)
 
 
+def _exporter() -> Exporter:
+    from terrazzo_nvidia.export import CUDAExporter
+
+    return CUDAExporter()
+
+
+def _describe_devices() -> Sequence[str]:
+    from terrazzo_nvidia.diagnosis import describe_devices
+
+    return describe_devices()
+
+
 @hookimpl
 def terrazzo_family() -> Family:
     return Family(
@@ -57,6 +70,8 @@ def terrazzo_family() -> Family:
         dlpack_device_types=(_DLPACK_CUDA, _DLPACK_CUDA_MANAGED),
         tools=_tools,
         simulated_chip=_simulated_chip,
+        exporter=_exporter,
+        describe_devices=_describe_devices,
     )
 
 

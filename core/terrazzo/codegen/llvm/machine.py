@@ -44,6 +44,16 @@ def link(text: str, machine: Machine, libraries: Sequence[str]) -> tuple[str, li
     return str(module), [function.name for function in module.functions if function.is_declaration]
 
 
+def join(texts: Sequence[str], machine: Machine, private: Sequence[str] = ()) -> str:
+    """Several modules as one, in which the functions named `private` are internal."""
+    module = _parse(texts[0], machine)
+    for text in texts[1:]:
+        module.link_in(_parse(text, machine, module._context))
+    for name in private:
+        module.get_function(name).linkage = "internal"
+    return str(module)
+
+
 def assembly(text: str, machine: Machine, tidy: bool = False) -> str:
     """Like `object_code`."""
     return _target_machine(machine).emit_assembly(_prepared(text, machine, tidy))
@@ -96,13 +106,13 @@ def _target_machine(machine: Machine) -> Any:
     return target.create_target_machine(machine.cpu, machine.features, opt=3, reloc="pic", codemodel="small")
 
 
-def _parse(text: str, machine: Machine) -> Any:
+def _parse(text: str, machine: Machine, context: Any = None) -> Any:
     """Each module has a context of its own, so that its types and constants go when it does."""
     if "target datalayout" not in text:  # the parser needs it, for the address space of stack slots
         layout = _target_machine(machine).target_data
         text = f'target datalayout = "{layout}"\ntarget triple = "{machine.triple}"\n{text}'
     try:
-        module = _llvm().parse_assembly(text, _llvm().create_context())
+        module = _llvm().parse_assembly(text, context or _llvm().create_context())
         module.verify()
     except RuntimeError as error:
         raise CompilationError(f"LLVM refused the code for {machine.cpu}: {error}") from None

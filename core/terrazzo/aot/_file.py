@@ -1,0 +1,113 @@
+"""A bundle's bytes. Every release must read what any earlier one wrote, so nothing here may change meaning.
+
+    terrazzo bundle VERSION
+    the SHA-256 of the rest, in hexadecimal
+    a JSON object, in gzip's format
+
+Readers pass over keys that they do not know. What they must not pass over needs a new VERSION.
+"""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import terrazzo
+from terrazzo.aot._signature import Signature
+from terrazzo.errors import TerrazzoError
+from terrazzo.plugin import Target
+from terrazzo.plugin.export import Binary
+
+VERSION = 1
+_MAGIC = b"terrazzo bundle "
+
+
+class BundleError(TerrazzoError):
+    """A file is not a bundle that this release can read."""
+
+
+class Entry(NamedTuple):
+    """One specialisation of a kernel, for one target. `abi` is the `Exporter.abi` of its plugin."""
+
+    signature: Signature
+    abi: int
+    binary: Binary
+
+
+def write(path: Path, entries: Iterable[Entry]) -> None:
+    """The same entries give the same bytes, and a reader never sees half a file."""
+    content = {"terrazzo": terrazzo.__version__, "kernels": [_encode(entry) for entry in entries]}
+    body = gzip.compress(json.dumps(content, default=str).encode(), mtime=0)
+    data = b"%s%d\n%s\n%s" % (_MAGIC, VERSION, _checksum(body), body)
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(data: bytes, name: str) -> list[Entry]:
+    def damaged(reason: str) -> BundleError:
+        return BundleError(f"{name} is damaged: {reason}. Copy it again, as binary, or rebuild it")
+
+    if not data.startswith(_MAGIC):
+        raise BundleError(f"{name} is not a terrazzo bundle, or its start is damaged")
+    first, checksum, body = [*data.split(b"\n", 2), b"", b""][:3]
+    if not re.fullmatch(rb"[1-9]\d{0,8}", version := first.removeprefix(_MAGIC)):
+        raise damaged("its first line has no version")
+    if int(version) > VERSION:
+        raise BundleError(
+            f"{name} is from a newer terrazzo: its format has version {int(version)}, and "
+            f"terrazzo {terrazzo.__version__} reads up to {VERSION}. Upgrade terrazzo"
+        )
+    if checksum != _checksum(body):
+        raise damaged("its checksum does not match, so it was changed or cut short")
+    try:
+        return [_decode(record) for record in json.loads(gzip.decompress(body))["kernels"]]
+    except (OSError, EOFError, zlib.error, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise damaged(f"its content is malformed ({error!r})") from None
+
+
+def _checksum(body: bytes) -> bytes:
+    return hashlib.sha256(body).hexdigest().encode()
+
+
+def _encode(entry: Entry) -> dict[str, Any]:
+    target, outputs, metadata = entry.binary
+    return {
+        **entry.signature.encode(),
+        "target": {"backend": target.backend, "arch": target.arch, "warp_size": target.warp_size},
+        "abi": entry.abi,
+        "metadata": metadata,
+        "outputs": {
+            stage: {"text": output}
+            if isinstance(output, str)
+            else {"base64": base64.b64encode(output).decode()}
+            for stage, output in outputs.items()
+        },
+    }
+
+
+def _decode(record: dict[str, Any]) -> Entry:
+    target = Target(*(record["target"][key] for key in ("backend", "arch", "warp_size")))
+    outputs = {
+        stage: output["text"] if "text" in output else base64.b64decode(output["base64"], validate=True)
+        for stage, output in record["outputs"].items()
+    }
+    binary = Binary(target, outputs, dict(record["metadata"]))
+    return Entry(Signature.decode(record), int(record["abi"]), binary)

@@ -1,0 +1,128 @@
+"""CPU kernels in bundles, and as objects for C, which hold the kernel and the thread pool."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from pathlib import Path
+
+from terrazzo.codegen.llvm import machine, quoted
+from terrazzo.errors import TargetError
+from terrazzo.plugin import Metadata
+from terrazzo.plugin.export import Binary, CLauncher, Exporter
+
+from terrazzo_cpu.chips import Chip, chip_named
+from terrazzo_cpu.pool import POLL, span_from_json
+
+_PAGE = 4096
+
+#: For each machine, a function that gives the running processor's features, and the bit of each.
+_FEATURES = {
+    # The C compiler's own library has these, for `__builtin_cpu_supports`.
+    "x86_64": (
+        """
+        @__cpu_model = external hidden global [4 x i32]
+        declare hidden void @__cpu_indicator_init()
+        define internal i64 @terrazzo.features() {
+          call void @__cpu_indicator_init()
+          %word = load i32, ptr getelementptr (i32, ptr @__cpu_model, i64 3)
+          %bits = zext i32 %word to i64
+          ret i64 %bits
+        }""",
+        {"popcnt": 2, "sse4.2": 8, "avx2": 10, "fma": 14, "bmi": 16, "bmi2": 17}
+        | {"avx512f": 15, "avx512vl": 20, "avx512bw": 21, "avx512dq": 22, "avx512cd": 23},
+    ),
+    "aarch64": (
+        """
+        declare i64 @getauxval(i64)
+        define internal i64 @terrazzo.features() {
+          %hwcap2 = call i64 @getauxval(i64 26)
+          ret i64 %hwcap2
+        }""",
+        {"sve2": 1},
+    ),
+}
+
+_NOTES = (
+    "Runs the grid on `threads` threads, or on every core that the process may use if that is 0, and returns "
+    "when it is done. Any thread may call it. Link with -pthread -lm."
+)
+
+
+class CPUExporter(Exporter):
+    """ABI 1 is the function that `emit/kernel.py` describes, with the metadata that `pool.py` reads."""
+
+    def for_bundle(self, binary: Binary) -> Binary:
+        _refuse_checked(binary.metadata)
+        return binary._replace(outputs={"obj": binary.outputs["obj"]})
+
+    def c_launcher(self, binary: Binary) -> CLauncher:
+        chip, metadata = chip_named(binary.target.arch), binary.metadata
+        _refuse_checked(metadata)
+        if "llir" not in binary.outputs:
+            raise TargetError(f"{metadata['name']} has only its binary; unset TERRAZZO_STORE_BINARY_ONLY")
+        # All but the kernel must run on any processor, to say that this is the wrong one.
+        baseline = chip.for_llvm._replace(cpu="")
+        runtime = "".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "export.ll"))
+        prefix = f"terrazzo_pool_{hashlib.sha256(runtime.encode()).hexdigest()[:12]}_"
+        kernel = re.sub(
+            r"^(define i32 .*) \{$",
+            rf'\1 "target-cpu"="{chip.for_llvm.cpu}" {{',
+            str(binary.outputs["llir"]),
+            flags=re.M,
+        )
+        kernel = re.sub(
+            rf'^(@"?{POLL}"? =) weak global ptr null',
+            rf"declare i32 @{prefix}poll()\n\1 internal global ptr @{prefix}poll",
+            kernel,
+            flags=re.M,
+        )
+        launcher = _described(metadata, chip, _shared(runtime, prefix))
+        text = machine.join([launcher, kernel], baseline, private=[metadata["symbol"]])
+        return CLauncher(text, baseline, "int32_t threads", "i32", _messages(metadata, chip), _NOTES)
+
+
+def _refuse_checked(metadata: Metadata) -> None:
+    if metadata.get("checked"):
+        raise TargetError(
+            f"{metadata['name']} is compiled in checked mode, which cannot be shipped; unset TERRAZZO_CHECK"
+        )
+
+
+def _shared(runtime: str, prefix: str) -> str:
+    """With weak symbols, all of a program's kernels use one pool. The prefix keeps other releases' apart."""
+    runtime = re.sub(r"^define (?!internal)", "define weak ", runtime, flags=re.M)
+    runtime = re.sub(r"^(@\w+ =) global", r"\1 weak global", runtime, flags=re.M)
+    return runtime.replace("@terrazzo_pool_", f"@{prefix}")
+
+
+def _described(metadata: Metadata, chip: Chip, runtime: str) -> str:
+    """The runtime, with all that it must know of this kernel."""
+    symbol, scratch = quoted(metadata["symbol"]), -(-metadata["scratch"] // _PAGE) * _PAGE
+    fields = (
+        f"i64 {1 << 40}, i64 {scratch}, i64 {int(metadata['cooperative'])}, i64 {int(metadata['ordered'])}"
+    )
+    features, bits = _FEATURES[chip.machine]
+    return f"""
+        %Arguments = type [{len(metadata["parameters"])} x i64]
+        {runtime}
+        {features}
+        declare i32 @{symbol}(ptr, ptr, ptr, i32, i32, i32)
+        @terrazzo.kernel = internal global %Kernel {{ptr @{symbol}, {fields}, ptr null}}
+        @terrazzo.prints = internal constant i1 {int(metadata["prints"])}
+        @terrazzo.needs = internal constant i64 {sum(1 << bits[name] for name in chip.features & bits.keys())}
+    """
+
+
+def _messages(metadata: Metadata, chip: Chip) -> dict[int, str]:
+    messages = {
+        -1: "the grid has 2^62 programs or more",
+        -2: "a cooperative launch needs a thread for each program",
+        -3: "there is not enough memory for the threads' scratch",
+        -100: f"the kernel is compiled for {chip.name}, which this processor cannot run",
+    }
+    for status, (message, fields) in enumerate(metadata["assertions"], start=1):
+        span = span_from_json(fields)
+        place = f" at {Path(span.file).name}:{span.line}" if span else ""
+        messages[status] = f"device assertion failed{place}: {message}".removesuffix(": ")
+    return messages
