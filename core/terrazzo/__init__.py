@@ -12,6 +12,7 @@ from terrazzo.errors import TerrazzoError as TritonError
 
 if TYPE_CHECKING:
     from terrazzo import aot, compat, compiler, errors, language, plugin, runtime, testing, tools
+    from terrazzo._ufunc import ufunc
     from terrazzo.language.aggregates import aggregate
     from terrazzo.language.builtins.core import must_use_result
     from terrazzo.language.function import constexpr_function
@@ -74,10 +75,12 @@ __all__ = [
     "set_allocator",
     "testing",
     "tools",
+    "ufunc",
 ]
 
 # Each name is imported on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
+    "_ufunc": "ufunc",
     "language.aggregates": "aggregate",
     "language.builtins.core": "must_use_result",
     "language.function": "constexpr_function",

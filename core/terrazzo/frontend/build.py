@@ -51,9 +51,14 @@ def build_function(
         raise error.with_traceback(None) from error.__cause__ or _in_callee(error)
     finally:
         active_semantic.reset(token)
-    if not semantic.invariants:
+    return resolve_invariants(function, semantic.invariants)
+
+
+def resolve_invariants(function: Function, invariants: Mapping[Value, Value]) -> Function:
+    """The last step of the front end, without which a function with loops is not well formed."""
+    if not invariants:
         return function
-    return copy_function(function, lambda builder: _InvariantCopier(builder, semantic.invariants))
+    return copy_function(function, lambda builder: _InvariantCopier(builder, invariants))
 
 
 def _in_callee(error: CompilationError) -> CompilationError | None:

@@ -94,6 +94,7 @@ class _Scanner(ast.NodeVisitor):
             for parameter in function.signature.parameters.values():
                 if parameter.default is not parameter.empty:
                     self.found.facts.append(self.describe(parameter.default))
+            self.found.facts += map(self.describe, function._alternatives)
             definition = function.parse().body[0]
             for statement in getattr(definition, "body", ()):
                 self.visit(statement)

@@ -6,7 +6,7 @@ import ast
 import builtins
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,9 @@ MISSING: Any = object()
 
 class SourceFunction:
     """A function together with its source, which is parsed and hashed on first use."""
+
+    #: Functions that may stand in for this one, and what chooses among them. They are hashed with it.
+    _alternatives: Sequence[Any] = ()
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         definition = inspect.unwrap(fn)

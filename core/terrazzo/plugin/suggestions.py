@@ -9,12 +9,13 @@ class Suggestion(NamedTuple):
     plugin: str
     distribution: str
     prefixes: tuple[str, ...]
+    backend: str
 
 
 SUGGESTIONS = (
-    Suggestion("cpu", "terrazzo", ("cpu", "x86", "neoverse")),
-    Suggestion("nvidia", "terrazzo-nvidia", ("nvidia", "cuda", "sm", "7", "8", "9", "10", "11", "12")),
-    Suggestion("amd", "terrazzo-amd", ("amd", "hip", "rocm", "gfx")),
+    Suggestion("cpu", "terrazzo", ("cpu", "x86", "neoverse"), "cpu"),
+    Suggestion("nvidia", "terrazzo-nvidia", ("nvidia", "cuda", "sm", "7", "8", "9", "10", "11", "12"), "cuda"),
+    Suggestion("amd", "terrazzo-amd", ("amd", "hip", "rocm", "gfx"), "hip"),
 )
 
 

@@ -1,0 +1,141 @@
+"""A formula as torch sees it: a node for autograd, and the operator `terrazzo::ufunc` for tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+
+from terrazzo._ufunc import launch
+from terrazzo._ufunc.elements import ELEMENTS, element_of
+from terrazzo._ufunc.formula import Formula
+from terrazzo._ufunc.geometry import ShapeError
+from terrazzo._ufunc.tensors import TENSORS, torch_dtype
+
+#: A compiled graph names a formula by its key, and may run for as long as the process does.
+_formulas: dict[str, Formula] = {}
+
+
+def registered(formula: Formula) -> str:
+    _formulas[formula.key] = formula
+    return formula.key
+
+
+def _formula(key: str) -> Formula:
+    """A backward graph that comes from torch's cache names gradients which this process has not yet made."""
+    if key not in _formulas:
+        primal, _, choices = key.rpartition(" ")
+        if not primal:
+            raise LookupError(
+                f"the graph calls the ufunc {key.rpartition('-')[0]}, which this process has not traced"
+            )
+        wanted, given = choices.split(":")
+        elements = tuple(ELEMENTS.get(name) for name in wanted.split(","))
+        registered(_formula(primal).gradient(elements, tuple(digit == "1" for digit in given)))
+    return _formulas[key]
+
+
+def _save(ctx: Any, formula: Formula, operands: Sequence[Any]) -> None:
+    ctx.formula = formula
+    ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in operands]
+    ctx.save_for_backward(*(x for x in operands if isinstance(x, torch.Tensor)))
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, seeds: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+    """One kernel gives each gradient at every element. Those of broadcast operands are then summed."""
+    formula, saved = ctx.formula, iter(ctx.saved_tensors)
+    operands = [next(saved) if number is None else number for number in ctx.numbers]
+    pairs = zip(seeds, formula.results, strict=True)
+    given = tuple(seed is not None and result.is_inexact for seed, result in pairs)
+    if not any(given):
+        return [None] * len(operands)
+    seeds = list(compress(seeds, given))
+    wanted = tuple(
+        None
+        if not is_needed
+        else element_of(x.dtype)
+        if x.shape == seeds[0].shape
+        else element_of(x.dtype).computed
+        for x, is_needed in zip(operands, needed, strict=True)
+    )
+    gradient, inputs = formula.gradient(wanted, given), [*operands, *seeds]
+    results = iter(TENSORS.intercept(gradient, inputs, ()) or launch.run(gradient, TENSORS, inputs)[0])
+    return [
+        next(results).sum_to_size(x.shape).to(x.device, x.dtype) if element else None
+        for x, element in zip(operands, wanted, strict=True)
+    ]
+
+
+class Differentiable(torch.autograd.Function):
+    """For eager calls, to which the operator would add several times as much."""
+
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, *operands: Any) -> tuple[torch.Tensor, ...]:
+        _save(ctx, formula, operands)
+        return tuple(launch.run(formula, TENSORS, operands)[0])
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
+        return None, *_gradients(ctx, seeds, ctx.needs_input_grad[1:])
+
+
+def _run(formula: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return launch.run(_formula(formula), TENSORS, operands)[0]
+
+
+def _describe(key: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    formula, tensors = _formula(key), [x for x in operands if not TENSORS.is_by_value(x)]
+    shape, strides, _ = launch.lay_out(formula.name, TENSORS, [TENSORS.layout(x) for x in tensors])
+    like = (tensors or operands)[0]
+    return [like.new_empty_strided(shape, strides, dtype=torch_dtype(each)) for each in formula.results]
+
+
+_operator = torch.library.custom_op(
+    "terrazzo::ufunc",
+    _run,
+    mutates_args=(),
+    schema="(str formula, Tensor[] operands) -> Tensor[]",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+_operator.register_fake(_describe)
+_operator.register_autograd(
+    lambda ctx, seeds: (None, _gradients(ctx, seeds, ctx.needs_input_grad[1])),
+    setup_context=lambda ctx, inputs, output: _save(ctx, _formula(inputs[0]), inputs[1]),
+)
+
+
+def call_operator(key: str, operands: Sequence[Any]) -> list[torch.Tensor]:
+    return torch.ops.terrazzo.ufunc(key, [_as_tensor(operand) for operand in operands])
+
+
+def _as_tensor(operand: Any) -> torch.Tensor:
+    """As a product, a number stays an input of the graph, and a new one does not recompile it."""
+    if isinstance(operand, torch.Tensor):
+        return operand
+    if isinstance(operand, bool | complex):
+        dtype = torch.bool if isinstance(operand, bool) else torch.complex128
+        return torch.full((), operand, dtype=dtype, device="cpu")
+    dtype = torch.float64 if isinstance(operand, float) else torch.int64
+    return torch.ones((), dtype=dtype, device="cpu") * operand
+
+
+def out_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} cannot take out= while autograd is recording; use torch.no_grad(), or no out"
+    )
+
+
+def copy_out(name: str, results: list[torch.Tensor], outs: Sequence[Any]) -> list[torch.Tensor]:
+    """The operator changes nothing, so in a graph `out=` is a copy."""
+    for position, out in enumerate(outs):
+        if out is not None:
+            result = results[position]
+            if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
+                raise out_error(name)
+            if out.shape != result.shape:
+                raise ShapeError(f"out of {name} has the shape {tuple(out.shape)}, not {tuple(result.shape)}")
+            results[position] = out.copy_(result)
+    return results

@@ -1,0 +1,43 @@
+"""What torch.compile traces in place of a call. The body and the types are settled while it compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from terrazzo._ufunc import autograd, function
+from terrazzo._ufunc.elements import element_of, name_of
+from terrazzo._ufunc.library import NUMBERS
+from terrazzo._ufunc.tensors import TENSORS, common_dtype, common_location
+
+
+def traced_call(ufunc: function.Ufunc, args: Sequence[Any], out: Any) -> Any:
+    outs = () if out is None else out if isinstance(out, tuple) else (out,)
+    operands, constants = ufunc._split(args)
+    values = [*operands, *(each for each in outs if each is not None)]
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    if not tensors or not all(isinstance(x, (torch.Tensor, *NUMBERS)) for x in values):
+        return torch.compiler.disable(ufunc._call)(args, out)
+    kinds = tuple((x.dtype, x.dim() > 0) if isinstance(x, torch.Tensor) else _number(x) for x in operands)
+    devices = tuple(x.device for x in tensors if x.dim() > 0 or x.device.type != "cpu")
+    out_dtypes = tuple(None if each is None else each.dtype for each in outs)
+    key, is_tuple = _settle(ufunc._revision, kinds, devices, out_dtypes, *constants)
+    results = autograd.copy_out(ufunc.__name__, autograd.call_operator(key, operands), outs)
+    return tuple(results) if is_tuple else results[0]
+
+
+def _number(number: Any) -> tuple[type, bool]:
+    return next(kind for kind in NUMBERS if isinstance(number, kind)), False
+
+
+@torch.compiler.assume_constant_result
+def _settle(
+    revision: str, kinds: Sequence[Any], devices: Sequence[Any], out_dtypes: Sequence[Any], *constants: Any
+) -> tuple[str, bool]:
+    ufunc = function.revisions[revision]
+    promoted = name_of(common_dtype(ufunc._promoted(kinds))), element_of(torch.get_default_dtype())
+    formula = ufunc._formula(promoted, constants, common_location(ufunc.__name__, devices))
+    ufunc._check_out_dtypes(formula, TENSORS, out_dtypes)
+    return autograd.registered(formula), formula.is_tuple

@@ -1,0 +1,75 @@
+"""What a ufunc needs to know of NumPy or of torch."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from terrazzo._ufunc.elements import Element
+from terrazzo._ufunc.geometry import Layout
+from terrazzo.runtime.tensors import Location
+
+if TYPE_CHECKING:
+    from terrazzo._ufunc.formula import Formula
+
+NUMBERS = (bool, int, float, complex)
+
+
+class Library(abc.ABC):
+    """An operand is one of the library's tensors, or a number whose class is one of `NUMBERS`."""
+
+    #: Whether a result has the memory format of the first operand, where operands disagree.
+    follows_first_operand: bool
+    #: Whether an integer that the common dtype cannot hold wraps around. If not, it is an error.
+    wraps_integers: bool
+
+    @abc.abstractmethod
+    def operand(self, value: Any) -> Any:
+        """An argument as an operand, or a TypeError."""
+
+    @abc.abstractmethod
+    def check_out(self, out: Any) -> None:
+        """Raise unless this is a tensor that can be written."""
+
+    @abc.abstractmethod
+    def promote(self, operands: Sequence[Any]) -> tuple[str, Element]:
+        """The name of the common dtype, and the float that integers turn into."""
+
+    @abc.abstractmethod
+    def can_cast(self, result: Element, out: Element) -> bool: ...
+
+    @abc.abstractmethod
+    def location(self, name: str, values: Sequence[Any]) -> Location:
+        """Where the tensors among `values` are."""
+
+    @abc.abstractmethod
+    def is_by_value(self, tensor: Any) -> bool:
+        """Whether it has no axes, and is on the host."""
+
+    @abc.abstractmethod
+    def is_plain(self, tensor: Any) -> bool:
+        """Whether its memory holds its values, in a form that a kernel can read."""
+
+    @abc.abstractmethod
+    def plain_copy(self, tensor: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def layout(self, tensor: Any) -> Layout: ...
+
+    @abc.abstractmethod
+    def address(self, tensor: Any) -> int: ...
+
+    @abc.abstractmethod
+    def allocator(self, layout: Layout, location: Location) -> Callable[[], Any]:
+        """A function that makes a new tensor with this layout, which has no gaps."""
+
+    def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
+        """The results, if the library has to record the call. Otherwise a kernel is launched directly."""
+        return None
+
+    def mark_written(self, out: Any) -> None:  # noqa: B027  (only autograd needs to know)
+        pass
+
+    def as_result(self, tensor: Any) -> Any:
+        return tensor

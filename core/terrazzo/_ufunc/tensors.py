@@ -1,0 +1,156 @@
+"""torch's rules. This is imported only once the program has imported torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from terrazzo._ufunc.elements import Element, element_of, name_of
+from terrazzo._ufunc.geometry import Layout
+from terrazzo._ufunc.library import NUMBERS, Library
+from terrazzo.runtime.tensors import HOST, Location, location_of
+
+if TYPE_CHECKING:
+    from terrazzo._ufunc.formula import Formula
+
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
+
+def torch_dtype(element: Element) -> torch.dtype:
+    return getattr(torch, element.name)
+
+
+def common_dtype(operands: Sequence[tuple[Any, bool]]) -> torch.dtype:
+    """Each operand is a dtype and whether its tensor has axes, or else the class of a number.
+
+    Tensors with axes rank above those without, and those above numbers. A lower rank counts only if its kind
+    is higher: bool, integer, float, complex.
+    """
+    default = torch.get_default_dtype()
+    of_numbers = {bool: torch.bool, int: torch.int64, float: default, complex: _complex_of(default)}
+    ranks: list[Any] = [None, None, None]
+    for kind, has_axes in operands:
+        rank, dtype = (0, of_numbers[kind]) if kind in of_numbers else (1 + has_axes, kind)
+        ranks[rank] = dtype if ranks[rank] in (None, dtype) else torch.promote_types(ranks[rank], dtype)
+    return functools.reduce(_outrank, filter(None, ranks))
+
+
+def _outrank(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
+    if higher.is_complex or (higher.is_floating_point and not lower.is_complex):
+        return higher
+    if lower.is_complex:
+        return _complex_of(higher) if higher.is_floating_point else lower
+    return lower if higher is torch.bool or lower.is_floating_point else higher
+
+
+def _complex_of(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype is torch.float64 else torch.complex64
+
+
+def common_location(name: str, devices: Sequence[torch.device]) -> Location:
+    if len(distinct := dict.fromkeys(devices)) > 1:
+        places = " and ".join(map(str, distinct))
+        raise RuntimeError(f"the tensors of {name} must be on one device, but are on {places}")
+    return _location_of(devices[0]) if devices else HOST
+
+
+@functools.cache
+def _location_of(device: torch.device) -> Location:
+    return location_of(device) or HOST
+
+
+def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether autograd has to see a call that takes these."""
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(
+            "a ufunc has no forward-mode derivative; use backward or torch.autograd.grad"
+        )
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a tracer, a mode or a subclass must be shown an operator, since it would miss a launch."""
+    is_special = any(type(tensor) not in PLAIN_CLASSES or tensor.is_meta for tensor in tensors)
+    return is_special or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+class _Tensors(Library):
+    follows_first_operand = True
+    wraps_integers = True
+
+    def operand(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if value.layout is not torch.strided or value.is_nested:
+                raise TypeError("expected a dense tensor, not a sparse or a nested one")
+            if torch._C._functorch.is_functorch_wrapped_tensor(value):
+                raise TypeError("a ufunc cannot be used inside the transforms of torch.func")
+            return value
+        value = value.item() if isinstance(value, np.generic) else value
+        for kind in NUMBERS:
+            if isinstance(value, kind):
+                return kind(value)
+        remedy = "; convert it with torch.as_tensor" * isinstance(value, np.ndarray | list)
+        raise TypeError(f"expected a torch tensor or a number, not {type(value).__name__}{remedy}")
+
+    def check_out(self, out: Any) -> None:
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"expected a torch tensor, not {type(out).__name__}")
+        self.operand(out)
+
+    def promote(self, operands: Sequence[Any]) -> tuple[str, Element]:
+        kinds = [(type(x), False) if type(x) in NUMBERS else (x.dtype, x.dim() > 0) for x in operands]
+        return name_of(common_dtype(kinds)), element_of(torch.get_default_dtype())
+
+    def can_cast(self, result: Element, out: Element) -> bool:
+        return torch.can_cast(torch_dtype(result), torch_dtype(out))
+
+    def location(self, name: str, values: Sequence[Any]) -> Location:
+        return common_location(name, [x.device for x in values if isinstance(x, torch.Tensor)])
+
+    def is_by_value(self, tensor: Any) -> bool:
+        return not tensor.dim() and tensor.is_cpu
+
+    def is_plain(self, tensor: Any) -> bool:
+        return not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+
+    def plain_copy(self, tensor: Any) -> Any:
+        return tensor.clone()
+
+    def layout(self, tensor: Any) -> Layout:
+        return Layout(element_of(tensor.dtype), tensor.shape, tensor.stride())
+
+    def address(self, tensor: Any) -> int:
+        return tensor.data_ptr()
+
+    def allocator(self, layout: Layout, location: Location) -> Callable[[], Any]:
+        device = torch.device("cpu") if location == HOST else torch.device(*location)
+        dtype = torch_dtype(layout.element)
+        return functools.partial(
+            torch.empty_strided, layout.shape, layout.strides, dtype=dtype, device=device
+        )
+
+    def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
+        given = [out for out in outs if out is not None]
+        tensors = [x for x in (*operands, *given) if type(x) not in NUMBERS]
+        recorded, watched = is_recorded(tensors), _is_watched(tensors)
+        if not (recorded or watched):
+            return None
+        from terrazzo._ufunc import autograd
+
+        if watched:
+            results = autograd.call_operator(autograd.registered(formula), operands)
+            return autograd.copy_out(formula.name, results, outs)
+        if given:
+            raise autograd.out_error(formula.name)
+        return list(autograd.Differentiable.apply(formula, *operands))
+
+    def mark_written(self, out: Any) -> None:
+        torch.autograd.graph.increment_version(out)
+
+
+TENSORS = _Tensors()
