@@ -40,7 +40,6 @@ class Peer:
         """Inside this, a launch simulates the peer's code for the active target, after `edit(llir)` if given.
 
         Yields a list with the answer for each kernel launched. `buffers` allows AMD's buffer accesses.
-        Tensor descriptors cannot be arguments: the peer lays them out differently.
         """
         launched = []
 
@@ -50,10 +49,15 @@ class Peer:
             code = self.compile(variant.src, variant.target, variant.options, buffers)
             launched.append(code)
             llir = edit(code.llir) if edit else code.llir
-            kernel = simulator.Kernel(llir, simulated_chip(variant.target), code.num_warps, code.shared)
+            chip = simulated_chip(variant.target)
+            kernel = simulator.Kernel(llir, chip, code.num_warps, code.shared)
             names, extents = named_extents(variant.src, arguments)
             grid = grid(dict(zip(fn.arg_names, arguments, strict=False))) if callable(grid) else grid
-            kernel(grid, 0, values, extents, names)
+            order, maps = _layout(variant.src, code.tensor_maps)
+            values, extents, names = ([[*x, None][i] for i in order] for x in (values, extents, names))
+            values = [0 if i < 0 else value for i, value in zip(order, values, strict=True)]
+            metadata = types.SimpleNamespace(tensordesc_meta=maps, global_scratch_size=code.scratch_bytes)
+            kernel(grid, 0, chip.arguments(metadata, grid, values), extents, names)
             return code
 
         with mock.patch.object(terrazzo.JITFunction, "run", run):
@@ -105,6 +109,21 @@ def _write(file, text):
     draft = file.with_suffix(f".{os.getpid()}")
     draft.write_text(text)
     draft.replace(file)
+
+
+def _layout(src, tensor_maps):
+    """Which of our numbers each of the peer's parameters is (-1 is a zero), and its placed maps."""
+    order, maps, count = [], [], 0
+    for _, type in walk_types(src.types()):
+        rank = type.count(",") + 1
+        own = [*range(count, count + (2 * rank + 2 if "tensordesc" in type else type != "constexpr"))]
+        count += len(own)
+        if "tensordesc" in type and tensor_maps:
+            maps.append(tensor_maps[len(maps)] | {"parameter": len(order)})
+        elif "tensordesc" in type:
+            own += [-1, *own[1:-1]]
+        order += own
+    return order, maps
 
 
 def _with_small_tensors(src):

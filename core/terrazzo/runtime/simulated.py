@@ -25,6 +25,7 @@ class SimulatedLauncher:
         self._kernel = simulator.Kernel(kernel.asm["llir"], chip, metadata.num_warps, metadata.shared)
         self._src = kernel.src
         self._around_launch = functools.partial(chip.around_launch, metadata)
+        self._arguments = functools.partial(chip.arguments, metadata)
         self._floats = [_FLOATS.get(name) for name in metadata.parameters]
 
     def __call__(self, grid: Grid, stream: int, values: Sequence[Any], args: Sequence[Any] = ()) -> None:
@@ -34,7 +35,7 @@ class SimulatedLauncher:
             for value, dtype in zip(values, self._floats, strict=True)
         ]
         with self._around_launch() as more:
-            self._kernel(grid, stream, [*numbers, *more], extents, names)
+            self._kernel(grid, stream, [*self._arguments(grid, numbers), *more], extents, names)
 
     def within(self, args: Sequence[Any]) -> Launcher:
         """A launcher that holds pointers to the extents of these arguments."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from terrazzo.errors import Span
 from terrazzo.simulator import addresses
 from terrazzo.simulator.addresses import GENERIC, GLOBAL, LOCAL, SHARED
+from terrazzo.simulator.bulk import BulkSharedMemory
 from terrazzo.simulator.counts import Counts
 from terrazzo.simulator.faults import DivergenceError, MisalignedAccessError
 from terrazzo.simulator.memory import GlobalMemory, LocalMemory
@@ -19,7 +20,10 @@ from terrazzo.simulator.models import Chip
 from terrazzo.simulator.shared import SharedMemory
 from terrazzo.simulator.values import Array, reinterpret
 
-#: A model that waits yields a test, and is resumed when that is true.
+T = TypeVar("T")
+
+#: A model that waits yields a test, and is resumed when that is true. The test may have a `reason`, which
+#: says what its threads wait for if it never is.
 Waiting = Generator[Callable[[], bool], None, Any]
 
 
@@ -34,6 +38,7 @@ class Launch:
     memory: GlobalMemory
     counts: tuple[Counts, ...]
     span: Callable[[str], Span | None]
+    attributes: Mapping[str, str]
 
 
 @dataclass
@@ -65,12 +70,16 @@ class Block:
         self.state: dict[Any, Any] = {}
         #: Counts the accesses with which a program may be waiting for another. Enough of them yield its turn.
         self.polls = 0
+        #: The kernel's string attributes in LLVM.
+        self.attributes = launch.attributes
+        #: What models want done when the last thread has ended.
+        self.at_end: list[Callable[[], None]] = []
         self._launch = launch
         self._barriers: dict[int, _Barrier] = {}
 
     @functools.cached_property
-    def shared(self) -> SharedMemory:
-        return SharedMemory(
+    def shared(self) -> BulkSharedMemory:
+        return BulkSharedMemory(
             self.shared_bytes, self.threads, self.warp_size, lambda: self.site, self._launch.span
         )
 
@@ -79,8 +88,18 @@ class Block:
         return LocalMemory(self.threads)
 
     @property
+    def global_memory(self) -> GlobalMemory:
+        return self._launch.memory
+
+    @property
     def span(self) -> Span | None:
         return self._launch.span(self.site)
+
+    def own(self, kind: Callable[[Block], T]) -> T:
+        """The program's one `kind(block)`, which is made when first asked for."""
+        if kind not in self.state:
+            self.state[kind] = kind(self)
+        return self.state[kind]
 
     def uniform(self, number: Any, dtype: Any = np.uint32) -> Array:
         return np.full(self.threads, number, dtype)
@@ -160,6 +179,20 @@ class Block:
         data = reinterpret(value, np.uint8)
         for memory, threads, where in self._route(SHARED, offsets, data.shape[1], mask, 0):
             memory.start_copy(threads, where, data[threads])
+
+    def end(self) -> None:
+        self.site = ""
+        for action in self.at_end:
+            action()
+        if "shared" in vars(self):
+            self.shared.check_idle()
+
+    def bulk_pointers(self, base: int, offsets: Array, width: int) -> Array:
+        """Pointers for `global_memory`, counted as one request and held to the argument that `base` is in."""
+        pointers = offsets.astype(np.uint64) + np.uint64(self.global_memory.retagged(base))
+        for counts in self._launch.counts if len(pointers) else ():
+            counts.add_global(self._launch.chip, np.zeros_like(offsets), addresses.untagged(pointers), width)
+        return pointers
 
     def peek(self, thread: int, pointer: int, width: int) -> bytes:
         """What one thread sees at a generic pointer, as a call such as `printf` reads it."""

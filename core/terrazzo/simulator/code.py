@@ -56,8 +56,9 @@ class Edge:
 class Code:
     #: Each step with the register that takes its value.
     steps: list[tuple[Key, Step]] = field(default_factory=list)
-    #: A last step that is a generator.
+    #: A last step that is a generator, and its operands that are not constants.
     wait: tuple[Key, Step] | None = None
+    wait_operands: Sequence[Key] = ()
     #: Each edge with the threads that take it, among those that took no earlier one. None is all of them.
     exits: list[tuple[Edge, Callable[[Registers], Array] | None]] = field(default_factory=list)
 
@@ -206,6 +207,7 @@ class Stretch:
         after = Stretch(frame, self.label, index + 1, self._block_rank)
         if model:
             code.wait = destination, _bind_model(model, keys, line)
+            code.wait_operands = [key for key in keys if type(key) is str]
             code.exits = [(Edge(after, after.rank), None)]
             return
         function = frame.constants.module.functions.get(call.name)

@@ -43,6 +43,7 @@ class Kernel:
             raise OutOfResources(self._shared_bytes, chip.max_shared_bytes, "shared memory")
         self._frame = Frame(module.functions[module.kernel()], self._constants, chip)
         self._parameters = self._frame.parameters()
+        self._attributes = module.attributes(module.kernel())
 
     def __call__(
         self,
@@ -55,21 +56,31 @@ class Kernel:
         """Run the programs in order. Parameters beyond `args` are zero; a NumPy scalar stands for its bits.
 
         A pointer must stay within its argument's extent, if it has one. `names` are for messages.
+        An argument that is `bytes` is passed as the address of a copy, and one that is None is left out.
         """
-        if len(args) > len(self._parameters):
-            raise TypeError(f"the kernel takes {len(self._parameters)} arguments, not {len(args)}")
         x, y, z = (*grid, 1, 1)[:3]
-        memory = GlobalMemory([repr(name) for name in names] or [str(i) for i in range(len(args))], extents)
-        threads = self._constants.threads
+        memory = GlobalMemory([*map(repr, names), *map(str, range(len(names), len(args)))], extents)
+        given = [
+            memory.place(arg) if isinstance(arg, bytes) else memory.tagged(position, arg)
+            for position, arg in enumerate(args)
+            if arg is not None
+        ]
+        if len(given) > len(self._parameters):
+            raise TypeError(f"the kernel takes {len(self._parameters)} arguments, not {len(given)}")
+        threads, span = self._constants.threads, self._module.span
         launch = Launch(
-            self._chip, threads, self._shared_bytes, (x, y, z), memory, counts.active.get(), self._module.span
+            self._chip,
+            threads,
+            self._shared_bytes,
+            (x, y, z),
+            memory,
+            counts.active.get(),
+            span,
+            self._attributes,
         )
         with np.errstate(all="ignore"):
-            given = enumerate(zip(self._parameters, itertools.chain(args, itertools.repeat(0)), strict=False))
-            arguments = {
-                key: _argument(memory.tagged(position, number), type, threads)
-                for position, ((type, key), number) in given
-            }
+            numbers = itertools.chain(given, itertools.repeat(0))
+            arguments = {key: _argument(next(numbers), type, threads) for type, key in self._parameters}
             resident: collections.deque[Scheduler] = collections.deque()
             for k, j, i in ((k, j, i) for k in range(z) for j in range(y) for i in range(x)):
                 registers = Registers(Block(launch, (i, j, k)), self._constants)
@@ -89,6 +100,8 @@ def _take_turn(resident: collections.deque[Scheduler], program: Scheduler) -> No
     try:
         if not program.run():
             resident.append(program)
+        else:
+            block.end()
     except SimulationError as error:
         raise type(error)(f"in program {block.program_id}: {error.message}", block.span) from None
     except TerrazzoError:

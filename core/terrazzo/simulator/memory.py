@@ -15,6 +15,7 @@ from terrazzo.simulator.values import UNDEFINED_BYTE, Array, round_up
 
 #: The first byte address that an argument may reach, and the one after its last.
 Extent = tuple[int, int]
+_ALIGNMENT = 256
 
 
 class Windows(dict[int, Any]):
@@ -45,7 +46,7 @@ class GlobalMemory:
     """This process's memory. A tagged pointer must stay in its argument, and others must hit mapped pages."""
 
     def __init__(self, names: Sequence[str], extents: Sequence[Extent | None]) -> None:
-        self._names = names
+        self._names = list(names)
         self._regions: dict[int, tuple[int, int, Windows]] = {}
         self._probed_pages: dict[bool, set[int]] = {False: set(), True: set()}
         for tag, extent in enumerate(extents[: addresses.MAX_TAG - 1], 1):
@@ -56,6 +57,24 @@ class GlobalMemory:
     def tagged(self, position: int, address: int) -> int:
         """The pointer that a kernel is given for its argument at `position`."""
         return address + (position + 1 << addresses.TAG_SHIFT) if position + 1 in self._regions else address
+
+    def place(self, content: bytes) -> int:
+        """A pointer to a copy of these bytes, which is aligned as a GPU's allocator would."""
+        storage = np.zeros(len(content) + _ALIGNMENT, np.uint8)
+        copy = storage[-storage.ctypes.data % _ALIGNMENT :][: len(content)]
+        copy[:] = np.frombuffer(content, np.uint8)
+        self._names.append("that the launcher made")
+        first = copy.ctypes.data + (len(self._names) << addresses.TAG_SHIFT)
+        self._regions[len(self._names)] = first, first + len(copy), Windows(copy)
+        return first
+
+    def retagged(self, address: int) -> int:
+        """The address as a pointer into the argument that holds it and reaches furthest, if there is one."""
+        reaches = {}
+        for tag, (first, end, _) in self._regions.items():
+            if first <= (pointer := address + (tag << addresses.TAG_SHIFT)) < end:
+                reaches[end - pointer] = pointer
+        return reaches[max(reaches)] if reaches else address
 
     def read(self, threads: Array, pointers: Array, width: int) -> Array:
         windows, offsets = self._locate(threads, pointers, width, writing=False)

@@ -90,3 +90,5 @@ class Chip:
     #: Does what the driver would before and after a launch. It is given the kernel's metadata, and the
     #: context gives the arguments that follow the kernel's own.
     around_launch: Callable[[Any], AbstractContextManager[Sequence[int]]] = lambda metadata: nullcontext(())
+    #: Is given the metadata, the grid and a launch's numbers, and returns them as `Kernel` is to get them.
+    arguments: Callable[[Any, Sequence[int], list[Any]], list[Any]] = lambda metadata, grid, numbers: numbers

@@ -134,6 +134,10 @@ def _float(token: str, type: Type) -> Any:
     return float.fromhex(token) if "0x" in token else float(token)
 
 
+def _is_attribute(token: str) -> bool:
+    return token[0] == '"' or (token[0].isalpha() and token not in _WORDS and token[:2] not in ('c"', "f0"))
+
+
 class Operands:
     """Reads the operands of one instruction. Registers get a suffix for the call that they belong to."""
 
@@ -145,7 +149,7 @@ class Operands:
     def value(self, type: Type) -> Key:
         """The next operand, and the comma after it."""
         cursor = self.cursor
-        while (token := cursor.peek())[0].isalpha() and token not in _WORDS and token[:2] not in ('c"', "f0"):
+        while _is_attribute(token := cursor.peek()):
             cursor.skip_attribute()
         key = cursor.next() + self.suffix if token[0] == "%" else self.constants.read(cursor, type)
         cursor.accept(",")

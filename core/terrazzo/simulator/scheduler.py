@@ -6,7 +6,8 @@ must wait for others is set aside, so warps may run far apart, as producers and 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class Scheduler:
         self._ready: dict[Rank, tuple[Stretch, Array]] = {entry.rank: (entry, self.block.active)}
         self._spinning: list[tuple[Rank, Stretch, Array]] = []
         self._waiters: list[_Waiter] = []
+        self._starting: list[Array] = []
 
     def run(self) -> bool:
         """Run until every thread has ended, and return True, or until it is another program's turn."""
@@ -48,20 +50,33 @@ class Scheduler:
             self._wake()
             if not self._ready:
                 break
-            stretch, block.active = self._ready.pop(min(self._ready))
+            stretch, block.active = self._next_strand()
             if not self._execute(stretch.code):
                 return False
         if self._waiters and not self._spinning:
             block.site = self._waiters[0].site
             waiting = np.count_nonzero(self._waiters[0].threads)
-            raise DivergenceError(
-                f"{waiting} of the {block.threads} threads wait at a barrier that the others never reach"
-            )
+            reason = getattr(self._waiters[0].is_ready, "reason", "at a barrier that the others never reach")
+            raise DivergenceError(f"{waiting} of the {block.threads} threads wait {reason}")
         return not self._spinning
+
+    def _next_strand(self) -> tuple[Stretch, Array]:
+        """While some lanes of a warp wait, the others stay where they are, unless nothing else can run."""
+        block = self.block
+        if self._waiters:
+            waiting = np.logical_or.reduce([waiter.threads for waiter in self._waiters])
+            held = block.by_warp(waiting).any(axis=1)[block.warp]
+            for rank, (stretch, threads) in sorted(self._ready.items()):
+                if (free := threads & ~held).any():
+                    del self._ready[rank]
+                    if (threads & held).any():
+                        self._ready[rank] = stretch, threads & held
+                    return stretch, free
+        return self._ready.pop(min(self._ready))
 
     def _alone(self) -> bool:
         """Whether no other thread will read a register again, so that all its rows may be replaced."""
-        return not (self._ready or self._waiters or self._spinning)
+        return not (self._ready or self._waiters or self._spinning or self._starting)
 
     def _assign(self, key: Key, value: Value) -> None:
         old = self._registers.get(key)
@@ -78,7 +93,27 @@ class Scheduler:
                 value = step(registers)
                 if key is not None:
                     self._assign(key, value)
-        return self._resume(code, code.wait[1](registers)) if code.wait else self._leave(code)
+        if not code.wait:
+            return self._leave(code)
+        if not code.wait_operands:
+            return self._resume(code, code.wait[1](registers))
+        self._starting = self._by_operands(code.wait_operands)
+        while self._starting:
+            self.block.active = self._starting.pop()
+            self._resume(code, code.wait[1](registers))
+        return True
+
+    def _by_operands(self, keys: Sequence[Key]) -> list[Array]:
+        """Warps that wait for different things must not wait for each other, so the strand is split."""
+        block, groups = self.block, collections.defaultdict(list)
+        lanes = block.by_warp(block.active)
+        operands = [value for key in keys if type(value := self._registers[key]) is np.ndarray]
+        for warp in np.flatnonzero(lanes.any(axis=1)).tolist():
+            own = slice(warp * block.warp_size, (warp + 1) * block.warp_size)
+            groups[b"".join([value[own][lanes[warp]].tobytes() for value in operands])].append(warp)
+        if len(groups) == 1:
+            return [block.active]
+        return [block.active & np.isin(block.warp, warps) for warps in groups.values()]
 
     def _resume(self, code: Code, model: Waiting) -> bool:
         assert code.wait is not None

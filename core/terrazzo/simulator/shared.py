@@ -18,6 +18,8 @@ from terrazzo.simulator.memory import Windows, check_inside
 from terrazzo.simulator.values import Array
 
 _NEVER = 0
+#: The time of a byte that was last written in bulk, which is followed elsewhere.
+IN_BULK = -1
 _IN_FLIGHT = np.iinfo(np.int32).max
 
 
@@ -56,8 +58,8 @@ class SharedMemory:
         self._written_at = Windows(np.zeros(size, np.int32))
         self._read_at = Windows(np.zeros(size, np.int32))
         self._writer = Windows(np.zeros(size, np.int16))
-        warps = -(-threads // warp_size)
-        self._ordered = np.zeros((warps, warps), np.int32)
+        self._warps = warps = -(-threads // warp_size)
+        self._ordered = np.zeros((warps, self._clock_columns(warps)), np.int32)
         self._time = 0
         #: The time of the last barrier of the whole program, and the accesses since.
         self._settled = 0
@@ -66,8 +68,14 @@ class SharedMemory:
         self._copies: list[_Copy] = []
         self._committed = np.zeros(threads, np.int64)
 
+    def _clock_columns(self, warps: int) -> int:
+        return warps
+
+    def _check_bulk(self, threads: Array, offsets: Array, width: int, verb: str) -> None:
+        """Check an access against those that are not made by threads."""
+
     def order_all(self) -> None:
-        self._settled = self._ordered[:] = self._time
+        self._settled = self._ordered[:, : self._warps] = self._time
         self._writes.clear()
         self._reads.clear()
 
@@ -98,12 +106,14 @@ class SharedMemory:
     def write(self, threads: Array, offsets: Array, data: Array, atomic: bool = False) -> None:
         access = self._begin(threads, offsets, data.shape[1], atomic)
         self._check_not_read(access)
+        self._check_bulk(threads, access.offsets, access.width, "writes")
         self._land(access, data)
 
     def start_copy(self, threads: Array, offsets: Array, data: Array) -> None:
         """Begin a write that lands when its thread waits for its group. Till then no one may touch it."""
         access = self._begin(threads, offsets, data.shape[1])
         self._check_not_read(access)
+        self._check_bulk(threads, access.offsets, access.width, "writes")
         times = self._written_at.gather(access.offsets, access.width)
         if times.max() > self._settled:
             self._check_overwrite(access, times, data)
@@ -128,6 +138,10 @@ class SharedMemory:
                 copy.threads, copy.offsets = copy.threads[~due], copy.offsets[~due]
                 copy.data, copy.groups = copy.data[~due], copy.groups[~due]
         self._copies = [copy for copy in self._copies if len(copy.threads)]
+
+    def land_copies(self, active: Array) -> None:
+        """Land all that the active threads have begun to copy, committed or not."""
+        self.wait_for_copies(active, -1)
 
     def _begin(self, threads: Array, offsets: Array, width: int, atomic: bool = False) -> _Access:
         check_inside("shared", threads, offsets, width, self._size)
@@ -160,15 +174,18 @@ class SharedMemory:
         limits = self._ordered[threads // self._warp_size, earlier_threads // self._warp_size]
         return (times > limits) & (threads != earlier_threads)
 
-    def _unordered_writes(self, access: _Access, times: Array, verb: str) -> Array:
+    def _check_no_copy(self, threads: Array, offsets: Array, times: Array, verb: str) -> None:
         if times.max() == _IN_FLIGHT:
             row, byte = np.argwhere(times == _IN_FLIGHT)[0]
-            at = access.offsets[row] + byte
+            at = offsets[row] + byte
             copy = next(c for c in self._copies if _covers(c.offsets, c.data.shape[1], at).any())
             raise RaceError(
-                f"race in shared memory: thread {access.threads[row]} {verb} byte {at} before the wait for "
+                f"race in shared memory: thread {threads[row]} {verb} byte {at} before the wait for "
                 f"the asynchronous copy to it{self._place(copy.site)}"
             )
+
+    def _unordered_writes(self, access: _Access, times: Array, verb: str) -> Array:
+        self._check_no_copy(access.threads, access.offsets, times, verb)
         writers = self._writer.gather(access.offsets, access.width)
         return self._unordered(access.threads[:, None], writers, times)
 
@@ -182,14 +199,18 @@ class SharedMemory:
             )
         return unordered
 
-    def _check_written(self, access: _Access) -> None:
-        times = self._written_at.gather(access.offsets, access.width)
-        if times.min() == _NEVER:
+    def _check_initialized(self, access: _Access, times: Array) -> None:
+        if not times.all():
             row, byte = np.argwhere(times == _NEVER)[0]
             raise UninitializedReadError(
                 f"thread {access.threads[row]} reads byte {access.offsets[row] + byte} of shared memory, "
                 "which nothing has written"
             )
+
+    def _check_written(self, access: _Access) -> None:
+        times = self._written_at.gather(access.offsets, access.width)
+        self._check_initialized(access, times)
+        self._check_bulk(access.threads, access.offsets, access.width, "reads")
         if times.max() <= self._settled:
             return
         suspects = self._unordered_writes(access, times, "reads")

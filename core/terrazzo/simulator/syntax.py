@@ -46,7 +46,8 @@ class Module:
         self.named_types: dict[str, str] = {}
         self.pointer_bits: dict[int, int] = {}
         self._metadata: dict[str, str] = {}
-        tables = {"@": self.globals, "%": self.named_types, "!": self._metadata}
+        self._attributes: dict[str, str] = {}
+        tables = {"@": self.globals, "%": self.named_types, "!": self._metadata, "a": self._attributes}
         lines = iter(text.split("\n"))
         for line in lines:
             name, _, rest = line.partition(" = ")
@@ -66,6 +67,12 @@ class Module:
         if len(kernels) != 1:
             raise UnsupportedError(f"the LLVM module must define one kernel, and it has {len(kernels)}")
         return kernels[0]
+
+    def attributes(self, function: str) -> dict[str, str]:
+        """A function's attributes that are strings with values."""
+        header = self.functions[function].header
+        groups = (self._attributes.get(f"attributes {name}", "") for name in re.findall(r"#\d+", header))
+        return dict(re.findall(r'"([^"]*)"="([^"]*)"', " ".join([header, *groups])))
 
     def span(self, line: str) -> Span | None:
         """Where in the kernel's source an instruction comes from, by its debug information."""

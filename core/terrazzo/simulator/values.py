@@ -13,6 +13,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from terrazzo.simulator.in_flight import InFlight
+
 Array = Any
 Value = Any  # an array, or a tuple of values
 
@@ -123,6 +125,8 @@ def choose(condition: Array, chosen: Value, other: Value) -> Value:
     """`np.where` for any values, with a condition for each thread or for each element."""
     if type(chosen) is tuple:
         return tuple([choose(condition, a, b) for a, b in zip(chosen, other, strict=True)])
+    if type(chosen) is InFlight or type(other) is InFlight:
+        return InFlight.choose(condition, chosen, other)
     if condition.ndim < max(chosen.ndim, other.ndim):
         condition = condition[:, None]
     return np.where(condition, chosen, other)

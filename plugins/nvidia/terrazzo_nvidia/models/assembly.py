@@ -10,9 +10,20 @@ from typing import Any
 
 import numpy as np
 from terrazzo.simulator import Array, Block, Call, Model, Type, UnsupportedError, Waiting, from_bytes
+from terrazzo.simulator.in_flight import InFlight
 
 # These modules fill the table of definitions.
-from terrazzo_nvidia.models import arithmetic, bits, conversions, matrices, memory, warps  # noqa: F401
+from terrazzo_nvidia.models import (  # noqa: F401
+    arithmetic,
+    bits,
+    bulk,
+    conversions,
+    matrices,
+    mbarriers,
+    memory,
+    warpgroups,
+    warps,
+)
 from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, as_size
 from terrazzo_nvidia.models.parser import Registers, Statement, elements, parse, reader
 
@@ -40,6 +51,8 @@ class _Step:
         self.sources = list(map(reader, sources, meaning.sources))
         if len(sources) > len(self.sources):
             raise ValueError(sources)
+        if meaning.updates_result:
+            self.sources.insert(0, lambda block, registers: [*map(registers.get, self.results)])
 
     def assign(self, registers: Registers, result: Any, threads: Array | None) -> None:
         """`threads` are those that ran the step, unless all did that run the assembly."""
@@ -88,12 +101,21 @@ def _execute(steps: Sequence[_Step], block: Block, registers: Registers) -> Wait
 
 
 def _output(value: Array, type: Type) -> Array:
+    if isinstance(value, InFlight):
+        return InFlight(_output(value.value, type), value.tickets, value.is_due)
     if type.bits == 1:
         return as_size(value, 1) != 0
     word = as_size(value, type.stored_bytes)
     return (
         word.view(type.dtype) if type.count is None else from_bytes(word.reshape(-1, 1).view(np.uint8), type)
     )
+
+
+def _arrived(values: list[Any]) -> list[Any]:
+    """The values that pass through a wait, as plain arrays where it was for them."""
+    flying = {id(value.tickets): value for value in values if type(value) is InFlight}
+    due = {key for key, value in flying.items() if value.is_due(value.tickets)}
+    return [x.value if type(x) is InFlight and id(x.tickets) in due else x for x in values]
 
 
 def inline_assembly(call: Call) -> Model:
@@ -109,12 +131,15 @@ def assemble(text: str, constraints: str, result: Type) -> Model:
     steps = _compile(_OPERAND.sub(lambda match: names.get(match[1] or match[2], match[0]), text))
     types = result.fields if result.kind == "aggregate" else (result,) * (result.kind != "void")
 
+    settles = any(statement.name.startswith("wgmma.wait_group") for statement in parse(text))
+
     def outputs(block: Block, registers: Registers) -> Any:
         found = [registers.get(f"${index}") for index in range(len(types))]
         values = [
             _output(block.uniform(_UNDEFINED, np.uint64) if value is None else value, type)
             for value, type in zip(found, types, strict=True)
         ]
+        values = _arrived(values) if settles else values
         return values[0] if len(values) == 1 and result.kind != "aggregate" else tuple(values)
 
     def run_and_wait(block: Block, *operands: Array) -> Waiting:

@@ -28,7 +28,8 @@ NARROW = {
 DTYPES = {name: np.dtype(code) for name, code in _SCALARS.items()}
 DTYPES |= {f"{name}x2": DTYPES[name] for name in ("f16", "bf16", "f32", "u16", "s16")}
 _TYPES = {*DTYPES, *NARROW, *(f"{name}x2" for name in NARROW), "s4", "u4"}
-_SPACES = {"global": GLOBAL, "const": GLOBAL, "shared": SHARED, "shared::cta": SHARED, "local": LOCAL}
+_SPACES = {"global": GLOBAL, "const": GLOBAL, "local": LOCAL}
+_SPACES |= dict.fromkeys(("shared", "shared::cta", "shared::cluster"), SHARED)  # a cluster is one block
 
 #: Stands for a type in a `Meaning`, where an operand is to be passed as its register holds it.
 RAW = "raw"
@@ -38,7 +39,10 @@ class Instruction:
     """`shapes` has the length of each operand that is a vector, and None for the others."""
 
     def __init__(self, name: str, shapes: Sequence[int | None]) -> None:
-        self.opcode, *words = name.split(".")
+        words = name.split(".")
+        length = next((n for n in range(len(words), 1, -1) if ".".join(words[:n]) in DEFINITIONS), 1)
+        #: The longest start of the name that has a definition.
+        self.opcode, words = ".".join(words[:length]), words[length:]
         self.types = [word for word in words if word in _TYPES]
         self.shapes = shapes
         #: The modifiers that the meaning has not asked about. It does not hold if any remain.
@@ -73,6 +77,8 @@ class Meaning(NamedTuple):
     #: The type to read each source as. An instruction may leave out the last ones.
     sources: Sequence[str]
     has_result: bool = True
+    #: `run` is first given what the result's registers hold, with None for those that hold nothing yet.
+    updates_result: bool = False
 
 
 def pure(function: Callable[..., Any], *sources: str) -> Meaning:

@@ -62,7 +62,7 @@ def _transpose(instruction: Instruction) -> Meaning:
     return Meaning(transpose, ("b32",))
 
 
-def _elements(registers: list[Array], type: str, padded: bool = False) -> Array:
+def fragment_elements(registers: list[Array], type: str, padded: bool = False) -> Array:
     """The numbers in each thread's registers, in order, as f64. `padded` gives each a byte."""
     words = np.array(registers).T.copy()
     if type == "tf32":
@@ -77,7 +77,7 @@ def _elements(registers: list[Array], type: str, padded: bool = False) -> Array:
     return codes - 16.0 * (codes >> 3) * (type == "s4")
 
 
-def _matrix(elements: Array, rows: int, width: int) -> Array:
+def fragment_matrix(elements: Array, rows: int, width: int) -> Array:
     """`(warps, rows, columns)`, from runs of `width` elements that go down the matrix and then across."""
     runs = elements.reshape(len(elements) // 32, 8, 4, -1, rows // 8, width)
     return runs.transpose(0, 4, 1, 3, 2, 5).reshape(len(runs), rows, -1)
@@ -113,13 +113,13 @@ def _multiply(instruction: Instruction) -> Meaning:
     ) -> list[Array]:
         block.require_whole_warps("mma")
         width = k // 4 // len(b)
-        lhs = _matrix(_elements(a, a_type, padded), m, width)
-        rhs = _matrix(_elements(b, b_type, padded), 8, width)
+        lhs = fragment_matrix(fragment_elements(a, a_type, padded), m, width)
+        rhs = fragment_matrix(fragment_elements(b, b_type, padded), 8, width)
         if scaling:
             lhs = lhs * _scales(block, scaling[:2], m, scales, scale_type[0]).repeat(k // scales, axis=2)
             rhs = rhs * _scales(block, scaling[2:], 8, scales, scale_type[0]).repeat(k // scales, axis=2)
         product = (lhs @ rhs.swapaxes(1, 2)).reshape(-1, m // 8, 32, 2).swapaxes(1, 2)
-        total = product.reshape(block.threads, -1) + _elements(c, c_type)
+        total = product.reshape(block.threads, -1) + fragment_elements(c, c_type)
         if d_type == "s32":
             total = np.clip(total, -(2**31), 2**31 - 1) if saturates else total
             result = total.astype(np.int64).astype(np.int32)

@@ -99,7 +99,16 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
     r"cp\.async\.c[ag]\.shared\.global\.(\d+)\.s": lambda n: (
         f"cp.async.shared.global [{{0}}], [{{1}}], {n}, {{2}}"
     ),
-    r"(membar|fence|nanosleep|griddepcontrol|setmaxnreg|prefetch)\b.*": lambda name: name,
+    r"cp\.async\.bulk\.(commit|wait)\.group(\.read)?": lambda action, read: (
+        f"cp.async.bulk.{action}_group{read} {{all}}"
+    ),
+    r"cp\.async\.mbarrier\.arrive(\.noinc)?(\.shared)?": lambda noinc, space: (
+        f"cp.async.mbarrier.arrive{noinc}{space}.b64 [{{0}}]"
+    ),
+    r"((?:wgmma|setmaxnreg)\.\w+\.sync\.aligned(?:\.u32)?)": lambda name: f"{name} {{all}}",
+    r"fence\.proxy\.async(\.\w+)?": lambda space: f"fence.proxy.async{space.replace('_', '::')}",
+    r"fence\.proxy\.tensormap_generic\.acquire\.\w+": lambda: "fence.proxy.tensormap::generic.acquire {all}",
+    r"(membar|fence|nanosleep|griddepcontrol|prefetch)\b.*": lambda name: name,
     r"prmt(\.\w+)?": lambda mode: f"prmt.b32{mode} {{d}}, {{all}}",
     r"mul(hi|24)\.(\w+)": lambda part, type: (
         f"{'mul.hi' if part == 'hi' else 'mul24.lo'}.{_type(type)} {{d}}, {{all}}"

@@ -20,6 +20,8 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _STATEMENT = re.compile(r"[\s{}]*((?:[\w$]+:(?!:)[\s{}]*)*)(?:@(!?\s*[\w$%]+)\s+)?([\w.:]*)(.*)", re.S)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*")
 _ADDRESS = re.compile(r"\[([^-+]+)\+?(.*)\]")
+#: A tensor map and the coordinates of a box in it.
+_BOX = re.compile(r"\[([^,]+),(\{.*\})\]")
 
 
 class Statement(NamedTuple):
@@ -57,6 +59,9 @@ def reader(operand: str, type: str) -> Reader:
     if (parts := elements(operand)) is not None:
         readers = [reader(part, type) for part in parts]
         return lambda block, registers: [read(block, registers) for read in readers]
+    if box := _BOX.fullmatch(operand):
+        read_map, read_corner = reader(f"[{box[1]}]", RAW), reader(box[2], "s32")
+        return lambda block, registers: (read_map(block, registers), read_corner(block, registers))
     if address := _ADDRESS.fullmatch(operand):
         base, offset = reader(address[1], RAW), np.array(_integer(address[2] or "0"), np.int64)
         if not offset:

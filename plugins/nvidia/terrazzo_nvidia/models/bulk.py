@@ -1,0 +1,310 @@
+"""The copy engine (TMA): tensor maps, and bulk copies between global and shared memory.
+
+A load lands at once, but is ordered only by its mbarrier. A store reads its source at once and holds it until
+`wait_group`, and reaches global memory as late as it may: at a wait without `.read`, or at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from terrazzo.simulator import (
+    GENERIC,
+    GLOBAL,
+    SHARED,
+    Array,
+    Block,
+    MisalignedAccessError,
+    RaceError,
+    SimulationError,
+    UnsupportedError,
+    atomic_update,
+    reinterpret,
+)
+
+from terrazzo_nvidia.models import mbarriers
+from terrazzo_nvidia.models.instruction import DTYPES, RAW, Instruction, Meaning, define, is_float
+from terrazzo_nvidia.models.warpgroups import swizzled
+from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, Tensor
+
+_CHUNK = 16
+#: The real layout is secret. The fields have the names that `tensormap.replace` gives them.
+_MAP = np.dtype(
+    [
+        ("global_address", "u8"),
+        ("global_stride", "u8", 4),
+        *((name, "u4", 5) for name in ("global_dim", "box_dim", "element_stride")),
+        *((name, "u4") for name in ("rank", "elemtype", "interleave_layout", "swizzle_mode", "fill_mode")),
+        ("is_parameter", "u8"),
+    ]
+)
+_ELEMENTS = {**dict(enumerate(("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32"))), 9: "f64", 10: "bf16"}
+_REDUCTIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")
+
+
+def encode(parameter: MapParameter, tensor: Tensor) -> bytes:
+    """What `cuTensorMapEncodeTiled` does on a device."""
+    map, rank = np.zeros((), _MAP), len(parameter.box)
+    map["global_address"], map["global_stride"][: rank - 1] = tensor.address, tensor.stride_bytes
+    map["global_dim"][:rank], map["box_dim"][:rank], map["element_stride"] = tensor.shape, parameter.box, 1
+    map["rank"], map["elemtype"], map["swizzle_mode"] = rank - 1, parameter.element_type, parameter.swizzle
+    map["fill_mode"], map["is_parameter"] = tensor.pads_with_nan, True
+    return map.tobytes()
+
+
+class _Map(NamedTuple):
+    address: int
+    element: str
+    shape: list[int]
+    stride_bytes: list[int]
+    #: For each dimension, the steps from a box's corner to its elements.
+    steps: list[Array]
+    swizzle_bytes: int
+    pads_with_nan: bool
+    is_parameter: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _decode(content: bytes) -> _Map:
+    map = np.frombuffer(content, _MAP)[0]
+    rank, element = int(map["rank"]) + 1, _ELEMENTS.get(int(map["elemtype"]))
+    if element is None or map["interleave_layout"] or map["swizzle_mode"] > 3:
+        raise UnsupportedError("the simulator has no model of this tensor map's type, interleave or swizzle")
+    shape, box, gaps = (map[name][:rank].tolist() for name in ("global_dim", "box_dim", "element_stride"))
+    size, strides = DTYPES[element].itemsize, map["global_stride"][: rank - 1].tolist()
+    address, swizzle = int(map["global_address"]), _CHUNK << int(map["swizzle_mode"])
+    needs = {
+        "at most 5 dimensions, none of them empty": rank <= 5 and all(shape),
+        "a base and strides that are multiples of 16 bytes": not any(x % 16 for x in (address, *strides)),
+        "strides from 0 to 2**40 - 1": all(x < 2**40 for x in strides),
+        "a box of 1 to 256 elements a side": all(1 <= x <= 256 for x in box),
+        "element strides from 1 to 8": all(1 <= x <= 8 for x in gaps),
+        "rows of a multiple of 16 bytes in its box": box[0] * size % _CHUNK == 0,
+        "rows as wide as its swizzle": swizzle in (_CHUNK, box[0] * size),
+        "floats to pad with NaN": is_float(element) or not map["fill_mode"],
+    }
+    for need in (need for need, is_met in needs.items() if not is_met):
+        raise SimulationError(f"a tensor map needs {need} (shape {shape}, strides {strides}, box {box})")
+    steps = [np.arange(0, side, gap) for side, gap in zip(box, [1, *gaps[1:]], strict=True)]
+    flags = bool(map["fill_mode"]), bool(map["is_parameter"])
+    return _Map(address, element, shape, [size, *strides], steps, swizzle, *flags)
+
+
+class _Region(NamedTuple):
+    """The elements of a copy, in the order of its chunks of shared memory."""
+
+    element: str
+    chunks: Array
+    inside: Array
+    #: Of those that are inside.
+    pointers: Array
+    padding: float = 0
+
+
+def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: int, stores: bool) -> _Region:
+    pointer, corner = int(operand[0][thread]), [int(x[thread]) for x in operand[1]]
+    if pointer % 64 or start % 128:
+        raise MisalignedAccessError("a tensor map must be aligned to 64 bytes, and its box to 128")
+    map = _decode(block.peek(thread, pointer, MAP_BYTES))
+    if not (map.is_parameter or block.state.get((_MAP, _address(pointer)))):
+        raise RaceError(
+            "a tensor map that a kernel wrote is used with no fence.proxy.tensormap to acquire it"
+        )
+    if len(corner) != len(map.shape):
+        raise SimulationError(f"a tensor map of {len(map.shape)} dimensions is given the corner {corner}")
+    size = map.stride_bytes[0]
+    if corner[0] * size % _CHUNK:
+        raise MisalignedAccessError(f"a box starts at byte {corner[0] * size} of a row, not a multiple of 16")
+    if stores and min(corner) < 0:
+        raise SimulationError(f"a box that is stored cannot have the negative corner {corner}")
+    offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
+    for first, steps, side, stride in zip(corner, map.steps, map.shape, map.stride_bytes, strict=True):
+        at = (first + steps)[:, None]
+        offsets, inside = (at * stride + offsets).ravel(), ((at >= 0) & (at < side) & inside).ravel()
+    chunks = swizzled(np.arange(start, start + len(offsets) * size, _CHUNK), map.swizzle_bytes)
+    pointers = block.bulk_pointers(map.address, offsets[inside], size)
+    return _Region(map.element, chunks, inside, pointers, np.nan if map.pads_with_nan else 0)
+
+
+def _run(block: Block, pointer: int, start: int, length: int, element: str) -> _Region:
+    if (pointer | start | length) % _CHUNK:
+        raise MisalignedAccessError("the addresses and the size of a bulk copy must be multiples of 16")
+    offsets = np.arange(0, length, size := DTYPES[element].itemsize)
+    pointers = block.bulk_pointers(pointer, offsets, size)
+    return _Region(element, np.arange(start, start + length, _CHUNK), np.ones(len(offsets), bool), pointers)
+
+
+def _address(pointer: int) -> int:
+    return pointer & (1 << 48) - 1
+
+
+def _load(block: Block, thread: int, region: _Region, barrier_offset: int) -> None:
+    barrier = mbarriers.find(block, np.array([thread]), barrier_offset)
+    elements = np.full(len(region.inside), region.padding, DTYPES[region.element])
+    if len(region.pointers):
+        data = block.global_memory.read(
+            np.full(len(region.pointers), thread), region.pointers, elements.itemsize
+        )
+        elements[region.inside] = data.view(elements.dtype)[:, 0]
+    block.shared.start_write(
+        thread, region.chunks, elements.view(np.uint8).reshape(-1, _CHUNK), barrier_offset
+    )
+    barrier.update(block, bytes=-elements.nbytes)
+
+
+@dataclass
+class _Store:
+    thread: int
+    group: int
+    #: The chunks that it is still reading.
+    chunks: Array
+    write: Callable[[], None]
+
+
+class _Stores:
+    """A program's bulk stores that have not reached global memory."""
+
+    def __init__(self, block: Block) -> None:
+        self.committed = np.zeros(block.threads, np.int64)
+        self._block = block
+        self._stores: list[_Store] = []
+        block.at_end.append(self._write_all)
+
+    def start(self, thread: int, region: _Region, reduction: str) -> None:
+        memory, dtype = self._block.global_memory, DTYPES[region.element]
+        inside = region.inside.reshape(len(region.chunks), -1)
+        if not (needed := inside.any(axis=1)).any():
+            return
+        data = self._block.shared.start_read(np.array([thread]), region.chunks[needed])
+        elements, threads = data.view(dtype)[inside[needed]], np.full(len(region.pointers), thread)
+        memory.read(threads, region.pointers, dtype.itemsize)  # a fault is reported at this line
+
+        def write() -> None:
+            new = elements
+            if reduction:
+                old = memory.read(threads, region.pointers, dtype.itemsize).view(dtype)[:, 0]
+                new = _reduce(reduction, region.element, old, elements)
+            memory.write(threads, region.pointers, reinterpret(new, np.uint8))
+
+        self._stores.append(_Store(thread, self.committed[thread], region.chunks[needed], write))
+
+    def wait(self, pending: int, only_reads: bool) -> None:
+        block, stores, self._stores = self._block, self._stores, []
+        for store in stores:
+            is_due = block.active[store.thread] and store.group < self.committed[store.thread] - pending
+            if is_due:
+                block.shared.end_read(np.array([store.thread // block.warp_size]), store.chunks)
+                store.chunks = store.chunks[:0]
+            if is_due and not only_reads:
+                store.write()
+            else:
+                self._stores.append(store)
+
+    def _write_all(self) -> None:
+        for store in self._stores:
+            store.write()
+
+
+def _reduce(name: str, element: str, old: Array, new: Array) -> Array:
+    if name in ("min", "max") and not is_float(element):
+        return (np.minimum if name == "min" else np.maximum)(old, new)
+    renamed = {"inc": "uinc_wrap", "dec": "udec_wrap"}.get(name, name)
+    return atomic_update("f" * is_float(element) + renamed)(old, new).astype(old.dtype)
+
+
+@define("cp.async.bulk.commit_group")
+def _commit(instruction: Instruction) -> Meaning:
+    def commit(block: Block) -> None:
+        block.own(_Stores).committed += block.active
+
+    return Meaning(commit, (), has_result=False)
+
+
+@define("cp.async.bulk.wait_group")
+def _wait(instruction: Instruction) -> Meaning:
+    only_reads = instruction.has("read")
+    return Meaning(
+        lambda block, n: block.own(_Stores).wait(int(n[0]), only_reads), ("u32",), has_result=False
+    )
+
+
+@define("cp.async.bulk cp.reduce.async.bulk")
+def _copy(instruction: Instruction) -> Meaning:
+    is_tensor, spaces = instruction.has("tensor"), (instruction.space(), instruction.space())
+    reduction, element = instruction.pick(_REDUCTIONS), (instruction.types or ["u8"])[0]
+    instruction.ignore("tile", "L2::cache_hint", "noftz", *(f"{rank}d" for rank in range(1, 6)))
+    stores = {(SHARED, GLOBAL): False, (GLOBAL, SHARED): True}[spaces]
+    if not instruction.has("bulk_group" if stores else "mbarrier::complete_tx::bytes"):
+        raise ValueError("the copy has no way to complete")
+
+    def copy(block: Block, destination: Any, source: Any, *rest: Array) -> None:
+        far, starts = (destination, source) if stores else (source, destination)
+        for thread in np.flatnonzero(block.active).tolist():
+            start = int(starts[thread])
+            if is_tensor:
+                region = _box(block, thread, far, start, stores)
+            else:
+                region = _run(block, int(far[thread]), start, int(rest[0][thread]), element)
+            if stores:
+                block.own(_Stores).start(thread, region, reduction)
+            else:
+                _load(block, thread, region, int(rest[not is_tensor][thread]))
+
+    return Meaning(copy, (RAW,) * 5, has_result=False)
+
+
+@define("tensormap.replace")
+def _replace(instruction: Instruction) -> Meaning:
+    space, name = instruction.space(), instruction.pick(_MAP.fields or ())
+    instruction.ignore("tile", "b1024")
+    field, offset = (_MAP.fields or {})[name][:2]
+
+    def replace(block: Block, pointers: Array, *operands: Array) -> None:
+        index = int(operands[0][0]) if field.shape else 0
+        if index >= max(field.shape, default=1):
+            raise SimulationError(f"a tensor map has no {name} number {index}")
+        block.store(space, pointers + offset + index * field.base.itemsize, operands[-1].astype(field.base))
+
+    return Meaning(replace, (RAW, instruction.type, instruction.type), has_result=False)
+
+
+@define("tensormap.cp_fenceproxy")
+def _publish(instruction: Instruction) -> Meaning:
+    instruction.ignore("")
+
+    def publish(block: Block, pointers: Array, sources: Array, size: Array) -> None:
+        block.require_whole_warps("tensormap.cp_fenceproxy")
+        first = block.lane == 0
+        content = block.load(SHARED, sources, MAP_BYTES, first).view(_MAP)
+        content["is_parameter"] = False
+        block.store(GENERIC, pointers, content.view(np.uint8), first)
+        for pointer in set(pointers[block.active].tolist()):
+            block.state[_MAP, _address(pointer)] = False
+
+    return Meaning(publish, (RAW,) * 3, has_result=False)
+
+
+@define("fence.proxy.tensormap::generic.acquire")
+def _acquire(instruction: Instruction) -> Meaning:
+    instruction.ignore("")
+
+    def acquire(block: Block, pointers: Array, size: Array) -> None:
+        for pointer in set(pointers[block.active].tolist()):
+            block.state[_MAP, _address(pointer)] = True
+
+    return Meaning(acquire, (RAW, RAW), has_result=False)
+
+
+@define("fence.proxy.async")
+def _fence(instruction: Instruction) -> Meaning:
+    covers_shared = instruction.space() != GLOBAL
+
+    def fence(block: Block) -> None:
+        if covers_shared:
+            block.shared.fence(np.unique(block.warp[block.active]).astype(np.intp))
+
+    return Meaning(fence, (), has_result=False)

@@ -1,0 +1,48 @@
+"""Tensor descriptors that a kernel takes as tensor maps, for the driver and the simulator to encode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+MAP_BYTES = 128
+
+
+class Tensor(NamedTuple):
+    """What a launch puts in a map. The innermost dimension is first, and it has no stride."""
+
+    address: int
+    shape: Sequence[int]
+    stride_bytes: Sequence[int]
+    pads_with_nan: bool
+
+
+class MapParameter(NamedTuple):
+    """A launch gives base, shape, strides and padding. The kernel takes the map, shape and strides."""
+
+    #: Of the base, among the launch's numbers.
+    position: int
+    #: As `tensormap.replace` numbers them.
+    element_type: int
+    swizzle: int
+    element_bytes: int
+    #: Innermost first.
+    box: tuple[int, ...]
+
+    @property
+    def padding_position(self) -> int:
+        return self.position + 2 * len(self.box) + 1
+
+    def tensor(self, numbers: Sequence[Any]) -> Tensor:
+        address, *sizes, padding = numbers[self.position : self.padding_position + 1]
+        shape, strides = sizes[: len(self.box)], sizes[len(self.box) : -1]
+        return Tensor(address, shape[::-1], [x * self.element_bytes for x in strides[::-1]], bool(padding))
+
+
+def map_parameters(descriptors: Sequence[Mapping[str, Any] | None] | None) -> list[MapParameter]:
+    """From a kernel's `tensordesc_meta`, where None stands for a descriptor that is passed as its numbers."""
+    return [
+        MapParameter(x["parameter"], x["elem_type"], x["swizzle"], x["elem_size"], (*x["block_size"][::-1],))
+        for x in descriptors or ()
+        if x
+    ]
