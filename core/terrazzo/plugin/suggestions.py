@@ -14,7 +14,9 @@ class Suggestion(NamedTuple):
 
 SUGGESTIONS = (
     Suggestion("cpu", "terrazzo", ("cpu", "x86", "neoverse"), "cpu"),
-    Suggestion("nvidia", "terrazzo-nvidia", ("nvidia", "cuda", "sm", "7", "8", "9", "10", "11", "12"), "cuda"),
+    Suggestion(
+        "nvidia", "terrazzo-nvidia", ("nvidia", "cuda", "sm", "7", "8", "9", "10", "11", "12"), "cuda"
+    ),
     Suggestion("amd", "terrazzo-amd", ("amd", "hip", "rocm", "gfx"), "hip"),
 )
 
