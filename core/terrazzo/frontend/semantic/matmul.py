@@ -25,6 +25,9 @@ _FORMATS = {
 
 
 class MatmulRules(ShapeRules):
+    #: What `max_num_imprecise_acc` is where a dot of 8-bit floats does not give it.
+    usual_max_imprecise = 0
+
     def dot(
         self,
         lhs: Any,
@@ -53,6 +56,8 @@ class MatmulRules(ShapeRules):
         imprecise = operator.index(max_num_imprecise_acc or 0) if lhs.dtype.is_fp8() else 0
         if imprecise > left[-1]:
             raise ValueError(f"max_num_imprecise_acc ({imprecise}) must be <= K ({left[-1]})")
+        if max_num_imprecise_acc is None and lhs.dtype.is_fp8():
+            imprecise = self.usual_max_imprecise
         precision = self._precision(input_precision, allow_tf32)
         precision = precision if lhs.dtype.is_fp32() else "ieee"
         return self.emit(ops.dot, type, lhs, rhs, acc, precision=precision, max_imprecise=imprecise)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from terrazzo.frontend.semantic.memory import MemoryRules, choice
-from terrazzo.ir import constant_of, ops
+from terrazzo.ir import Value, constant_of, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import dtype, tensor, tensor_descriptor
 from terrazzo.language.windows import block_pointer, window
@@ -104,7 +104,15 @@ class WindowRules(MemoryRules):
     def _descriptor_block(self, descriptor: Any, offsets: Any) -> tuple[tensor, tensor]:
         if not isinstance(descriptor, tensor_descriptor):
             raise TypeError(f"expected a tensor descriptor, not {descriptor!r}")
-        return self._block(descriptor, offsets, range(len(descriptor.block_shape)))
+        rank = len(descriptor.block_shape)
+        corner = self._scalars("offsets", offsets, rank, tl.int64)
+        pointers, mask = self._block(descriptor, list(corner), range(rank))
+        fields = descriptor.base, descriptor.pads_with_nan, *descriptor.shape, *descriptor.strides, *corner
+        return tensor(self.described(pointers.handle, [x.handle for x in fields]), pointers.dtype), mask
+
+    def described(self, pointers: Value, fields: Sequence[Value]) -> Value:
+        """Lets a target mark the pointers of a descriptor's block with all that they were made from."""
+        return pointers
 
     def _padding(self, descriptor: tensor_descriptor) -> tensor | None:
         type = descriptor.dtype
