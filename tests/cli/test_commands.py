@@ -85,6 +85,32 @@ def test_targets(terrazzo):
     assert ("nvidia" in plugins) != ("nvidia: not installed" in listing)
 
 
+def test_targets_says_what_is_wrong_and_how_to_fix_it(terrazzo, write, tmp_path):
+    write("site/acme_chips-2.5.dist-info/METADATA", "Metadata-Version: 2.1\nName: acme-chips\nVersion: 2.5\n")
+    write("site/acme_chips-2.5.dist-info/entry_points.txt", "[terrazzo]\nacme = acme_chips\n")
+    write("site/acme_chips.py", "import acme_runtime")
+    faults = {
+        "PYTHONPATH": tmp_path / "site",
+        "TERRAZZO_PTXAS_PATH": "absent",
+        "TERRAZZO_LIBCUDA_PATH": "absent",
+    }
+    listing = terrazzo("targets", "--check", status=1, **faults).stdout
+    assert "acme: broken (ModuleNotFoundError" in listing and "from: acme-chips 2.5" in listing
+    assert "reinstall acme-chips" in listing and "cpu: ready" in listing
+    if "nvidia: not installed" not in listing:
+        assert re.search("device: none; NVIDIA's driver cannot be loaded .*install it", listing)
+        assert re.search("cannot compile for sm80, .*no usable ptxas was found; install", listing)
+
+
+def test_every_command_has_help(capsys):
+    from terrazzo.cli._main import COMMANDS, main
+
+    for name, command in COMMANDS.items():
+        with pytest.raises(SystemExit, match="0"):
+            main([name, "--help"])
+        assert command.__doc__.splitlines()[0] in capsys.readouterr().out
+
+
 def test_knobs_shows_values_and_origins_but_no_password(terrazzo):
     done = terrazzo("knobs", TRITON_DEBUG="yes", TERRAZZO_REDIS_URL="redis://me:secret@localhost")
     rows = {line.split()[0]: line.split()[1:] for line in done.stdout.splitlines() if line}
@@ -113,6 +139,42 @@ def test_compile_writes_any_stage_for_any_architecture(terrazzo, tmp_path):
     assert (tmp_path / "scale.o").read_bytes().startswith(b"\x7fELF")
 
 
+def test_compile_for_several_targets(terrazzo, tmp_path):
+    both = [
+        "compile",
+        "kernels.py:scale",
+        "-s",
+        "*fp32:16, i32, 256",
+        "--arch",
+        "x86-64-v2",
+        "--arch",
+        "armv8-a",
+    ]
+    header, *rows = [line.split(maxsplit=7) for line in terrazzo(*both).stdout.splitlines()]
+    assert [row[0] for row in rows] == ["x86-64-v2", "armv8-a"]
+    assert rows[0][-1] == "scale(x=*fp32:16, n=i32, BLOCK=256, FACTOR=3.0)"
+
+    done = terrazzo(*both, "--emit", "obj", "--emit", "structure", "--emit", "c", "-o", "out")
+    assert not done.stdout and "armv8-a" in done.stderr
+    assert (tmp_path / "out/scale.armv8-a.obj").stat().st_size == int(rows[1][header.index("binary")])
+    assert "strided" in (tmp_path / "out/scale.x86-64-v2.structure").read_text()
+    assert "scale_x86_64_v2_launch(" in (tmp_path / "out/scale_x86_64_v2.h").read_text()
+
+
+def test_a_bundle_is_built_up_and_checked(terrazzo, tmp_path):
+    import numpy as np
+    from terrazzo import aot
+
+    scale = ["compile", "kernels.py:scale", "-o", "all.tzb"]
+    terrazzo(*scale, "-s", "*fp32, i32, 8", "-s", "*fp64, i32, 8")
+    assert not terrazzo(*scale, "-s", "*fp32, i32, 8, 5.0", "--append", "--quiet").stderr.count("arch")
+    assert len(terrazzo("bundle", "all.tzb").stdout.splitlines()) == 4
+    kernel, x, y = aot.load(tmp_path / "all.tzb")["scale"][(1,)], np.ones(3), np.ones(3, np.float32)
+    kernel(x, 2), kernel(y, 2, FACTOR=5.0)
+    assert (x.tolist(), y.tolist()) == ([3, 3, 1], [5, 5, 1])
+    assert "not a terrazzo bundle" in terrazzo("bundle", "kernels.py", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -125,6 +187,8 @@ def test_compile_writes_any_stage_for_any_architecture(terrazzo, tmp_path):
         ("kernels.py:scale -s *fp32,i32,8 --arch z80", 1, "x86-64-v3"),
         ("kernels.py:scale -s *fp32,i32,8 --emit ptx", 2, "it has ttir"),
         ("kernels.py:scale -s *fp32,i32,8 --option fast=1", 2, "enable_fp_fusion"),
+        ("kernels.py:scale -s *fp32,i32,8 --emit bundle", 2, "name the file to write"),
+        ("kernels.py:scale -s *fp32,i32,8 -s *fp16,i32,8 -o a.h", 2, "must name a folder"),
         ("kernels.py:broken -s *fp32", 1, "tl.store(x, missing)"),
     ],
 )
