@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import terrazzo
-from terrazzo.cli import _bundle, _cache, _compile, _conform, _knobs, _run, _targets
+from terrazzo.cli import _bundle, _cache, _compile, _conform, _knobs, _new_backend, _run, _targets
 from terrazzo.errors import TerrazzoError
 
 COMMANDS = {
@@ -22,6 +22,7 @@ COMMANDS = {
     "cache": _cache,
     "knobs": _knobs,
     "conform": _conform,
+    "new-backend": _new_backend,
 }
 
 
