@@ -9,6 +9,7 @@ from typing import Any
 
 from terrazzo.frontend.expressions import ExpressionVisitor
 from terrazzo.frontend.scope import ABSENT, Branch, Jump, Mismatch, Scope
+from terrazzo.ir import ops
 from terrazzo.language.core import constexpr, tensor
 from terrazzo.language.values import unwrap
 
@@ -120,7 +121,16 @@ class StatementVisitor(ExpressionVisitor):
         if reason := getattr(callee, "_must_use_result", False):
             message = f"The result of {ast.unparse(node.value.func)} is not being used."
             raise self.error(node, message if reason is True else f"{message} {reason}")
-        self.visit_Call(node.value, callee)
+        self._keep_hint(self.visit_Call(node.value, callee))
+
+    def _keep_hint(self, result: Any) -> None:
+        """After `tl.multiple_of(x, n)` as a statement, `x` carries the promise."""
+        handle = result.handle if isinstance(result, tensor) else None
+        while handle is not None and (hint := handle.defined_by(ops.hint)):
+            handle = hint.operands[0]
+            for name, value in self.scope.variables.items():
+                if isinstance(value, tensor) and value.handle is handle:
+                    self.scope.variables[name] = tensor(result.handle, value.dtype)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         value = self.visit(node.value)
