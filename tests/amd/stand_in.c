@@ -5,7 +5,7 @@
 
 int version = 60342134, initialised, count_status, load_status, launch_status, most_threads = 1024;
 int shared_bytes = 65536, capturing, last_error, modules, allocations, events, synchronisations;
-void (*on_launch)(unsigned *sizes, void *stream, void **parameters);
+void (*on_launch)(unsigned *sizes, void **parameters, void *stream);
 static __thread int current;
 
 typedef struct { int device; const char *image; } Module;
@@ -53,7 +53,7 @@ int hipFuncGetAttribute(int *value, unsigned attribute, Module *function) {
 
 static int launch(Module *function, unsigned *sizes, void *stream, void **parameters) {
   if (launch_status || function->device != current) return fail(launch_status ? launch_status : 101);
-  on_launch(sizes, stream, parameters);
+  on_launch(sizes, parameters, stream);
   return 0;
 }
 #define SIZES unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by, unsigned bz, unsigned shared

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from stand_ins import ADDRESS, STREAM, NativeLaunches, Tensor, pretend_torch
 from terrazzo import simulator
 from terrazzo.errors import DeviceAssertionError, OutOfResources, TargetError
 from terrazzo.plugin import Target
@@ -21,42 +22,16 @@ from terrazzo_amd.chips import CHIPS
 from terrazzo_amd.driver import HIPDriver
 from terrazzo_amd.models import simulated
 
-ADDRESS = 0x7F00_1234_5600
-
-
-class Tensor:
-    """Memory that is said to be on a device."""
-
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, device="cuda:0", address=ADDRESS):
-        self.device, self.address = device, address
-
-    def data_ptr(self):
-        return self.address
-
-
-@pytest.fixture
-def copy():
-    @terrazzo.jit
-    def copy(source, target):
-        tl.store(target, tl.load(source))
-
-    return copy
-
 
 @pytest.fixture
 def torch(monkeypatch):
-    """A torch that is built for ROCm, with device 1 current and a stream of its own on each device."""
-    torch = SimpleNamespace(
-        version=SimpleNamespace(cuda=None, hip="6.3"),
-        cuda=SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 1),
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: 0x5500_0000_0000 + device),
-        Tensor=type("Unused", (), {}),
-        nn=SimpleNamespace(Parameter=None),
-    )
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    return torch
+    return pretend_torch(monkeypatch, hip="6.3")
+
+
+class TestNativeLaunches(NativeLaunches):
+    @pytest.fixture
+    def gpu(self, hip):
+        return hip
 
 
 @pytest.fixture(autouse=True)
@@ -134,8 +109,8 @@ def test_a_launch_goes_to_its_tensors_device_on_torchs_stream(hip, torch, copy):
     with ThreadPoolExecutor(1) as thread:
         assert [launch("cuda:1"), thread.submit(launch, "cuda:0").result()] == [("gfx1100", 0), ("gfx942", 0)]
     assert [(each.device, each.block[0], each.stream) for each in hip.launches] == [
-        (1, 128, 0x5500_0000_0001),
-        (0, 256, 0x5500_0000_0000),
+        (1, 128, STREAM + 1),
+        (0, 256, STREAM),
     ]
 
 

@@ -14,7 +14,8 @@ CUdeviceptr pinned, pinned_on_device;
 void (*on_launch)(const CUlaunchConfig *config, void **parameters, int device);
 
 /* Tests read these. Work that is put on a stream moves the device's clock. */
-int initialized_by, loads, live_modules, live_events, live_allocations, fills;
+int initialized_by, loads, live_modules, live_events, live_allocations, fills, encodings;
+size_t scratch_bytes;
 char image[1 << 16], symbol[256];
 float clock_ms;
 
@@ -136,6 +137,33 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) { GIVE(&live_allocations, live_allocations - (address == 1ULL << 40)); }
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
+  scratch_bytes = size;
+  return cuMemAlloc(address, size);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return cuMemFree(address); }
+
+/* It keeps the rules that cuda.h gives, and fills the map with what it is told, for at most three dimensions. */
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *gaps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  const int sizes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2}, row = box[0] * sizes[type];
+  IN_CONTEXT;
+  REQUIRE((size_t)map % 64 == 0 && (size_t)address % 16 == 0 && rank - 1 < 3 && !interleave, INVALID_VALUE);
+  REQUIRE(row % 16 == 0 && (!swizzle || row <= 16 << swizzle), INVALID_VALUE);
+  REQUIRE(!fill || type >= CU_TENSOR_MAP_DATA_TYPE_FLOAT16, INVALID_VALUE);
+  cuuint64_t words[16] = {(size_t)address, type, swizzle, fill};
+  for (unsigned k = 0; k < rank; k++) {
+    REQUIRE(shape[k] - 1 < 1ULL << 32 && box[k] - 1 < 256 && gaps[k] == 1, INVALID_VALUE);
+    REQUIRE(!k || (strides[k - 1] % 16 == 0 && strides[k - 1] < 1ULL << 40), INVALID_VALUE);
+    words[4 + 3 * k] = shape[k], words[5 + 3 * k] = k ? strides[k - 1] : 0, words[6 + 3 * k] = box[k];
+  }
+  memcpy(map, words, sizeof words);
+  GIVE(&encodings, encodings + 1);
+}
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, CUstream stream) {
   REQUIRE(address == 1ULL << 40, INVALID_VALUE);

@@ -4,41 +4,17 @@ import ctypes
 import gc
 import re
 import struct
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from stand_ins import ADDRESS, STREAM, NativeLaunches, Tensor, pretend_torch
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.runtime import dlpack
 from terrazzo.testing import do_bench
 from terrazzo_nvidia.driver import CUDADriver
-
-ADDRESS = 0x7F00_1234_5600
-
-
-class Tensor:
-    """Memory that is said to be on a device."""
-
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, device="cuda:0", address=ADDRESS):
-        self.device, self.address = device, address
-
-    def data_ptr(self):
-        return self.address
-
-
-@pytest.fixture
-def copy():
-    @terrazzo.jit
-    def copy(source, target):
-        tl.store(target, tl.load(source))
-
-    return copy
 
 
 @pytest.fixture
@@ -55,24 +31,14 @@ def product():
 
 
 @pytest.fixture
-def torch_cuda(monkeypatch):
-    """A torch that is built for CUDA, with device 1 current and a stream of its own on each device."""
-    cuda = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 1)
-    torch = SimpleNamespace(
-        version=SimpleNamespace(cuda="13.0", hip=None),
-        cuda=cuda,
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: 0x5500_0000_0000 + device),
-        Tensor=type("Unused", (), {}),
-        nn=SimpleNamespace(Parameter=None),
-    )
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    return torch
+def torch(monkeypatch):
+    return pretend_torch(monkeypatch, cuda="13.0")
 
 
-def current_device(cuda):
-    device = ctypes.c_int(-1)
-    cuda.library.cuCtxGetDevice(ctypes.byref(device))
-    return device.value
+class TestNativeLaunches(NativeLaunches):
+    @pytest.fixture
+    def gpu(self, cuda):
+        return cuda
 
 
 @pytest.mark.parametrize(
@@ -142,7 +108,7 @@ def test_a_launch_goes_to_its_tensors_device_and_leaves_the_context(cuda, copy):
     kernels = [copy[(1,)](Tensor(device), Tensor(device)) for device in ["cuda:0", "cuda:1"] * 2]
     assert [launch.device for launch in cuda.launches] == [0, 1, 0, 1]
     assert [kernel.metadata.target.arch for kernel in kernels] == [90, 86, 90, 86]
-    assert cuda["loads"] == 2 and current_device(cuda) == 0
+    assert cuda["loads"] == 2 and cuda.current_device() == 0
     with pytest.raises(ValueError, match="must be on one device"):
         copy[(1,)](Tensor("cuda:0"), Tensor("cuda:1"))
 
@@ -160,16 +126,16 @@ def test_threads_get_a_context_and_arguments_of_their_own(cuda, copy):
     assert all(each.parameters == [struct.pack("Q", 16 * each.grid[0])] for each in cuda.launches)
 
 
-def test_torch_gives_the_device_and_the_stream(cuda, copy, torch_cuda):
+def test_torch_gives_the_device_and_the_stream(cuda, copy, torch):
     assert terrazzo.driver.active.get_current_device() == 1
     compiled = copy[(1,)](Tensor(), Tensor())
-    torch_cuda._C._cuda_getCurrentRawStream = lambda device: 77
+    torch._C._cuda_getCurrentRawStream = lambda device: 77
     copy[(1,)](Tensor(), Tensor())
     compiled[1, 1, 1](Tensor(), Tensor(), stream=99)
-    assert [launch.stream for launch in cuda.launches] == [0x5500_0000_0000, 77, 99]
+    assert [launch.stream for launch in cuda.launches] == [STREAM, 77, 99]
 
 
-def test_a_graph_can_capture_a_first_launch_but_not_a_tuning(cuda, copy, torch_cuda):
+def test_a_graph_can_capture_a_first_launch_but_not_a_tuning(cuda, copy, torch):
     cuda["capturing"] = 1
     copy[(1,)](Tensor(), Tensor())
     assert len(cuda.launches) == 1

@@ -1,5 +1,6 @@
 """The native launcher must do just what the Python path does, and give way to it when anything changes."""
 
+import copy
 import sys
 
 import numpy as np
@@ -104,6 +105,55 @@ def test_changes_around_the_launch_are_noticed(kernel, monkeypatch):
     out.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         launch()
+
+
+@pytest.fixture
+def tuned(kernel):
+    """The config that is tried last wins."""
+    configs, times = [terrazzo.Config({"EXTRA": extra}) for extra in (3, 4)], iter(range(99, 0, -1))
+    return terrazzo.autotune(configs, ["number"], do_bench=lambda launch, quantiles: [next(times)] * 3)(
+        kernel
+    )
+
+
+def test_a_tuned_launch_follows_its_key(tuned, zeros):
+    out = zeros(16)
+
+    def launch(number):
+        out[:] = 0
+        tuned[lambda named: (named["EXTRA"],)](out, number, 0.5)
+        return out[3::4].tolist(), tuned.best_config.kwargs["EXTRA"]
+
+    warm(tuned, lambda: launch(5))
+    launch(7)
+    tuned.cache[next(key for key in tuned.cache if key[0] == 7)] = tuned.configs[0]
+    warm(tuned, lambda: launch(7))
+    assert not python_launches(tuned, lambda: (launch(5), launch(7)))
+    assert [launch(5), launch(7)] == [([4, 4, 4, 4], 4), ([3, 3, 3, 0], 3)]
+
+
+def test_changes_to_a_tuner_are_noticed(tuned):
+    out, calls = np.zeros(4), []
+
+    def launch(tuner=tuned):
+        tuner[(1,)](out, 5, 0.5)
+        return out[3]
+
+    changes = {
+        6: lambda: tuned.best_config.kwargs.update(EXTRA=6),
+        7: lambda: tuned.cache.update(dict.fromkeys(tuned.cache, terrazzo.Config({"EXTRA": 7}))),
+        3: tuned.configs.pop,
+        8: lambda: tuned.configs.__setitem__(0, terrazzo.Config({"EXTRA": 8})),
+    }
+    for expected, change in changes.items():
+        warm(tuned, launch)
+        change()
+        assert launch() == expected
+    warm(tuned, launch)
+    twin = copy.copy(tuned)
+    twin.configs = [terrazzo.Config({"EXTRA": 9})]
+    tuned.configs[0].pre_hook = calls.append
+    assert (launch(twin), launch(), len(calls)) == (9, 8, 1)
 
 
 def test_a_failed_assertion_raises(kernel):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import ctypes
+import functools
 import operator
 import os
 import sys
@@ -45,6 +46,11 @@ def grid_error(kernel: str, grid: Grid, limits: Grid) -> ValueError:
         f"the grid {tuple(grid)} of {kernel} is too large: this device runs at most {limits[axis]} programs "
         f"along axis {axis}{remedy}"
     )
+
+
+def _raw_stream_reader() -> Callable[[int], int] | None:
+    """torch's public way builds a `Stream`, which takes longer than the rest of a launch."""
+    return getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
 
 
 class GPUDriver(Driver):
@@ -96,9 +102,30 @@ class GPUDriver(Driver):
         if not (cuda := self._torch()):
             return 0
         device = cuda.current_device() if device is None else device
-        # The public way builds a `Stream`, which takes longer than the rest of a launch.
-        raw = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
-        return raw(device) if raw else cuda.current_stream(device).cuda_stream
+        return raw(device) if (raw := _raw_stream_reader()) else cuda.current_stream(device).cuda_stream
+
+    def stream_reader(self, device: int) -> Callable[[], int]:
+        """`get_current_stream(device)`, with no Python code in it where that can be."""
+        is_plain = getattr(self.get_current_stream, "__func__", None) is GPUDriver.get_current_stream
+        raw = is_plain and self._torch() and _raw_stream_reader()
+        return functools.partial(raw or self.get_current_stream, device)
+
+    @contextlib.contextmanager
+    def temporary(self, size: int, device: int, stream: int) -> Iterator[int]:
+        """Memory for the work that is put on `stream` meanwhile. `device` must be the thread's.
+
+        Without torch, `api` must have `allocate_async` and `free_async`.
+        """
+        if cuda := self._torch():
+            address = cuda.caching_allocator_alloc(size, device, stream)
+            release = functools.partial(cuda.caching_allocator_delete, address)
+        else:
+            address = self.api.get("allocate_async", size, stream)
+            release = functools.partial(self.api.unchecked("free_async"), address, stream)
+        try:
+            yield address
+        finally:
+            release()
 
     def get_active_torch_device(self) -> Any:
         import torch

@@ -52,6 +52,10 @@ class CLibrary:
         function.argtypes, function.restype = parameters, ctypes.c_int
         return function
 
+    def address(self, name: str) -> int | None:
+        """Of the function, for native code to call."""
+        return ctypes.cast(self.unchecked(name), ctypes.c_void_p).value
+
     def error(self, name: str, status: int) -> DriverError:
         return DriverError(f"{self.signatures[name][0]} failed: {self.explain(status)}", status)
 

@@ -7,6 +7,7 @@ import functools
 import math
 import threading
 import time
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +22,10 @@ from terrazzo.runtime.autotune_results import StoredTimings, Timings, any_ran, f
 from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
 from terrazzo.runtime.constants import constant_key, function_key
 from terrazzo.runtime.heuristics import Heuristics, argument_names, forward, heuristics
-from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor
+from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, _traceable
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.mode import launch_mode
+from terrazzo.runtime.native import Shortcut
 
 __all__ = ["Autotuner", "AutotunerError", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
 
@@ -104,15 +106,31 @@ class Autotuner(KernelInterface):
         self.base_fn = [*_layers(fn)][-1]
         self._first_place: object = None
 
+    @functools.cached_property
+    def _shortcut(self) -> Shortcut:
+        return Shortcut()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_shortcut"}
+
+    @_traceable
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        launch = self._shortcut.launch
+        return super().__getitem__(grid) if launch is None or grid is None else types.MethodType(launch, grid)
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        config = self.configs[0]
+        config, key = self.configs[0], None
         if len(self.configs) > 1:
             key = self._key(args, kwargs)
             config = self.cache.get(key) or self._choose(key, args, kwargs)
         self.best_config = config
         if config.pre_hook is not None:
             config.pre_hook(self._named(args, kwargs, config))
-        return forward(self.fn, args, dict(**kwargs, **config.all_kwargs()))
+        kernel = forward(self.fn, args, dict(**kwargs, **config.all_kwargs()))
+        is_plain = type(self) is Autotuner and type(config) is Config and Autotuner.run is _RUN
+        if self._shortcut.is_due() and is_plain and kwargs.get("warmup") is False:
+            self._shortcut.record_tuned((self, config, key), kernel, args, kwargs)
+        return kernel
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compile every config that pruning leaves, and return the kernels."""
@@ -360,6 +378,9 @@ class Autotuner(KernelInterface):
     @property
     def _name(self) -> str:
         return getattr(self.base_fn, "__name__", "a kernel")
+
+
+_RUN = Autotuner.run
 
 
 def _layers(fn: Any) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from terrazzo.simulator.faults import (
     UninitializedReadError,
     UnsupportedError,
 )
+from terrazzo.simulator.in_flight import InFlight as InFlight
 from terrazzo.simulator.kernel import Kernel
 from terrazzo.simulator.models import Call, Chip, Model, Models
 from terrazzo.simulator.printing import format_printf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
@@ -10,9 +11,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
-from terrazzo.plugin import Grid, Metadata, Target
+from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu import grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
+from terrazzo.runtime.native.gpu import NativeKernel
 
 from terrazzo_amd.libhip import Attribute, Status
 from terrazzo_amd.reports import HEADER_WORDS, LINE_WORDS, USED, Reports
@@ -47,6 +49,7 @@ class LoadedKernel:
         x, y, z = driver.properties(device)["maxGridSize"]
         self._limits = min(x, _MOST_THREADS_ALONG_AN_AXIS // self._threads), y, z
         self._packer = ParameterPacker(metadata["parameters"], null_pointers=2)
+        self._argument_count = len(metadata["parameters"])
         cooperative = metadata["launch_cooperative_grid"]
         self._call = "launch_cooperatively" if cooperative else "launch"
         self._extra = [] if cooperative else [None]
@@ -89,10 +92,23 @@ class LoadedKernel:
             with self._driver.using(self._device):
                 status = self._launch(*call, *self._extra)
         if status:
-            is_too_large = status == Status.hipErrorCooperativeLaunchTooLarge
-            hint = ". A cooperative grid must fit on the device at once; make it smaller" * is_too_large
-            error = self._driver.api.error(self._call, status)
-            raise DriverError(f"cannot launch {self._name} on cuda:{self._device}: {error}{hint}", status)
+            raise self._failure(status)
+
+    def native_entry(self) -> NativeEntry | None:
+        return self._native.entry(self._name, self._driver.stream_reader(self._device), self._failure)
+
+    @functools.cached_property
+    def _native(self) -> NativeKernel:
+        return NativeKernel(
+            *map(self._driver.api.address, (self._call, "current_device", "set_device")),
+            *(self._device, self._function, self._threads, self._shared, self._limits, self._argument_count),
+        )
+
+    def _failure(self, status: int) -> DriverError:
+        is_too_large = status == Status.hipErrorCooperativeLaunchTooLarge
+        hint = ". A cooperative grid must fit on the device at once; make it smaller" * is_too_large
+        error = self._driver.api.error(self._call, status)
+        return DriverError(f"cannot launch {self._name} on cuda:{self._device}: {error}{hint}", status)
 
 
 class ReportingKernel(LoadedKernel):
@@ -123,6 +139,9 @@ class ReportingKernel(LoadedKernel):
             if words[USED]:
                 words = self._read(HEADER_WORDS + min(words[USED], LINE_WORDS), stream)
         self._reports.deliver(bytes(words))
+
+    def native_entry(self) -> None:
+        """Only Python can deliver its reports."""
 
     def _read(self, count: int, stream: int) -> ctypes.Array[ctypes.c_uint64]:
         words = (ctypes.c_uint64 * count)()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
-from terrazzo.plugin import Grid, Metadata, Target
+from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu import grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
+from terrazzo.runtime.native.gpu import NativeKernel, scratch
 
 from terrazzo_nvidia.chips import WARP_SIZE, chip_for
 from terrazzo_nvidia.libcuda import (
@@ -19,8 +21,13 @@ from terrazzo_nvidia.libcuda import (
     LaunchAttribute,
     LaunchAttributeId,
     LaunchConfig,
+    LibCUDA,
+    MapOption,
+    MapSwizzle,
+    MapType,
     Status,
 )
+from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, map_parameters
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.driver import CUDADriver
@@ -28,6 +35,8 @@ if TYPE_CHECKING:
 #: A kernel has to ask for more dynamic shared memory than this.
 _SHARED_BY_DEFAULT = 48 * 1024
 _SCRATCH_POINTERS = 2
+#: Of each kernel, so that launches on the same tensors do not encode them again.
+_MAPS_KEPT = 256
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
 _HINTS: dict[int, str] = {
     Status.ASSERT: "An assertion failed in an earlier kernel, which printed its message",
@@ -45,6 +54,27 @@ class _CurrentContext(threading.local):
 _current = _CurrentContext()
 
 
+def _encode(api: LibCUDA, kernel: str, parameter: MapParameter, *numbers: int) -> ctypes.Array[Any]:
+    tensor, rank = parameter.tensor(numbers), len(parameter.box)
+    storage = ctypes.create_string_buffer(2 * MAP_BYTES)
+    map = (ctypes.c_uint64 * (MAP_BYTES // 8)).from_buffer(storage, -ctypes.addressof(storage) % MAP_BYTES)
+    try:
+        api.encode_map(
+            *(map, [*MapType][parameter.element_type], rank, tensor.address),
+            *((ctypes.c_uint64 * rank)(*sizes) for sizes in (tensor.shape, tensor.stride_bytes)),
+            *((ctypes.c_uint * rank)(*sizes) for sizes in (parameter.box, [1] * rank)),
+            *(MapOption.INTERLEAVE_NONE, MapSwizzle(parameter.swizzle), MapOption.L2_PROMOTION_L2_128B),
+            MapOption.FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA * tensor.pads_with_nan,
+        )
+    except DriverError as error:
+        raise DriverError(
+            f"cannot launch {kernel} with a tensor descriptor of shape {[*tensor.shape[::-1]]} and strides "
+            f"{[*numbers[1 + rank : -1]]}: {error}. Strides must be from 0 to 2**40 bytes",
+            error.status,
+        ) from None
+    return map
+
+
 class LoadedKernel:
     def __init__(
         self, driver: CUDADriver, binary: bytes, metadata: Metadata, target: Target, device: int
@@ -55,15 +85,22 @@ class LoadedKernel:
         self._context = driver.context(device)
         x, y, z = (driver.attribute(DeviceAttribute[f"MAX_GRID_DIM_{axis}"], device) for axis in "XYZ")
         self._limits = x, y, z
-        self._packer = ParameterPacker(metadata["parameters"], _SCRATCH_POINTERS)
-        self._get_context, self._launch = map(driver.api.unchecked, ("current_context", "launch"))
+        self._maps = map_parameters(metadata.get("tensordesc_meta"))
+        self._encode = functools.lru_cache(_MAPS_KEPT)(functools.partial(_encode, driver.api, self._name))
+        self._scratch_bytes = metadata.get("global_scratch_size", 0)
+        self._scratch_alignment = metadata.get("global_scratch_align", 1)
+        self._argument_count, given = len(metadata["parameters"]), ["*u8"] * bool(self._scratch_bytes)
+        self._packer = ParameterPacker([*metadata["parameters"], *given], _SCRATCH_POINTERS - len(given))
         switches = {
             LaunchAttributeId.COOPERATIVE: metadata["launch_cooperative_grid"],
             # Code for an older chip has no instruction to wait with, so it must not start early.
             LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION: metadata["launch_pdl"]
             and chip_for(target.arch).capability >= 90,
         }
-        self._attributes = [LaunchAttribute(id=id, value=(1,)) for id, on in switches.items() if on]
+        attributes = [LaunchAttribute(id=id, value=(1,)) for id, on in switches.items() if on]
+        self._attributes = (LaunchAttribute * len(attributes))(*attributes)
+        self._call = "launch_with_attributes" if attributes else "launch"
+        self._get_context, self._launch = map(driver.api.unchecked, ("current_context", self._call))
 
     def _load(self, binary: bytes, metadata: Metadata, target: Target) -> int:
         driver, api, device = self._driver, self._driver.api, self._device
@@ -106,14 +143,43 @@ class LoadedKernel:
             raise self._failure(status)
 
     def _enqueue(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
-        function, parameters = self._function, self._packer.pack(args)
-        if not self._attributes:
+        if not self._scratch_bytes:
+            return self._submit(x, y, z, stream, args)
+        size = self._scratch_bytes * x * y * z
+        with scratch(self._driver, size, self._scratch_alignment, self._device, stream) as address:
+            return self._submit(x, y, z, stream, [*args, address])
+
+    def _submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
+        function, parameters, attributes = self._function, self._packer.pack(args), self._attributes
+        if self._maps:
+            maps = [self._encode(each, *args[each.span]) for each in self._maps]
+            parameters = self._with_maps(parameters, maps)
+        if not attributes:
             return self._launch(
                 function, x, y, z, self._threads, 1, 1, self._shared, stream, parameters, None
             )
-        attributes = (LaunchAttribute * len(self._attributes))(*self._attributes)
         config = LaunchConfig(x, y, z, self._threads, 1, 1, self._shared, stream, attributes, len(attributes))
-        return self._driver.api.unchecked("launch_with_attributes")(config, function, parameters, None)
+        return self._launch(config, function, parameters, None)
+
+    def _with_maps(self, parameters: Any, maps: Sequence[ctypes.Array[Any]]) -> Any:
+        addresses = parameters[:]
+        for parameter, map in zip(reversed(self._maps), reversed(maps), strict=True):
+            addresses[parameter.position] = ctypes.addressof(map)
+            del addresses[parameter.padding_position]
+        return (ctypes.c_void_p * len(addresses))(*addresses)
+
+    def native_entry(self) -> NativeEntry | None:
+        if self._maps or self._scratch_bytes:
+            return None
+        return self._native.entry(self._name, self._driver.stream_reader(self._device), self._failure)
+
+    @functools.cached_property
+    def _native(self) -> NativeKernel:
+        return NativeKernel(
+            *map(self._driver.api.address, (self._call, "current_context", "set_context")),
+            *(self._context, self._function, self._threads, self._shared, self._limits, self._argument_count),
+            *(ctypes.addressof(self._attributes), len(self._attributes)),
+        )
 
     def _failure(self, status: int) -> TargetError:
         reason = self._driver.api.explain(status)

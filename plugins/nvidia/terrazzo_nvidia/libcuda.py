@@ -69,6 +69,28 @@ class LaunchAttributeId(enum.IntEnum):
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
+class MapType(enum.IntEnum):
+    """CU_TENSOR_MAP_DATA_TYPE_"""
+
+    # In the order in which `tensormap.replace` numbers them.
+    UINT8, UINT16, UINT32, INT32, UINT64, INT64, FLOAT16, FLOAT32 = range(8)
+    FLOAT32_FTZ, FLOAT64, BFLOAT16, TFLOAT32, TFLOAT32_FTZ = 10, 8, 9, 11, 12
+
+
+class MapOption(enum.IntEnum):
+    """CU_TENSOR_MAP_"""
+
+    INTERLEAVE_NONE = 0
+    FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA = 1
+    L2_PROMOTION_L2_128B = 2
+
+
+class MapSwizzle(enum.IntEnum):
+    """CU_TENSOR_MAP_"""
+
+    SWIZZLE_NONE, SWIZZLE_32B, SWIZZLE_64B, SWIZZLE_128B = range(4)
+
+
 class LaunchAttribute(ctypes.Structure):
     """CUlaunchAttribute. Its value is a union, and the members that are used are ints."""
 
@@ -117,6 +139,15 @@ class LibCUDA(CLibrary):
         "capture_status": ("cuStreamIsCapturing", _handle, POINTER(c_int)),
         "allocate": ("cuMemAlloc_v2", POINTER(_address), c_size_t),
         "free": ("cuMemFree_v2", _address),
+        "allocate_async": ("cuMemAllocAsync", POINTER(_address), c_size_t, _handle),
+        "free_async": ("cuMemFreeAsync", _address, _handle),
+        "encode_map": (
+            "cuTensorMapEncodeTiled",
+            *(c_void_p, c_int, c_uint, c_void_p),  # the map, then the tensor's type, rank and address
+            *[POINTER(c_uint64)] * 2,  # its shape and strides
+            *[POINTER(c_uint)] * 2,  # the box and its strides
+            *[c_int] * 4,  # interleave, swizzle, L2 promotion and fill
+        ),
         "fill_async": ("cuMemsetD8Async", _address, c_ubyte, c_size_t, _handle),
         "event_create": ("cuEventCreate", POINTER(_handle), c_uint),
         "event_record": ("cuEventRecord", _handle, _handle),

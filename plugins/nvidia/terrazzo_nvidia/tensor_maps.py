@@ -33,8 +33,13 @@ class MapParameter(NamedTuple):
     def padding_position(self) -> int:
         return self.position + 2 * len(self.box) + 1
 
+    @property
+    def span(self) -> slice:
+        return slice(self.position, self.padding_position + 1)
+
     def tensor(self, numbers: Sequence[Any]) -> Tensor:
-        address, *sizes, padding = numbers[self.position : self.padding_position + 1]
+        """From the numbers in its `span`."""
+        address, *sizes, padding = numbers
         shape, strides = sizes[: len(self.box)], sizes[len(self.box) : -1]
         return Tensor(address, shape[::-1], [x * self.element_bytes for x in strides[::-1]], bool(padding))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from terrazzo.runtime.autotuner import Autotuner, Config
     from terrazzo.runtime.jit import JITFunction
     from terrazzo.runtime.kernel import CompiledKernel
     from terrazzo.runtime.native.recipe import Recipe
@@ -34,6 +35,27 @@ class Shortcut:
         self._launches += 1
         return not self._launches % LAUNCHES_PER_RECORDING
 
+    def record_tuned(
+        self,
+        tuning: tuple[Autotuner, Config, Any],
+        kernel: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        """Record what an autotuner's `run` has just done, as a launch of the function under it."""
+        from terrazzo.runtime.jit import _RUN, JITFunction
+
+        (tuner, config, _), fn = tuning, tuning[0].fn
+        if type(fn) is not JITFunction or type(fn).run is not _RUN or config.pre_hook or "run" in vars(tuner):
+            return
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        parts, _, arguments, _ = fn._bind(*args, **kwargs, **config.all_kwargs())
+        at, variant = fn._place(parts, arguments), fn.specialize(*args, **kwargs, **config.all_kwargs())[1]
+        kernels = fn.device_caches[variant.device_index][0]
+        if kernel is not None and kernels.get(variant.key) is kernel:
+            home = (fn.device_caches, variant.device_index), (kernels, variant.key)
+            self.record(fn, kernel, at, (args, kwargs), parts, home, tuning)
+
     def record(
         self,
         fn: JITFunction,
@@ -42,21 +64,24 @@ class Shortcut:
         call: tuple[Sequence[Any], Mapping[str, Any]],
         parts: Sequence[Any],
         home: Sequence[tuple[dict[Any, Any], Any]],
+        tuning: tuple[Autotuner, Config, Any] | None = None,
     ) -> None:
         launcher = kernel.module.launchers.get(at.device) if kernel.module else None
         entry = launcher.native_entry() if launcher and hasattr(launcher, "native_entry") else None
-        if entry is None or at.is_doubtful or "run" in vars(fn):
+        if entry is None or at.device is None or at.is_doubtful or "run" in vars(fn):
             return
         from terrazzo.runtime.native.launcher import native_launcher
         from terrazzo.runtime.native.recipe import Recipe, Unsupported
 
         try:
-            recipe = Recipe(fn, kernel, entry, call, parts, home)
+            recipe = Recipe(fn, kernel, entry, call, parts, home, tuning)
         except Unsupported:
             return
 
+        called = tuning[0] if tuning else fn
+
         def python_path(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return fn.run(*args, grid=grid, warmup=False, **kwargs)
+            return called.run(*args, grid=grid, warmup=False, **kwargs)
 
         self._recipes = [recipe, *(old for old in self._recipes if old.code != recipe.code)][:_MAX_RECIPES]
         self.launch = native_launcher(self._recipes, python_path)

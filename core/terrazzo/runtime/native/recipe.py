@@ -19,6 +19,8 @@ from terrazzo.runtime.driver import driver
 from terrazzo.runtime.mode import WATCHED_VARIABLES
 
 if TYPE_CHECKING:
+    from terrazzo.language.function import SourceFunction
+    from terrazzo.runtime.autotuner import Autotuner, Config
     from terrazzo.runtime.jit import JITFunction
     from terrazzo.runtime.kernel import CompiledKernel
 
@@ -43,6 +45,8 @@ class Code(enum.IntEnum):
     IS = enum.auto()  # (number)
     FACTS = enum.auto()  # (mask, expected): the number's `Fact`s
     PUSH = enum.auto()  # (): pass the number to the kernel
+    INDEX = enum.auto()  # (list, index, expected): the element is that very object
+    ASSIGN = enum.auto()  # (dict, key, value)
     LAUNCH = enum.auto()  # (a `Launch` tuple, function, context)
     END = enum.auto()  # (): no recipe fits
 
@@ -84,8 +88,12 @@ class Recipe:
         call: tuple[Sequence[Any], Mapping[str, Any]],
         parts: Sequence[Any],
         home: Sequence[tuple[dict[Any, Any], Any]],
+        tuning: tuple[Autotuner, Config, Any] | None = None,
     ) -> None:
-        """`home` is the path of dict entries by which `fn` holds `kernel`."""
+        """`home` is the path of dict entries by which `fn` holds `kernel`.
+
+        If the call was to an autotuner around `fn`, `tuning` has that, its choice, and the key for it.
+        """
         args, kwargs = call
         self._objects: list[object] = []
         self._code: list[bytes] = []
@@ -93,22 +101,23 @@ class Recipe:
         given = dict(zip(names, enumerate([*args, *kwargs.values()]), strict=False))
         if len(parts) > MAX_VALUES or any(param.kind is param.kind.VAR_POSITIONAL for param in fn.params):
             raise Unsupported
+        defaults = {param.name: param.default if param.has_default else None for param in fn.params}
+        if tuning:
+            chosen = self._choice(*tuning, given)
+            defaults |= {name: value for name, value in chosen.items() if name in defaults}
         for param, part in zip(fn.params, parts, strict=True):
             if param.name in given:
                 self._argument(*given.pop(param.name), param, part)
             else:
-                self._default(param.default, part)
+                self._default(defaults[param.name], part)
         for position, option in given.values():
             self._argument(position, option, None, None)
-        self._surroundings(fn, kernel, home)
-        defaults = {param.name: param.default if param.has_default else None for param in fn.params}
-        launch = (
-            kernel,
-            entry.setting,
-            entry.fail,
-            defaults,
-            tuple(n if n in defaults else None for n in names),
-        )
+        self._process(kernel)
+        self._function(fn, home)
+        if tuning:
+            self._add(Code.ASSIGN, *map(self._keep, (vars(tuning[0]), "best_config", tuning[1])))
+        known = tuple(name if name in defaults else None for name in names)
+        launch = kernel, entry.setting, entry.fail, defaults, known
         self._add(Code.LAUNCH, self._keep(launch), entry.function, entry.context)
         length = INSTRUCTION.size * (len(self._code) + 1)
         keywords = self._keep(tuple(kwargs)) if kwargs else 0
@@ -135,8 +144,20 @@ class Recipe:
     def _empty(self, items: list[Any]) -> None:
         if items:
             raise Unsupported
+        self._length(items)
+
+    def _length(self, items: list[Any] | dict[Any, Any]) -> None:
+        """Lists and dicts both start with it."""
+        if type(items) not in (list, dict):
+            raise Unsupported
         self._add(Code.FIELD, self._keep(items), system.LIST_LENGTH_OFFSET, -1)
-        self._add(Code.IS, 0)
+        self._add(Code.IS, len(items))
+
+    def _elements(self, items: list[Any] | tuple[Any, ...]) -> None:
+        if not isinstance(items, tuple):
+            self._length(items)
+            for index, item in enumerate(items):
+                self._add(Code.INDEX, self._keep(items), index, self._keep(item))
 
     def _push(self, number: int, facts: Fact) -> None:
         self._add(Code.FACTS, facts, Fact.of(number) & facts)
@@ -172,9 +193,9 @@ class Recipe:
                 raise Unsupported
             self._add(Code.INTEGER)
             self._push(value, Fact.FITS_I32 | aligned | (Fact(0) if param.do_not_specialize else Fact.IS_ONE))
-        elif torch and kind in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and value.data_ptr():
+        elif torch and kind in (torch.Tensor, torch.nn.Parameter) and value.data_ptr():
             self._attribute(value, "dtype", of_argument=True)
-            self._attribute(value, "is_cpu", of_argument=True)
+            self._device(value)
             self._add(Code.ADDRESS, self._keep("data_ptr"))
             self._push(value.data_ptr(), Fact.IS_ZERO | aligned)
         elif numpy and kind is numpy.ndarray:
@@ -186,10 +207,45 @@ class Recipe:
         else:
             raise Unsupported
 
-    def _surroundings(
-        self, fn: JITFunction, kernel: CompiledKernel, home: Sequence[tuple[dict[Any, Any], Any]]
-    ) -> None:
-        """All that the Python path looks at besides the arguments."""
+    def _device(self, tensor: Any) -> None:
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise Unsupported
+        self._attribute(tensor, "is_cpu" if tensor.is_cpu else "is_cuda", of_argument=True)
+        if not tensor.is_cpu:
+            self._add(Code.ADDRESS, self._keep("get_device"))
+            self._add(Code.IS, tensor.get_device())
+
+    def _choice(
+        self, tuner: Autotuner, config: Config, key: Any, given: Mapping[str, tuple[int, Any]]
+    ) -> dict[str, Any]:
+        """All that leads a tuner to its config, but the tensors' types. Returns the config's keywords."""
+        if type(tuner.cache) is not dict:
+            raise Unsupported
+        if len(tuner.configs) == 1:
+            self._elements(tuner.configs)
+        else:
+            for position, value in (given[name] for name in tuner.keys if name in given):
+                _require_immutable(value)
+                self._add(Code.ARGUMENT, position, self._keep(type(value)))
+                self._add(Code.EQUAL, self._keep(value), True)
+            if key not in tuner.cache:
+                raise Unsupported
+            self._length(tuner.configs)
+            self._elements(tuner.keys)  # type: ignore[arg-type]
+            self._item(tuner.cache, key)
+        self._attribute(type(tuner), "run")
+        for name in ("run", "fn", "configs", "keys", "cache"):
+            self._item(vars(tuner), name)
+        for table in (vars(config), config.kwargs):
+            self._length(table)
+            for name in table:
+                self._item(table, name)
+        for value in (keywords := config.all_kwargs()).values():
+            _require_immutable(value)
+        return keywords
+
+    def _process(self, kernel: CompiledKernel) -> None:
+        """All that the Python path looks at besides the arguments and the function."""
         environ: Any = os.environ
         for name in (*WATCHED_VARIABLES, *knobs.runtime.knob_descriptors["num_threads"].variables):
             self._item(environ._data, environ.encodekey(name))
@@ -199,13 +255,18 @@ class Recipe:
         self._attribute(driver, "_active")
         for name in ("launch_enter_hook", "launch_exit_hook"):
             self._empty(self._attribute(self._attribute(knobs.runtime, name), "calls"))
+        self._attribute(kernel, "module")
+
+    def _function(self, fn: JITFunction, home: Sequence[tuple[dict[Any, Any], Any]]) -> None:
         self._empty(self._attribute(fn, "pre_run_hooks"))
         self._attribute(type(fn), "run")
         for name in ("run", "debug", "device_caches"):
             self._item(vars(fn), name)
-        self._attribute(kernel, "module")
         for table, key in home:
             self._item(table, key)
+        self._globals(fn)
+
+    def _globals(self, fn: SourceFunction) -> None:
         for (name, _), (_, namespace) in fn.used_global_vals.items():
             if type(namespace) is not dict:
                 raise Unsupported

@@ -129,6 +129,12 @@ class _Replay(ArithmeticWriter):
     def _do_item(self, table: Reg, key: Reg, expected: Reg) -> None:
         self._require(self.op(ops.eq, self._python("PyDict_GetItemWithError", table, key), expected))
 
+    def _do_index(self, items: Reg, index: Reg, expected: Reg) -> None:
+        self._require(self.op(ops.eq, self._python("PyList_GetItem", items, index), expected))
+
+    def _do_assign(self, table: Reg, key: Reg, value: Reg) -> None:
+        self._require(self.op(ops.eq, self._python("PyDict_SetItem", table, key, value, result=i32), 0))
+
     def _do_field(self, owner: Reg, offset: Reg, mask: Reg) -> None:
         self._number.set(
             self.op(ops.and_, self._word(self.op(ops.add, self._or_argument(owner), offset), 0), mask)

@@ -9,8 +9,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from terrazzo.simulator import Array, Block, Call, Model, Type, UnsupportedError, Waiting, from_bytes
-from terrazzo.simulator.in_flight import InFlight
+from terrazzo.simulator import (
+    Array,
+    Block,
+    Call,
+    InFlight,
+    Model,
+    Type,
+    UnsupportedError,
+    Waiting,
+    from_bytes,
+)
 
 # These modules fill the table of definitions.
 from terrazzo_nvidia.models import (  # noqa: F401

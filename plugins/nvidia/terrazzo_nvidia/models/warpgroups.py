@@ -7,8 +7,7 @@ import re
 from typing import Any
 
 import numpy as np
-from terrazzo.simulator import Array, Block, DivergenceError, RaceError, UnsupportedError, floats
-from terrazzo.simulator.in_flight import InFlight
+from terrazzo.simulator import Array, Block, DivergenceError, InFlight, RaceError, UnsupportedError, floats
 
 from terrazzo_nvidia.models.conversions import decode
 from terrazzo_nvidia.models.instruction import DTYPES, NARROW, RAW, Instruction, Meaning, define

@@ -1,0 +1,102 @@
+"""Tensor maps and scratch memory on their way to the stand-in driver. Kernels are compiled for real."""
+
+import ctypes
+import re
+import struct
+
+import ml_dtypes
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from stand_ins import ADDRESS, STREAM, Tensor, pretend_torch
+from terrazzo.errors import TargetError
+from terrazzo.runtime import _allocation
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
+
+
+@pytest.fixture
+def move():
+    @terrazzo.jit
+    def move(source, row, target):
+        target.store([0, 0], source.load([row, 0]))
+
+    return move
+
+
+def described(dtype, address=ADDRESS, strides=(256, 1), padding="zero"):
+    tensor = Tensor(address=address)
+    tensor.dtype = np.dtype(dtype)
+    return TensorDescriptor(tensor, [100, 200], list(strides), [32, 128 // tensor.dtype.itemsize], padding)
+
+
+@pytest.mark.parametrize(("dtype", "code"), [(np.float16, 6), (np.float64, 8), (ml_dtypes.bfloat16, 9)])
+def test_descriptors_reach_the_driver_as_the_ptx_declares_them(cuda, move, dtype, code):
+    cuda.widths, size = [128, 4, 4, 8, 8, 4, 128, 4, 4, 8, 8, 8, 8], np.dtype(dtype).itemsize
+    compiled = move[(1,)](described(dtype, padding="nan"), 7, described(dtype, 0x4400, (512, 1)))
+    declared = re.findall(
+        r"\.param .*?\.[a-z](\d+) .*move_param_\d+(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.M
+    )
+    assert [int(bits) // 8 * int(count or 1) for bits, count in declared] == cuda.widths
+    first, *sizes, second = cuda.launches[0].parameters[:7]
+    assert b"".join(sizes) == struct.pack("=iiqqi", 100, 200, 256, 1, 7)
+    for map, (address, stride, fill) in {first: (ADDRESS, 256, 1), second: (0x4400, 512, 0)}.items():
+        expected = address, code, 3, fill, 200, 0, 128 // size, 100, stride * size, 32
+        assert struct.unpack_from("10Q", map) == expected
+
+
+def test_a_map_is_encoded_once_for_each_tensor(cuda, move):
+    cuda.widths, addresses = [8], [0x1000, 0x2000, 0x1000]
+    for address in addresses:
+        move[(1,)](described(np.float16, address), 7, described(np.float16))
+    assert [each.parameters for each in cuda.launches] == [[struct.pack("Q", x)] for x in addresses]
+    assert cuda["encodings"] == 3
+
+
+def test_a_descriptor_that_the_driver_refuses(cuda, move):
+    with pytest.raises(TargetError, match=r"move with .* shape \[100, 200\] and strides \[-256, 1\]"):
+        move[(1,)](described(np.float16, strides=(-256, 1)), 7, described(np.float16))
+
+
+@pytest.fixture
+def launch_with_scratch(cuda, monkeypatch):
+    """Returns the scratch memory's address, and the bytes that the kernel needs."""
+
+    @terrazzo.jit
+    def clear(x, rows):
+        tl.make_tensor_descriptor(x, [rows, 64], [64, 1], [32, 32]).store(
+            [0, 0], tl.zeros((32, 32), tl.float32)
+        )
+
+    def launch():
+        size = 6 * clear[2, 3](Tensor(), 100).metadata.global_scratch_size
+        assert size
+        return int.from_bytes(cuda.launches[-1].parameters[2], "little"), size
+
+    cuda.widths = [8, 4, 8]
+    monkeypatch.setattr(_allocation, "_allocator", _allocation.NullAllocator())
+    return launch
+
+
+def test_scratch_comes_from_the_driver(cuda, launch_with_scratch):
+    cuda.run = lambda launch: setattr(launch, "allocations", cuda["live_allocations"])
+    assert launch_with_scratch() == (1 << 40, cuda.variable("scratch_bytes", ctypes.c_size_t).value)
+    assert (cuda.launches[0].allocations, cuda["live_allocations"]) == (1, 0)
+
+
+def test_scratch_comes_from_torch(launch_with_scratch, monkeypatch):
+    torch, calls = pretend_torch(monkeypatch, cuda="13.0"), []
+    torch.cuda.caching_allocator_alloc = lambda *request: calls.append(request) or 0x8000
+    torch.cuda.caching_allocator_delete = calls.append
+    address, size = launch_with_scratch()
+    assert address == 0x8000 and calls == [(size, 0, STREAM), 0x8000]
+
+
+def test_scratch_comes_from_the_users_allocator(launch_with_scratch):
+    calls = []
+    terrazzo.set_allocator(lambda *request: calls.append(request) or Tensor(address=0x8000))
+    address, size = launch_with_scratch()
+    assert address == 0x8000 and calls == [(size, 128, 0)]
+    terrazzo.set_allocator(lambda *request: Tensor("cpu"))
+    with pytest.raises(ValueError, match="must return memory on the device"):
+        launch_with_scratch()
