@@ -2,16 +2,15 @@ import importlib
 
 import pytest
 from terrazzo import knobs
-from terrazzo_cpu.chips import CHIPS
 
-from .levels import LEVELS, LIKE_V4, like_v4
+from .levels import LEVELS, LIKE_V4, add_like_v4
 
 
 @pytest.fixture(params=LEVELS)
 def level(request, monkeypatch):
     """Runs a test for each instruction set that this machine has."""
     if request.param == LIKE_V4:
-        monkeypatch.setitem(CHIPS, LIKE_V4, like_v4())
+        add_like_v4(monkeypatch)
     with knobs.runtime.scope():
         knobs.runtime.override_arch = request.param
         yield request.param

@@ -121,37 +121,6 @@ def test_a_carried_tile_that_is_read_out_of_order(level):
     np.testing.assert_array_equal(x, expected)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-@pytest.mark.parametrize("shape", [(13, 37, 22), (16, 16, 33), (7, 5, 2048)])
-def test_products_of_bytes(level, dtype, shape):
-    @terrazzo.jit
-    def kernel(a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
-        i, j, k = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
-        tl.store(c + i * N + j, tl.dot(tl.load(a + i * K + k[None, :]), tl.load(b + k[:, None] * N + j)))
-
-    (m, n, k), rng = shape, np.random.default_rng(0)
-    a, b = (rng.integers(0, 256, size).astype(dtype) for size in [(m, k), (k, n)])
-    kernel[(1,)](a, b, c := np.zeros((m, n), np.int32), *shape)
-    np.testing.assert_array_equal(c, a.astype(np.int32) @ b)
-
-
-def test_a_right_operand_from_outside_the_loop(level):
-    @terrazzo.jit
-    def kernel(x, w, steps):
-        at = tl.arange(0, 24)[:, None] * 24 + tl.arange(0, 24)[None, :]
-        tile, weights = tl.load(x + at), tl.load(w + at)
-        for _ in range(steps):
-            tile = (tl.dot(tile, weights) + tl.dot(tile, tl.trans(weights))) % 11
-        tl.store(x + at, tile)
-
-    x, w = np.random.default_rng(0).integers(0, 5, (2, 24, 24)).astype(np.float32)
-    expected = x.copy()
-    for _ in range(3):
-        expected = expected @ (w + w.T) % 11
-    kernel[(1,)](x, w, 3)
-    np.testing.assert_array_equal(x, expected)
-
-
 def test_a_gather_and_a_scatter_whose_mask_is_never_true(level):
     @terrazzo.jit
     def kernel(x, out):
@@ -162,6 +131,78 @@ def test_a_gather_and_a_scatter_whose_mask_is_never_true(level):
 
     kernel[(1,)](x := np.zeros(16, np.int32), out := np.zeros(16, np.int32))
     assert (x == 0).all() and (out == 7).all()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("gap", [0, 1, 39, 40, 41, 60, 61, -40, 700])
+def test_two_stores_in_one_loop_keep_their_order(level, step, gap):
+    @terrazzo.jit
+    def kernel(x, gap, STEP: tl.constexpr):
+        i, j = tl.arange(0, 4)[:, None], tl.arange(0, 64)[None, :]
+        at = x + i * 100 + j * STEP
+        first, second = tl.load(at, j < 40), tl.load(at + gap, j < 40)
+        tl.store(at, first - second, j < 40)
+        tl.store(at + gap, first * second, j < 40)
+
+    x = np.arange(1200, dtype=np.int32)
+    at, expected = 50 + np.arange(4)[:, None] * 100 + np.arange(40) * step, x.copy()
+    expected[at] = x[at] - x[at + gap]
+    expected[at + gap] = x[at] * x[at + gap]
+    kernel[(1,)](x[50:], gap, step)
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("target", [0, 130, 2000])
+@pytest.mark.parametrize("scatter", [False, True])
+def test_rows_that_are_looked_up_may_overlap_the_store(level, target, scatter):
+    @terrazzo.jit
+    def kernel(source, target, ids, count, width, SCATTER: tl.constexpr):
+        i, j = tl.arange(0, 8), tl.arange(0, 128)[None, :]
+        picked, plain = tl.load(ids + i, i < count)[:, None] * width + j, i[:, None] * width + j
+        inside = (i < count)[:, None] & (j < width)
+        rows = tl.load(source + (plain if SCATTER else picked), inside)
+        tl.store(target + (picked if SCATTER else plain), rows, inside)
+
+    x, ids = np.arange(3000, dtype=np.float32), np.array([5, 0, 7, 2, 1, 3], np.int32)
+    picked, plain = (rows[:, None] * 101 + np.arange(101) for rows in (ids, np.arange(6)))
+    expected = x.copy()
+    expected[target + (picked if scatter else plain)] = x[plain if scatter else picked]
+    kernel[(1,)](x, x[target:], ids, 6, 101, scatter)
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("start", [0, 77, -300, 2**31 - 200])
+@pytest.mark.parametrize("period", [1, 3, 32, 100, 4000, -100])
+def test_indices_that_come_round_within_a_row(level, start, period):
+    @terrazzo.jit
+    def kernel(x, out, start, period):
+        i = start + tl.arange(0, 500)
+        tl.store(out + tl.arange(0, 500), tl.load(x + i % period) * 100 + tl.load(x + i // period % 7))
+
+    x, out = np.arange(8001, dtype=np.int32), np.zeros(500, np.int32)
+    kernel[(1,)](x[4000:], out, start, period)
+    i = (start + np.arange(500)).astype(np.int32).astype(np.int64)
+    remainder = np.fmod(i, period)
+    np.testing.assert_array_equal(
+        out, (4000 + remainder) * 100 + 4000 + np.fmod((i - remainder) // period, 7)
+    )
+
+
+@pytest.mark.parametrize("lengths", [(), (0,), (5, 5), (200, 3), (3, 70, 9), (8, 16, 199, 300)])
+def test_a_carried_tile_whose_tail_moves(level, lengths):
+    @terrazzo.jit
+    def kernel(x, lengths, count, out):
+        i, total = tl.arange(0, 200), tl.full((200,), 1, tl.int32)
+        for k in range(count):
+            total = total * 2 + tl.load(x + i, i < tl.load(lengths + k), other=3)
+        tl.store(out, tl.sum(total))
+        tl.store(out + 1 + i, total)
+
+    x, out, total = np.arange(200, dtype=np.int32), np.zeros(201, np.int32), np.ones(200, np.int32)
+    for length in lengths:
+        total = total * 2 + np.where(np.arange(200) < length, x, 3)
+    kernel[(1,)](x, np.array([*lengths, 0], np.int32), len(lengths), out)
+    np.testing.assert_array_equal(out, [total.sum(), *total])
 
 
 def test_a_long_chain_of_ops(level):

@@ -78,6 +78,8 @@ class Accesses:
     def index(self, size, distinct):
         """A row of small integers."""
         row, limit = self.ramp(size), self.limit(size)
+        period = self.pick([16, 24, 40, "(m * 9)"])
+        looked_up = f"tl.load(x_{self.dtypes[0]} + {row}).to(tl.int32)"
         spread = {
             row: 20 * self.plain,
             f"({size - 1} - {row})": 2,
@@ -88,6 +90,8 @@ class Accesses:
             f"tl.flip({row}, 0)": 1,
             f"(({row} * {size + 1} + m * 300) % {size})": 1,
             f"(({row} + 300 * {size}) % {size})": 1,
+            f"({row} // {period} * ({period} + 3) + {row} % {period})": 2,
+            f"tl.cumsum({looked_up} % 2 + 2, 0)": 1 + self.plain / 4,
         }
         if size <= 32:
             spread[f"({row} + 120).to(tl.int8).to(tl.int32)"] = 0.5
@@ -95,6 +99,9 @@ class Accesses:
         repeating = {
             f"({row} % {limit})": 4,
             f"({row} // m)": 1,
+            f"({row} {self.pick(['%', '//'])} {period})": 3,
+            f"(({row} + big) % {period})": 1,
+            f"({looked_up} & 7)": 1 + self.plain / 4,
             f"(({row} - m) % {limit})": 1,
             f"({row} & 5)": 1,
             f"tl.minimum({row}, {limit})": 1,

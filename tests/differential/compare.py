@@ -6,6 +6,7 @@ import traceback
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import terrazzo.language as tl
 from terrazzo import frontend, interpreter, ir, knobs, passes
 from terrazzo.errors import CompilationError
@@ -14,7 +15,7 @@ from terrazzo_cpu.backend import CPUBackend
 from terrazzo_cpu.chips import CHIPS
 from terrazzo_cpu.driver import CPUDriver
 
-from ..cpu.levels import LEVELS, LIKE_V4, like_v4
+from ..cpu.levels import LEVELS, add_like_v4
 from .cases import REACH, Case, Pointer
 from .oracle import Unspecified, with_checks
 from .shrink import shrink
@@ -76,7 +77,8 @@ def examine(case, rewrites=PASSES, only=()):
 
 def _report(sender, case, rewrites, only):
     """Before each stage, send the verdict that stands if nothing follows."""
-    stage, CHIPS[LIKE_V4] = "the front end", like_v4()
+    stage = "the front end"
+    add_like_v4(pytest.MonkeyPatch())
     try:
         sender.send(Verdict("crashed", stage))
         function = _build(case)

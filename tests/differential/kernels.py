@@ -46,6 +46,7 @@ class _Statements(Expressions):
                     self.long_chain: 0.1,
                     self.product_loop: 0.5 * (self.nesting < 2),
                     self.define_offsets: 0.4,
+                    self.summing_loop: 0.6 * (self.nesting < 2),
                 }
             )()
 
@@ -133,7 +134,18 @@ class _Statements(Expressions):
                 pointers if self.chance(0.5) or str(2**15) in pointers else f"{pointers} + {self.scalar()}"
             )
             value = f"tl.load({source}, {mask}) + {value}"
+        if shape and self.chance(0.25) and str(2**15) not in pointers:
+            return self.twin_stores(dtype, shape, pointers, mask, value)
         self.line(f"tl.store({pointers}, {value}, {mask})")
+
+    def twin_stores(self, dtype, shape, pointers, mask, value):
+        """Two stores with no load between them, that lie apart, in each other's gaps, or on each other."""
+        first, second = (f"v{next(self._names)}" for _ in range(2))
+        moved = f"{pointers} + {self.pick([0, 1, 1, 3, shape[-1], -shape[-1], math.prod(shape) + 500])}"
+        self.line(f"{first} = {value}")
+        self.line(f"{second} = {self.pick([self.expression(dtype, shape, 1), f'tl.load({moved}, {mask})'])}")
+        self.line(f"tl.store({pointers}, {second}, {mask})")
+        self.line(f"tl.store({moved}, {first}, {mask})")
 
     def atomic(self):
         dtype, shape = self._target()
@@ -175,7 +187,9 @@ class _Statements(Expressions):
     def product_loop(self):
         """A sum of products, whose operands may come from before the loop."""
         rows, inner, columns = (min(self.pick(self.sizes), 64) for _ in range(3))
-        operand, total = self.pick([("int8", "int32"), ("float16", "float32"), ("float32", "float32")])
+        operand, total = self.pick(
+            [("int8", "int32"), *((name, "float32") for name in FLOATS[-2:] + FLOATS[:1])]
+        )
         lhs, rhs, acc = (f"v{next(self._names)}" for _ in range(3))
         tiles = {
             lhs: (operand, (rows, inner)),
@@ -193,6 +207,20 @@ class _Statements(Expressions):
             )
             self.line(f"{acc} = {product}")
         accumulator.used = False
+
+    def summing_loop(self):
+        """A tile that starts the same everywhere, and takes in rows whose length changes."""
+        (dtype, shape), name = self.typical(), f"v{next(self._names)}"
+        if not shape:
+            return self.define()
+        self.line(f"{name} = tl.full({shape}, {self.pick([0, 1])}, tl.{dtype})")
+        self.variables.append(total := Variable(name, dtype, shape, used=True))
+        with self.counting():
+            limit = f"{self.limit(shape[-1])} {self.pick('+-')} {self.scalars[-1]} * {self.pick([0, 1, 9])}"
+            mask = along(f"(tl.arange(0, {shape[-1]}) < {limit})", len(shape) - 1, shape)
+            self.line(f"{name} += tl.load({self.pointers(dtype, shape, False)}, {mask}, {self.pick([0, 2])})")
+            self.statements(self.pick([0, 0, 1]))
+        total.used = False
 
     def while_loop(self):
         index = f"i{next(self._names)}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from terrazzo.errors import TargetError
@@ -25,22 +25,37 @@ class Chip:
     masked_bits: int = 0
     has_fma: bool = True
     converts_f16: bool = True
-    #: Whether it has an instruction for `paired_dot`.
-    multiplies_pairs: bool = True
-    #: LLVM's name for it, where that differs.
+    #: Its instructions that sum several narrow products into each lane, best first: see `products`.
+    packed_products: tuple[str, ...] = ("pmaddwd",)
+    #: LLVM's name for it, where that differs, and the features that this name does not imply.
     cpu: str = ""
+    extensions: frozenset[str] = frozenset()
+
+    def extended(self, suffix: str, feature: str, product: str) -> Chip:
+        """The same chip with one more instruction for products."""
+        return replace(
+            self,
+            name=f"{self.cpu or self.name}-{suffix}",
+            cpu=self.cpu or self.name,
+            features=self.features | {feature},
+            extensions=self.extensions | {feature},
+            packed_products=(product, *self.packed_products),
+        )
 
     @property
     def for_llvm(self) -> Machine:
         from terrazzo.codegen.llvm.machine import Machine
 
-        return Machine(f"{self.machine}-unknown-linux-gnu", self.cpu or self.name)
+        features = ",".join(f"+{feature}" for feature in sorted(self.extensions))
+        return Machine(f"{self.machine}-unknown-linux-gnu", self.cpu or self.name, features)
 
 
 _V2 = frozenset(["cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"])
 _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _NEON = frozenset(["neon"])
+_AVX512 = Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8)
+_VNNI = _AVX512.extended("vnni", "avx512vnni", "vpdpbusd")
 
 #: Each machine's chips, from the least to the most capable.
 CHIPS = {
@@ -48,9 +63,11 @@ CHIPS = {
     for chip in (
         Chip("x86-64-v2", "x86_64", _V2, 16, 16, has_fma=False, converts_f16=False),
         Chip("x86-64-v3", "x86_64", _V3, 32, 16, masked_bits=32),
-        Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8),
-        Chip("armv8-a", "aarch64", _NEON, 16, 32, multiplies_pairs=False, cpu="generic"),
-        Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse"}, 16, 32, multiplies_pairs=False),
+        _AVX512,
+        _VNNI,
+        _VNNI.extended("bf16", "avx512bf16", "vdpbf16ps"),
+        Chip("armv8-a", "aarch64", _NEON, 16, 32, packed_products=(), cpu="generic"),
+        Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse", "dotprod"}, 16, 32, packed_products=("sdot",)),
     )
 }
 

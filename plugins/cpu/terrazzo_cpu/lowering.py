@@ -12,7 +12,7 @@ from terrazzo.ir.types import f16, f32, f64, i32
 from terrazzo.passes import DECOMPOSITIONS, Rule, Strided
 
 from terrazzo_cpu.chips import Chip
-from terrazzo_cpu.paired_dot import pair_operands
+from terrazzo_cpu.products import pack_operands
 from terrazzo_cpu.schedule.steps import lane_axis
 from terrazzo_cpu.schedule.tails import single_combiner
 
@@ -27,8 +27,8 @@ def structure(function: Function) -> Function:
 def legalize(function: Function, chip: Chip) -> Function:
     """Arithmetic that the chip has instructions for."""
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
-    paired: dict[OpKind, Rule] = {ops.dot: pair_operands} if chip.multiplies_pairs else {}
-    tables = [paired, _LEGAL, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
+    packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
+    tables = [packed, _LEGAL, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     return passes.remove_dead_code(passes.hoist_invariants(passes.decompose(function, rules)))
 

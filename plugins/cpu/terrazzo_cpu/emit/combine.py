@@ -1,4 +1,4 @@
-"""Nests that reduce or scan, along the lanes of a row or across rows."""
+"""Actions that reduce or scan, along the lanes of a row or across rows."""
 
 from __future__ import annotations
 
@@ -8,19 +8,18 @@ from terrazzo.codegen.llvm import Reg, Variable, constant, constants
 from terrazzo.ir import Op, ops
 from terrazzo.ir.types import i1
 
-from terrazzo_cpu.emit.context import Context, Coord, Index
+from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.schedule.steps import Nest
+from terrazzo_cpu.schedule.steps import Action, lane_axis
 from terrazzo_cpu.schedule.tails import single_combiner
 
 
-def combining_emitter(context: Context, nest: Nest) -> NestEmitter:
-    assert nest.action is not None
-    emitter = _AcrossRows(context, nest)
-    if nest.action.attrs["axis"] != emitter.axis:
-        return emitter
-    return (_RowReduction if nest.action.kind is ops.reduce else _RowScan)(context, nest)
+def combining_emitter(action: Action) -> type[ActionEmitter]:
+    if action.op.attrs["axis"] != lane_axis(action.inputs[0].shape):
+        return _AcrossRows
+    return _RowScan if action.scans_rows else _RowReduction
 
 
 def _identity(combiner: Op | None) -> Reg | None:
@@ -37,11 +36,9 @@ def _identity(combiner: Op | None) -> Reg | None:
     return constant(float(infinity if combiner.attrs["propagate_nan"] else "nan"), dtype)
 
 
-class _Combining(NestEmitter):
-    def __init__(self, context: Context, nest: Nest) -> None:
-        super().__init__(context, nest)
-        assert nest.action is not None
-        self.op = nest.action
+class _Combining(ActionEmitter):
+    def __init__(self, loops: NestEmitter, action: Action) -> None:
+        super().__init__(loops, action)
         self.combiner = single_combiner(self.op)
         self.identity = _identity(self.combiner)
 
@@ -54,7 +51,7 @@ class _Combining(NestEmitter):
 
     def variables(self, lanes: int) -> list[Variable]:
         """One for each operand, holding the identity if there is one."""
-        dtypes = [value.dtype for value in self.nest.inputs]
+        dtypes = [value.dtype for value in self.action.inputs]
         return [self.w.variable(dtype, lanes, self.identity or constant(0, dtype)) for dtype in dtypes]
 
     def write_results(self, at: Index, results: Sequence[Reg], evaluator: Evaluator) -> None:
@@ -78,22 +75,22 @@ def _set(variables: Sequence[Variable], values: Sequence[Reg]) -> None:
 class _RowReduction(_Combining):
     """Each lane has its own partial result, and they are folded together at the row's end."""
 
-    def __init__(self, context: Context, nest: Nest) -> None:
-        super().__init__(context, nest)
+    def __init__(self, loops: NestEmitter, action: Action) -> None:
+        super().__init__(loops, action)
         if self.identity is None:
             self.max_vectors = 1
 
     def begin_row(self, row: Index) -> None:
-        self._partials = {lanes: self.variables(lanes) for lanes in {self.lanes, self.fast_lanes}}
+        self._partials = {lanes: self.variables(lanes) for lanes in {self.loops.lanes, self.loops.fast_lanes}}
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, column, valid = self.w, at[self.axis].first, evaluator.valid
+        w, column, valid = self.w, at[self.loops.axis].first, evaluator.valid
         values, partials = self.inputs(evaluator, at), self._partials[evaluator.lanes]
-        if self.nest.bound and not fast:
-            valid = w.below(column, self.extent, evaluator.lanes)
+        if self.loops.limit and not fast:
+            valid = w.below(column, self.loops.extent, evaluator.lanes)
             if self.combiner and self.combiner.kind is ops.add:
-                last = w.op(ops.sub, self.extent, 1)
-                count = w.cast(w.op(ops.sub, self.size, last), values[0].dtype)
+                last = w.op(ops.sub, self.loops.extent, 1)
+                count = w.cast(w.op(ops.sub, self.loops.size, last), values[0].dtype)
                 values = self.choose(
                     w.below(column, last, evaluator.lanes), values, [w.op(ops.mul, values[0], count)]
                 )
@@ -102,11 +99,13 @@ class _RowReduction(_Combining):
         _set(partials, after if self.identity else self.choose(w.op(ops.eq, column, 0), values, after))
 
     def end_row(self, row: Index) -> None:
-        values = self._fold(_get(self._partials[self.fast_lanes]), self.lanes)
-        if self.fast_lanes != self.lanes:
-            values = self.combine(values, _get(self._partials[self.lanes]))
+        values = self._fold(_get(self._partials[self.loops.fast_lanes]), self.loops.lanes)
+        if self.loops.fast_lanes != self.loops.lanes:
+            values = self.combine(values, _get(self._partials[self.loops.lanes]))
         self.write_results(
-            row[: self.axis] + row[self.axis + 1 :], self._fold(values, 1), Evaluator(self.context)
+            row[: self.loops.axis] + row[self.loops.axis + 1 :],
+            self._fold(values, 1),
+            Evaluator(self.context),
         )
 
     def _fold(self, values: list[Reg], lanes: int) -> list[Reg]:
@@ -139,10 +138,11 @@ class _RowScan(_Combining):
         totals, last = _get(self._totals), [w.lane(value, lanes - 1) for value in values]
         results, totals = self.combine(totals, values), self.combine(totals, last)
         if self.identity is None:
-            first = w.op(ops.eq, at[self.axis].first, 0)
+            first = w.op(ops.eq, at[self.loops.axis].first, 0)
             results, totals = self.choose(first, values, results), self.choose(first, last, totals)
         _set(self._totals, totals)
-        self.write_results(at, results, evaluator)
+        for value, reg in zip(self.op.results, results, strict=True):
+            evaluator.define(value, at, reg)
 
 
 class _AcrossRows(_Combining):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.errors import CompilationError
 from terrazzo.ir import Block, Op, Shape, Value, ops
-from terrazzo.ir.types import i1, i32, pointer_to, u8
+from terrazzo.ir.types import i1, i32, i64, pointer_to, u8
+from terrazzo.passes import Bound
 
 from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
 from terrazzo_cpu.schedule.steps import Buffer, Schedule, dense_strides
@@ -45,6 +46,11 @@ class Context:
     scalars: dict[Value, Reg] = field(default_factory=dict)
     #: The assertions so far. The kernel returns the number of the one that failed, from 1.
     assertions: list[Op] = field(default_factory=list)
+
+    def stop_of(self, bound: Bound, size: int) -> Reg:
+        """The index from which the mask is surely false."""
+        stop = self.w.cast(self.scalars[bound.stop], i64)
+        return self.w.op(ops.select, self.scalars[bound.guard], stop, size) if bound.guard else stop
 
     def start_of(self, buffer: Buffer) -> Reg:
         return as_pointer_to(self.w.offset(SCRATCH, buffer.root.offset), buffer.type.dtype)

@@ -1,31 +1,25 @@
-"""Nests whose action is not arithmetic: atomics, histograms, printing, assertions and external calls."""
+"""Actions that are not arithmetic: atomics, histograms, printing, assertions and external calls."""
 
 from __future__ import annotations
 
 from terrazzo.codegen.llvm import Reg, constant, type_name
-from terrazzo.ir import Op, ops, types
+from terrazzo.ir import ops, types
 from terrazzo.ir.ops.debug import print_format
 from terrazzo.ir.types import i32, i64, u64
 
-from terrazzo_cpu.emit.context import Context, Index
+from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Evaluator
-from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.schedule.steps import Nest
 
 PROGRAM_ID = [Reg(i32, 1, f"%program{axis}") for axis in range(3)]
 _ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
-class _Serial(NestEmitter):
+class _Serial(ActionEmitter):
     """Takes one element at a time."""
 
     max_lanes = 1
-
-    def __init__(self, context: Context, nest: Nest) -> None:
-        super().__init__(context, nest)
-        assert nest.action is not None
-        self.op: Op = nest.action
-        self.has_fast_body = False
+    has_fast_body = False
 
     def set_result(self, at: Index, reg: Reg) -> None:
         if at:
@@ -75,11 +69,11 @@ class PrintEmitter(_Serial):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w, op = self.w, self.op
         args = [*PROGRAM_ID, *(w.cast(coord.first, i32) for coord in at)]
-        if self.nest.inputs:
-            label = self.nest.operand if len(op.operands) > 1 else None
+        if self.action.inputs:
+            label = self.action.operand if len(op.operands) > 1 else None
             conversion, number = self._formatted(*self.inputs(evaluator, at))
             format, args = (
-                print_format(op.attrs["prefix"], self.nest.shape, label) + conversion,
+                print_format(op.attrs["prefix"], self.loops.nest.shape, label) + conversion,
                 [*args, number],
             )
         else:
@@ -105,15 +99,14 @@ class ExternEmitter(_Serial):
         )
 
 
-class AssertEmitter(NestEmitter):
+class AssertEmitter(ActionEmitter):
     def begin(self) -> None:
-        assert self.nest.action is not None
-        self.context.assertions.append(self.nest.action)
+        self.context.assertions.append(self.op)
         self._number = constant(len(self.context.assertions), i32)
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w = self.w
-        fails = w.both(w.op(ops.xor, evaluator.get(self.nest.inputs[0], at), True), evaluator.valid)
+        fails = w.both(w.op(ops.xor, evaluator.get(self.action.inputs[0], at), True), evaluator.valid)
         with w.when(w.any_of(fails), likely=False):
             w.leave(self._number)
 

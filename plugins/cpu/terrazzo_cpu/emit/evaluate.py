@@ -35,6 +35,8 @@ class Assumptions:
     scalars: set[Value] = field(default_factory=set)
     #: The start and stop of an interval, and the coordinate that lies in it.
     intervals: set[tuple[Value, Value, Coord]] = field(default_factory=set)
+    #: For a pointer at an index, the address of the first lane and the step to the next.
+    runs: dict[tuple[Value, Index], tuple[Reg, int]] = field(default_factory=dict)
     #: Whether no access of the nest has a live lane.
     masked_out: bool = False
 
@@ -72,6 +74,9 @@ class Evaluator:
             self._known[value, at] = reg
         return reg
 
+    def define(self, value: Value, at: Index, reg: Reg) -> None:
+        self._known[value, at] = reg
+
     def _is_evaluated_here(self, value: Value) -> bool:
         return value in self._computed or value in self.context.schedule.recomputed
 
@@ -83,7 +88,7 @@ class Evaluator:
 
     def compute(self, op: Op, at: Index) -> Reg:
         w, kind = self.w, op.kind
-        if (view := self._look_through(op, at)) is not None:
+        if (view := self.look_through(op, at)) is not None:
             return self.get(*view)
         if kind is ops.reshape:
             return self._read(op.operands[0], at, op.result)
@@ -110,7 +115,7 @@ class Evaluator:
     def _position(self, coord: Coord) -> Reg:
         return self.w.ramp(self.w.cast(coord.first, i32), coord.step, self.lanes)
 
-    def _look_through(self, op: Op, at: Index) -> tuple[Value, Index] | None:
+    def look_through(self, op: Op, at: Index) -> tuple[Value, Index] | None:
         """If `op` only rearranges or chooses, the element of its operand that it gives."""
         if op.kind is ops.guarded:
             guard, structured, general = op.operands
@@ -152,18 +157,26 @@ class Evaluator:
         for coord, stride in zip(at, strides, strict=True):
             offset = w.op(ops.add, offset, w.op(ops.mul, coord.first, stride))
             step = w.op(ops.add, step, w.op(ops.mul, stride, coord.step))
+        return self._stepping(w.offset(base, offset), step)
+
+    def _stepping(self, first: Reg, step: Reg) -> _Addresses:
         if step.known == 0 or self.lanes == 1:
-            return _Addresses(w.offset(base, offset))
-        offsets = w.op(ops.mul, w.ramp(index(0), 1, self.lanes), step)
-        return _Addresses(w.offset(base, offset), offsets, step)
+            return _Addresses(first)
+        return _Addresses(first, self.w.op(ops.mul, self.w.ramp(index(0), 1, self.lanes), step), step)
+
+    def first_address(self, pointer: Value, at: Index) -> Reg:
+        """Of a pointer that is known to step evenly here."""
+        return self._addresses(pointer, at).base
 
     def _addresses(self, pointer: Value, at: Index) -> _Addresses:
         """Keeps the offsets narrow and apart from the base, so that testing them is cheap."""
         w, op = self.w, pointer.op
+        if run := self._assumed.runs.get((pointer, at)):
+            return self._stepping(run[0], index(run[1]))
         if op is not None and pointer.shape and self._is_evaluated_here(pointer):
             if op.kind is ops.strided:
                 return self._strided(op, at)
-            if (view := self._look_through(op, at)) is not None:
+            if (view := self.look_through(op, at)) is not None:
                 return self._addresses(*view)
             if op.kind is ops.addptr:
                 addresses, offset = self._addresses(op.operands[0], at), self.get(op.operands[1], at)
@@ -192,10 +205,11 @@ class Evaluator:
         in_step = w.all_of(w.op(ops.eq, offsets, w.ramp(start, 1, self.lanes)))
         return w.both(in_step, w.op(ops.le, start, start.dtype.highest - self.lanes)), w.offset(base, start)
 
-    def _is_seldom_scattered(self, pointer: Value) -> bool:
+    def _is_seldom_scattered(self, pointer: Value, at: Index) -> bool:
         """Whether this is the general form of a pointer that has a strided one."""
         guarded = pointer.defined_by(ops.guarded)
-        return guarded is not None and guarded.operands[0] not in self._assumed.scalars
+        assumed = guarded is None or guarded.operands[0] in self._assumed.scalars
+        return not assumed and (pointer, at) not in self._assumed.runs
 
     def _load(self, op: Op, at: Index) -> Reg:
         w, pointer, volatile = self.w, op.operands[0], op.attrs["volatile"]
@@ -215,7 +229,7 @@ class Evaluator:
         with w.when(consecutive) as otherwise:
             result.set(w.load_row(first, self.lanes, mask, other, volatile))
             otherwise()
-            if volatile or self._is_seldom_scattered(pointer):
+            if volatile or self._is_seldom_scattered(pointer, at):
                 result.set(w.gather_compactly(self._pointers(addresses), mask, other, volatile))
             else:
                 result.set(w.gather(self._pointers(addresses), mask, other))
@@ -233,5 +247,5 @@ class Evaluator:
         with w.when(consecutive) as otherwise:
             w.store_row(first, value, mask)
             otherwise()
-            scatter = w.scatter_compactly if self._is_seldom_scattered(pointer) else w.scatter
+            scatter = w.scatter_compactly if self._is_seldom_scattered(pointer, at) else w.scatter
             scatter(w.splat(self._pointers(addresses), self.lanes), value, mask)

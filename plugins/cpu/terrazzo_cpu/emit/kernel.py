@@ -9,7 +9,7 @@ Each argument starts its own 8 bytes of `args`. The result is 0, or the number o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable, constant, quoted
 from terrazzo.ir import Block, Function, Op, OpKind, Value, ops, types
@@ -17,25 +17,26 @@ from terrazzo.ir.types import i1, i32, pointer_to, u8
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit import effects
+from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.combine import combining_emitter
 from terrazzo_cpu.emit.context import Context
 from terrazzo_cpu.emit.evaluate import Evaluator
-from terrazzo_cpu.emit.matrix import RegisterBlock, emit_dot, emit_transpose
+from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.prefetch import Prefetcher, operand_loads
 from terrazzo_cpu.emit.store import StoreEmitter
+from terrazzo_cpu.emit.tails import TailTracker
+from terrazzo_cpu.emit.transpose import emit_transpose
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to
+from terrazzo_cpu.polling import Poller
 from terrazzo_cpu.schedule import make_schedule
-from terrazzo_cpu.schedule.steps import Control, Dot, Nest, Scalar, Transpose
+from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
 
 _ARGS = Reg(pointer_to(u8), 1, "%args")
 _GRID = Reg(pointer_to(i32), 1, "%grid")
 
-_EMITTERS: dict[OpKind | None, Callable[[Context, Nest], NestEmitter]] = {
-    None: NestEmitter,
+_EMITTERS: dict[OpKind, type[ActionEmitter]] = {
     ops.store: StoreEmitter,
-    ops.reduce: combining_emitter,
-    ops.scan: combining_emitter,
     ops.atomic_rmw: effects.AtomicEmitter,
     ops.atomic_cas: effects.AtomicEmitter,
     ops.histogram: effects.HistogramEmitter,
@@ -46,15 +47,21 @@ _EMITTERS: dict[OpKind | None, Callable[[Context, Nest], NestEmitter]] = {
 }
 
 
+def _emitter_for(action: Action) -> type[ActionEmitter]:
+    return _EMITTERS.get(action.op.kind) or combining_emitter(action)
+
+
 class KernelEmitter:
     def __init__(self, function: Function, chip: Chip, contract: bool) -> None:
         self._function = function
         self.w = VectorWriter(chip, contract)
-        schedule = make_schedule(function, lambda type: RegisterBlock.choose(chip, type).columns)
+        schedule = make_schedule(function, chip)
         self.context = Context(self.w, schedule, self._emit_block)
+        self._tails = TailTracker(self.context)
+        self._poller = Poller(self.w)
         loops = [op.regions[-1] for op in function.body.walk() if op.kind in (ops.for_, ops.while_)]
         self._prefetchers = {
-            step: [Prefetcher(self.context, load) for load in operand_loads(schedule, step)]
+            step: [Prefetcher(self.context, step, load) for load in operand_loads(schedule, step)]
             for body in loops
             for step in schedule.steps[body]
             if isinstance(step, Dot)
@@ -72,17 +79,19 @@ class KernelEmitter:
         parameters = f"ptr noalias %args, ptr noalias align 64 %scratch, ptr noalias %grid, {program_id}"
         bits = 8 * w.chip.vector_bytes
         attributes = f'nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-        return w.module(f"define i32 @{quoted(symbol)}({parameters}) {attributes}")
+        return self._poller.definitions + w.module(f"define i32 @{quoted(symbol)}({parameters}) {attributes}")
 
     def _emit_block(self, block: Block, args: Sequence[Reg]) -> list[Reg]:
         """Takes and returns the scalars only: tiles are in their buffers."""
         context = self.context
         context.scalars.update(zip(_scalars(block.args), args, strict=True))
+        self._tails.receive(block.args)
         for step in context.schedule.steps[block]:
+            limit = None if isinstance(step, Control) else self._tails.begin(step)
             if isinstance(step, Scalar):
                 context.scalars[step.op.result] = self._scalar(step.op)
             elif isinstance(step, Nest):
-                _EMITTERS[step.action.kind if step.action else None](context, step).emit()
+                NestEmitter(context, step, _emitter_for, limit).emit()
             elif isinstance(step, Dot):
                 emit_dot(context, step, self._prefetchers.get(step, ()))
             elif isinstance(step, Transpose):
@@ -115,6 +124,7 @@ class KernelEmitter:
         elif op.kind is ops.while_:
             assign(operands)
             with w.repeat(lambda: self._emit_block(op.regions[0], _current(results))[0]):
+                self._poller.count_trip(op)
                 assign(self._emit_block(op.regions[1], _current(results)))
         else:
             start, stop, step, *initial = operands
@@ -123,10 +133,12 @@ class KernelEmitter:
             index, trips = w.variable(start.dtype, initial=start), self._trip_count(start, stop, step)
             left = w.variable(trips.dtype, initial=trips)
             with w.repeat(lambda: w.op(ops.ne, left.get(), 0)):
+                self._poller.count_trip(op)
                 assign(self._emit_block(op.regions[0], _current([index, *results])))
                 index.set(w.op(ops.add, index.get(), step))
                 left.set(w.op(ops.sub, left.get(), 1))
         scalars.update(zip(_scalars(op.results), _current(results), strict=True))
+        self._tails.receive(op.results)
 
     def _trip_count(self, start: Reg, stop: Reg, step: Reg) -> Reg:
         w, unsigned = self.w, types.integer(start.dtype.bits, signed=False)

@@ -1,136 +1,110 @@
-"""Nests that store to memory.
+"""The stores of a nest.
 
-A load is a snapshot, so one that shares a nest with the store must not see what the store wrote a few vectors
-earlier. The nest tests the two ranges at run time. If they interfere, it writes to scratch, and stores after.
+A load is a snapshot, so one that shares a nest with a store must not see what the store wrote a few vectors
+earlier; and of two stores, the later must win. If a test at run time finds that they interfere, the nest
+writes to scratch, and stores afterwards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from terrazzo.codegen.llvm import Reg
-from terrazzo.ir import Op, ops
-from terrazzo.ir.types import i64
+from terrazzo.ir import ops
 from terrazzo.passes import MaskBounds, Strided
 
-from terrazzo_cpu.emit.context import Context, Index
+from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.vectors import TRUE, index
-from terrazzo_cpu.schedule.steps import Nest
+from terrazzo_cpu.emit.overlap import are_independent
+from terrazzo_cpu.emit.vectors import TRUE
+from terrazzo_cpu.schedule.slopes import lane_step
+from terrazzo_cpu.schedule.steps import Action, Nest
 
 
-class StoreEmitter(NestEmitter):
-    def __init__(self, context: Context, nest: Nest) -> None:
-        super().__init__(context, nest)
-        self._pointer, self._value, self._mask = nest.inputs
-        self._independent = TRUE
-        self._extents = [index(size) for size in nest.shape]
+class StoreEmitter(ActionEmitter):
+    """Takes all of a nest's stores, since it must have every value before it stores the first."""
 
-    def accesses(self) -> Sequence[Op]:
-        assert self.nest.action is not None
-        return [*self.loads, self.nest.action] if self.nest.shape else ()
-
-    def needs_tail(self) -> bool:
-        return bool(self.nest.keeps)
-
-    def rows_along(self, axis: int) -> Reg:
-        return self._extents[axis]
+    def __init__(self, loops: NestEmitter, action: Action) -> None:
+        super().__init__(loops, action)
+        self._stores = loops.nest.stores
+        self._independent = self._adjacent = TRUE
+        #: Stores to every second element, each with a later one that may fill the gaps.
+        self._partners: dict[Action, Action] = {}
 
     def may_be_fast(self) -> Reg:
-        return self._independent
+        return self.w.both(self._independent, self._adjacent)
 
     def begin(self) -> None:
-        stored = self._live_extents(self.nest.action)
-        if not self.nest.keeps:
-            self._extents = stored
-        if self.nest.staging:
-            self._independent = self.w.both(*(self._is_independent(load, stored) for load in self.loads))
+        if self.action.staging:
+            self._independent = are_independent(self.loops)
+        for even, odd in zip(self._stores[::2], self._stores[1::2], strict=False):
+            self._pair_up(even, odd)
+
+    def _pair_up(self, even: Action, odd: Action) -> None:
+        w, scalars, (pointer, value, mask) = self.w, self.context.scalars, even.inputs
+        first, second = Strided.of(pointer), Strided.of(odd.inputs[0])
+        if (
+            not (first and second and first.strides == second.strides)
+            or value.dtype is not odd.inputs[1].dtype
+        ):
+            return
+        spaced = lane_step(pointer, ()) == 2 and not {pointer, odd.inputs[0]} & self.loops.slopes.keys()
+        if spaced and mask is odd.inputs[2] and MaskBounds.of(mask).complete and self.loops.size > 1:
+            self._partners[even] = odd
+            adjacent = w.op(ops.eq, w.offset(scalars[first.base], 1), scalars[second.base])
+            self._adjacent = w.both(self._adjacent, adjacent)
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         if evaluator.masked_out:
             return
-        value = evaluator.get(self._value, at)
-        mask = self.w.both(evaluator.get(self._mask, at), evaluator.valid)
-        target, staging = Strided.of(self._pointer), self.nest.staging
-        if fast or staging is None or target is None:
-            evaluator.store(self._pointer, at, value, mask)
+        w, lanes = self.w, evaluator.lanes
+        values = {store: evaluator.get(store.inputs[1], at) for store in self._stores}
+        masks = {store: w.both(evaluator.get(store.inputs[2], at), evaluator.valid) for store in self._stores}
+        if fast or self.action.staging is None:
+            for store in self._stores:
+                if fast and (odd := self._partners.get(store)):
+                    picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+                    woven = w.shuffle(w.splat(values[store], lanes), picks, w.splat(values[odd], lanes))
+                    w.store(evaluator.first_address(store.inputs[0], at), woven)
+                elif not (fast and store in self._partners.values()):
+                    evaluator.store(store.inputs[0], at, values[store], masks[store])
             return
-        with self.w.when(self._independent, likely=True) as otherwise:
-            assumed = Assumptions({target.guard} if target.guard else set())
-            Evaluator(self.context, evaluator.lanes, assumed=assumed).store(self._pointer, at, value, mask)
+        with w.when(self._independent, likely=True) as otherwise:
+            for store in self._stores:
+                pointer, strided = store.inputs[0], Strided.of(store.inputs[0])
+                tested = (
+                    {strided.guard}
+                    if strided and strided.guard and pointer not in self.loops.slopes
+                    else set()
+                )
+                Evaluator(self.context, lanes, assumed=Assumptions(tested)).store(
+                    pointer, at, values[store], masks[store]
+                )
             otherwise()
-            self.context.write(self.context.place(staging, at), value, evaluator.lanes, evaluator.valid)
+            for store in self._stores:
+                assert store.staging is not None
+                self.context.write(
+                    self.context.place(store.staging, at), values[store], lanes, evaluator.valid
+                )
 
     def end(self) -> None:
-        if self.nest.staging:
+        if self.action.staging:
             with self.w.when(self.w.op(ops.xor, self._independent, True), likely=False):
-                _StagedStoreEmitter(self.context, self.nest).emit()
-
-    def _live_extents(self, access: Op | None) -> list[Reg]:
-        assert access is not None
-        extents = [index(size) for size in self.nest.shape]
-        for bound in MaskBounds.of(access.operands[-1]).bounds:
-            stop = self.stop_of(bound, self.nest.shape[bound.axis])
-            extents[bound.axis] = self.w.op(ops.minimum, extents[bound.axis], stop)
-        return extents
-
-    def _is_independent(self, load: Op, stored: list[Reg]) -> Reg:
-        """Whether the load and the store touch different memory, or each element is updated on its own."""
-        w, scalars = self.w, self.context.scalars
-        source, target = Strided.of(load.operands[0]), Strided.of(self._pointer)
-        assert source is not None and target is not None
-        loaded = self._live_extents(load)
-        source_start, source_end = self._byte_range(source, loaded)
-        target_start, target_end = self._byte_range(target, stored)
-        safe = w.op(ops.or_, w.op(ops.le, source_end, target_start), w.op(ops.le, target_end, source_start))
-        if load.result.dtype.bytes == self._value.dtype.bytes:
-            pairs = zip((source.base, *source.strides), (target.base, *target.strides), strict=True)
-            same = w.both(*(w.op(ops.eq, scalars[a], scalars[b]) for a, b in pairs if a is not b))
-            extents = [w.op(ops.maximum, *pair) for pair in zip(loaded, stored, strict=True)]
-            safe = w.op(ops.or_, safe, w.both(same, self._has_distinct_elements(target, extents)))
-        return w.both(safe, *(scalars[pointer.guard] for pointer in (source, target) if pointer.guard))
-
-    def _byte_range(self, pointer: Strided, extents: list[Reg]) -> tuple[Reg, Reg]:
-        w, lowest, highest = self.w, index(0), index(1)
-        for stride, extent in zip(pointer.strides, extents, strict=True):
-            reach = w.op(ops.mul, self.context.scalars[stride], w.op(ops.sub, extent, 1))
-            lowest = w.op(ops.add, lowest, w.op(ops.minimum, reach, 0))
-            highest = w.op(ops.add, highest, w.op(ops.maximum, reach, 0))
-        base = self.context.scalars[pointer.base]
-        start, end = (w.op(ops.bitcast, w.offset(base, offset), dtype=i64) for offset in (lowest, highest))
-        return start, end
-
-    def _has_distinct_elements(self, pointer: Strided, extents: list[Reg]) -> Reg:
-        """True if each axis steps over all that the later ones span."""
-        w, distinct, span = self.w, TRUE, index(1)
-        for stride, extent, size in reversed(
-            list(zip(pointer.strides, extents, self.nest.shape, strict=True))
-        ):
-            if size > 1:
-                step = self.context.scalars[stride]
-                distinct = w.both(distinct, w.op(ops.le, span, step))
-                span = w.op(ops.add, span, w.op(ops.mul, step, w.op(ops.sub, extent, 1)))
-        return distinct
+                first = self.loops.nest
+                for store in self._stores:
+                    nest = Nest(
+                        position=first.position, block=first.block, shape=first.shape, actions=[store]
+                    )
+                    NestEmitter(self.context, nest, lambda *_: _StagedStore).emit()
 
 
-class _StagedStoreEmitter(NestEmitter):
+class _StagedStore(ActionEmitter):
     """Stores what a `StoreEmitter` left in scratch."""
 
-    def __init__(self, context: Context, first: Nest) -> None:
-        nest = Nest(
-            position=first.position,
-            block=first.block,
-            shape=first.shape,
-            inputs=first.inputs,
-            bound=first.bound,
-        )
-        super().__init__(context, nest)
-        self.has_fast_body = False
-        self._staging = first.staging
+    has_fast_body = False
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        assert self._staging is not None
-        pointer, _, mask = self.nest.inputs
-        value = self.context.read(self._staging, self.context.place(self._staging, at), evaluator.lanes)
+        (pointer, _, mask), staging = self.action.inputs, self.action.staging
+        assert staging is not None
+        value = self.context.read(staging, self.context.place(staging, at), evaluator.lanes)
         evaluator.store(pointer, at, value, self.w.both(evaluator.get(mask, at), evaluator.valid))

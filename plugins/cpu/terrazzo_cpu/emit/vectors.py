@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from terrazzo.codegen.llvm import ArithmeticWriter, Reg, Variable, constant, constants, type_name, type_suffix
 from terrazzo.ir import DType, ops
-from terrazzo.ir.types import f64, i1, i16, i32, i64, pointer_to, u8, u64
+from terrazzo.ir.types import bf16, f32, f64, i1, i32, i64, pointer_to, u8, u64
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.products import PackedProduct
 
 TRUE = constant(True, i1)
 
@@ -27,6 +28,10 @@ class VectorWriter(ArithmeticWriter):
 
     def native_lanes(self, dtype: DType) -> int:
         return self.chip.vector_bytes // dtype.bytes
+
+    def row_lanes(self, size: int) -> int:
+        """The lanes of the shortest step along a row, whatever its type."""
+        return min(self.native_lanes(f32), 1 << size.bit_length() - 1)
 
     def ramp(self, first: Reg, step: int, lanes: int) -> Reg:
         """`first`, `first + step`, and so on."""
@@ -171,14 +176,22 @@ class VectorWriter(ArithmeticWriter):
     def _has_masked_access(self, dtype: DType) -> bool:
         return 0 < self.chip.masked_bits <= dtype.bits
 
-    def multiply_pairs(self, lhs: Reg, rhs: Reg) -> Reg:
-        """For each i32 lane, the sum of the products of its two i16 halves. x86 only."""
-        lanes = lhs.lanes
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        halves = (
-            self.emit(i16, 2 * lanes, f"bitcast {reg} to {type_name(i16, 2 * lanes)}") for reg in (lhs, rhs)
-        )
-        return self.call(f"llvm.x86.{name}", i32, lanes, *halves)
+    def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
+        if total.dtype.is_float:
+            return self.intrinsic("fmuladd", left, right, total)
+        return self.op(ops.add, total, self.op(ops.mul, left, right))
+
+    def multiply_packed(self, product: PackedProduct, left: Reg, right: Reg, total: Reg) -> Reg:
+        """`left` and `right` are vectors of i32, each lane of which holds several factors."""
+        part = "bfloat" if product.left is bf16 else type_name(product.left)
+        type = f"<{product.terms * total.lanes} x {part}>"
+        operands = [(type, self.emit(i32, 1, f"bitcast {reg} to {type}").ref) for reg in (left, right)]
+        operands = [(total.type, total.ref)] * product.accumulates + operands
+        name = f"llvm.{product.intrinsics[4 * total.lanes]}"
+        function = self.declare(name, total.type, [type for type, _ in operands])
+        call = f"call {total.type} {function}({', '.join(map(' '.join, operands))})"
+        result = self.emit(total.dtype, total.lanes, call)
+        return result if product.accumulates else self.op(ops.add, total, result)
 
     def divide_integers(self, name: str, lhs: Reg, rhs: Reg) -> Reg:
         """No CPU divides integer vectors, but the f64 quotient of 32-bit numbers truncates rightly."""

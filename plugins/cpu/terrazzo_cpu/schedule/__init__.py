@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from terrazzo.ir import Function
 
-from terrazzo.ir import Function, Type
-
+from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.schedule.fusion import fuse_steps
 from terrazzo_cpu.schedule.in_place import update_in_place
 from terrazzo_cpu.schedule.planner import Planner
 from terrazzo_cpu.schedule.reads import record_accesses
 from terrazzo_cpu.schedule.scratch import allocate
 from terrazzo_cpu.schedule.steps import Schedule
-from terrazzo_cpu.schedule.tails import trim_nests
+from terrazzo_cpu.schedule.tails import Tails, trim_nests
 
 
-def make_schedule(function: Function, panel_width: Callable[[Type], int]) -> Schedule:
-    """`panel_width` gives, for the type of a `dot`, how many columns its micro-kernel takes at once."""
-    schedule = Planner(panel_width).plan(function)
+def make_schedule(function: Function, chip: Chip) -> Schedule:
+    schedule, tails = Planner(chip).plan(function), Tails(function)
     record_accesses(schedule, function.body)
+    fuse_steps(schedule, tails)
     update_in_place(schedule)
-    trim_nests(function, schedule)
+    trim_nests(tails, schedule)
     allocate(schedule, function.body)
     return schedule

@@ -30,12 +30,15 @@ class _Merger:
         # Last first: a tile that ends up in a carried buffer takes its predecessors along.
         steps[:] = reversed([step for step in reversed(steps) if not self._elide(step)])
         for step in reversed(steps):
-            if isinstance(step, Dot) and (acc := self._schedule.buffers.get(step.op.operands[2])):
+            if (
+                isinstance(step, Dot)
+                and (acc := self._schedule.buffers.get(step.op.operands[2])) in step.reads
+            ):
                 self._accumulate_in_place(step, acc.root, step.writes[0].root)
 
     def _elide(self, step: Step) -> bool:
         """Whether `step` is a plain copy that can go, with its source now living in its target."""
-        if not isinstance(step, Nest) or step.action or step.computed or len(step.keeps) != 1:
+        if not isinstance(step, Nest) or step.actions or step.computed or len(step.keeps) != 1:
             return False
         value, target, _ = step.keeps[0]
         if value in self._schedule.recomputed or target.type is not value.type or target.panel:

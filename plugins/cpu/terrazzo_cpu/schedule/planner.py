@@ -8,14 +8,16 @@ load included, is computed exactly once, and as late as it can be. Only index ar
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from terrazzo.ir import Block, Function, Op, Shape, Type, Value, constant_of, has_effects, ops
-from terrazzo.passes import Strided, source_axes
+from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops
+from terrazzo.passes import source_axes
 
-from terrazzo_cpu.paired_dot import paired_dot
+from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.products import RegisterBlock, packed_dot
+from terrazzo_cpu.schedule.slopes import can_share_nest, lane_step
 from terrazzo_cpu.schedule.steps import (
+    Action,
     Buffer,
     Control,
     Dot,
@@ -26,7 +28,6 @@ from terrazzo_cpu.schedule.steps import (
     Step,
     Transpose,
     dense_strides,
-    lane_axis,
 )
 
 _VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
@@ -55,8 +56,8 @@ class _Demand:
 
 
 class Planner:
-    def __init__(self, panel_width: Callable[[Type], int]) -> None:
-        self._panel_width = panel_width
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
         self._schedule = Schedule()
         self._demands: dict[Value, _Demand] = {}
         self._positions = itertools.count(0, -1)
@@ -86,6 +87,8 @@ class Planner:
                     self._schedule.recomputed.add(op.result)
                     if size <= _MAX_RECOMPUTED_OPS and not regroups(op):
                         index_sizes[op.result] = size
+                    elif op.kind is ops.broadcast and tiles[0].shape[-1] == 1 < op.result.shape[-1]:
+                        index_sizes[op.result] = 1  # one scalar for each row, such as where that row starts
             elif op.kind in _INDEX_SOURCES or (arithmetic and size < _MAX_RECOMPUTED_OPS):
                 self._schedule.recomputed.add(op.result)
                 index_sizes[op.result] = size + 1
@@ -173,7 +176,7 @@ class Planner:
                     self._copy(block, result, panels)
             self._plan_op(block, op, next_write)
             if op.kind is not ops.assume and has_effects(op):
-                next_write = next(step for step in reversed(steps) if _op_of(step) is op)
+                next_write = next(step for step in reversed(steps) if _runs(step, op))
         steps.reverse()
 
     def _plan_op(self, block: Block, op: Op, next_write: Step | None) -> None:
@@ -185,7 +188,7 @@ class Planner:
                     self._plan_block(inner.regions[0], [])
         if op.kind in _CONTROL:
             self._plan_control(block, op)
-        elif op.kind in (ops.dot, paired_dot):
+        elif op.kind in (ops.dot, packed_dot):
             self._plan_dot(block, op)
         elif op.kind is ops.concat:
             buffer, axis = self._buffer(op.result), op.attrs["axis"]
@@ -194,7 +197,7 @@ class Planner:
                 self._copy(block, part, buffer, start * dense_strides(op.result.shape)[axis])
         elif op.kind is ops.print_ and op.operands:
             for number in reversed(range(len(op.operands))):
-                self._plan_action(block, op, op.operands[number : number + 1]).operand = number
+                self._plan_action(block, op, op.operands[number : number + 1], number)
         elif op.kind.writes or op.kind in (ops.reduce, ops.scan, ops.histogram):
             self._plan_action(block, op, op.operands)
         elif not op.result.shape:
@@ -204,14 +207,18 @@ class Planner:
         elif op.result in self._demands:
             self._plan_tile(block, op, next_write)
 
-    def _plan_action(self, block: Block, op: Op, inputs: tuple[Value, ...]) -> Nest:
-        nest = self._nest(block, inputs[0].shape if inputs else (), action=op, inputs=inputs)
-        nest.writes += [self._buffer(result) for result in op.results if result.shape]
+    def _plan_action(self, block: Block, op: Op, inputs: tuple[Value, ...], operand: int = 0) -> None:
+        action = Action(op, inputs, operand)
+        nest = self._nest(block, inputs[0].shape if inputs else (), actions=[action])
+        if action.scans_rows:
+            nest.computed.update(dict.fromkeys(op.results))
+            nest.keeps += [Keep(result, self._buffer(result)) for result in op.results]
+        else:
+            nest.writes += [self._buffer(result) for result in op.results if result.shape]
+        # A store of even steps may be put off until after its nest, and then needs its address again.
+        even = op.kind is ops.store and lane_step(inputs[0], self._schedule.recomputed) is not None
         for position, value in enumerate(inputs):
-            # A strided store may have to be put off until after its nest, which then needs these again.
-            addressing = op.kind is ops.store and position != 1 and Strided.of(inputs[0]) is not None
-            self._demand(value, nest, fusable=op.kind not in SERIAL and not addressing)
-        return nest
+            self._demand(value, nest, fusable=op.kind not in SERIAL and not (even and position != 1))
 
     def _plan_control(self, block: Block, op: Op) -> None:
         carried = [self._buffer(result) if result.shape else None for result in op.results]
@@ -231,12 +238,13 @@ class Planner:
         left, right, acc = op.operands
         strides = dense_strides(left.shape)
         # The left operand is read one scalar at a time, so its order in memory is free.
-        if permute := left.defined_by(ops.permute):
+        if op.kind is ops.dot and (permute := left.defined_by(ops.permute)):
             (left,) = permute.operands
             strides = [dense_strides(left.shape)[axis] for axis in permute.attrs["order"]]
-        home = self._owners.get(right, block)
-        panels = Buffer(right.type, home, panel=self._panel_width(op.result.type))
-        step = self._add(Dot, block, op=op, left=self._buffer(left), left_strides=strides, panels=panels)
+        home, registers = self._owners.get(right, block), RegisterBlock.choose(self._chip, op.result.type)
+        panels = Buffer(right.type, home, panel=registers.columns)
+        operands = {"left": self._buffer(left), "left_strides": strides, "panels": panels}
+        step = self._add(Dot, block, op=op, block_rows=registers.rows, **operands)
         step.writes.append(self._buffer(op.result))
         self._demand(left, step)
         self._demand(acc, step)
@@ -259,17 +267,23 @@ class Planner:
             return
         nest, depth = demand.first, demand.depth + 1
         fused = demand.fusable and nest.block is block and depth < _MAX_DEPTH
-        if not (
-            fused and isinstance(nest, Nest) and (op.kind is not ops.load or _may_sink(op, nest, next_write))
-        ):
+        fused = fused and (op.kind is not ops.load or self._may_sink(op, nest, next_write))
+        if not (fused and isinstance(nest, Nest)):
             nest, depth, kept = self._nest(block, value.shape), 0, True
         if kept or demand.shared:
             nest.keeps.append(Keep(value, self._buffer(value)))
         nest.computed[value] = None
-        if op.kind is ops.load and nest is next_write and nest.staging is None:
-            nest.staging = Buffer(nest.inputs[1].type, block)
-            nest.writes.append(nest.staging)
         self._demand_operands(op, nest, fusable=op.kind not in _VIEWS, depth=depth)
+
+    def _may_sink(self, load: Op, step: Step, next_write: Step | None) -> bool:
+        """Whether a load may wait for `step`. It is a snapshot, so it cannot pass a write."""
+        if load.attrs["volatile"]:
+            return False
+        if next_write is None or step.position < next_write.position:
+            return True
+        if step is not next_write or not isinstance(step, Nest) or not step.stores:
+            return False
+        return can_share_nest(load, step.stores[0].op, self._schedule.recomputed)
 
     def _demand_operands(self, op: Op, step: Step, fusable: bool, depth: int) -> None:
         for position, operand in enumerate(op.operands):
@@ -291,27 +305,7 @@ def transposes(op: Op) -> bool:
     return all(value.shape[-1] % TRANSPOSE_BLOCK == 0 for value in (op.result, *op.operands))
 
 
-def _op_of(step: Step) -> Op | None:
-    return step.action if isinstance(step, Nest) else step.op if isinstance(step, Control) else None
-
-
-def _may_sink(load: Op, nest: Nest, next_write: Step | None) -> bool:
-    """Whether a load may wait for `nest`. It is a snapshot, so it cannot pass a write."""
-    if load.attrs["volatile"]:
-        return False
-    if next_write is None or nest.position < next_write.position:
-        return True
-    if nest is not next_write or nest.action is None or nest.action.kind is not ops.store:
-        return False
-    # The nest tests at run time that its loads and its store do not interfere. That is hopeless for two
-    # different parts of one argument, or when the store is not of whole vectors.
-    source, target = Strided.of(load.operands[0]), Strided.of(nest.action.operands[0])
-    if source is None or target is None or constant_of(target.strides[lane_axis(nest.shape)]) != 1:
-        return False
-    return source[:2] == target[:2] or _argument(source.base) is not _argument(target.base)
-
-
-def _argument(pointer: Value) -> Value:
-    while op := pointer.defined_by(ops.addptr):
-        pointer = op.operands[0]
-    return pointer
+def _runs(step: Step, op: Op) -> bool:
+    if isinstance(step, Nest):
+        return any(action.op is op for action in step.actions)
+    return isinstance(step, Control) and step.op is op

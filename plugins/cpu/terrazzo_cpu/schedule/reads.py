@@ -1,11 +1,12 @@
-"""Record which buffers each step reads and writes."""
+"""Record which buffers each step reads and writes, and which scalars it needs."""
 
 from __future__ import annotations
 
 from terrazzo.ir import Block, Op, Value, ops
-from terrazzo.passes import Strided, source_axes
+from terrazzo.passes import source_axes
 
 from terrazzo_cpu.schedule.planner import regroups
+from terrazzo_cpu.schedule.slopes import lane_step
 from terrazzo_cpu.schedule.steps import Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
 
 
@@ -14,15 +15,21 @@ def record_accesses(schedule: Schedule, block: Block) -> None:
     for step in schedule.steps[block]:
         if isinstance(step, Nest):
             step.writes += [keep.buffer for keep in step.keeps]
-            roots = [(value, Reach.SAME_ELEMENT) for value in (*step.inputs, *(k.value for k in step.keeps))]
-            if step.action and step.action.kind is ops.store and Strided.of(step.inputs[0]):
-                # A store that is put off reads its pointer and mask again, after the nest's keeps.
-                roots += [(step.inputs[0], Reach.SAME_COLUMN), (step.inputs[2], Reach.SAME_COLUMN)]
+            roots = [(keep.value, Reach.SAME_ELEMENT) for keep in step.keeps]
+            for action in step.actions:
+                roots += [(value, Reach.SAME_ELEMENT) for value in action.inputs]
+                _note_regions(step, action.op)
+            for pointer, _, mask in (store.inputs for store in step.stores):
+                if lane_step(pointer, schedule.recomputed) is not None:
+                    # A store that is put off reads its pointer and mask again, after the nest's keeps.
+                    roots += [(pointer, Reach.SAME_COLUMN), (mask, Reach.SAME_COLUMN)]
             _follow(schedule, step, roots)
         elif isinstance(step, Scalar):
             _follow(schedule, step, [(operand, Reach.ANYWHERE) for operand in step.op.operands])
+            _note_regions(step, step.op)
         elif isinstance(step, Dot):
             _follow(schedule, step, [(step.op.operands[2], Reach.SAME_ELEMENT)])
+            step.starts_from_left = step.left in step.reads
             step.note_read(step.left, Reach.ANYWHERE)
             step.note_read(step.panels, Reach.ANYWHERE)
         elif isinstance(step, Transpose):
@@ -37,21 +44,31 @@ def record_accesses(schedule: Schedule, block: Block) -> None:
 
 
 def _follow(schedule: Schedule, step: Step, pending: list[tuple[Value, Reach]]) -> None:
-    computed = step.computed if isinstance(step, Nest) else {}
     seen = set()
     while pending:
         value, reach = item = pending.pop()
+        if not value.shape:
+            step.scalars.add(value)
         if not value.shape or item in seen:
             continue
         seen.add(item)
         op = value.op
-        if op is None or not (value in computed or value in schedule.recomputed):
+        if op is None or not (value in step.computed or value in schedule.recomputed):
             step.note_read(schedule.buffers[value], reach)
             continue
         operands = list(op.operands)
+        _note_regions(step, op)
         if (op.kind is ops.gather or regroups(op)) and operands[0].shape:
             step.note_read(schedule.buffers[operands.pop(0)], Reach.ANYWHERE)
         pending += [(operand, max(reach, _reach_through(op))) for operand in operands]
+
+
+def _note_regions(step: Step, op: Op) -> None:
+    for region in op.regions:
+        step.scalars.update(region.results)
+        for inner in region.ops:
+            step.scalars.update(inner.operands)
+            _note_regions(step, inner)
 
 
 def _reach_through(op: Op) -> Reach:

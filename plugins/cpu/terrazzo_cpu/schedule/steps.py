@@ -5,10 +5,14 @@ from __future__ import annotations
 import enum
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from terrazzo.ir import Block, Op, Shape, Type, Value
+from terrazzo.ir import Block, Op, Shape, Type, Value, ops
 from terrazzo.passes import Bound
+
+#: From the greatest of these limits on, a row does not change; None if that is not known of any part. A value
+#: stands for the limit that a tile has at run time, as it enters or leaves a loop or a branch.
+Tail: TypeAlias = "tuple[Bound | Value, ...] | None"
 
 
 @dataclass(eq=False)
@@ -20,8 +24,8 @@ class Buffer:
     owner: Block
     #: If not zero, each matrix is cut into panels of this many columns, which lie one after another.
     panel: int = 0
-    #: Whether a nest that stops early must fill in the rest of each row, because somebody reads it.
-    needs_tail: bool = True
+    #: If not zero, it holds a strip of only this many rows of its matrix.
+    rows: int = 0
     #: The buffer whose memory this one uses, if it is updated in place.
     home: Buffer | None = None
     offset: int = -1
@@ -35,6 +39,8 @@ class Buffer:
         shape = self.type.shape
         if self.panel:
             shape = (*shape[:-1], -(-shape[-1] // self.panel) * self.panel)
+        if self.rows:
+            shape = (self.rows, shape[-1])
         return math.prod(shape) * self.type.dtype.bytes
 
 
@@ -70,30 +76,53 @@ class Step:
     block: Block
     reads: dict[Buffer, Reach] = field(default_factory=dict)
     writes: list[Buffer] = field(default_factory=list)
+    scalars: set[Value] = field(default_factory=set)
+    #: The tiles that are computed here and nowhere else, last first.
+    computed: dict[Value, None] = field(default_factory=dict)
+    #: Buffers that may end before this step stops reading, each with whether it reads whole rows.
+    extends: dict[Buffer, bool] = field(default_factory=dict)
 
     def note_read(self, buffer: Buffer, reach: Reach) -> None:
         self.reads[buffer] = max(reach, self.reads.get(buffer, reach))
 
 
+@dataclass(eq=False)
+class Action:
+    """What a nest does with each element of `inputs`: a store, a reduction, a scan or another effect."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    #: Which operand of a `print` this prints.
+    operand: int = 0
+    #: Where a store's values wait, should it turn out to overlap another access of its nest.
+    staging: Buffer | None = None
+
+    @property
+    def scans_rows(self) -> bool:
+        """Then its results are there at each index, like any that the nest computes."""
+        return self.op.kind is ops.scan and self.op.attrs["axis"] == lane_axis(self.inputs[0].shape)
+
+
 @dataclass(eq=False, kw_only=True)
 class Nest(Step):
-    """One loop nest over `shape`. For each index it evaluates `inputs` for `action`, and every keep.
+    """One loop nest over `shape`. For each index it takes every action, and writes every keep.
 
     A nest over the shape `()` has no loops: that is how an op on scalars with an effect runs.
     """
 
     shape: Shape
-    action: Op | None = None
-    inputs: tuple[Value, ...] = ()
+    actions: list[Action] = field(default_factory=list)
     keeps: list[Keep] = field(default_factory=list)
-    #: The values that are computed here and nowhere else, last first.
-    computed: dict[Value, None] = field(default_factory=dict)
-    #: A bound on the last axis beyond which every element is the same, so that the loop can stop there.
-    bound: Bound | None = None
-    #: Where a store's values wait, should it turn out to overlap a load of this nest.
-    staging: Buffer | None = None
-    #: Which operand of a `print` this nest prints.
-    operand: int = 0
+    #: Where the loop over a row can stop.
+    tail: Tail = None
+
+    @property
+    def loads(self) -> list[Op]:
+        return [op for value in self.computed if (op := value.defined_by(ops.load))]
+
+    @property
+    def stores(self) -> list[Action]:
+        return [action for action in self.actions if action.op.kind is ops.store]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -110,6 +139,18 @@ class Dot(Step):
     left: Buffer
     left_strides: list[int]
     panels: Buffer
+    #: The most rows of the left operand that the micro-kernel takes at once.
+    block_rows: int
+    #: The nest that makes those rows just before they are used, if the left operand is not made whole.
+    left_nest: Nest | None = None
+    #: Whether the value that the product is added to is made from the left operand.
+    starts_from_left: bool = False
+
+    @property
+    def takes_strips(self) -> bool:
+        *batch, rows, depth = self.left.type.shape
+        row_major = not batch and depth > 1 and self.left_strides == [depth, 1]
+        return row_major and rows > self.block_rows and not self.starts_from_left
 
 
 @dataclass(eq=False, kw_only=True)
@@ -134,4 +175,7 @@ class Schedule:
     buffers: dict[Value, Buffer] = field(default_factory=dict)
     #: Tiles that are evaluated afresh wherever they are used: index arithmetic, and views of buffers.
     recomputed: set[Value] = field(default_factory=set)
+    #: The tiles that a `Tail` may name, and the buffers whose written extent is tracked at run time.
+    carried_tails: set[Value] = field(default_factory=set)
+    short: list[Buffer] = field(default_factory=list)
     scratch_bytes: int = 0

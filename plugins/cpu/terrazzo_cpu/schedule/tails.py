@@ -2,30 +2,25 @@
 
 Beyond a load's bound every element is `other`, and so is the same; and what is computed from such tiles is
 the same there too. A nest over them computes the first element of that tail, and skips the rest. A sum
-counts that element once for each that it stands for, and a maximum need not.
+counts that element once for each that it stands for, and a maximum need not. A step that reads further
+into a buffer than its writer went first copies that element onwards.
 
 A nest whose results are read only by nests that stop at some bound stops there too.
 """
 
 from __future__ import annotations
 
-import enum
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from terrazzo.ir import Function, Op, OpKind, Value, ops
+from terrazzo.ir import Block, Function, Op, Value, ops
 from terrazzo.passes import Bound, MaskBounds
 
-from terrazzo_cpu.schedule.steps import Buffer, Control, Nest, Reach, Schedule
+from terrazzo_cpu.schedule.steps import Action, Buffer, Control, Nest, Reach, Schedule, Step, Tail
 
-
-class _Tail(enum.Enum):
-    FLAT = "the same along the whole last axis"
-    VARYING = "not known to be the same anywhere"
-
-
-_Fact = Bound | _Tail
 _COUNTABLE = (ops.add, ops.maximum, ops.minimum, ops.and_, ops.or_)
+_MOST_LIMITS = 4
+_MOST_ROUNDS = 4
 
 
 def single_combiner(op: Op) -> Op | None:
@@ -37,34 +32,87 @@ def single_combiner(op: Op) -> Op | None:
     return combiner if combiner.kind.commutative and set(combiner.operands) == set(region.args) else None
 
 
-def trim_nests(function: Function, schedule: Schedule) -> None:
-    facts: dict[Value, _Fact] = {}
-    for op in function.body.walk():
-        if len(op.results) == 1 and op.result.shape:
-            facts[op.result] = _fact_of_result(op, facts)
-    steps = [step for block in schedule.steps.values() for step in block if not isinstance(step, Control)]
-    # The bounds at which each buffer's readers stop. None stands for one that may read all of it, as is
-    # assumed of a buffer that is written more than once.
-    wanted: dict[Buffer, set[Bound | None]] = defaultdict(set)
-    writes = Counter(buffer.root for step in steps for buffer in step.writes)
-    wanted.update((buffer, {None}) for buffer, count in writes.items() if count > 1)
-    for step in sorted(steps, key=lambda step: -step.position):
-        bound = None
-        if isinstance(step, Nest) and step.shape and step.shape[-1] > 1:
-            limits = {limit for buffer in step.writes for limit in wanted[buffer.root]}
-            bound = step.bound = _bound_of_nest(step, facts) or _bound_of_readers(step, limits)
-            for buffer in step.writes:
-                buffer.needs_tail = bound is None or wanted[buffer.root] != {bound}
-        for buffer, reach in step.reads.items():
-            wanted[buffer.root].add(None if reach is Reach.ANYWHERE else bound)
+class Tails:
+    """Where each tile of a function stops changing along its last axis."""
+
+    def __init__(self, function: Function) -> None:
+        controls = [op for op in function.body.walk() if op.kind in (ops.if_, ops.for_, ops.while_)]
+        #: The tiles that pass through a loop or a branch and may have a tail, with what flows into each.
+        self.carried = {tile: sources for op in controls for tile, sources in _flows(op) if _has_rows(tile)}
+        for _ in range(_MOST_ROUNDS):
+            self._derive(function.body)
+            lost = [tile for tile, sources in self.carried.items() if None in map(self.of, sources)]
+            if not lost:
+                return
+            for tile in lost:
+                del self.carried[tile]
+        self.carried = {}
+        self._derive(function.body)
+
+    def of(self, value: Value) -> Tail:
+        return self._known.get(value) if _has_rows(value) else ()
+
+    def of_nest(self, nest: Nest) -> Tail:
+        """Where a nest may stop, whoever reads its results."""
+        if not _has_plain_rows(nest):
+            return None
+        return _join([*(self.of(keep.value) for keep in nest.keeps), *map(self._of_action, nest.actions)])
+
+    def _of_action(self, action: Action) -> Tail:
+        op, inputs = action.op, action.inputs
+        if op.kind is ops.store:
+            bounds, tail = _last_axis_bounds(inputs[2]), self.of(inputs[1])
+            return tuple([bound for bound in bounds if bound in (tail or ())][:1] or bounds[:1]) or None
+        if op.kind not in (ops.reduce, ops.scan) or op.attrs["axis"] != len(inputs[0].shape) - 1:
+            return None
+        if op.kind is ops.scan:
+            return ()  # whatever uses the prefixes decides
+        combiner = single_combiner(op)
+        return self.of(inputs[0]) if combiner and combiner.kind in _COUNTABLE else None
+
+    def _derive(self, body: Block) -> None:
+        self._known: dict[Value, Tail] = {tile: (tile,) for tile in self.carried}
+        for op in body.walk():
+            if len(op.results) == 1 and op.result.shape and op.result not in self.carried:
+                self._known[op.result] = self._of_result(op)
+
+    def _of_result(self, op: Op) -> Tail:
+        kind = op.kind
+        if kind is ops.broadcast or (
+            kind is ops.reshape and op.operands[0].shape[-1:] == op.result.shape[-1:]
+        ):
+            return self.of(op.operands[0])
+        if kind is ops.load or kind is ops.select:
+            mask, otherwise = (op.operands[2], op.operands[1]) if kind is ops.load else op.operands[::2]
+            for bound in _last_axis_bounds(mask)[:1]:
+                return _join([(bound,), self.of(otherwise)])
+        if kind in (ops.interval, ops.guarded) and not op.result.dtype.is_pointer:
+            return tuple(_last_axis_bounds(op.result)[:1]) or None
+        return _join(map(self.of, op.operands)) if kind.elementwise else None
 
 
-def _bound_of_readers(nest: Nest, limits: set[Bound | None]) -> Bound | None:
-    """The bound must be known by the time that the nest runs."""
-    if len(limits) != 1 or (nest.action and nest.action.kind is not ops.scan):
-        return None
-    masks = [op.operands[2] for value in nest.computed if (op := value.defined_by(ops.load))]
-    return next((bound for mask in masks for bound in _last_axis_bounds(mask) if bound in limits), None)
+def _has_rows(value: Value) -> bool:
+    return bool(value.shape) and value.shape[-1] > 1
+
+
+def _flows(op: Op) -> Iterable[tuple[Value, list[Value]]]:
+    """The results and region arguments of a loop or a branch, each with the values that it may be."""
+    yielding = op.regions if op.kind is ops.if_ else op.regions[-1:]
+    for position in range(-len(op.results), 0):
+        sources = [region.results[position] for region in yielding]
+        yield op.results[position], sources
+        if op.kind is not ops.if_:
+            sources.append(op.operands[position])
+            yield from ((region.args[position], sources) for region in op.regions)
+
+
+def _join(tails: Iterable[Tail]) -> Tail:
+    limits: dict[Bound | Value, None] = {}
+    for tail in tails:
+        if tail is None:
+            return None
+        limits.update(dict.fromkeys(tail))
+    return tuple(limits) if len(limits) <= _MOST_LIMITS else None
 
 
 def _last_axis_bounds(mask: Value) -> list[Bound]:
@@ -73,40 +121,45 @@ def _last_axis_bounds(mask: Value) -> list[Bound]:
     return [bound._replace(axis=-1) for bound in MaskBounds.of(mask).bounds if bound.axis == last]
 
 
-def _fact(value: Value, facts: dict[Value, _Fact]) -> _Fact:
-    return _Tail.FLAT if not value.shape or value.shape[-1] == 1 else facts.get(value, _Tail.VARYING)
+def _has_plain_rows(nest: Nest) -> bool:
+    whole = all(keep.buffer.type.shape == nest.shape and not keep.buffer.panel for keep in nest.keeps)
+    return whole and bool(nest.shape) and nest.shape[-1] > 1
 
 
-def _join(facts: Iterable[_Fact]) -> _Fact:
-    distinct = set(facts) - {_Tail.FLAT}
-    return _Tail.VARYING if len(distinct) > 1 else distinct.pop() if distinct else _Tail.FLAT
+def trim_nests(tails: Tails, schedule: Schedule) -> None:
+    steps = [step for block in schedule.steps.values() for step in block if not isinstance(step, Control)]
+    schedule.carried_tails = set(tails.carried)
+    carried = dict.fromkeys(schedule.buffers[tile].root for tile in tails.carried)
+    writers = Counter(buffer.root for step in steps for buffer in step.writes)
+    readers: dict[Buffer, list[tuple[Step, Tail]]] = defaultdict(list)
+    for step in sorted(steps, key=lambda step: -step.position):
+        tail = None
+        if isinstance(step, Nest):
+            tail = tails.of_nest(step)
+            if tail == () and not any(keep.buffer.root in carried for keep in step.keeps):
+                tail = None
+            if tail is None and all(writers[buffer.root] == 1 for buffer in step.writes):
+                wanted = {each for buffer in step.writes for _, each in readers[buffer.root]}
+                tail = _tail_of_readers(step, wanted)
+            step.tail = tail
+        for buffer, reach in step.reads.items():
+            readers[buffer.root].append((step, None if reach is Reach.ANYWHERE else tail))
+
+    short = dict(carried)
+    for nest in steps:
+        if isinstance(nest, Nest) and nest.tail is not None:
+            for root in (keep.buffer.root for keep in nest.keeps):
+                for step, reached in readers.pop(root, ()):
+                    if writers[root] > 1 or reached is None or not set(reached) <= set(nest.tail):
+                        step.extends[root] = step.extends.get(root, False) or reached is None
+                        short[root] = None
+    schedule.short = list(short)
 
 
-def _fact_of_result(op: Op, facts: dict[Value, _Fact]) -> _Fact:
-    kind: OpKind = op.kind
-    if kind is ops.broadcast or (kind is ops.reshape and op.operands[0].shape[-1:] == op.result.shape[-1:]):
-        return _fact(op.operands[0], facts)
-    if kind is ops.load or kind is ops.select:
-        mask, otherwise = (op.operands[2], op.operands[1]) if kind is ops.load else op.operands[::2]
-        for bound in _last_axis_bounds(mask)[:1]:
-            return _join([bound, _fact(otherwise, facts)])
-    if kind in (ops.interval, ops.guarded) and not op.result.dtype.is_pointer:
-        return next(iter(_last_axis_bounds(op.result)), _Tail.VARYING)
-    return _join(_fact(operand, facts) for operand in op.operands) if kind.elementwise else _Tail.VARYING
-
-
-def _bound_of_nest(nest: Nest, facts: dict[Value, _Fact]) -> Bound | None:
-    if any(keep.buffer.panel for keep in nest.keeps):
+def _tail_of_readers(nest: Nest, wanted: set[Tail]) -> Tail:
+    """The bound must be known by the time that the nest runs."""
+    scans = all(action.scans_rows for action in nest.actions)
+    if len(wanted) != 1 or not scans or not _has_plain_rows(nest):
         return None
-    needed = [_fact(keep.value, facts) for keep in nest.keeps]
-    action = nest.action
-    if action is not None and action.kind is ops.store:
-        bounds, fact = _last_axis_bounds(nest.inputs[2]), _fact(nest.inputs[1], facts)
-        needed.append(fact if fact in bounds else next(iter(bounds), _Tail.VARYING))
-    elif action is not None:
-        combiner = single_combiner(action) if action.kind is ops.reduce else None
-        if combiner is None or combiner.kind not in _COUNTABLE or action.attrs["axis"] != len(nest.shape) - 1:
-            return None
-        needed.append(_fact(nest.inputs[0], facts))
-    fact = _join(needed)
-    return fact if isinstance(fact, Bound) else None
+    bounds = [(bound,) for load in nest.loads for bound in _last_axis_bounds(load.operands[2])]
+    return next((tail for tail in bounds if tail in wanted), None)

@@ -1,0 +1,45 @@
+"""What a nest's loops call on: each kind of action fills in the methods that it needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from terrazzo.codegen.llvm import Reg
+
+from terrazzo_cpu.emit.context import Index
+from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.vectors import TRUE
+from terrazzo_cpu.schedule.steps import Action
+
+if TYPE_CHECKING:
+    from terrazzo_cpu.emit.nest import NestEmitter
+
+
+class ActionEmitter:
+    #: The most lanes, and the most vectors at once, that it can take.
+    max_lanes = 64
+    max_vectors = 4
+    has_fast_body = True
+
+    def __init__(self, loops: NestEmitter, action: Action) -> None:
+        self.loops = loops
+        self.context = loops.context
+        self.w = loops.w
+        self.action = action
+        self.op = action.op
+
+    def inputs(self, evaluator: Evaluator, at: Index) -> list[Reg]:
+        return [self.w.splat(evaluator.get(value, at), evaluator.lanes) for value in self.action.inputs]
+
+    def may_be_fast(self) -> Reg:
+        return TRUE
+
+    def begin(self) -> None: ...
+
+    def begin_row(self, row: Index) -> None: ...
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None: ...
+
+    def end_row(self, row: Index) -> None: ...
+
+    def end(self) -> None: ...

@@ -1,0 +1,135 @@
+"""Test at run time that the accesses of one nest may be interleaved."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from terrazzo.codegen.llvm import Reg
+from terrazzo.ir import Op, constant_of, ops
+from terrazzo.ir.types import i1, i64
+from terrazzo.passes import Strided
+
+from terrazzo_cpu.emit.runs import measure_run
+from terrazzo_cpu.emit.vectors import TRUE, index
+
+if TYPE_CHECKING:
+    from terrazzo_cpu.emit.nest import NestEmitter
+
+
+def are_independent(loops: NestEmitter) -> Reg:
+    """Whether no store touches what another access does, other than at the same index."""
+    stores = [store.op for store in loops.nest.stores]
+    footprints = {access: _Footprint(loops, access) for access in (*loops.nest.loads, *stores)}
+    tests = [footprint.is_known for footprint in footprints.values()]
+    for position, store in enumerate(stores):
+        others = (*loops.nest.loads, *stores[:position])
+        tests += [footprints[store].is_independent_of(footprints[other]) for other in others]
+    return loops.w.both(*tests)
+
+
+class _Footprint:
+    """The live elements of one access."""
+
+    def __init__(self, loops: NestEmitter, access: Op) -> None:
+        self._loops, self._w, self._scalars = loops, loops.w, loops.context.scalars
+        self._pointer, self._extents = access.operands[0], loops.live_extents(access)
+        self._strided = Strided.of(self._pointer)
+        assert self._pointer.dtype.pointee is not None
+        self._bytes = self._pointer.dtype.pointee.bytes
+        guard = self._strided.guard if self._strided else None
+        self._is_strided = self._scalars[guard] if guard else TRUE
+        self.is_known = TRUE if self._pointer in loops.slopes else self._is_strided
+        self._start, self._end = self._hull()
+
+    def _hull(self) -> tuple[Reg, Reg]:
+        if self._pointer not in self._loops.slopes:
+            return self._strided_hull()
+        if self._strided is None:
+            return self._hull_of_runs()
+        start, end = self._w.variable(i64), self._w.variable(i64)
+
+        def assign(hull: tuple[Reg, Reg]) -> None:
+            start.set(hull[0])
+            end.set(hull[1])
+
+        with self._w.when(self._is_strided) as otherwise:
+            assign(self._strided_hull())
+            otherwise()
+            assign(self._hull_of_runs())
+        return start.get(), end.get()
+
+    def _strided_hull(self) -> tuple[Reg, Reg]:
+        assert self._strided is not None
+        strides = [self._scalars[stride] for stride in self._strided.strides]
+        return self._spanned(self._scalars[self._strided.base], strides, self._extents)
+
+    def _spanned(self, first: Reg, strides: list[Reg], extents: list[Reg]) -> tuple[Reg, Reg]:
+        w, lowest, highest = self._w, index(0), index(1)
+        for stride, extent in zip(strides, extents, strict=True):
+            reach = w.op(ops.mul, stride, w.op(ops.sub, extent, 1))
+            lowest = w.op(ops.add, lowest, w.op(ops.minimum, reach, 0))
+            highest = w.op(ops.add, highest, w.op(ops.maximum, reach, 0))
+        start, end = (w.op(ops.bitcast, w.offset(first, offset), dtype=i64) for offset in (lowest, highest))
+        return start, end
+
+    def _hull_of_runs(self) -> tuple[Reg, Reg]:
+        w, loops = self._w, self._loops
+        start, end = w.variable(i64, initial=index(i64.highest)), w.variable(i64, initial=index(i64.lowest))
+        with loops.rows(self._extents) as row:
+            column, stop = w.variable(i64, initial=index(0)), self._extents[loops.axis]
+            with w.repeat(lambda: w.op(ops.lt, column.get(), stop)):
+                current = column.get()
+                first, length = measure_run(loops.context, self._pointer, loops.at(row, current, 2))
+                length = w.op(ops.minimum, length, w.op(ops.sub, stop, current))
+                low, high = self._spanned(first, [index(loops.slopes[self._pointer])], [length])
+                start.set(w.op(ops.minimum, start.get(), low))
+                end.set(w.op(ops.maximum, end.get(), high))
+                column.set(w.op(ops.add, current, length))
+        return start.get(), end.get()
+
+    def is_independent_of(self, other: _Footprint) -> Reg:
+        w = self._w
+        apart = w.op(ops.or_, w.op(ops.le, self._end, other._start), w.op(ops.le, other._end, self._start))
+        if self._strided is None or other._strided is None or self._bytes != other._bytes:
+            return apart
+        result = w.variable(i1, initial=apart)
+        with w.when(w.op(ops.xor, apart, True)):
+            pairs = list(zip(self._strided.strides, other._strided.strides, strict=True))
+            strides = [self._scalars[stride] for stride, _ in pairs]
+            alike = [w.op(ops.eq, self._scalars[a], self._scalars[b]) for a, b in pairs if a is not b]
+            extents = [w.op(ops.maximum, *pair) for pair in zip(self._extents, other._extents, strict=True)]
+            bases = (
+                w.op(ops.bitcast, self._scalars[s.base], dtype=i64) for s in (self._strided, other._strided)
+            )
+            distance = w.op(ops.sub, *bases)
+            safe = w.both(w.op(ops.eq, distance, 0), self._has_distinct_elements(strides, extents))
+            if (
+                self._strided.base is not other._strided.base
+                and self._strided.strides == other._strided.strides
+            ):
+                safe = w.op(ops.or_, safe, self._interleaves(distance, strides, extents))
+            result.set(w.both(safe, self._is_strided, other._is_strided, *alike))
+        return result.get()
+
+    def _has_distinct_elements(self, strides: list[Reg], extents: list[Reg]) -> Reg:
+        """True if each axis steps over all that the later ones span."""
+        w, distinct, span = self._w, TRUE, index(1)
+        for step, extent, size in reversed(list(zip(strides, extents, self._pointer.shape, strict=True))):
+            if size > 1:
+                distinct = w.both(distinct, w.op(ops.le, span, step))
+                span = w.op(ops.add, span, w.op(ops.mul, step, w.op(ops.sub, extent, 1)))
+        return distinct
+
+    def _interleaves(self, distance: Reg, strides: list[Reg], extents: list[Reg]) -> Reg:
+        """Whether the same pattern, `distance` bytes on, lies between this one's rows or lanes."""
+        assert self._strided is not None
+        w, axis, span = self._w, self._loops.axis, index(1)
+        steps = [stride for stride, size in zip(strides, self._pointer.shape, strict=True) if size > 1]
+        if constant_of(self._strided.strides[axis]) == 1:
+            steps, span = steps[:-1], extents[axis]
+        if not steps:
+            return w.op(ops.xor, TRUE, True)
+        period, span = w.op(ops.mul, steps[-1], self._bytes), w.op(ops.mul, span, self._bytes)
+        phase = w.op(ops.rem, w.op(ops.abs_, distance), period)
+        multiples = (w.op(ops.eq, w.op(ops.rem, step, steps[-1]), 0) for step in steps[:-1])
+        return w.both(w.op(ops.le, span, phase), w.op(ops.le, w.op(ops.add, phase, span), period), *multiples)

@@ -1,0 +1,73 @@
+"""Find where a run of evenly spaced addresses starts, and how long it is: see `schedule.slopes`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from terrazzo.codegen.llvm import Reg
+from terrazzo.ir import Value, ops
+from terrazzo.ir.types import i64
+from terrazzo.passes import Strided
+
+from terrazzo_cpu.emit.context import Context, Index
+from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
+from terrazzo_cpu.emit.vectors import index
+from terrazzo_cpu.schedule.slopes import slope
+
+#: Longer than any row. A 64-bit dividend must be this far from wrapping.
+_ENDLESS = 1 << 60
+
+
+def measure_run(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
+    """The address at one index, and how many elements from there, at least one, keep to its slope."""
+    w, strided = context.w, Strided.of(pointer)
+    if strided is None or strided.guard is None:
+        return _measure(context, pointer, at)
+    address, length = w.variable(pointer.dtype), w.variable(i64, initial=index(_ENDLESS))
+    with w.when(context.scalars[strided.guard]) as otherwise:
+        address.set(Evaluator(context, assumed=Assumptions({strided.guard})).get(pointer, at))
+        otherwise()
+        first, count = _measure(context, pointer, at)
+        address.set(first)
+        length.set(count)
+    return address.get(), length.get()
+
+
+def _measure(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
+    evaluator, length = Evaluator(context), index(_ENDLESS)
+    for limit in dict.fromkeys(_limits(evaluator, pointer, at)):
+        length = context.w.op(ops.minimum, length, limit)
+    return evaluator.get(pointer, at), length
+
+
+def _limits(evaluator: Evaluator, value: Value, at: Index) -> Iterator[Reg]:
+    """A sum may wrap and stay even. A run ends where a widened term wraps, or a divided one comes round."""
+    op, recomputed = value.op, evaluator.context.schedule.recomputed
+    axis = next((k for k, size in enumerate(value.shape) if at[k].step and size > 1), None)
+    if op is None or axis is None:
+        return
+    if view := evaluator.look_through(op, at):
+        yield from _limits(evaluator, *view)
+        return
+    for operand in op.operands:
+        yield from _limits(evaluator, operand, at)
+    widens = op.kind is ops.addptr or (op.kind is ops.cast and op.operands[0].dtype.bits < value.dtype.bits)
+    if not widens and op.kind not in (ops.div, ops.rem):
+        return
+    w, term = evaluator.w, op.operands[op.kind is ops.addptr]
+    if not (step := slope(term, axis, recomputed)):
+        return
+    number = w.cast(evaluator.get(term, at), i64)
+    if term.dtype.bits < 64:
+        room = (term.dtype.highest, number) if step > 0 else (number, term.dtype.lowest)
+        yield w.op(ops.add, _divided(evaluator, w.op(ops.sub, *room), abs(step)), 1)
+    if not widens:
+        dividend, divisor = (evaluator.get(operand, at) for operand in op.operands)
+        period, phase = w.cast(divisor, i64), w.cast(w.op(ops.rem, dividend, divisor), i64)
+        left = w.op(ops.add, _divided(evaluator, w.op(ops.sub, w.op(ops.sub, period, phase), 1), step), 1)
+        ordinary = w.both(w.op(ops.le, 0, number), w.op(ops.lt, number, _ENDLESS), w.op(ops.lt, 0, period))
+        yield w.op(ops.select, ordinary, left, 1)
+
+
+def _divided(evaluator: Evaluator, distance: Reg, step: int) -> Reg:
+    return distance if step == 1 else evaluator.w.instruction("udiv", distance, index(step))

@@ -1,0 +1,177 @@
+"""Join steps that follow one another, so that their reads, arithmetic and writes overlap in time.
+
+The planner gives each store, reduction and scan a nest. Here neighbours of one shape become one nest, and a
+`dot` takes in the nests that only prepare its operands.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from terrazzo.ir import Block, ops
+
+from terrazzo_cpu.schedule.slopes import can_share_nest
+from terrazzo_cpu.schedule.steps import Buffer, Control, Dot, Nest, Reach, Scalar, Schedule, Step
+from terrazzo_cpu.schedule.tails import Tails
+
+#: Beyond these a body runs out of registers, or spends too long on testing its accesses for overlap.
+_MOST_OPS = 64
+_MOST_ACTIONS = 4
+_MOST_OVERLAP_TESTS = 32
+#: The ops that make a `dot`'s starting value are written once for each register of its block.
+_MOST_STARTING_OPS = 2
+
+
+def fuse_steps(schedule: Schedule, tails: Tails) -> None:
+    steps = [step for block in schedule.steps.values() for step in block if not isinstance(step, Control)]
+    fuser = _Fuser(schedule, tails, Counter(buffer for step in steps for buffer in step.reads))
+    for block in schedule.steps:
+        fuser.fuse_block(block)
+
+
+@dataclasses.dataclass
+class _Fuser:
+    schedule: Schedule
+    tails: Tails
+    readers: Counter[Buffer]
+
+    def fuse_block(self, block: Block) -> None:
+        steps = self.schedule.steps[block]
+        positions = [step.position for step in steps]
+        lean: list[Step] = []
+        for step in steps:
+            if isinstance(step, Dot):
+                self._absorb_operands(lean, step)
+            lean.append(step)
+        steps.clear()
+        for step in lean:
+            if not (isinstance(step, Nest) and self._join_last_nest(steps, step)):
+                steps.append(step)
+        # A loop keeps its place among the steps of its regions, which lie just after it.
+        floor = 0
+        for step in steps:
+            floor = positions.index(step.position, floor) if isinstance(step, Control) else floor
+            step.position, floor = positions[floor], floor + 1
+        for step in steps:
+            if isinstance(step, Nest):
+                _add_staging(step)
+
+    def _join_last_nest(self, done: list[Step], second: Nest) -> bool:
+        start = len(done)
+        while start and isinstance(done[start - 1], Scalar):
+            start -= 1
+        first = done[start - 1] if start else None
+        if not isinstance(first, Nest) or (joined := self._joined(first, second)) is None:
+            return False
+        # The scalars between the two go before both, unless they wait for the first.
+        before: list[Step] = []
+        after: list[Step] = []
+        pending = {result for action in first.actions for result in action.op.results}
+        for step in done[start:]:
+            assert isinstance(step, Scalar)
+            reads_memory = step.op.kind.reads
+            waits = not pending.isdisjoint(step.scalars) or any(b in first.writes for b in step.reads)
+            if not waits and not (reads_memory and first.stores):
+                before.append(step)
+            elif reads_memory and second.stores:
+                return False
+            else:
+                after.append(step)
+                pending.add(step.op.result)
+        if not pending.isdisjoint(second.scalars):
+            return False
+        self.readers.subtract([*first.reads, *second.reads])
+        self.readers.update(joined.reads.keys())
+        done[start - 1 :] = [*before, joined, *after]
+        return True
+
+    def _joined(self, first: Nest, second: Nest) -> Nest | None:
+        if first.shape != second.shape or not (self._is_joinable(first) and self._is_joinable(second)):
+            return None
+        forwarded = {
+            keep.buffer for keep in first.keeps if self.schedule.buffers.get(keep.value) is keep.buffer
+        }
+        for buffer in first.writes:
+            if buffer in second.reads and (
+                buffer not in forwarded or second.reads[buffer] != Reach.SAME_ELEMENT
+            ):
+                return None
+        if not (first.actions or second.actions) and forwarded.isdisjoint(second.reads):
+            return None
+        unread = {buffer for buffer in forwarded if self.readers[buffer] == (buffer in second.reads)}
+        joined = Nest(
+            position=first.position,
+            block=first.block,
+            shape=first.shape,
+            actions=first.actions + second.actions,
+            keeps=[keep for keep in first.keeps if keep.buffer not in unread] + second.keeps,
+            computed=second.computed | first.computed,
+            reads=dict(first.reads),
+            writes=[buffer for buffer in first.writes if buffer not in unread] + second.writes,
+            scalars=first.scalars | second.scalars,
+        )
+        for buffer, reach in second.reads.items():
+            if buffer not in forwarded:
+                joined.note_read(buffer, reach)
+        if len(joined.computed) > _MOST_OPS or len(joined.actions) > _MOST_ACTIONS:
+            return None
+        if self.tails.of_nest(joined) is None and (self.tails.of_nest(first) or self.tails.of_nest(second)):
+            return None
+        return joined if not (first.stores and second.loads) and self._can_test_overlap(joined) else None
+
+    @staticmethod
+    def _is_joinable(nest: Nest) -> bool:
+        """Plain copies are left for `in_place` to remove."""
+        kinds = all(action.op.kind in (ops.store, ops.reduce, ops.scan) for action in nest.actions)
+        whole = all(keep.buffer.type.shape == nest.shape and not keep.buffer.panel for keep in nest.keeps)
+        volatile = any(load.attrs["volatile"] for load in nest.loads)
+        return bool(nest.shape and (nest.actions or nest.computed)) and kinds and whole and not volatile
+
+    def _can_test_overlap(self, nest: Nest) -> bool:
+        stores = [action.op for action in nest.stores]
+        pairs = [(other, store) for k, store in enumerate(stores) for other in (*nest.loads, *stores[:k])]
+        testable = all(can_share_nest(*pair, self.schedule.recomputed) for pair in pairs)
+        return testable and len(pairs) <= _MOST_OVERLAP_TESTS
+
+    def _absorb_operands(self, done: list[Step], dot: Dot) -> None:
+        """Until the last write to memory, any nest may wait for the `dot`."""
+        start = self.schedule.buffers.get(dot.op.operands[2])
+        for position in reversed(range(len(done))):
+            step = done[position]
+            if isinstance(step, Control | Dot) or (isinstance(step, Nest) and not _is_quiet(step)):
+                return
+            if not isinstance(step, Nest) or step.actions or len(step.keeps) != 1:
+                continue
+            (value, buffer, _), loads = step.keeps[0], step.loads
+            if self.schedule.buffers.get(value) is not buffer or self.readers[buffer] != 1:
+                continue
+            if buffer is dot.left and loads and dot.takes_strips:
+                dot.left_nest, reads = step, dict.fromkeys(step.reads, Reach.ANYWHERE)
+                buffer.rows = dot.block_rows
+                dot.writes.append(buffer)
+            elif buffer is start and dot.reads[buffer] == Reach.SAME_ELEMENT and not loads:
+                if not 0 < len(step.computed) <= _MOST_STARTING_OPS:
+                    continue
+                dot.computed, reads = step.computed, step.reads
+                dot.starts_from_left |= dot.left in reads
+                del dot.reads[buffer]
+            else:
+                continue
+            self.readers.subtract(each for each in reads if each in dot.reads)
+            for each, reach in reads.items():
+                dot.note_read(each, reach)
+            del done[position]
+
+
+def _is_quiet(nest: Nest) -> bool:
+    return not any(action.op.kind.writes for action in nest.actions) and not any(
+        load.attrs["volatile"] for load in nest.loads
+    )
+
+
+def _add_staging(nest: Nest) -> None:
+    if nest.stores and nest.shape and len(nest.stores) + len(nest.loads) > 1:
+        for store in nest.stores:
+            store.staging = Buffer(store.inputs[1].type, nest.block)
+            nest.writes.append(store.staging)

@@ -1,0 +1,113 @@
+"""Addresses that step evenly along a row, though not over the whole tile.
+
+`table + ids[:, None] * width + columns` has a new start in each row, and `bias + offsets % width` in each
+period. Each is made of runs, and within a run it moves by the same number of elements from lane to lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from terrazzo.ir import Op, Value, constant_of, ops, unbroadcast
+from terrazzo.ir.types import i1
+from terrazzo.passes import Strided, source_axes
+
+from terrazzo_cpu.schedule.steps import lane_axis
+
+_STEEPEST = 1 << 16
+#: Shorter runs are not worth finding: they hold no whole step of a loop.
+_SHORTEST_PERIOD = 16
+#: The ops that have a strided form only in tiles that cross no edge.
+_HAVE_EDGES = (ops.div, ops.rem, ops.select, ops.minimum, ops.maximum)
+
+
+def run_slope(pointer: Value, recomputed: Container[Value]) -> int | None:
+    """The step of a pointer that should be followed run by run, because no strided form can be relied on."""
+    if not pointer.shape or pointer.shape[axis := lane_axis(pointer.shape)] == 1:
+        return None
+    step, strided = slope(pointer, axis, recomputed), Strided.of(pointer)
+    if step is None or strided is None:
+        return step
+    return step if constant_of(strided.strides[axis]) == step and _has_edges(pointer, recomputed) else None
+
+
+def lane_step(pointer: Value, recomputed: Container[Value]) -> int | None:
+    """How far a pointer moves from lane to lane, where either of its forms has a constant for that."""
+    if strided := Strided.of(pointer):
+        step = constant_of(strided.strides[lane_axis(pointer.shape)])
+        return None if step is None else int(step)
+    return run_slope(pointer, recomputed)
+
+
+def slope(value: Value, axis: int, recomputed: Container[Value]) -> int | None:
+    """What `value` gains with each step along `axis`, until something in it wraps or starts a period."""
+    if not value.shape or value.shape[axis] == 1:
+        return 0
+    op = value.op
+    if op is None or value not in recomputed:
+        return None
+    if (axes := source_axes(op)) is not None:
+        (source,) = op.operands
+        along = [k for k, target in enumerate(axes) if target == axis and source.shape[k] > 1]
+        return slope(source, along[0], recomputed) if along else 0
+    if op.kind is ops.guarded:
+        return slope(op.operands[2], axis, recomputed)
+    if op.kind is ops.iota:
+        return 1
+    if op.kind is ops.strided:
+        step = constant_of(op.operands[1 + axis])
+    elif op.kind.elementwise:
+        slopes = [each for operand in op.operands if (each := slope(operand, axis, recomputed)) is not None]
+        step = _combined(op, slopes) if len(slopes) == len(op.operands) else None
+    else:
+        step = None
+    return int(step) if step is not None and abs(step) <= _STEEPEST else None
+
+
+def _combined(op: Op, slopes: list[int]) -> int | None:
+    if not any(slopes):
+        return 0
+    if op.result.dtype is i1:
+        return None
+    if op.kind in (ops.add, ops.addptr, ops.cast):
+        return sum(slopes)
+    if op.kind is ops.sub:
+        return slopes[0] - slopes[1]
+    if op.kind is ops.neg:
+        return -slopes[0]
+    numbers = [constant_of(unbroadcast(operand)) for operand in op.operands]
+    if op.kind is ops.mul:
+        return next((int(number) * sum(slopes) for number in numbers if number is not None), None)
+    divides = op.kind in (ops.div, ops.rem) and slopes[0] > 0 and not slopes[1]
+    if divides and (numbers[1] is None or numbers[1] >= _SHORTEST_PERIOD * slopes[0]):
+        return slopes[0] if op.kind is ops.rem else 0
+    return None
+
+
+def _has_edges(value: Value, recomputed: Container[Value]) -> bool:
+    if value.op is None or value not in recomputed:
+        return False
+    return value.op.kind in _HAVE_EDGES or any(_has_edges(each, recomputed) for each in value.op.operands)
+
+
+def can_share_nest(access: Op, store: Op, recomputed: Container[Value]) -> bool:
+    """Whether a nest can test at run time that two accesses do not interfere, with a fair hope of passing."""
+    pointers = access.operands[0], store.operands[0]
+    if any(lane_step(pointer, recomputed) is None for pointer in pointers):
+        return False
+    one, other = map(Strided.of, pointers)
+    if one and other and one.strides == other.strides:
+        return True
+    return _argument(pointers[0]) is not _argument(pointers[1])
+
+
+def _argument(pointer: Value) -> Value:
+    while (op := pointer.op) and op.kind in (
+        ops.addptr,
+        ops.strided,
+        ops.guarded,
+        ops.broadcast,
+        ops.reshape,
+    ):
+        pointer = op.operands[op.kind is ops.guarded]
+    return pointer
