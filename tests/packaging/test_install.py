@@ -63,22 +63,8 @@ def repository(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_needs_neither_torch_nor_any_program(origin, repository, tmp_path, write):
-    requirement = f"git+{repository.as_uri()}"
-    if origin == "wheel":
-        pip("wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-        (requirement,) = tmp_path.glob("terrazzo-*.whl")
-    environment = tmp_path / "environment"
-    venv.create(environment, symlinks=True)
-    pip("--python", environment / "bin/python", "install", "--no-compile", requirement)
-    shutil.rmtree(repository)
-
-    command = environment / "bin/terrazzo", "run", write("work/softmax.py", PROGRAM)
-    assert run(*command, cwd=tmp_path / "work", env={"PATH": "", "HOME": str(tmp_path)}) == "cpu 3.9.0\n"
-
-
 FAMILIES = """
+    import os
     import numpy as np
     import terrazzo
     import terrazzo.language as tl
@@ -92,7 +78,13 @@ FAMILIES = """
         x = np.ones((32, 32), np.float16)
         kernel = square[(1,)](x)
         assert (x == 32).all() and kernel.kernel.startswith(b"\\x7fELF")
-        return kernel.metadata.target.backend
+        terrazzo.aot.save("square.tzb", [kernel])
+        terrazzo.aot.load("square.tzb")["square"][(1,)](x)
+        assert (x == 32**3).all()
+        if (backend := kernel.metadata.target.backend) != "hip":
+            terrazzo.aot.export_c(kernel, "square.h")
+            os.remove("square.o")
+        return backend
 
     print(works())
     terrazzo.knobs.runtime.simulate = True
@@ -105,19 +97,33 @@ FAMILIES = """
 """
 
 
-def test_the_core_works_alone_with_either_plugin_and_with_both(repository, tmp_path, write):
-    environment, program = tmp_path / "environment", write("work/families.py", FAMILIES)
+@pytest.mark.parametrize(
+    ("origin", "order"), [("wheel", ["amd", "nvidia"]), ("git", ["nvidia", "amd"])], ids=["wheel", "git"]
+)
+def test_each_distribution_installs_and_needs_no_other_program(origin, order, repository, tmp_path, write):
+    """The two orders try the core alone, with either plugin, and with both."""
+    environment, bare = tmp_path / "environment", {"PATH": "", "HOME": str(tmp_path)}
     venv.create(environment, symlinks=True)
-    python = environment / "bin/python"
-    install, remove = ("install", "--no-compile"), ("uninstall", "--yes")
-    for step, (change, families) in enumerate(
-        [
-            ((*install, repository), ["cpu"]),
-            ((*install, repository / "plugins/amd"), ["cpu", "hip"]),
-            ((*install, repository / "plugins/nvidia"), ["cpu", "cuda", "hip"]),
-            ((*remove, "terrazzo-amd", "msgpack"), ["cpu", "cuda"]),
-        ]
-    ):
-        pip("--python", python, *change)
-        bare = {"PATH": "", "HOME": str(tmp_path), "TERRAZZO_CACHE_DIR": str(tmp_path / f"cache{step}")}
-        assert run(python, program, cwd=program.parent, env=bare).split() == families
+
+    def install(folder):
+        requirement = f"git+{repository.as_uri()}" + f"#subdirectory={folder}" * bool(folder)
+        if origin == "wheel":
+            pip("wheel", "--no-deps", "--wheel-dir", tmp_path / "wheels" / folder, repository / folder)
+            (requirement,) = (tmp_path / "wheels" / folder).glob("*.whl")
+        pip("--python", environment / "bin/python", "install", "--no-compile", requirement)
+
+    def terrazzo(*arguments):
+        away = repository.rename(tmp_path / "away")
+        output = run(environment / "bin/terrazzo", *arguments, cwd=tmp_path / "work", env=bare)
+        away.rename(repository)
+        return output
+
+    install("")
+    softmax, families = write("work/softmax.py", PROGRAM), write("work/families.py", FAMILIES)
+    assert terrazzo("run", softmax) == "cpu 3.9.0\n"
+    backends = ["cpu"]
+    for plugin in order:
+        install(f"plugins/{plugin}")
+        backends.append({"amd": "hip", "nvidia": "cuda"}[plugin])
+        assert terrazzo("run", families).split() == sorted(backends)
+        assert f"from: terrazzo-{plugin} " in terrazzo("targets", "--check")

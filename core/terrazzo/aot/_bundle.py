@@ -37,9 +37,6 @@ class Bundle(Mapping[str, BundledKernel]):
     def __len__(self) -> int:
         return len(self._kernels)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        raise TypeError(f"a bundle does not pickle; have the other process load {self._origin}")
-
     def __repr__(self) -> str:
         return f"<Bundle {self._origin}: {', '.join(self)}>"
 

@@ -85,7 +85,7 @@ def _arguments(signature: Signature, written: Sequence[int]) -> Iterator[_Argume
         if form.type.startswith("tensordesc"):
             raise TargetError(
                 f"{signature.name} cannot be called from C, because {name!r} is a tensor descriptor; "
-                "pass a pointer, and call tl.make_tensor_descriptor in the kernel"
+                "pass a pointer, or put the kernel in a bundle"
             )
         yield _Argument(name, form, position in written)
 

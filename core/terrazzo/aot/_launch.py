@@ -62,6 +62,9 @@ class BundledKernel:
         self._kernels: dict[int, CompiledKernel] = {}
         self._choices: dict[Any, _Choice] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BundledKernel, (self._entries, self._origin)
+
     def __repr__(self) -> str:
         return f"<kernel {self._name} of {self._origin}>"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from terrazzo.runtime.sources import Source
 from terrazzo.runtime.tensors import is_tensor_type
 
 #: Stands for the argument of a constexpr parameter that a launch leaves out, and for the lack of a default.
-ABSENT: Any = object()
+ABSENT: Any = ...
 
 
 class Misfit(Exception):
@@ -74,8 +75,9 @@ Form = Constant | Typed | tuple[Any, ...]
 class Parameter(NamedTuple):
     name: str
     form: Form
+    default: Any
     is_constexpr: bool = False
-    default: Any = ABSENT
+    is_variadic: bool = False
 
 
 class Bound(NamedTuple):
@@ -98,6 +100,7 @@ class Signature:
         self.leaves = list(_leaves([parameter.form for parameter in parameters]))
         self.typed = {path: form for path, form in self.leaves if isinstance(form, Typed)}
         self._run_time_names = [parameter.name for parameter in parameters if not parameter.is_constexpr]
+        self._variadic = next((at for at, parameter in enumerate(parameters) if parameter.is_variadic), None)
 
     @classmethod
     def of(cls, src: Source) -> Signature:
@@ -118,9 +121,8 @@ class Signature:
         for index, (name, entry) in enumerate(zip(src.arg_names, src.types(), strict=True)):
             param = declared and declared[index]
             default = _constants.storable(param.default) if param and param.has_default else ABSENT
-            parameters.append(
-                Parameter(name, form(entry, (index,)), bool(param and param.is_constexpr), default)
-            )
+            kinds = (param.is_constexpr, param.kind is inspect.Parameter.VAR_POSITIONAL) if param else ()
+            parameters.append(Parameter(name, form(entry, (index,)), default, *kinds))
         return cls(src.name, parameters)
 
     def types(self) -> list[Any]:
@@ -157,6 +159,8 @@ class Signature:
 
     def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], tuple[int, ...]]:
         """Positional arguments are for the parameters in order, or else for those that are not constexprs."""
+        if (rest := self._variadic) is not None and len(args) >= rest:
+            args = (*args[:rest], tuple(args[rest:]))
         for names in (self.arg_names, self._run_time_names):
             given = dict(zip(names, args, strict=False))
             is_clean = len(given) == len(args) and given.keys().isdisjoint(kwargs)
@@ -169,7 +173,9 @@ class Signature:
             if is_clean and not lacking:
                 break
         else:
-            raise Misfit(f"{lacking[0]!r} is missing" if is_clean else "there are too many arguments")
+            raise Misfit(
+                f"{lacking[0]!r} is missing" if is_clean else "an argument is too many, or given twice"
+            )
         for name in kwargs.keys() - self.arg_names:
             raise Misfit(f"{name!r} is no parameter, and options are fixed when a kernel is compiled")
         arguments = [given.get(parameter.name, parameter.default) for parameter in self.parameters]
@@ -189,9 +195,9 @@ class Signature:
 
     def encode(self) -> dict[str, Any]:
         parameters = [
-            {"name": name, "form": _encode(form), "constexpr": is_constexpr}
+            {"name": name, "form": _encode(form), "constexpr": is_constexpr, "variadic": is_variadic}
             | ({} if default is ABSENT else {"default": _constants.encode(default)})
-            for name, form, is_constexpr, default in self.parameters
+            for name, form, default, is_constexpr, is_variadic in self.parameters
         ]
         return {"name": self.name, "parameters": parameters}
 
@@ -201,8 +207,9 @@ class Signature:
             Parameter(
                 each["name"],
                 _decode(each["form"]),
-                each["constexpr"],
                 _constants.decode(each["default"]) if "default" in each else ABSENT,
+                each["constexpr"],
+                each["variadic"],
             )
             for each in data["parameters"]
         ]

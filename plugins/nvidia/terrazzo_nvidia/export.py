@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from terrazzo.codegen.llvm import host, quoted
+from terrazzo.errors import TargetError
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_nvidia.chips import WARP_SIZE
@@ -33,6 +34,11 @@ class CUDAExporter(Exporter):
 
     def c_launcher(self, binary: Binary) -> CLauncher:
         target, outputs, metadata = binary
+        if metadata.get("global_scratch_size") or any(metadata.get("tensordesc_meta") or ()):
+            raise TargetError(
+                f"{metadata['name']} cannot be called from C: on sm{target.arch} its tensor descriptors need "
+                "memory that only a launch from Python provides; use pointers, or put it in a bundle"
+            )
         attributes = launch_attributes(metadata, target)
         count, shared = len(metadata["parameters"]) + SCRATCH_POINTERS, metadata["shared"]
         block = f"[3 x i32] [i32 {metadata['num_warps'] * WARP_SIZE}, i32 1, i32 1]"

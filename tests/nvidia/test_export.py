@@ -1,0 +1,132 @@
+"""Kernels that are shipped: a C program and a bundle must tell the driver what a launch from Python does."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo import aot
+from terrazzo.errors import TargetError
+
+#: The stand-in, with the driver's functions for libraries, which only C programs use.
+DRIVER = """
+#include "stand_in.c"
+
+CUresult cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *options, void **values,
+                           unsigned count, CUlibraryOption *more, void **more_values, unsigned more_count) {
+  INITIALIZED;
+  REQUIRE(!count && !more_count && !memcmp(code, "\\177ELF", 4), INVALID_IMAGE);
+  if (load_status) return load_status;
+  loads++;
+  GIVE(library, (CUlibrary)code);
+}
+CUresult cuLibraryUnload(CUlibrary library) { return CUDA_SUCCESS; }
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
+  strncpy(symbol, name, sizeof symbol - 1);
+  GIVE(kernel, (CUkernel)library);
+}
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
+  static CUmodule modules[2];
+  IN_CONTEXT;
+  CUmodule *module = &modules[current->device];
+  if (!*module) cuModuleLoadData(module, kernel), loads--;
+  GIVE(function, (CUfunction)*module);
+}
+"""
+
+MAIN = r"""
+#include <cuda.h>
+#include <stdio.h>
+#include "flip.h"
+
+extern int loads, load_status;
+extern char symbol[];
+extern void (*on_launch)(const CUlaunchConfig *config, void **parameters, int device);
+
+static void show(const CUlaunchConfig *c, void **p, int device) {
+  printf("device %d, grid %u %u %u, block %u %u %u, shared %u, stream %p, attributes", device, c->gridDimX,
+         c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, c->hStream);
+  for (unsigned k = 0; k < c->numAttrs; k++) printf(" %d=%d", c->attrs[k].id, c->attrs[k].value.cooperative);
+  printf(", %p %d %g %llu %llu\n", *(void **)p[0], *(int *)p[1], *(float *)p[2], *(CUdeviceptr *)p[3],
+         *(CUdeviceptr *)p[4]);
+}
+
+static int launch(size_t x) { return flip_launch((CUstream)0x70, 2, 3, 4, (float *)x, -32, 0.5f); }
+
+int main(void) {
+  CUcontext context;
+  on_launch = show;
+  cuInit(0);
+  load_status = CUDA_ERROR_NO_BINARY_FOR_GPU;
+  printf("%d\n", launch(0x100));
+  load_status = 0;
+  printf("%d %s\n", launch(0x100), flip_error(CUDA_ERROR_INVALID_CONTEXT));
+  for (int device = 0; device < 2; device++) {
+    cuDevicePrimaryCtxRetain(&context, device);
+    cuCtxSetCurrent(context);
+    if (launch(0x100)) return 1;
+  }
+  printf("%s, %d load of %s\n", flip_error(launch(0x104)), loads, symbol);
+}
+"""
+
+
+@terrazzo.jit
+def flip(x, stride, factor, SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    tl.store(x + i * stride, tl.gather(tl.load(x + i), SIZE - 1 - i, 0) * factor)
+
+
+def test_a_c_program_links_and_launches(cuda_headers, compile_for, write, tmp_path):
+    options = {"num_warps": 32, "launch_cooperative_grid": True, "launch_pdl": True}
+    kernel = compile_for("sm90", flip, np.float32, 32, 1.0, 16384, **options)
+    assert kernel.metadata.shared > 48 * 1024
+    aot.export_c(kernel, tmp_path / "flip.h")
+    includes = [f"-I{cuda_headers[0]}", f"-I{Path(__file__).parent}"]
+    for command in (
+        ["-shared", "-fPIC", write("driver.c", DRIVER), "-o", "libcuda.so"],
+        ["-Wall", "-Werror", write("main.c", MAIN), "flip.o", "-L.", "-lcuda", "-pthread", "-o", "main"],
+    ):
+        subprocess.run(["gcc", *includes, *command], cwd=tmp_path, check=True)
+    lines = subprocess.check_output([tmp_path / "main"], env={"LD_LIBRARY_PATH": tmp_path}, text=True)
+    launch = f"grid 2 3 4, block 1024 1 1, shared {kernel.metadata.shared}, stream 0x70, attributes 2=1 6=1"
+    assert lines.splitlines() == [
+        "209",
+        "201 it was refused",
+        *[f"device {device}, {launch}, 0x100 -32 0.5 0 0" for device in (0, 1)],
+        "x must be aligned to 16 bytes, 1 load of flip",
+    ]
+
+
+class OnDevice:
+    dtype, device = "float32", "cuda:0"
+
+    def data_ptr(self):
+        return 0x100
+
+
+@pytest.mark.parametrize(
+    ("capability", "image", "threads"),
+    [(90, b"\x7fELF", 256), (89, b"\x7fELF", 64), (120, b"//", None), (75, None, 0)],
+)
+def test_a_bundle_gives_each_device_the_best_that_it_runs(
+    capability, image, threads, compile_for, tmp_path, monkeypatch, request
+):
+    warps = {"sm80": 1, "sm90": 8, "sm86": 2}
+    kernels = [compile_for(arch, flip, np.float32, 2, 1.0, 64, num_warps=n) for arch, n in warps.items()]
+    aot.save(tmp_path / "flip.tzb", kernels)
+    monkeypatch.setenv("TERRAZZO_PTXAS_PATH", str(tmp_path / "absent"))
+    cuda = request.getfixturevalue("cuda")
+    cuda["capabilities"], cuda.widths = capability, [8, 4]
+    launch = aot.load(tmp_path / "flip.tzb")["flip"][(5,)]
+    if image is None:
+        with pytest.raises(TargetError, match="for another target, sm80, sm90, sm86"):
+            launch(OnDevice(), 3, 1.0)
+        return
+    launch(OnDevice(), 3, 1.0, stream=7)
+    (seen,) = cuda.launches
+    assert cuda.text("image").startswith(image) and threads in (None, seen.block[0])
+    assert (seen.grid, seen.stream) == ((5, 1, 1), 7)
+    assert [int.from_bytes(each, "little") for each in seen.parameters] == [0x100, 3]
