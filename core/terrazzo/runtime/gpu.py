@@ -52,9 +52,17 @@ class GPUBackend(Backend):
 
     def program_passes(self, options: Any) -> list[Callable[[Program], None]]:
         """They change a program that has its layouts, but no shared memory or barriers yet."""
+        from terrazzo.codegen.simt.boxes.lowering import BoxCopies
+        from terrazzo.codegen.simt.boxes.producer import specialize
+        from terrazzo.codegen.simt.overlap import spare_slots
         from terrazzo.codegen.simt.pipelining import pipeline
+        from terrazzo.codegen.simt.pipelining.transports import AsyncCopies
 
-        return [functools.partial(pipeline, stages=options.num_stages)]
+        stages, transports = options.num_stages, (AsyncCopies(), BoxCopies())
+        return [
+            functools.partial(specialize, stages=stages),
+            functools.partial(pipeline, stages=stages, transports=transports, spare_slots=spare_slots),
+        ]
 
     def stages(self, options: Any) -> list[Stage]:
         from terrazzo import passes
@@ -78,7 +86,7 @@ class GPUBackend(Backend):
             text = self._optimize(simt.emit(program, writer), function, options)
             metadata.update(
                 self.describe(function, writer, options),
-                num_warps=hardware.num_warps,
+                num_warps=hardware.num_warps + program.extra_warps,
                 warp_size=hardware.warp_size,
                 shared=program.shared_bytes,
                 launch_cooperative_grid=bool(options.launch_cooperative_grid),

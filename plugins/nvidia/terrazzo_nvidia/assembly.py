@@ -54,6 +54,10 @@ class AssemblyWriter(ThreadWriter):
         whole = self.raw(call)
         return [self.emit(dtype, 1, f"extractvalue {type} {whole}, {k}") for k, dtype in enumerate(results)]
 
+    def perform(self, text: str, constraints: str = "", *operands: object) -> None:
+        """Instructions that have effects and no result."""
+        self.assemble(text, constraints, [], operands, "")
+
     def compute(self, instruction: str, dtype: DType, *operands: Reg) -> Reg:
         """One instruction that has no effect but its result."""
         text = f"{instruction} {', '.join(f'${k}' for k in range(len(operands) + 1))};"

@@ -23,8 +23,11 @@ from terrazzo_nvidia.libcuda import driver_version
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
     from terrazzo.codegen.simt import Hardware, ThreadWriter
+    from terrazzo.frontend import Semantic
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
+
+    from terrazzo_nvidia.writer import PTXWriter
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,21 @@ class CUDABackend(GPUBackend):
         versions = self._ptxas.locate().version, self._ptx_version(None), llvmlite.__version__
         return f"{self._chip.name} {versions}"
 
+    def semantic_class(self) -> type[Semantic]:
+        if not self._chip.is_hopper:
+            return super().semantic_class()
+        from terrazzo_nvidia.semantic import HopperSemantic
+
+        return HopperSemantic
+
     def hardware(self, options: CUDAOptions) -> Hardware:
         from terrazzo_nvidia import lowering
 
-        return lowering.hardware(self._chip, options.num_warps)
+        return lowering.hardware(self._chip, options.num_warps, self._has_maps())
+
+    def _has_maps(self) -> bool:
+        """Older releases of ptxas read the strides of a tensor map in another unit."""
+        return tools.newest_ptx(self._ptxas.locate().version) >= 86
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_nvidia import lowering
@@ -89,8 +103,22 @@ class CUDABackend(GPUBackend):
             paths.setdefault("libdevice", libdevice)
         return list(paths.values())
 
-    def describe(self, function: Function, writer: ThreadWriter, options: CUDAOptions) -> Metadata:
-        return {"symbol": ptx.symbol_for(function.name), "launch_pdl": bool(options.launch_pdl)}
+    def describe(self, function: Function, writer: PTXWriter, options: CUDAOptions) -> Metadata:
+        from terrazzo_nvidia.tma import map_fields
+
+        maps = {k: map_fields(shape) | {"parameter": k} for k, shape in writer.given_maps.items()}
+        flags = [k for k, each in enumerate(function.parameters) if each.name.endswith(".pads_with_nan")]
+        names = [each.name for each in function.parameters]
+        bases = [names.index(names[k].removesuffix("pads_with_nan") + "base") for k in flags]
+        return {
+            "symbol": ptx.symbol_for(function.name),
+            "launch_pdl": bool(options.launch_pdl),
+            "tensordesc_meta": [maps.get(k) for k in bases] if maps else [],
+            "global_scratch_size": writer.scratch_bytes,
+            "global_scratch_align": 128 if writer.scratch_bytes else 1,
+            "profile_scratch_size": 0,
+            "traded_registers": writer.traded_registers,
+        }
 
     def binary_stages(self, options: CUDAOptions) -> list[Stage]:
         return [
@@ -146,6 +174,11 @@ class CUDABackend(GPUBackend):
         if knobs.nvidia.dump_ptxas_log:
             print(output.stdout + output.stderr)
         needs = resources(output.product, metadata["symbol"])
+        if metadata.pop("traded_registers", None) not in (None, needs.registers):
+            raise CompilationError(  # the warps that ask for more registers would wait for ever
+                f"ptxas gave {metadata['name']} {needs.registers} registers, which is not the number that "
+                "its warps trade; remove limits on registers from ptx_options, or warp_specialize"
+            )
         metadata.update(
             n_regs=needs.registers,
             n_spills=needs.local_bytes // 4,

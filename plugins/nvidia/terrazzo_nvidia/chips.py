@@ -26,6 +26,11 @@ class Chip(NamedTuple):
         """Whether it converts and multiplies e4m3 and e5m2 in hardware."""
         return self.capability >= 89
 
+    @property
+    def is_hopper(self) -> bool:
+        """Whether code for it has `wgmma` and tensor maps."""
+        return self.capability == 90
+
     def runs_on(self, capability: int) -> bool:
         """Whether a device loads this chip's cubins."""
         if self.name.endswith("a"):

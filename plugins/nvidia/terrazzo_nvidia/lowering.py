@@ -13,10 +13,13 @@ from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import WARP_SIZE, Chip
-from terrazzo_nvidia.matrix import matrix_instructions
+from terrazzo_nvidia.matrix import group_instructions, matrix_instructions
+
+#: By `num_warps`. From eight on, they need the registers that only a whole group of four can give up.
+_PRODUCER_WARPS = {1: 1, 2: 1, 4: 1, 8: 4, 16: 4}
 
 
-def hardware(chip: Chip, num_warps: int) -> Hardware:
+def hardware(chip: Chip, num_warps: int, has_maps: bool = True) -> Hardware:
     atomic_bytes = 16 if chip.capability >= 90 else 4
     instructions = matrix_instructions(chip)
     return Hardware(
@@ -26,6 +29,10 @@ def hardware(chip: Chip, num_warps: int) -> Hardware:
         loads_matrices=True,
         atomic_bytes=atomic_bytes,
         async_copy_bytes=(4, 8, 16),
+        stores_matrices=chip.capability >= 90,
+        group_instructions=group_instructions(chip),
+        copies_boxes=chip.is_hopper and has_maps,
+        producer_warps=_PRODUCER_WARPS.get(num_warps, 0) if chip.is_hopper else 0,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant, quoted
 from terrazzo.codegen.simt import MatrixInstruction
+from terrazzo.codegen.simt.engines import MAP_BYTES
 from terrazzo.errors import Span
 from terrazzo.ir import Function, OpKind, ops, types
 from terrazzo.ir.types import f16, i32, i64
@@ -16,6 +17,8 @@ from terrazzo_nvidia.assembly import COLLECTIVE, constraint, operand_list
 from terrazzo_nvidia.chips import WARP_SIZE
 from terrazzo_nvidia.memory import MemoryInstructions
 from terrazzo_nvidia.ptx import symbol_for
+from terrazzo_nvidia.tma import BoxInstructions
+from terrazzo_nvidia.wgmma import GroupInstructions
 
 _ALL_LANES, _LAST_LANE = constant(-1, i32), constant(WARP_SIZE - 1, i32)
 _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} | {
@@ -23,19 +26,47 @@ _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} |
     ops.maximum: "max",
 }
 _BYTES = types.pointer_to(types.u8)
+_BLOCK_REGISTERS, _PRODUCER_REGISTERS = 1 << 16, 40
 
 
-class PTXWriter(ArithmeticInstructions, MemoryInstructions):
+class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions):
     sync_scopes = {"cta": "block", "gpu": "device", "sys": ""}  # noqa: RUF012
+    _has_forked = False
 
     @functools.cached_property
     def _strings(self) -> dict[bytes, str]:
         return {}
 
+    def passed_types(self, function: Function) -> list[str]:
+        """As in Triton, a tensor map takes the place of a descriptor's address, and holds its padding."""
+        types = super().passed_types(function)
+        for position, shape in self.given_maps.items():
+            types[position] = f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
+            types[position + 1 + 2 * len(shape.box)] = ""
+        return types
+
+    @property
+    def _threads(self) -> int:
+        return self.hardware.threads + self.extra_warps * WARP_SIZE
+
+    @property
+    def traded_registers(self) -> int | None:
+        """The registers that each thread must start with, if the producer hands some to the others."""
+        even = min(_BLOCK_REGISTERS // self._threads, self.options.maxnreg or 255) // 8 * 8
+        return even if self.extra_warps == 4 and even > _PRODUCER_REGISTERS else None
+
+    def take_role(self, producer: bool) -> None:
+        self._has_forked = True
+        if (even := self.traded_registers) is None:
+            return
+        gain = (even - _PRODUCER_REGISTERS) * self.extra_warps // self.hardware.num_warps // 8 * 8
+        action, count = ("dec", _PRODUCER_REGISTERS) if producer else ("inc", even + gain)
+        self.perform(f"setmaxnreg.{action}.sync.aligned.u32 {count};")
+
     def header(self, name: str, parameters: list[str]) -> str:
         # PyTorch launches cubins itself, and always passes two pointers to scratch memory last.
         parameters = [*parameters, "ptr addrspace(1) %scratch", "ptr addrspace(1) %profile_scratch"]
-        limits = {"reqntid": self.hardware.threads, "maxnreg": self.options.maxnreg}
+        limits = {"reqntid": self._threads, "maxnreg": self.traded_registers or self.options.maxnreg}
         attributes = " ".join(f'"nvvm.{limit}"="{value}"' for limit, value in limits.items() if value)
         return f"define ptx_kernel void @{symbol_for(name)}({', '.join(parameters)}) nounwind {attributes}"
 
@@ -58,7 +89,11 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions):
         return self._special_register(f"nctaid.{'xyz'[axis]}")
 
     def barrier(self) -> None:
-        self.call_void("llvm.nvvm.barrier.cta.sync.aligned.all", self.zero())
+        if self._has_forked:
+            threads = constant(self.hardware.threads, i32)
+            self.call_void("llvm.nvvm.barrier.cta.sync.aligned.count", constant(1, i32), threads)
+        else:
+            self.call_void("llvm.nvvm.barrier.cta.sync.aligned.all", self.zero())
 
     def _shuffle(self, mode: str, word: Reg, operand: Reg) -> Reg:
         return self.call(
@@ -88,6 +123,10 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions):
             return [words]
         return [self.emit(i32, 1, f"extractvalue {type} {words.ref}, {k}") for k in range(count)]
 
+    def store_matrices(self, address: str, words: Sequence[Reg], transposed: bool) -> None:
+        name = f"stmatrix.sync.aligned.m8n8.x{len(words)}{'.trans' * transposed}.shared.b16"
+        self.perform(f"{name} [$0], {operand_list(1, len(words))};", "r" + ",r" * len(words), address, *words)
+
     def multiply(
         self, instruction: MatrixInstruction, a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]
     ) -> list[Reg]:
@@ -116,6 +155,13 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions):
         span = self.span or Span("unknown", 0)
         where = self._text(span.file), constant(span.line, i32), self._text(span.function)
         self.call_void("__assertfail", self._text(message), *where, constant(1, i64))
+
+    def give_up(self, message: str) -> None:
+        """In a kernel that has a call anywhere, ptxas lets no `wgmma` overlap another."""
+        if self.has_products:
+            self.perform(f"trap; // {message}")
+        else:
+            self.fail(message)
 
     def _text(self, text: str) -> Reg:
         """The address of a C string, which is in the module once."""

@@ -13,12 +13,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt.boxes.forms import load_box, store_box
 from terrazzo.codegen.simt.coalescing import ACCESSES, Coalescing
 from terrazzo.codegen.simt.conversion import ScanBits
+from terrazzo.codegen.simt.groups import GroupPlan, plan_group, turned_loads
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_mask
 from terrazzo.codegen.simt.matrix import MatrixPlan, plan_matrix, scalar_layout
-from terrazzo.codegen.simt.views import VIEWS, closing_up, view_of
+from terrazzo.codegen.simt.reductions import broadcast_sizes, folded
+from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.ir import Block, Function, Op, Shape, Value, ops
 
 CONTROL = frozenset({ops.for_, ops.while_, ops.if_})
@@ -40,6 +43,9 @@ class Assignment:
         self.hardware = hardware
         self._coalescing = coalescing
         self._chained = _chained_shapes(function)
+        self._turned = turned_loads(function, coalescing, hardware)
+        self._broadcast_sizes = broadcast_sizes(function)
+        self._depths = _depth_bits(function)
         self._homes: dict[Value, Home] = {}
         #: The home of each result of a loop or a branch, and of the arguments that go with it.
         self._joins: dict[Value, Home] = {}
@@ -47,7 +53,7 @@ class Assignment:
         #: The layout in which each op that is not free runs.
         self._anchored: dict[Op, Layout] = {}
         self._wanted: dict[Value, dict[Layout, None]] = defaultdict(dict)
-        self.plans: dict[Op, MatrixPlan] = {}
+        self.plans: dict[Op, MatrixPlan | GroupPlan] = {}
 
         for _ in range(_ROUNDS):
             self._settled = True
@@ -73,6 +79,22 @@ class Assignment:
     def carried(self, op: Op) -> list[Layout]:
         return [self._joins[x].layout if x in self._joins else self.plain(x.type.size) for x in op.results]
 
+    def divides(self, reduction: Op) -> bool:
+        """Whether the lanes divide the results among them, instead of each holding all."""
+        return reduction.results[0].type.size not in self._broadcast_sizes
+
+    def unwidened(self, dot: Op, which: int) -> Value:
+        """A factor as it was before a cast widened it, if it can be shared and read back in whole words."""
+        factor = dot.operands[which]
+        if (cast := factor.defined_by(ops.cast)) is None or (
+            home := self._homes.get(cast.operands[0])
+        ) is None:
+            return factor
+        source = cast.operands[0]
+        held = source.dtype.bytes << home.layout.held_run(axis_bits(factor.shape, -1 - which))
+        narrower = 8 <= source.dtype.bits < factor.dtype.bits and cast.attrs["rounding"] == "rtne"
+        return source if narrower and held >= 4 and home.strength != _MATRIX else factor
+
     def runs_in(self, op: Op) -> list[Layout]:
         """The layout of each copy of `op` that the program needs."""
         if op in self._anchored:
@@ -84,9 +106,10 @@ class Assignment:
         if op.kind in VIEWS:
             return [layout.mapped(view_of(op).matrix, op.operands[0].type.size)] * len(op.operands)
         if op.kind is ops.dot:
-            if plan := self.plans.get(op):
+            plan, (a, b) = self.plans.get(op), map(self.home, op.operands[:2])
+            if isinstance(plan, MatrixPlan):
                 return [plan.a.layout, plan.b.layout, layout]
-            return [*map(self.home, op.operands[:2]), layout]
+            return [plan.a.layout if plan and plan.a else a, b, layout]
         if op.kind is ops.gather:
             return [self.home(op.operands[0]), layout]
         if op.kind is ops.print_ or op.kind is forms.print_corner:
@@ -147,6 +170,10 @@ class Assignment:
             return self._place_access(op)
         if kind is ops.dot:
             return self._place_dot(op)
+        if kind is load_box:
+            return Home(self._by_vectors(op.result), _ARBITRARY)
+        if kind is store_box:
+            return self._best(op.operands) or Home(self._by_vectors(op.operands[1]), _ARBITRARY)
         operands = op.operands[1:] if kind is ops.gather else op.operands
         home = self._best(operands)
         if (
@@ -161,11 +188,17 @@ class Assignment:
             return Home(self.plain(size), _ARBITRARY)
         return home
 
+    def _by_vectors(self, tile: Value) -> Layout:
+        hardware, bits = self.hardware, gf2.bits(tile.type.size - 1)
+        spare = max(len(bits) - hardware.lane_bits - hardware.warp_bits, 0)
+        held = min(gf2.log2(hardware.vector_bytes // tile.dtype.bytes), spare)
+        return Layout.dealt(tile.type.size, bits[held:], hardware.lane_bits, hardware.warp_bits)
+
     def _result_home(self, op: Op, result: Value, home: Home) -> Home:
         layout, size = home.layout, result.type.size
         if op.kind is ops.reduce:
-            matrix = closing_up(layout.size, axis_mask(op.operands[0].shape, op.attrs["axis"]))
-            return Home(layout.mapped(matrix, size), home.strength)
+            axis = axis_mask(op.operands[0].shape, op.attrs["axis"])
+            return Home(folded(layout, axis, self.divides(op)), home.strength)
         return (
             home
             if size == layout.size and op.kind is not ops.histogram
@@ -185,6 +218,8 @@ class Assignment:
         return Home(Layout.dealt(new.size, threads, len(old.lanes), len(old.warps)), home.strength)
 
     def _place_access(self, op: Op) -> Home | None:
+        if op in self._turned:
+            return Home(self._turned[op], _COALESCED)
         home, coalescing = self._best(op.operands[1:-1]) or self._best(op.operands), self._coalescing
         if home is None:
             # Reading a small tile again, from the cache, is cheaper than converting it.
@@ -193,12 +228,18 @@ class Assignment:
                 return None
         elif coalescing.suits(op, home.layout):
             return home
-        return Home(coalescing.layout(op), _COALESCED)
+        # Where no instruction transposes, a thread that holds neighbours along K can do it as it writes.
+        transposes = self.hardware.loads_matrices and op.operands[1].dtype.bytes > 1
+        depth = self._depths.get(op.results[0], ()) if op.kind is ops.load and not transposes else ()
+        return Home(coalescing.layout(op, depth), _COALESCED)
 
     def _place_dot(self, op: Op) -> Home:
         a = self._homes.get(op.operands[0])
         held = a.layout if a is not None and a.strength == _MATRIX else None
-        if plan := plan_matrix(op, self.hardware, op.result.shape in self._chained, held):
+        facts = op, self.hardware, op.result.shape in self._chained, held
+        if plan := plan_group(*facts) or plan_matrix(
+            *facts, min(self.unwidened(op, k).dtype.bytes for k in (0, 1))
+        ):
             self.plans[op] = plan
             return Home(plan.c.layout, _MATRIX)
         return Home(scalar_layout(op, self.hardware), _MATRIX)
@@ -235,6 +276,20 @@ def _captured(op: Op) -> Iterator[Value]:
         for inner in region.ops:
             yield from inner.operands
             yield from _captured(inner)
+
+
+def _depth_bits(function: Function) -> dict[Value, Sequence[int]]:
+    """For the tiles that a factor of a dot is made from, element by element, the index bits that become K."""
+    depths: dict[Value, Sequence[int]] = {}
+    for op in reversed(list(function.body.walk())):
+        if op.kind is ops.dot:
+            depths.update((x, axis_bits(x.shape, -1 - which)) for which, x in enumerate(op.operands[:2]))
+        elif len(op.results) == 1 and (bits := depths.get(op.result)):
+            if op.kind is ops.permute or op.kind is ops.reshape:
+                depths[op.operands[0]] = [gf2.apply(view_of(op).matrix, bit) for bit in bits]
+            elif op.kind.elementwise:
+                depths.update(dict.fromkeys(op.operands, bits))
+    return depths
 
 
 def _chained_shapes(function: Function) -> set[Shape]:

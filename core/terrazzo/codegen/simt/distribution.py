@@ -11,16 +11,24 @@ from terrazzo.codegen.simt.alignment import analyse
 from terrazzo.codegen.simt.allocation import allocate
 from terrazzo.codegen.simt.assignment import CONTROL, Assignment
 from terrazzo.codegen.simt.barriers import insert_barriers
+from terrazzo.codegen.simt.boxes import forms as boxes
+from terrazzo.codegen.simt.boxes.lowering import lower_boxes
+from terrazzo.codegen.simt.boxes.producer import release_slots
 from terrazzo.codegen.simt.coalescing import ACCESSES, Coalescing, acts_once
 from terrazzo.codegen.simt.conversion import staging, stopover
+from terrazzo.codegen.simt.fences import insert_fences
 from terrazzo.codegen.simt.forms import Program
+from terrazzo.codegen.simt.groups import Factor, GroupPlan
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, SharedLayout, axis_mask
 from terrazzo.codegen.simt.matrix import Operand, plan_scalar
+from terrazzo.codegen.simt.overlap import await_products
+from terrazzo.codegen.simt.reductions import folded
 from terrazzo.codegen.simt.swizzle import row_major, swizzled
-from terrazzo.codegen.simt.views import closing_up
+from terrazzo.codegen.simt.views import closing_up, view_of
 from terrazzo.errors import Span
 from terrazzo.ir import Block, Function, Op, OpKind, Value, ops
+from terrazzo.passes.dce import sweep_dead_code
 
 #: An operand that a loop does not change stays in registers, if with the loop's products it takes no more.
 _RESIDENT_BYTES = 512
@@ -31,10 +39,15 @@ def distribute(
 ) -> Program:
     """Give a `prepare`d function its layouts, run `passes`, and give it shared memory and barriers."""
     program = _Distributor(function, hardware).program
+    sweep_dead_code(program.function.body)
     for change in passes:
         change(program)
+    lower_boxes(program)
+    await_products(program)
+    release_slots(program)
     allocate(program)
     insert_barriers(program)
+    insert_fences(program)
     return program
 
 
@@ -49,6 +62,8 @@ class _Distributor:
         #: For each old value, its new ones by layout. The first was computed, and is what others convert.
         self._copies: dict[Value, dict[Layout, Value]] = {}
         self._buffers: dict[tuple[Value, SharedLayout], Value] = {}
+        #: The old values that are in shared memory before they are in registers, and their buffers.
+        self._boxed: dict[Value, Value] = {}
         self._blocks: dict[Value, Block] = {}
         self._divisions: dict[Op, list[Op]] = {}
         self._presumed: set[Op] = set()
@@ -57,6 +72,8 @@ class _Distributor:
         self._span: Span | None = None
         self.program = Program(function, hardware)
         body = self._region(function.body, [self._scalar] * len(function.body.args), ())
+        if self._boxed:
+            sweep_dead_code(body)
         self.program.function = dataclasses.replace(function, body=body)
         self.program.checked = {new for old in self._presumed for new in self._divisions.get(old, ())}
 
@@ -86,13 +103,19 @@ class _Distributor:
     def _get(self, value: Value, layout: Layout) -> Value:
         """A conversion goes as late as it can in the value's own block, and so never into a loop."""
         copies = self._copies[value]
-        if layout not in copies:
+        if layout not in copies and value in self._boxed:
+            copies[layout] = self._unbox(value, layout)
+        elif layout not in copies:
             tile = self._original(value)
             between = stopover(self.program.layouts[tile], layout, tile.dtype.bytes, self._hardware)
             for step in filter(None, (between, layout)):
                 tile = self._add(forms.convert, [tile], [step], (), self._blocks[tile], flip=0).result
             copies[layout] = tile
         return copies[layout]
+
+    def _unbox(self, value: Value, layout: Layout) -> Value:
+        buffer, order = self._boxed[value], tuple(gf2.bits(layout.register_mask))
+        return self._add(forms.fetch, [buffer], [layout], (), self._blocks[buffer], order=order).result
 
     def _share(self, tile: Value, shared: SharedLayout) -> Value:
         if (tile, shared) not in self._buffers:
@@ -103,8 +126,15 @@ class _Distributor:
         return self._buffers[tile, shared]
 
     def _share_for(self, tile: Value, reader: Layout, registers: Iterable[int]) -> Value:
-        writer = self.program.layouts[tile]
-        return self._share(tile, swizzled(writer, reader, tuple(registers), tile.dtype.bytes, self._hardware))
+        """What was loaded as a vector stays one, if the reader wants its first elements together too."""
+        writer, order, loaded = self.program.layouts[tile], tuple(registers), self._loaded_vector(tile)
+        whole = loaded if loaded[:1] == order[:1] and not self._hardware.loads_matrices else ()
+        return self._share(tile, swizzled(writer, reader, order, tile.dtype.bytes, self._hardware, 0, whole))
+
+    def _loaded_vector(self, tile: Value) -> tuple[int, ...]:
+        if (view := tile.defined_by(ops.permute)) is None:
+            return tuple(self.program.vectors.get(tile.op, ())) if tile.op else ()
+        return tuple(1 << view_of(view).matrix.index(bit) for bit in self._loaded_vector(view.operands[0]))
 
     def _pass_through(self, tiles: Sequence[Value], layout: Layout) -> list[Value]:
         """All are written before any is read, so that one barrier serves."""
@@ -166,7 +196,17 @@ class _Distributor:
     def _copy(self, op: Op, layout: Layout) -> Sequence[Value]:
         if op.kind is ops.dot:
             return self._dot(op, layout)
+        if op.kind in (ops.permute, ops.reshape) and (buffer := self._boxed.get(op.operands[0])):
+            view = self._boxed[op.result] = self._add(op.kind, [buffer], **op.attrs).result
+            self.program.buffers[view] = self.program.buffers[buffer].renamed(view_of(op).matrix)
+            return [self._unbox(op.result, layout)]
         operands = list(map(self._get, op.operands, self._assignment.operand_layouts(op, layout)))
+        if op.kind is boxes.load_box:
+            tile = self._add(op.kind, operands, [layout], **op.attrs).result
+            self._boxed[op.result] = self._share(tile, boxes.Box.of(tile.type).panels.shared)
+            return [self._unbox(op.result, layout)]
+        if op.kind is boxes.store_box:
+            operands[1] = self._share(operands[1], boxes.Box.of(operands[1].type).panels.shared)
         if op.kind is ops.hint:
             return operands
         if op.kind is ops.reduce:
@@ -180,6 +220,8 @@ class _Distributor:
         new = self._add(op.kind, operands, layouts, regions, **op.attrs)
         if op.kind in (ops.div, ops.rem) and op in self._facts[op.result].presumes:
             self._divisions.setdefault(op, []).append(new)
+        if op.kind.elementwise and len(op.results) == 1 and not self._facts[op.result].presumes:
+            self.program.repeats[new] = self._facts[op.result].constant_bits
         if op.kind in ACCESSES:
             return self._finish_access(op, new, layout)
         return new.results
@@ -198,16 +240,19 @@ class _Distributor:
         """Fold within each warp. Then every thread reads what all the warps found, and folds that."""
 
         def fold(tiles: Sequence[Value], layout: Layout, bits: int, last: bool) -> Sequence[Value]:
-            size = layout.size >> bits.bit_count()
-            folded = [layout.mapped(closing_up(layout.size, bits), size)] * len(tiles)
-            region, shape = self._scalar_region(op.regions[0], {}), op.results[0].shape if last else (size,)
-            return self._add(forms.fold, tiles, folded, [region], bits=bits, shape=shape).results
+            left = folded(layout, bits, divides or not last)
+            region, shape = (
+                self._scalar_region(op.regions[0], {}),
+                op.results[0].shape if last else (left.size,),
+            )
+            return self._add(forms.fold, tiles, [left] * len(tiles), [region], bits=bits, shape=shape).results
 
+        divides = self._assignment.divides(op)
         axis = axis_mask(op.operands[0].shape, op.attrs["axis"])
         if across := axis & sum(layout.warps):
             tiles = fold(tiles, layout, axis & ~across, last=False)
+            partial = folded(layout, axis & ~across, divides)
             axis = gf2.apply(closing_up(layout.size, axis & ~across), across)
-            partial = self.program.layouts[tiles[0]]
             layout = dataclasses.replace(partial, warps=tuple(bit & ~axis for bit in partial.warps))
             tiles = self._pass_through(tiles, layout)
         return fold(tiles, layout, axis, last=True)
@@ -217,17 +262,49 @@ class _Distributor:
         if (plan := self._assignment.plans.get(op)) is None:
             scalar = plan_scalar(op, layout)
             pairs = zip((a, b), (scalar.a, scalar.b), strict=True)
-            operands = [self._share_for(self._original(x), use.layout, use.elements) for x, use in pairs]
+            operands = [
+                self._boxed.get(x) or self._share_for(self._original(x), use.layout, use.elements)
+                for x, use in pairs
+            ]
+        elif isinstance(plan, GroupPlan):
+            first = self._get(a, plan.a.layout) if plan.a else self._share_factor(op, plan, 0)
+            operands = [first, self._share_factor(op, plan, 1)]
         else:
-            staged = [self._stage(a, plan.a), self._stage(b, plan.b)]
-            operands = list(map(self._fetch, (a, b), staged, (plan.a, plan.b)))
+            operands = self._fragments(op, (plan.a, plan.b))
         new = self._add(ops.dot, [*operands, acc], [layout], **op.attrs)
         if plan is not None:
             self.program.plans[new] = plan
         return new.results
 
+    def _share_factor(self, dot: Op, plan: GroupPlan, which: int) -> Value:
+        value, factor = dot.operands[which], Factor.of(dot, which)
+        tile = self._original(value)
+        if buffer := self._boxed.get(value):
+            if factor.panels_in(self.program.buffers[buffer], plan.instruction):
+                return buffer
+            if not plan.instruction.transposes:
+                tile = self._get(value, factor.turning_layout(self._hardware))
+        return self._share(tile, factor.panels_for(self.program.layouts[tile], plan.instruction).shared)
+
+    def _fragments(self, dot: Op, uses: Sequence[Operand]) -> list[Value]:
+        """Both are shared before either is read, and a narrow one is widened only then."""
+        stored, reads = [self._assignment.unwidened(dot, k) for k in (0, 1)], list(uses)
+        widened = [k for k in (0, 1) if stored[k] is not dot.operands[k]]
+        for k in widened:
+            depth = axis_mask(stored[k].shape, -1 - k) & uses[k].layout.register_mask
+            reads[k] = Operand(uses[k].layout, tuple(gf2.bits(depth)))
+        tiles = list(map(self._fetch, stored, list(map(self._stage, stored, reads)), reads))
+        for k in widened:
+            cast = self._add(
+                ops.cast, [tiles[k]], [uses[k].layout], dtype=dot.operands[k].dtype, rounding="rtne"
+            )
+            self.program.packings[cast.result], tiles[k] = uses[k].registers, cast.result
+        return tiles
+
     def _stage(self, value: Value, use: Operand) -> Value:
         """An operand of a dot: in its fragments if it can get there within its warp, or else shared."""
+        if value in self._boxed:
+            return self._boxed[value]
         tile = self._original(value)
         source, unit = self.program.layouts[tile], tile.dtype.bytes
         if use.layout in self._copies[value] or not staging(source, use.layout, 0, unit, self._hardware):

@@ -14,6 +14,7 @@ from terrazzo.ir import DType, Function, Machine, Op, OpKind, Shape, Trait, Type
 from terrazzo.ir.numerics import Array, numpy_dtype
 
 if TYPE_CHECKING:
+    from terrazzo.codegen.simt.groups import GroupPlan
     from terrazzo.codegen.simt.matrix import MatrixPlan
 
 
@@ -134,10 +135,22 @@ class Program:
     vectors: dict[Op, Sequence[int]] = field(default_factory=dict)
     #: The accesses whose mask may differ within a vector.
     ragged: set[Op] = field(default_factory=set)
+    #: For an elementwise op, index bits along which its result is proven not to change.
+    repeats: dict[Op, int] = field(default_factory=dict)
+    #: For a tile whose elements are to stay together in words, the index bits that lie within them.
+    packings: dict[Value, Sequence[int]] = field(default_factory=dict)
     #: For a dot, how it uses matrix instructions. One that has no plan takes shared operands.
-    plans: dict[Op, MatrixPlan] = field(default_factory=dict)
+    plans: dict[Op, MatrixPlan | GroupPlan] = field(default_factory=dict)
     #: Integer divisions whose dividend a wide access presumes not to be negative.
     checked: set[Op] = field(default_factory=set)
     #: The first byte of the buffer or the scratch space of each op that has one.
     offsets: dict[Op, int] = field(default_factory=dict)
+    #: The sum of the sizes of the buffers.
+    buffer_bytes: int = 0
     shared_bytes: int = 0
+    #: The maps that the launcher passes, by the position of the argument that each stands in for.
+    given_maps: dict[int, Op] = field(default_factory=dict)
+    #: How many maps each program builds for itself.
+    built_maps: int = 0
+    #: The warps to launch beyond the hardware's, for a producer.
+    extra_warps: int = 0

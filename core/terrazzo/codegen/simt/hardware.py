@@ -46,6 +46,21 @@ class MatrixInstruction:
 
 
 @dataclass(frozen=True)
+class GroupInstruction:
+    """`c += a @ b` by several warps in the background, with `b` in shared memory and `a` there or not.
+
+    The warps lie one below another, and each does the work of `part` once or more along a row.
+    """
+
+    name: str
+    part: MatrixInstruction
+    warps: int
+    most_columns: int
+    #: Whether a shared operand may have its rows across K as well as along it.
+    transposes: bool
+
+
+@dataclass(frozen=True)
 class Hardware:
     """One chip, and the number of warps that run a program on it."""
 
@@ -65,6 +80,14 @@ class Hardware:
     async_copy_bytes: tuple[int, ...] = ()
     #: How many 32-bit registers a thread can have.
     registers: int = 255
+    #: Whether `ThreadWriter.store_matrices` exists.
+    stores_matrices: bool = False
+    #: A dot that is large enough prefers these. The writer must then be an `EngineWriter`.
+    group_instructions: tuple[GroupInstruction, ...] = ()
+    #: Whether an `EngineWriter` copies the blocks of tensor descriptors, and how many more warps are
+    #: launched if one of them is to do only that.
+    copies_boxes: bool = False
+    producer_warps: int = 0
 
     @property
     def threads(self) -> int:

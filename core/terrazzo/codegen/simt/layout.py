@@ -93,3 +93,8 @@ class SharedLayout:
 
     def position(self, index: int) -> int:
         return gf2.apply(self.positions, index)
+
+    def renamed(self, matrix: Sequence[int]) -> SharedLayout:
+        """The same memory, for a tile whose index has `matrix[k]` of this one's as its bit `k`."""
+        vector = tuple(1 << matrix.index(bit) for bit in self.vector)
+        return SharedLayout(tuple(map(self.position, matrix)), vector, self.alignment)

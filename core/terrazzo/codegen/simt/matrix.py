@@ -16,9 +16,17 @@ _LOOP_BODY = 512
 
 
 def choose_instruction(
-    hardware: Hardware, dtypes: Sequence[DType], precision: str, sizes: Sequence[int]
+    hardware: Hardware,
+    dtypes: Sequence[DType],
+    precision: str,
+    sizes: Sequence[int],
+    by_rows: bool = False,
+    by_columns: bool = False,
 ) -> MatrixInstruction | None:
-    """For a product of these (a, b, c) types and (m, n, k) sizes. Too few rows or columns are repeated."""
+    """For a product of these (a, b, c) types and (m, n, k) sizes. Too few rows or columns are repeated.
+
+    With `by_rows` or `by_columns`, the warps are to divide only that axis among them.
+    """
     m, n, k = sizes
     usable = [
         each
@@ -26,7 +34,8 @@ def choose_instruction(
         if (each.a_dtype, each.b_dtype, each.c_dtype) == tuple(dtypes)
         if each.precision in ("ieee", precision) and each.k <= k
     ]
-    fitting = (each for each in usable if each.m <= m and each.n <= n)
+    down, across = (hardware.num_warps if split else 1 for split in (by_rows, by_columns))
+    fitting = (each for each in usable if each.m * down <= m and each.n * across <= n)
     filled = (each for each in fitting if each.m * each.n * hardware.num_warps <= m * n)
     return next(filled, min(usable, key=lambda each: each.m * each.n, default=None))
 
@@ -56,7 +65,7 @@ class MatrixPlan:
     repeats: tuple[tuple[int, int, int], ...]
 
 
-class _Axes:
+class Axes:
     """The bits of the batch, m, n and k, each as its bit in the index of (a, b, c)."""
 
     def __init__(self, dot: Op) -> None:
@@ -69,28 +78,31 @@ class _Axes:
         self.batch = [(a_step * i, b_step * i, c_step * i) for i in gf2.bits(math.prod(c[:-2]) - 1)]
 
 
-_Bit = tuple[int, int, int]
-_NO_BIT: _Bit = (0, 0, 0)
+Bit = tuple[int, int, int]
+NO_BIT: Bit = (0, 0, 0)
 
 
-def _bit(step: Step, rows: Sequence[_Bit], columns: Sequence[_Bit]) -> _Bit:
+def bit_at(step: Step, rows: Sequence[Bit], columns: Sequence[Bit]) -> Bit:
     along, position = (rows, gf2.log2(step[0])) if step[0] else (columns, gf2.log2(step[1]))
-    return along[position] if 0 <= position < len(along) else _NO_BIT
+    return along[position] if 0 <= position < len(along) else NO_BIT
 
 
-def plan_matrix(dot: Op, hardware: Hardware, by_rows: bool, a_layout: Layout | None) -> MatrixPlan | None:
+def plan_matrix(
+    dot: Op, hardware: Hardware, by_rows: bool, a_layout: Layout | None, stored_bytes: int
+) -> MatrixPlan | None:
     """`by_rows` gives each warp whole rows, so that one product can feed the next without leaving it.
 
     If `a` comes from such a product, K is ordered so that it is already in place in `a_layout`.
+    `stored_bytes` is the size in shared memory of the narrower factor's elements.
     """
     a, b, c = dot.operands
     sizes, precision = (*c.shape[-2:], a.shape[-1]), dot.attrs["precision"]
-    instruction = choose_instruction(hardware, (a.dtype, b.dtype, c.dtype), precision, sizes)
+    instruction = choose_instruction(hardware, (a.dtype, b.dtype, c.dtype), precision, sizes, by_rows)
     if instruction is None:
         return None
     # A thread should hold neighbours in a row of the result, which is how both stores and dots want them.
     mirror = choose_instruction(
-        hardware, (b.dtype, a.dtype, c.dtype), precision, (sizes[1], sizes[0], sizes[2])
+        hardware, (b.dtype, a.dtype, c.dtype), precision, (sizes[1], sizes[0], sizes[2]), False, by_rows
     )
     swapped = mirror is not None and all(rows for rows, _ in mirror.c.elements)
     m, n, fragments = instruction.m, instruction.n, (instruction.a, instruction.b, instruction.c)
@@ -98,18 +110,19 @@ def plan_matrix(dot: Op, hardware: Hardware, by_rows: bool, a_layout: Layout | N
         instruction, m, n = mirror, mirror.n, mirror.m
         fragments = (mirror.b.transposed(), mirror.a.transposed(), mirror.c.transposed())
 
-    axes = _Axes(dot)
-    k = _order_k(axes, fragments[0], instruction.k, a_layout, 0 if hardware.loads_matrices else a.dtype.bytes)
+    axes = Axes(dot)
+    as_matrices = hardware.loads_matrices and stored_bytes == a.dtype.bytes
+    k = _order_k(axes, fragments[0], instruction.k, a_layout, 0 if as_matrices else stored_bytes)
     batch, rows, columns = axes.batch[:], axes.m[gf2.log2(m) :], axes.n[gf2.log2(n) :]
     warps = []
     for _ in range(hardware.warp_bits):
         taller = by_rows or m << len(rows) >= n << len(columns)
         longest = batch or (rows if taller else columns) or rows or columns
-        warps.append(longest.pop(0) if longest else _NO_BIT)
+        warps.append(longest.pop(0) if longest else NO_BIT)
 
-    def operand(which: int, down: Sequence[_Bit], across: Sequence[_Bit]) -> Operand:
-        lanes = tuple(_bit(step, down, across)[which] for step in fragments[which].lanes)
-        elements = tuple(_bit(step, down, across)[which] for step in fragments[which].elements)
+    def operand(which: int, down: Sequence[Bit], across: Sequence[Bit]) -> Operand:
+        lanes = tuple(bit_at(step, down, across)[which] for step in fragments[which].lanes)
+        elements = tuple(bit_at(step, down, across)[which] for step in fragments[which].elements)
         return Operand(Layout(axes.sizes[which], lanes, tuple(bit[which] for bit in warps)), elements)
 
     operands = operand(0, axes.m, k), operand(1, k, axes.n), operand(2, axes.m, axes.n)
@@ -119,8 +132,8 @@ def plan_matrix(dot: Op, hardware: Hardware, by_rows: bool, a_layout: Layout | N
 
 
 def _order_k(
-    axes: _Axes, fragment: Fragment, depth: int, held: Layout | None, element_bytes: int
-) -> list[_Bit]:
+    axes: Axes, fragment: Fragment, depth: int, held: Layout | None, element_bytes: int
+) -> list[Bit]:
     """A sum does not mind its order, so the instruction's bits of K may stand for any of the tile's."""
     lanes = {lane: gf2.log2(k) for lane, (_, k) in enumerate(fragment.lanes) if k}
     by_a_bit = {bit[0]: bit for bit in axes.k}
@@ -140,7 +153,7 @@ def _order_k(
 
 def scalar_layout(dot: Op, hardware: Hardware) -> Layout:
     """For a dot by multiply-adds: each thread has a block of the result that is as square as can be."""
-    axes = _Axes(dot)
+    axes = Axes(dot)
     rows, columns = [bit[2] for bit in axes.m], [bit[2] for bit in axes.n]
     spare = len(rows + columns + axes.batch) - hardware.lane_bits - hardware.warp_bits
     held_columns = min(max((spare + 1) // 2, 0), len(columns))
@@ -157,13 +170,13 @@ class ScalarPlan:
     a: Operand
     b: Operand
     #: As in `MatrixPlan`, for one trip.
-    repeats: tuple[_Bit, ...]
+    repeats: tuple[Bit, ...]
     #: The bits of K that count trips.
-    trips: tuple[_Bit, ...]
+    trips: tuple[Bit, ...]
 
 
 def plan_scalar(dot: Op, layout: Layout) -> ScalarPlan:
-    axes = _Axes(dot)
+    axes = Axes(dot)
     by_c_bit = {bit[2]: bit for bit in (*axes.n, *axes.m, *axes.batch)}
     held = [by_c_bit[bit] for bit in gf2.bits(layout.register_mask)]
     unrolled = min(max(gf2.log2(_LOOP_BODY) - len(held), 0), 3)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from terrazzo import passes
 from terrazzo.codegen.math.narrow import print_in_f32
 from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt.boxes.choice import use_boxes
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import axis_mask
 from terrazzo.codegen.simt.matrix import choose_instruction
 from terrazzo.codegen.simt.padding import pad, padded, padded_size
+from terrazzo.codegen.simt.unrolling import unroll
 from terrazzo.ir import Builder, DType, Expr, Function, Kind, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f16, f32, f64, i32, u32
 from terrazzo.passes import DECOMPOSITIONS, Rule
@@ -19,12 +21,17 @@ from terrazzo.passes import DECOMPOSITIONS, Rule
 
 def prepare(function: Function, hardware: Hardware) -> Function:
     """Make every size a power of two, and give each dot types that the hardware multiplies."""
+    function = use_boxes(function, hardware)
     function = passes.decompose(passes.flatten_combiners(function), _REGULAR)
     kinds = {op.kind for op in function.body.walk()}
     if kinds & {ops.for_, ops.while_, ops.if_}:
         function = passes.carry_offsets(function)
+        if any("loop_unroll_factor" in dict(op.attrs.get("hints", ())) for op in function.body.walk()):
+            function = passes.rewrite(function, {ops.for_: unroll})
     function = pad(function)
     if ops.dot in kinds:
+        # Or an operand that a loop only transposes would be shared again in each trip.
+        function = passes.hoist_invariants(function)
         function = passes.decompose(
             passes.fuse_dot_sums(function), {ops.dot: functools.partial(_dot, hardware)}
         )

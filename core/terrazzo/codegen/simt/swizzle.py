@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
     repeats: tuple[int, ...]
     #: How many bytes lie at each address.
     size: int
-    #: For `ThreadWriter.load_matrices`: whether it transposes. None for a plain access.
+    #: For `load_matrices` and `store_matrices`: whether it transposes. None for a plain access.
     transposed: bool | None = None
 
 
@@ -40,7 +40,24 @@ def plain_transfer(vector: Sequence[int], layout: Layout, registers: Sequence[in
 def read_transfer(
     vector: Sequence[int], layout: Layout, registers: Sequence[int], unit: int, hardware: Hardware
 ) -> Transfer:
-    for row, transposed in _matrix_rows(layout, registers, unit, hardware):
+    return _transfer(vector, layout, registers, unit, hardware.loads_matrices)
+
+
+def write_transfer(
+    vector: Sequence[int], layout: Layout, registers: Sequence[int], unit: int, hardware: Hardware
+) -> Transfer:
+    return _transfer(vector, layout, registers, unit, _stores_matrices(layout, hardware))
+
+
+def _stores_matrices(layout: Layout, hardware: Hardware) -> bool:
+    """All lanes take part in that, so none may hold a copy."""
+    return hardware.stores_matrices and all(layout.lanes)
+
+
+def _transfer(
+    vector: Sequence[int], layout: Layout, registers: Sequence[int], unit: int, by_matrices: bool
+) -> Transfer:
+    for row, transposed in _matrix_rows(layout, registers, unit, by_matrices):
         if row == tuple(vector):
             packed = gf2.log2(4 // unit)
             word, matrices, repeats = (
@@ -54,10 +71,10 @@ def read_transfer(
 
 
 def _matrix_rows(
-    layout: Layout, registers: Sequence[int], unit: int, hardware: Hardware
+    layout: Layout, registers: Sequence[int], unit: int, by_matrices: bool
 ) -> Iterator[tuple[tuple[int, ...], bool]]:
-    """The vectors with which whole matrices can be loaded, and whether they are then transposed."""
-    if hardware.loads_matrices and unit <= 4 and unit << len(registers) >= 4:
+    """The vectors with which whole matrices can be moved, and whether they are then transposed."""
+    if by_matrices and unit <= 4 and unit << len(registers) >= 4:
         if all(layout.lanes[:2]):
             yield (*registers[: gf2.log2(4 // unit)], *layout.lanes[:2]), False
         if unit == 2 and all(layout.lanes[2:]):
@@ -108,14 +125,15 @@ def swizzled(
     written = gf2.bits(writer.register_mask & ~rounds)
     widest, word = gf2.log2(hardware.vector_bytes // unit), gf2.log2(max(4 // unit, 1))
     common = [bit for bit in registers if bit in written]
-    vectors = [row for row, _ in _matrix_rows(reader, registers, unit, hardware)]
+    vectors = [row for row, _ in _matrix_rows(writer, written, unit, _stores_matrices(writer, hardware))]
+    vectors += [row for row, _ in _matrix_rows(reader, registers, unit, hardware.loads_matrices)]
     for preferred in (written, registers, (*common, *written), (*common, *registers)):
         bits = tuple(dict.fromkeys([*preferred, *kept]))
         vectors += [bits[:length] for length in range(widest, word - 1, -1)]
     vectors = [vector for vector in vectors if vector[: len(whole)] == whole] or [whole]
 
     def candidate(vector: tuple[int, ...]) -> tuple[float, SharedLayout]:
-        write = plain_transfer(vector, writer, written, unit)
+        write = write_transfer(vector, writer, written, unit, hardware)
         read = read_transfer(vector, reader, registers, unit, hardware)
         banks = max(gf2.log2(4 * hardware.shared_banks // unit) - len(vector), 0)
         shared = _arranged(

@@ -20,7 +20,7 @@ from terrazzo.errors import CompilationError
 from terrazzo.ir import DType, Function, Op, OpKind, ops
 from terrazzo.ir.types import bf16, f16, i1, i8, i32
 
-_SHARED = "@shared_memory"
+_SHARED, _GLOBAL = "@shared_memory", "ptr addrspace(1)"
 _ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 _HALVES = {f16: "half", bf16: "bfloat"}
 
@@ -47,6 +47,11 @@ class ThreadWriter(KernelText, abc.ABC):
     def header(self, name: str, parameters: list[str]) -> str:
         """The `define` line without its brace. `parameters` are such as `ptr addrspace(1) %arg0`."""
 
+    def passed_types(self, function: Function) -> list[str]:
+        """The LLVM type of each parameter. One that is left empty is not passed."""
+        passed = [i8 if arg.dtype is i1 else arg.dtype for arg in function.body.args]
+        return [_GLOBAL if dtype.is_pointer else type_name(dtype) for dtype in passed]
+
     def begin(self, function: Function) -> list[Reg]:
         """Start the kernel, and return its arguments. An i1 is passed as a byte."""
         span = next((op.span for op in function.body.walk() if op.span), None)
@@ -54,19 +59,18 @@ class ThreadWriter(KernelText, abc.ABC):
             self.line_table = LineTable(function.name, span)
         self.locate(span)
         arguments = []
-        for k, arg in enumerate(function.body.args):
-            passed = Reg(i8 if arg.dtype is i1 else arg.dtype, 1, f"%arg{k}")
-            if arg.dtype.is_pointer:
-                passed = self.emit(arg.dtype, 1, f"addrspacecast ptr addrspace(1) {passed.ref} to ptr")
+        for k, (arg, type) in enumerate(zip(function.body.args, self.passed_types(function), strict=True)):
+            passed = Reg(i8 if arg.dtype is i1 else arg.dtype, 1, f"%arg{k}" if type else "poison")
+            if type == _GLOBAL:
+                passed = self.emit(arg.dtype, 1, f"addrspacecast {_GLOBAL} {passed.ref} to ptr")
             arguments.append(self.cast(passed, arg.dtype))
         return arguments
 
     def finish(self, function: Function) -> str:
         """End the kernel, and return the module."""
         self.do("ret void")
-        passed = [i8 if arg.dtype is i1 else arg.dtype for arg in function.body.args]
-        names = ["ptr addrspace(1)" if dtype.is_pointer else type_name(dtype) for dtype in passed]
-        header = self.header(function.name, [f"{name} %arg{k}" for k, name in enumerate(names)])
+        types = self.passed_types(function)
+        header = self.header(function.name, [f"{type} %arg{k}" for k, type in enumerate(types) if type])
         table = self.line_table
         module = self.module(f"{header} !dbg {table.subprogram}" if table else header)
         return "\n".join([self.preamble, module, *(table.lines() if table else ()), ""])
@@ -196,6 +200,10 @@ class ThreadWriter(KernelText, abc.ABC):
         """
         raise NotImplementedError
 
+    def store_matrices(self, address: str, words: Sequence[Reg], transposed: bool) -> None:
+        """The reverse of `load_matrices`, if `Hardware.stores_matrices`."""
+        raise NotImplementedError
+
     # Asynchronous copies, if `Hardware.async_copy_bytes`. Each thread counts and awaits its own.
 
     def copy_async(self, op: Op, address: str, pointer: Reg, size: int, mask: Reg) -> None:
@@ -237,6 +245,10 @@ class ThreadWriter(KernelText, abc.ABC):
     @abc.abstractmethod
     def fail(self, message: str) -> None:
         """End the launch: an assertion at `self.span` failed in this thread. Must not end the block."""
+
+    def give_up(self, message: str) -> None:
+        """`fail`, for a check that the compiler made. The message may be dropped if it would cost time."""
+        self.fail(message)
 
     def call_extern(self, op: Op, args: Sequence[Reg]) -> list[Reg]:
         """The results of `ops.extern` for one element."""

@@ -11,7 +11,7 @@ from terrazzo.codegen.llvm import Reg
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.emitter.context import Context, Tile
 from terrazzo.codegen.simt.layout import Layout, SharedLayout
-from terrazzo.codegen.simt.swizzle import plain_transfer, read_transfer
+from terrazzo.codegen.simt.swizzle import read_transfer, write_transfer
 from terrazzo.ir import DType, Value, ops
 
 
@@ -56,12 +56,17 @@ class Buffer(NamedTuple):
 
     def write(self, tile: Tile, layout: Layout, registers: Sequence[int], first: int = 0) -> None:
         """The elements that `registers` span from the offset `first`. Of several copies, the first writes."""
-        w, transfer = self.context.w, plain_transfer(self.shared.vector, layout, registers, self.dtype.bytes)
-        address, within = self.addresses(layout.threads), gf2.span(transfer.vector)
+        w, hardware = self.context.w, self.context.hardware
+        transfer = write_transfer(self.shared.vector, layout, registers, self.dtype.bytes, hardware)
+        address, within = self.addresses((*transfer.lanes, *layout.warps)), gf2.span(transfer.vector)
 
         def store() -> list[Reg]:
             for group in gf2.span(transfer.repeats):
-                w.store_shared(address(first | group), w.pack([tile[first | group | k] for k in within]))
+                words = w.pack([tile[first | group | k] for k in within])
+                if transfer.transposed is None:
+                    w.store_shared(address(first | group), words)
+                else:
+                    w.store_matrices(address(first | group), words, transfer.transposed)
             return []
 
         w.choose(self.context.is_first(layout.copy_mask), store, list)

@@ -28,6 +28,8 @@ class Context:
         self.hardware = program.hardware
         self.w = writer
         self.tiles: dict[Value, Tile] = {}
+        #: The warp that starts the engine's copies, in the part of the program being written.
+        self.leading_warp = 0
         self._emitters = emitters
         self._default = default
         self._needed: dict[Value, int] = defaultdict(int)
@@ -46,7 +48,7 @@ class Context:
                 view = view_of(op)
                 masks[0] = gf2.apply(view.matrix, needed[op.result]) | view.start
             elif op.kind.elementwise and len(op.results) == 1 and not op.kind.writes:
-                masks = [needed[op.result]] * len(masks)
+                masks = [needed[op.result] & ~self.program.repeats.get(op, 0)] * len(masks)
             for value, mask in zip(op.operands, masks, strict=True):
                 needed[value] |= mask
             for region in op.regions:
@@ -77,6 +79,8 @@ class Context:
         """Those of the registers of `value` that something reads."""
         layout = self.layout(value)
         needed = layout.register_mask & self._needed[value]
+        if packed := self.program.packings.get(value):
+            return gf2.span(dict.fromkeys([*(bit for bit in packed if bit & needed), *gf2.bits(needed)]))
         return layout.offsets if needed == layout.register_mask else gf2.span(gf2.bits(needed))
 
     @property
@@ -105,10 +109,15 @@ class Context:
         return self.w.remember(tuple(matrix), lambda: self.linear(matrix, self.thread))
 
     def any_of(self, conditions: Iterable[Reg]) -> Reg:
-        return functools.reduce(functools.partial(self.w.op, ops.or_), dict.fromkeys(conditions))
+        return self._joined(ops.or_, tuple(dict.fromkeys(conditions)))
 
     def all_of(self, conditions: Iterable[Reg]) -> Reg:
-        return functools.reduce(functools.partial(self.w.op, ops.and_), dict.fromkeys(conditions))
+        return self._joined(ops.and_, tuple(dict.fromkeys(conditions)))
+
+    def _joined(self, kind: OpKind, terms: tuple[Reg, ...]) -> Reg:
+        return self.w.remember(
+            (kind, terms), lambda: functools.reduce(functools.partial(self.w.op, kind), terms)
+        )
 
     def is_first(self, mask: int) -> Reg:
         """Whether the thread's number has none of the bits in `mask`."""

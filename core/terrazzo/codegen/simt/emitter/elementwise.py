@@ -18,15 +18,17 @@ _PRESUMPTION = (
 
 
 def each_element(context: Context, op: Op) -> Sequence[Tile]:
-    w, operands = context.w, context.operands(op)
+    w, operands, varying = context.w, context.operands(op), ~context.program.repeats.get(op, 0)
     if not (op.kind.elementwise and len(op.results) == 1 and w.supports(op.kind)):
         values = op.results or op.operands
         offsets = context.offsets(values[0]) if values else [0]
-        elements = {k: w.emit_op(op, [tile.get(k) or tile[0] for tile in operands]) for k in offsets}
+        elements = {
+            k: w.emit_op(op, [tile.get(k & varying) or tile[0] for tile in operands]) for k in offsets
+        }
         return [{k: regs[n] for k, regs in elements.items()} for n in range(len(op.results))]
     offsets = context.offsets(op.result)
-    # Copies that a broadcast made are worked on once.
-    inputs = list(zip(*([tile[k] for k in offsets] for tile in operands), strict=True))
+    # Elements that are known to be equal are worked on once.
+    inputs = list(zip(*([tile[k & varying] for k in offsets] for tile in operands), strict=True))
     distinct = list(dict.fromkeys(inputs))
     results: dict[tuple[Reg, ...], Reg] = {}
     if len(distinct) > 1 and w.op_on_pairs(op):
@@ -44,7 +46,7 @@ def _check_division(context: Context, operands: Sequence[Sequence[Reg]]) -> None
     """The alignment analysis could not prove this, and a wrong address must not pass in silence."""
     w = context.w
     with w.when(context.any_of(w.op(ops.lt, dividend, 0) for dividend, _ in operands), likely=False):
-        w.fail(_PRESUMPTION)
+        w.give_up(_PRESUMPTION)
 
 
 def _iota(context: Context, op: Op) -> Sequence[Tile]:

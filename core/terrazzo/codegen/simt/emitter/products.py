@@ -13,7 +13,7 @@ from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i32
 
 
-def _steps(repeats: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, ...]]:
+def steps(repeats: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, ...]]:
     """The offsets in (a, b, c) for each setting of the bits."""
     return zip(*(gf2.span(bit[which] for bit in repeats) for which in range(3)), strict=True)
 
@@ -23,7 +23,7 @@ def _by_matrices(context: Context, op: Op, plan: MatrixPlan) -> Tile:
     in_a, in_b, in_c = (gf2.span(operand.elements) for operand in (plan.a, plan.b, plan.c))
     # A fragment that is larger than the tile holds copies, and carries each from one step to the next.
     sums: dict[int, list[Reg]] = {}
-    for i, j, k in _steps(plan.repeats):
+    for i, j, k in steps(plan.repeats):
         factors = [a[i | x] for x in in_a], [b[j | x] for x in in_b]
         lhs, rhs = reversed(factors) if plan.swapped else factors
         sums[k] = context.w.multiply(plan.instruction, lhs, rhs, sums.get(k) or [acc[k | x] for x in in_c])
@@ -42,7 +42,7 @@ def _by_scalars(context: Context, op: Op) -> Tile:
             )
             for n, use in enumerate((plan.a, plan.b))
         )
-        for i, j, k in _steps(plan.repeats):
+        for i, j, k in steps(plan.repeats):
             if op.result.dtype.is_float:
                 sums[k] = w.op(ops.fma, a[i], b[j], sums[k])
             else:
@@ -56,7 +56,7 @@ def _by_scalars(context: Context, op: Op) -> Tile:
 
 def _dot(context: Context, op: Op) -> Sequence[Tile]:
     plan = context.program.plans.get(op)
-    return [_by_matrices(context, op, plan) if plan else _by_scalars(context, op)]
+    return [_by_matrices(context, op, plan) if isinstance(plan, MatrixPlan) else _by_scalars(context, op)]
 
 
 EMITTERS: dict[OpKind, Emitter] = {ops.dot: _dot}

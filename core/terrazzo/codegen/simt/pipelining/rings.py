@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.layout import SharedLayout
@@ -35,29 +35,23 @@ class Feed:
 def find_feeds(
     loop: Loop, loads: Sequence[Op], feeding: Collection[Op], transports: Sequence[Transport]
 ) -> list[Feed]:
-    """A tile that is worked on in registers before a product shares it would need room twice: it gets no ring."""
+    """A tile that is worked on before a product shares it would need room twice, and so gets no ring."""
     program, feeds = loop.program, []
     for load in loads:
         consumers = list(loop.consumers(load.result))
         shares = {user: path for user, path in consumers if user.kind is forms.share}
         if load.kind is ops.load and (not is_zero(load.operands[1]) if shares else load in feeding):
             continue
-        readers = [reader for share in shares for reader in loop.users[share.result]]
+        readers = [reader for share in shares for reader, _ in loop.consumers(share.result)]
         offers = ((shared, each) for shared in _layouts(loop, load, shares) for each in transports)
         if taken := next((offer for offer in offers if offer[1].accepts(program, load, offer[0])), None):
             feeds.append(Feed(load, *taken, shares, readers, len(consumers) > len(shares)))
     return feeds
 
 
-def _renamed(shared: SharedLayout, matrix: Sequence[int]) -> SharedLayout:
-    """The same memory, for a tile whose index has `matrix[k]` of this one's as its bit `k`."""
-    vector = tuple(1 << matrix.index(bit) for bit in shared.vector)
-    return replace(shared, positions=tuple(map(shared.position, matrix)), vector=vector)
-
-
 def _as_loaded(shared: SharedLayout, path: Sequence[Op]) -> SharedLayout:
     for view in reversed(path):
-        shared = _renamed(shared, view_of(view).inverse(view.result.type.size))
+        shared = shared.renamed(view_of(view).inverse(view.result.type.size))
     return shared
 
 
@@ -164,7 +158,7 @@ def _fill_afterwards(loop: Loop, feed: Feed) -> None:
 
 
 def _schedule(loop: Loop, e: Editor, feeds: Sequence[Feed], slots: int, early: bool) -> list[_Group]:
-    """One group for each product and transport, or for each transport if `early`, in the order of starting."""
+    """One group for each product and transport, or if `early` for each transport, in starting order."""
     positions = loop.positions
     products = [position for op, position in positions.items() if loop.is_product(op)]
 
@@ -198,7 +192,7 @@ def _stand_in(e: Editor, feed: Feed, slot: Value) -> None:
         buffer = slot
         for view in path:
             buffer = e.buffer(
-                view.kind, [buffer], _renamed(program.buffers[buffer], view_of(view).matrix), **view.attrs
+                view.kind, [buffer], program.buffers[buffer].renamed(view_of(view).matrix), **view.attrs
             )
         e.redefine(share.result, e.buffer(ops.reshape, [buffer], program.buffers[buffer], shape=buffer.shape))
     if feed.fetched:

@@ -1,0 +1,217 @@
+"""Warp specialisation: one more warp, the *producer*, loads the boxes of the loops that ask for it.
+
+It runs a copy of the program that keeps only what those loads need, as far ahead as their rings allow.
+Each slot has two signals, for being full and for being empty again, so the loop needs no barrier.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from terrazzo.codegen.simt import fences, overlap
+from terrazzo.codegen.simt import forms as core
+from terrazzo.codegen.simt.assignment import CONTROL
+from terrazzo.codegen.simt.boxes import forms
+from terrazzo.codegen.simt.boxes.lowering import signals
+from terrazzo.codegen.simt.origins import Origins
+from terrazzo.codegen.simt.pipelining.editor import Editor
+from terrazzo.ir import Block, Machine, Op, Trait, Type, Value, define, ops
+from terrazzo.ir.numerics import Array
+from terrazzo.passes.dce import must_run, sweep_dead_code
+
+
+def _slot_type(op: Op) -> Type:
+    return Type(op.operands[0].dtype, op.operands[0].shape[1:])
+
+
+@define(lambda op: op.operands[0].type, Trait.READS, name="simt.queue")
+def queue(ring: Array, full: Array, empty: Array) -> Any:
+    """A ring with its signals. Each side counts its own way round."""
+    return deque[Array]()
+
+
+@define(lambda op: (), Trait.READS | Trait.WRITES, name="simt.send")
+def send(queue: Any, map: Array, *corner: Array, op: Op, machine: Machine) -> None:
+    """Wait for the next slot to be empty, and start to load a box into it."""
+    queue.append(forms.load_box.meaning(map, *corner, tile=_slot_type(op), machine=machine))
+
+
+@define(_slot_type, Trait.READS | Trait.WRITES, name="simt.receive")
+def receive(queue: Any) -> Array:
+    """The next slot, once it is full."""
+    return queue.popleft()
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.release")
+def release(queue: Any, *, keep: int) -> None:
+    """Give the oldest slot back, if more than `keep` are held."""
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.fork", regions=1)
+def fork(*, op: Op, machine: Machine) -> None:
+    """The producer runs the region and ends, and the other warps go on. The interpreter runs it first."""
+    machine.run(op.regions[0], ())
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.hold")
+def hold(*rings: Array) -> None:
+    """Their memory has no other use up to here."""
+
+
+@define(lambda op: op.attrs["types"], name="simt.missing")
+def _missing(*, types: Sequence[Type]) -> None:
+    """Stands for what the producer cannot compute. No program is left with one."""
+
+
+core.ROLES.update(dict.fromkeys((queue, send, receive, release, hold), core.Role("", "")))
+fences.ENGINES[release] = True
+fences.BYSTANDERS.update((queue, send, receive, hold))
+
+
+def specialize(program: core.Program, stages: int) -> None:
+    """Does nothing if the loads depend on tiles, or must keep their order with other effects."""
+    body = program.function.body
+    loads = dict(_candidates(body, stages, asked=False, in_loop=False))
+    if not loads or not program.hardware.producer_warps or any(map(_orders_loads, body.walk())):
+        return
+    e = Editor(program, next(iter(loads)).span)
+    queues = {load: _open(e, load, slots) for load, slots in loads.items()}
+    start = Block()
+    start.ops = [*e.ops, Op(fork, (), {}, (_Slicer(program, queues).copy(body),), e.span)]
+    sweep_dead_code(start)
+    if any(op.kind is _missing for op in start.walk()):
+        return
+    _receive_in(program, body, queues)
+    body.ops[:0] = start.ops
+    program.extra_warps = program.hardware.producer_warps
+    sweep_dead_code(body)
+
+
+def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterator[tuple[Op, int]]:
+    """The loads within loops that ask, each with its number of slots: one, unless its loop is innermost."""
+    for op in block.ops:
+        if op.kind is forms.load_box and asked:
+            yield op, max(slots, 2) if in_loop else 1
+        for region in op.regions if op.kind in CONTROL else ():
+            hints = dict(op.attrs.get("hints", ()))
+            is_innermost = not any(inner.kind in (ops.for_, ops.while_) for inner in region.walk())
+            yield from _candidates(
+                region,
+                hints.get("num_stages", slots),
+                asked or bool(hints.get("warp_specialize")),
+                in_loop if op.kind is ops.if_ else is_innermost,
+            )
+
+
+def _orders_loads(op: Op) -> bool:
+    if op.kind is forms.store_box:
+        return bool(op.attrs["completes"])
+    return op.kind is forms.flush or (op.kind in (ops.inline_asm, ops.extern) and must_run(op))
+
+
+def _open(e: Editor, load: Op, slots: int) -> Value:
+    shared = forms.Box.of(load.result.type).panels.shared
+    ring = e.ring(load.result.type, shared, slots)
+    return e.buffer(
+        queue, [ring, signals(e, slots, 1), signals(e, slots, e.program.hardware.num_warps)], shared
+    )
+
+
+class _Slicer:
+    """Copies the control flow and the arithmetic on scalars, and sends each of the loads."""
+
+    def __init__(self, program: core.Program, queues: dict[Op, Value]) -> None:
+        self._program, self._queues, self._copies = program, queues, dict[Value, Value]()
+        self._origins = Origins(program.function)
+        writes = (op for op in program.function.body.walk() if op.kind.writes and op.operands)
+        self._written = {x for op in writes for x in self._arguments(op.operands[0]) or ()}
+
+    def _arguments(self, value: Value) -> frozenset[Value] | None:
+        return self._origins.of(value) if value.dtype.is_pointer else None
+
+    def copy(self, old: Block, args: Sequence[Value] = ()) -> Block:
+        block, e = Block(arg.type for arg in args), Editor(self._program, None)
+        self._rename(args, block.args)
+        for op in old.ops:
+            operands, e.span = [self._copies.get(value, value) for value in op.operands], op.span
+            if op in self._queues:
+                e.add(send, [self._queues[op], *operands])
+            if op.kind in CONTROL:
+                regions = tuple(self.copy(region, region.args) for region in op.regions)
+                e.ops.append(Op(op.kind, tuple(operands), op.attrs, regions, op.span))
+            elif self._can_run(op):
+                e.clone(op, operands, self._copies)
+            else:
+                e.add(_missing, (), types=tuple(value.type for value in op.results))
+            self._rename(op.results, e.ops[-1].results)
+        block.ops, block.results = e.ops, [self._copies.get(value, value) for value in old.results]
+        return block
+
+    def _rename(self, olds: Sequence[Value], news: Sequence[Value]) -> None:
+        layouts = self._program.layouts
+        self._copies.update(zip(olds, news, strict=True))
+        layouts.update((new, layouts[old]) for old, new in zip(olds, news, strict=True) if old in layouts)
+
+    def _can_run(self, op: Op) -> bool:
+        if must_run(op) or op.regions or any(x.type.size > 1 for x in (*op.operands, *op.results)):
+            return False
+        if op.kind is ops.load:
+            sources = self._arguments(op.operands[0])
+            return sources is not None and sources.isdisjoint(self._written)
+        return not op.kind.reads and not any(x in self._program.buffers for x in (*op.operands, *op.results))
+
+
+def _receive_in(program: core.Program, block: Block, queues: dict[Op, Value]) -> None:
+    e = Editor(program, None)
+    for op in block.ops:
+        for region in op.regions:
+            _receive_in(program, region, queues)
+        if op.kind is core.share and (load := op.operands[0].op) in queues and load is not None:
+            e.span = op.span
+            e.redefine(op.result, e.buffer(receive, [queues[load]], program.buffers[op.result]))
+        else:
+            e.ops.append(op)
+    block.ops = e.ops
+
+
+def release_slots(program: core.Program) -> None:
+    """After `await_products`, when it is known where each slot's last reader ends."""
+    body = program.function.body
+    if not program.extra_warps:
+        return
+    _release_in(program, body, None)
+    # The producer does not keep step with the others, so what it uses is never free.
+    position = next(k for k, op in enumerate(body.ops) if op.kind is fork)
+    (region,) = body.ops[position].regions
+    own = [op for op in region.walk() if op.kind is core.ring]
+    for block in (region, *(inner for op in region.walk() for inner in op.regions)):
+        block.ops = [op for op in block.ops if op not in own]
+    rings = [op.result for op in (*own, *body.ops[:position]) if op.kind is core.ring]
+    body.ops = [*own, *body.ops, Op(hold, tuple(rings), {})]
+
+
+def _release_in(program: core.Program, block: Block, after: Op | None) -> list[Op]:
+    """`after` follows the op that `block` is in. Returns the releases that must follow that."""
+    following: dict[Op, list[Op]] = {op: [] for op in block.ops}
+    late = []
+    for op, successor in zip(block.ops, [*block.ops[1:], None], strict=False):
+        for region in op.regions:
+            following[successor or op] += _release_in(program, region, successor)
+        if op.kind is not receive:
+            continue
+        ring = core.owner(op.result)
+        users = [x for x in block.ops if _touches(program, x, ring)]
+        outlasts = after is not None and after.kind is overlap.finish and ring.result in after.operands
+        if outlasts:  # the last trip's slot is free once the wait that names the whole ring is over
+            users = [x for x in users if x is op or ring.result in x.operands]
+            late.append(Op(release, op.operands, {"keep": 0}, (), op.span))
+        following[users[-1]].append(Op(release, op.operands, {"keep": int(outlasts)}, (), op.span))
+    block.ops = [each for op in block.ops for each in (op, *following[op])]
+    return late
+
+
+def _touches(program: core.Program, op: Op, ring: Op) -> bool:
+    within = [op, *(inner for region in op.regions for inner in region.walk())]
+    return any(x in program.buffers and core.owner(x) is ring for each in within for x in each.operands)

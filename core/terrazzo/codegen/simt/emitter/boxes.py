@@ -1,0 +1,223 @@
+"""Copies by the engine, the signals that tell of them, and the producer's queues."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import overlap
+from terrazzo.codegen.simt.boxes import forms, producer
+from terrazzo.codegen.simt.boxes.choice import ALIGNMENT
+from terrazzo.codegen.simt.emitter.buffers import Buffer
+from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.emitter.groups import engines, warp_number
+from terrazzo.codegen.simt.engines import EngineWriter, MapShape
+from terrazzo.codegen.simt.forms import Program
+from terrazzo.ir import Op, OpKind, Type, Value, ops
+from terrazzo.ir.types import i32, i64
+
+_SIGNAL_BYTES = 8
+_LONGEST_STRIDE = 1 << 40
+_MISALIGNED = "a tensor descriptor needs a base and strides that are multiples of 16 bytes, and not negative"
+
+
+def _address(context: Context, value: Value, plus: int = 0, moved: Reg | None = None) -> str:
+    buffer = Buffer.of(context, value)
+    return context.w.shared_address(moved or buffer.moved or context.w.zero(), buffer.start + plus)
+
+
+def _scalars(context: Context, values: Sequence[Value]) -> list[Reg]:
+    return [context.tiles[value][0] for value in values]
+
+
+def _in_leading_warp(context: Context) -> Reg:
+    return context.w.op(ops.eq, warp_number(context), context.leading_warp)
+
+
+def _as_leader(context: Context, *conditions: Reg) -> AbstractContextManager[object]:
+    """For one thread, which is always the same."""
+    chosen = engines(context).elect()
+    return context.w.when(context.all_of([_in_leading_warp(context), *conditions, chosen]))
+
+
+def _corners(context: Context, corner: Sequence[Value], tile: Type) -> list[tuple[int, list[Reg]]]:
+    """For each copy of a box, its first byte and its corner."""
+    w, first = context.w, _scalars(context, corner)
+    return [
+        (offset, [w.op(ops.add, x, step) if step else x for x, step in zip(first, steps, strict=True)])
+        for offset, steps in forms.Box.of(tile).pieces
+    ]
+
+
+def _map_shape(op: Op) -> MapShape:
+    dtype = op.result.dtype.pointee
+    assert dtype is not None
+    box = forms.Box.of(Type(dtype, op.attrs["block"]))
+    return MapShape(dtype, box.shape, box.panels.row_bytes)
+
+
+def configure(writer: EngineWriter, program: Program) -> None:
+    writer.given_maps = {position: _map_shape(op) for position, op in program.given_maps.items()}
+    writer.extra_warps = program.extra_warps
+    writer.has_products = any(op.kind is overlap.product for op in program.function.body.walk())
+
+
+def _build_map(context: Context, op: Op) -> Sequence[Tile]:
+    w, shape, (base, pads, *rest) = engines(context), _map_shape(op), _scalars(context, op.operands[1:])
+    sizes, steps = forms.halves(rest)
+    strides = [w.op(ops.mul, step, shape.dtype.bytes) for step in steps[:-1]]
+    odd = [w.op(ops.and_, w.op(ops.bitcast, base, dtype=i64), ALIGNMENT - 1)]
+    for size, stride in zip(sizes, strides, strict=False):
+        bits = w.op(ops.and_, stride, ALIGNMENT - 1 | -_LONGEST_STRIDE)
+        odd.append(w.op(ops.select, w.op(ops.lt, 1, size), bits, w.zero(i64)))
+    with w.when(w.op(ops.xor, w.op(ops.eq, context.any_of(odd), 0), True), likely=False):
+        w.give_up(_MISALIGNED)
+    map = w.own_map(op.attrs["number"], context.program.built_maps, op.result.dtype)
+    sizes = [w.op(ops.select, w.op(ops.lt, 0, size), size, constant(1, i32)) for size in sizes]
+    with w.when(_in_leading_warp(context)):
+        w.build_map(map, Buffer.of(context, op.operands[0]).start, shape, base, pads, sizes, strides)
+    return [{0: map}]
+
+
+def _open_signals(context: Context, op: Op) -> Sequence[Tile]:
+    with _as_leader(context):
+        for slot in range(op.operands[0].shape[0]):
+            address = _address(context, op.operands[0], slot * _SIGNAL_BYTES)
+            engines(context).open_signal(address, op.attrs["arrivals"])
+    return ()
+
+
+def _close_signals(context: Context, op: Op) -> Sequence[Tile]:
+    with _as_leader(context):
+        for slot in range(op.operands[0].shape[0]):
+            engines(context).close_signal(_address(context, op.operands[0], slot * _SIGNAL_BYTES))
+    return ()
+
+
+def _bytes(tile: Type) -> int:
+    return tile.size * tile.dtype.bytes
+
+
+def _start_boxes(context: Context, op: Op) -> Sequence[Tile]:
+    w, (signal, live, *rest) = engines(context), op.operands
+    boxes = list(forms.boxes_in(rest))
+    with _as_leader(context, context.tiles[live][0]):
+        w.arrive(_address(context, signal), sum(_bytes(slot.type) for slot, _, _ in boxes))
+        for slot, map, corner in boxes:
+            for offset, at in _corners(context, corner, slot.type):
+                w.load_box(
+                    _address(context, slot, offset), context.tiles[map][0], at, _address(context, signal)
+                )
+    return ()
+
+
+def _await_signal(context: Context, op: Op) -> Sequence[Tile]:
+    engines(context).await_signal(_address(context, op.operands[0]), context.tiles[op.operands[1]][0])
+    return ()
+
+
+def _store_box(context: Context, op: Op) -> Sequence[Tile]:
+    w, (map, buffer, *corner) = engines(context), op.operands
+    with _as_leader(context):
+        for offset, at in _corners(context, corner, buffer.type):
+            w.store_box(_address(context, buffer, offset), context.tiles[map][0], at, op.attrs["update"])
+        w.await_stores(op.attrs["completes"])
+    return ()
+
+
+def _flush(context: Context, op: Op) -> Sequence[Tile]:
+    engines(context).flush()
+    return ()
+
+
+# A queue's tile holds variables: the slot and the phase that this side is at, and what it has not released.
+_SLOT, _PHASE, _OLDEST, _HELD = range(1, 5)
+
+
+def _queue(context: Context, op: Op) -> Sequence[Tile]:
+    return [{name: engines(context).variable() for name in (_SLOT, _PHASE, _OLDEST, _HELD)}]
+
+
+def _turn(context: Context, queue: Value, name: int) -> tuple[Reg, Reg]:
+    """Move a variable on to the next slot. Returns the slot that it was at, and whether that was the last."""
+    w, variable = engines(context), context.tiles[queue][name]
+    slot = w.read(variable)
+    wraps = w.op(ops.eq, slot, queue.shape[0] - 1)
+    w.assign(variable, w.op(ops.select, wraps, w.zero(), w.op(ops.add, slot, 1)))
+    return slot, wraps
+
+
+def _next_slot(context: Context, queue: Value) -> tuple[Reg, Reg]:
+    w, variable, (slot, wraps) = engines(context), context.tiles[queue][_PHASE], _turn(context, queue, _SLOT)
+    phase = w.read(variable)
+    w.assign(variable, w.op(ops.xor, phase, w.cast(wraps, i32)))
+    return slot, phase
+
+
+def _signal(context: Context, queue: Value, which: str, slot: Reg) -> str:
+    assert queue.op is not None
+    signals = queue.op.operands[queue.op.kind.operand_names.index(which)]
+    return _address(context, signals, moved=context.w.op(ops.mul, slot, _SIGNAL_BYTES))
+
+
+def _send(context: Context, op: Op) -> Sequence[Tile]:
+    """A signal that is new counts as having ended the phase before its first."""
+    w, (queue, map, *corner) = engines(context), op.operands
+    tile, (slot, phase) = Type(queue.dtype, queue.shape[1:]), _next_slot(context, queue)
+    w.await_signal(_signal(context, queue, "empty", slot), w.op(ops.xor, phase, 1))
+    full, moved = _signal(context, queue, "full", slot), w.op(ops.mul, slot, _bytes(tile))
+    with _as_leader(context):
+        w.arrive(full, _bytes(tile))
+        for offset, at in _corners(context, corner, tile):
+            w.load_box(_address(context, queue, offset, moved), context.tiles[map][0], at, full)
+    return ()
+
+
+def _receive(context: Context, op: Op) -> Sequence[Tile]:
+    w, (queue,) = engines(context), op.operands
+    held, (slot, phase) = context.tiles[queue][_HELD], _next_slot(context, queue)
+    w.await_signal(_signal(context, queue, "full", slot), phase)
+    w.assign(held, w.op(ops.add, w.read(held), 1))
+    return [{0: w.op(ops.mul, slot, _bytes(op.result.type))}]
+
+
+def _release(context: Context, op: Op) -> Sequence[Tile]:
+    w, (queue,) = engines(context), op.operands
+    held = context.tiles[queue][_HELD]
+    with w.when(w.op(ops.lt, op.attrs["keep"], w.read(held))):
+        w.arrive_as_warp(_signal(context, queue, "empty", _turn(context, queue, _OLDEST)[0]))
+    w.assign(held, constant(op.attrs["keep"], i32))
+    return ()
+
+
+def _fork(context: Context, op: Op) -> Sequence[Tile]:
+    w, first = engines(context), context.hardware.num_warps
+    w.barrier()
+    with w.when(w.op(ops.lt, first - 1, warp_number(context))):
+        w.take_role(producer=True)
+        context.leading_warp = first
+        with w.when(_in_leading_warp(context)):
+            context.run(op.regions[0], ())
+        context.leading_warp = 0
+        w.end_thread()
+    w.take_role(producer=False)
+    return ()
+
+
+EMITTERS: dict[OpKind, Emitter] = {
+    forms.tensor_map: lambda context, op: context.operands(op)[:1],
+    forms.build_map: _build_map,
+    forms.open_signals: _open_signals,
+    forms.close_signals: _close_signals,
+    forms.start_boxes: _start_boxes,
+    forms.await_signal: _await_signal,
+    forms.store_box: _store_box,
+    forms.flush: _flush,
+    producer.queue: _queue,
+    producer.send: _send,
+    producer.receive: _receive,
+    producer.release: _release,
+    producer.fork: _fork,
+    producer.hold: lambda context, op: (),
+}

@@ -1,0 +1,166 @@
+"""Waiting for the products that run in the background, as late as can be, even in a loop's next trip."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from terrazzo.codegen.simt import fences, forms
+from terrazzo.codegen.simt.assignment import CONTROL
+from terrazzo.codegen.simt.groups import GroupPlan
+from terrazzo.ir import Block, Op, Trait, Value, define, ops
+from terrazzo.ir.numerics import Array
+
+
+@define(lambda op: op.operands[2].type, Trait.READS, name="simt.product")
+def product(a: Array, b: Array, acc: Array, *, op: Op) -> Array:
+    """A `dot` that runs in the background. Before a `finish`, its result can only be another's `acc`."""
+    return ops.dot.meaning(a, b, acc, op=op)
+
+
+@define(lambda op: (), Trait.WRITES, name="simt.finish")
+def finish(*values: Array, pending: int) -> None:
+    """Wait for all products but the last `pending`. `values` are their sums, and the buffers they read."""
+
+
+forms.ROLES.update({product: forms.Role("read", ""), finish: forms.Role("", "read")})
+fences.ENGINES[product] = False
+fences.BYSTANDERS.add(finish)
+
+
+def spare_slots(program: forms.Program, readers: Sequence[Op]) -> int:
+    """For the pipeliner: a ring needs one more slot if a product still reads it in the next trip."""
+    return any(isinstance(program.plans.get(op), GroupPlan) for op in readers)
+
+
+class _Product(NamedTuple):
+    dot: Op
+    #: The name that its sum has here, or None if a later product has taken that over.
+    sum: Value | None
+    buffers: tuple[Value, ...]
+    #: Whether it was started in the trip before.
+    inherited: bool = False
+
+
+def await_products(program: forms.Program) -> None:
+    dots = [op for op in program.function.body.walk() if isinstance(program.plans.get(op), GroupPlan)]
+    for dot in dots:
+        dot.kind, dot.attrs = product, {}
+    if dots:
+        _Waits(program).settle(program.function.body)
+
+
+class _Waits:
+    def __init__(self, program: forms.Program) -> None:
+        self._program = program
+
+    def settle(self, block: Block) -> None:
+        """Leave nothing running at the end of `block`."""
+        self._visit_regions(block)
+        block.ops, running = self._scheduled(block, [])
+        block.ops += _finishing(running, len(running))
+
+    def _visit_regions(self, block: Block) -> None:
+        original, block.ops = block.ops, []
+        for op in original:
+            block.ops.append(op)
+            if op.kind is ops.for_:
+                block.ops += self._overlap_trips(op)
+            elif op.kind in CONTROL:
+                for region in op.regions:
+                    self.settle(region)
+
+    def _overlap_trips(self, loop: Op) -> list[Op]:
+        """Returns the wait that must follow the loop."""
+        (body,) = loop.regions
+        self._visit_regions(body)
+        plain, running = self._scheduled(body, [])
+        local, count = set(body.ops), 0
+        while count < len(running) and self._may_outlast(running[~count], body, local):
+            count += 1
+        kept = running[len(running) - count :]
+
+        def renamed(names: Sequence[Value]) -> list[_Product]:
+            return [
+                _Product(
+                    x.dot,
+                    x.sum and names[body.results.index(x.sum)],
+                    tuple(forms.owner(buffer).result for buffer in x.buffers),
+                    inherited=True,
+                )
+                for x in kept
+            ]
+
+        overlapped, left = self._scheduled(body, renamed(body.args[1:]))
+        # A product that the next trip would finish before it starts another has gained nothing.
+        first = next((op for op in overlapped if op.kind in (finish, product)), None)
+        if not kept or first is None or first.kind is finish:
+            body.ops = plain + _finishing(running, len(running))
+            return []
+        body.ops = overlapped + _finishing(left, len(left) - count)
+        return _finishing(renamed(loop.results), count)
+
+    def _may_outlast(self, old: _Product, body: Block, local: set[Op]) -> bool:
+        """Whether its sum only goes round the loop, and the next trip writes its operands elsewhere."""
+        owners = [forms.owner(buffer) for buffer in old.buffers]
+        if any(x in local or x.attrs.get("slots") == 1 for x in owners):
+            return False
+        if old.sum is None or body.results.count(old.sum) != 1:
+            return old.sum is None
+        # It must take over the registers of the last trip's, since a sum in flight cannot be copied.
+        last = body.args[1 + body.results.index(old.sum)]
+        later = body.ops[body.ops.index(old.dot) + 1 :]
+        return last not in body.results and not any(last in _uses(op) for op in later)
+
+    def _waits_itself(self, op: Op) -> bool:
+        plan = self._program.plans.get(op)
+        return isinstance(plan, GroupPlan) and plan.exact_every is not None
+
+    def _scheduled(self, block: Block, running: list[_Product]) -> tuple[list[Op], list[_Product]]:
+        """The ops of `block` with waits among them, and the products that still run after the last."""
+        scheduled: list[Op] = []
+        uses = Counter([*block.results, *(value for op in block.ops for value in _uses(op))])
+        for op in block.ops:
+            continues = op.kind is product and uses[op.operands[2]] == 1
+            count = max((k + 1 for k, x in enumerate(running) if self._needs(op, x, continues)), default=0)
+            scheduled += [*_finishing(running, count), op]
+            running = running[count:]
+            if op.kind is product:
+                running = [x._replace(sum=None) if x.sum is op.operands[2] else x for x in running]
+                buffers = tuple(x for x in op.operands if x in self._program.buffers)
+                running.append(_Product(op, op.result, buffers))
+                if self._waits_itself(op):
+                    scheduled += _finishing(running, 1)
+                    running = []
+        return scheduled, running
+
+    def _needs(self, op: Op, old: _Product, continues: bool) -> bool:
+        """Whether `op` must wait for `old`. One that `continues` a sum is its only user."""
+        plans = self._program.plans
+        if op.kind in CONTROL or self._waits_itself(op):
+            return True
+        if old.sum in op.operands:
+            return not (continues and old.sum is op.operands[2] and plans[op].c == plans[old.dot].c)
+        if not old.inherited:
+            return False  # Its buffers stay alive until the wait, and a trip fills other slots than it reads.
+        filled = op.operands if forms.ROLES.get(op.kind, forms.Role()).starts == "write" else ()
+        refills = any(x in self._program.buffers and forms.owner(x).result in old.buffers for x in filled)
+        a = old.dot.operands[0]
+        return refills or (a in op.results and a not in self._program.buffers)
+
+
+def _uses(op: Op) -> Iterator[Value]:
+    yield from op.operands
+    for region in op.regions:
+        yield from region.results
+        for inner in region.ops:
+            yield from _uses(inner)
+
+
+def _finishing(running: Sequence[_Product], count: int) -> list[Op]:
+    """The wait for the first `count` of the products."""
+    if count <= 0:
+        return []
+    values = dict.fromkeys(value for x in running[:count] for value in (x.sum, *x.buffers) if value)
+    return [Op(finish, tuple(values), {"pending": len(running) - count}, (), running[count - 1].dot.span)]
