@@ -224,3 +224,63 @@ def test_padding_is_neither_printed_nor_asserted(capsys):
     paper.check(NARROW, code, X=np.arange(1, 16, dtype=np.int32))
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 45 and lines[:15] == lines[15:30] == sorted(lines[30:])
+
+
+@pytest.mark.parametrize("scope", ["if True:", "if n > 0:", "for _ in range(n // 4):"])
+def test_a_hint_holds_even_if_its_result_is_dropped(scope):
+    code = f"""
+        i = tl.arange(0, 1024)
+        {scope}
+            tl.multiple_of(n, 4)
+            tl.store(Y + i, tl.load(X + n + i))
+        tl.store(Y + 1024 + i, n)
+    """
+    outcome = paper.check(NARROW, code, X=data(2048), Y=data(2048), n=12)
+    assert outcome.access_bytes() == [16, 16, 16]
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        (0, 0, 1),
+        (0, 2, 1),
+        (0, 6, 1),
+        (1, 16, 2),
+        (9, 2, 1),
+        (9, -8, -2),
+        (0, 5, 0),
+        ((1 << 31) - 12, (1 << 31) - 1, 2),
+        (1 - (1 << 31), (1 << 31) - 1, 1 << 30),
+        ((1 << 31) - 1, 1 - (1 << 31), -(1 << 29)),
+    ],
+    ids=str,
+)
+def test_an_unrolled_loop_runs_the_same_trips(bounds):
+    code = """
+        for k in tl.range(start, stop, step, loop_unroll_factor=3):
+            tl.store(Y, k)
+            Y += 1
+    """
+    start, stop, step = bounds
+    outcome = paper.check(NARROW, code, Y=data(16, dtype=np.int32), start=start, stop=stop, step=step)
+    assert len(outcome.ops(ops.store)) == 4
+
+
+@every_chip
+@pytest.mark.parametrize(("rows", "columns"), [(8, 1024), (64, 32), (128, 128)])
+def test_lanes_divide_the_results_of_a_reduction(hardware, rows, columns):
+    code = f"""
+        x = tl.load(X + {grid_of(rows, columns)})
+        tl.store(Y + tl.arange(0, {rows}), tl.sum(x, 1) + 100 * tl.argmax(x, 1))
+        tl.store(Y + 128 + tl.arange(0, {columns}), tl.min(x, 0))
+    """
+    paper.check(hardware, code, X=data(rows, columns), Y=data(1152))
+
+
+def test_a_narrow_factor_is_shared_before_it_is_widened():
+    code = f"""
+        g = {grid_of(64, 64)}
+        tl.store(C + g, tl.dot(tl.load(A + g), tl.trans(tl.load(B + g)).to(tl.float32), input_precision="tf32"))
+    """
+    outcome = paper.check(NARROW, code, A=data(64, 64), B=data(4096, dtype=np.int8), C=data(64, 64))
+    assert sorted(op.result.dtype.bytes for op in outcome.ops(forms.share)) == [1, 4]

@@ -40,12 +40,13 @@ class ArithmeticInstructions(HalfArithmetic):
         return super().op(kind, *operands, **attrs)
 
     def op_on_pairs(self, op: Op) -> bool:
-        if op.kind is ops.cast:
-            return op.result.dtype.name in self.chip.float8
-        return super().op_on_pairs(op)
+        return self._makes_float8(op) or super().op_on_pairs(op)
+
+    def _makes_float8(self, op: Op) -> bool:
+        return op.kind is ops.cast and op.result.dtype.name in self.chip.float8
 
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
-        if op.kind is ops.cast:
+        if self._makes_float8(op):
             return self._to_float8(operands[0], op.result.dtype)
         return super().emit_pair(op, operands)
 

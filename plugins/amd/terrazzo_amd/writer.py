@@ -10,7 +10,7 @@ from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import Hardware, MatrixInstruction
 from terrazzo.errors import CompilationError
 from terrazzo.ir import DType, Function, Op, ops
-from terrazzo.ir.types import bf16, f16, i1, i32, i64
+from terrazzo.ir.types import bf16, f16, i1, i32, i64, pointer_to
 
 from terrazzo_amd.arithmetic import ArithmeticInstructions
 from terrazzo_amd.chips import Chip
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 #: The oldest that has the grid's size among the hidden arguments. Every release of HIP 6 loads it.
 _CODE_OBJECT_VERSION = 500
+_ZEROS = "@.zeros"
+_ARITHMETIC_MAY_CROSS = 0b111
 _TRUE, _FALSE = constant(True, i1), constant(False, i1)
 
 #: The DPP controls that read from the lane's number xor a mask, within a row of 16 lanes, on every chip.
@@ -54,6 +56,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
     def __init__(self, hardware: Hardware, chip: Chip, options: HIPOptions, line_info: bool) -> None:
         super().__init__(hardware, options.enable_fp_fusion, line_info)
         self.chip, self.options = chip, options
+        self._has_just_shared = False
 
     def header(self, name: str, parameters: list[str]) -> str:
         # PyTorch launches code objects itself, and always passes two more pointers.
@@ -89,6 +92,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return self.emit(i32, 1, f"load i32, {type} {address}, align 4")
 
     def barrier(self) -> None:
+        self._has_just_shared = False
         self.do('fence syncscope("workgroup") release')
         self.call_void("llvm.amdgcn.s.barrier")
         self.do('fence syncscope("workgroup") acquire')
@@ -114,6 +118,30 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
     def _dpp(self, word: Reg, control: int) -> Reg:
         """With nothing to keep of the destination, LLVM can fold this into the instruction that uses it."""
         return self._gcn("update.dpp.i32", word.dtype, self.zero(), word, control, 15, 15, _TRUE)
+
+    def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
+        """A masked lane reads zeros instead. With a branch round each load, LLVM could not schedule them."""
+        if self._has_just_shared:  # the load can then reuse the registers that were stored
+            self.call_void("llvm.amdgcn.sched.barrier", constant(_ARITHMETIC_MAY_CROSS, i32))
+            self._has_just_shared = False
+        if mask.known is not None:
+            return super().load_global(op, pointer, mask, other)
+        source = self.op(ops.select, mask, pointer, self.remember(_ZEROS, self._zeros))
+        words = super().load_global(op, source, _TRUE, other)
+        pairs = zip(words, other, strict=True)
+        return [word if fill.known == 0 else self.op(ops.select, mask, word, fill) for word, fill in pairs]
+
+    def store_shared(self, address: str, words: Sequence[Reg]) -> None:
+        super().store_shared(address, words)
+        self._has_just_shared = True
+
+    def _zeros(self) -> Reg:
+        """The address differs between lanes, or LLVM would compute it again in each trip of a loop."""
+        storage = "externally_initialized constant [32 x i8] zeroinitializer, align 16"
+        self.define(f"{_ZEROS} = internal addrspace(1) {storage}")
+        half = self.op(ops.and_, self.thread_id(), 16)
+        address = self.raw(f"getelementptr inbounds i8, ptr addrspace(1) {_ZEROS}, {half}")
+        return self.emit(pointer_to(i32), 1, f"addrspacecast ptr addrspace(1) {address} to ptr")
 
     def atomic_width(self, op: Op) -> int:
         return 2 if op.attrs["update"] == "add" and op.result.dtype in (f16, bf16) else 1

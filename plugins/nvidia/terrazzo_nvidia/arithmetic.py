@@ -26,12 +26,12 @@ class ArithmeticInstructions(AssemblyWriter, HalfArithmetic):
         return super().op(kind, *operands, **attrs)
 
     def op_on_pairs(self, op: Op) -> bool:
-        if op.kind is ops.cast:
-            return op.attrs["rounding"] == "rtne" and _converts_pairs(op.operands[0].dtype, op.result.dtype)
+        if op.kind is ops.cast and _converts_pairs(op.operands[0].dtype, op.result.dtype):
+            return op.attrs["rounding"] == "rtne"
         return super().op_on_pairs(op)
 
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
-        if op.kind is ops.cast:
+        if op.kind is ops.cast and _converts_pairs(op.operands[0].dtype, op.result.dtype):
             return self._convert_pair(operands[0], op.result.dtype)
         return super().emit_pair(op, operands)
 

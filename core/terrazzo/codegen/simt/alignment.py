@@ -233,6 +233,11 @@ def _add(op: Op, a: Facts, b: Facts) -> Facts:
     return Facts(steps, divisor, (a.doubtful | b.doubtful) & known, limit, a.natural and b.natural)
 
 
+@_rule(ops.neg)
+def _neg(op: Op, a: Facts) -> Facts:
+    return _scaled(a, -1)
+
+
 @_rule(ops.mul)
 def _mul(op: Op, a: Facts, b: Facts) -> Facts:
     if (factor := constant_of(op.operands[1])) is not None:

@@ -34,6 +34,8 @@ def shared_bytes(op: Op, program: forms.Program) -> int:
 
 
 def allocate(program: forms.Program) -> None:
+    owners = (op for op in program.function.body.walk() if op.kind in (forms.share, forms.ring))
+    program.buffer_bytes = sum(shared_bytes(op, program) for op in owners)
     ranges = _live_ranges(program)
     program.offsets, program.shared_bytes = _packed(ranges)
     siblings: dict[Block, list[_Range]] = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.alignment import Facts
 from terrazzo.codegen.simt.hardware import Hardware
@@ -63,10 +65,14 @@ class Coalescing:
         """The index bits that one instruction can cover, in the order of memory."""
         return self._widest[access][: layout.held_run(self._widest[access])]
 
-    def layout(self, access: Op) -> Layout:
+    def layout(self, access: Op, wanted: Sequence[int] = ()) -> Layout:
+        """A thread holds a vector's worth of the bits `wanted`, if it has room and they are far apart."""
         order, hardware = self._orders[access], self._hardware
-        held = min(self._runs[order], max(len(order) - hardware.lane_bits - hardware.warp_bits, 0))
-        return Layout.dealt(1 << len(order), order[held:], hardware.lane_bits, hardware.warp_bits)
+        room = max(len(order) - hardware.lane_bits - hardware.warp_bits, 0)
+        held, most = min(self._runs[order], room), gf2.log2(hardware.vector_bytes // _element_bytes(access))
+        kept = wanted[: min(most, room - held)] if wanted and wanted[0] not in order[: held + 1] else ()
+        dealt = [bit for bit in order[held:] if bit not in kept]
+        return Layout.dealt(1 << len(order), dealt, hardware.lane_bits, hardware.warp_bits)
 
     def suits(self, access: Op, layout: Layout) -> bool:
         """Whether converting from `layout` to the best one would cost more than it gains."""

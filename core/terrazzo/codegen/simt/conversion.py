@@ -22,7 +22,9 @@ def stays_within(source: tuple[int, ...], target: tuple[int, ...], flip: int) ->
     return all(not old or (old == new and not old & flip) for old, new in zip(source, target, strict=True))
 
 
-def staging(source: Layout, target: Layout, flip: int, unit: int, hardware: Hardware) -> SharedLayout | None:
+def staging(
+    source: Layout, target: Layout, flip: int, unit: int, hardware: Hardware, most: int = _SCRATCH_BYTES
+) -> SharedLayout | None:
     """The buffer that a conversion goes through, or None if registers and shuffles will do."""
     if stays_within(source.threads, target.threads, flip):
         return None
@@ -32,10 +34,21 @@ def staging(source: Layout, target: Layout, flip: int, unit: int, hardware: Hard
             return None
     common = gf2.bits(source.register_mask & target.register_mask)
     rounds, size = 0, source.size * unit
-    while size > _SCRATCH_BYTES and common:
+    while size > most and common:
         rounds |= common.pop()
         size //= 2
     return swizzled(source, target, tuple(gf2.bits(target.register_mask & ~rounds)), unit, hardware, rounds)
+
+
+def staging_of(convert: Op, program: forms.Program) -> SharedLayout | None:
+    """Where buffers take much room anyway, a conversion takes no more than they do."""
+    source, target = program.layouts[convert.operands[0]], program.layouts[convert.result]
+    most = (
+        program.buffer_bytes
+        if _SCRATCH_BYTES // 4 <= program.buffer_bytes < _SCRATCH_BYTES
+        else _SCRATCH_BYTES
+    )
+    return staging(source, target, convert.attrs["flip"], convert.result.dtype.bytes, program.hardware, most)
 
 
 def stopover(source: Layout, target: Layout, unit: int, hardware: Hardware) -> Layout | None:
@@ -84,13 +97,8 @@ def scratch_bytes(op: Op, program: forms.Program) -> int:
     if op.kind is ops.histogram:
         return 4 * op.attrs["bins"]
     if op.kind is forms.convert:
-        source, target, unit = (
-            program.layouts[op.operands[0]],
-            program.layouts[op.result],
-            op.result.dtype.bytes,
-        )
-        shared = staging(source, target, op.attrs["flip"], unit, program.hardware)
-        return shared.size * unit if shared else 0
+        shared = staging_of(op, program)
+        return shared.size * op.result.dtype.bytes if shared else 0
     if op.kind is ops.scan:
         layout = program.layouts[op.results[0]]
         bits = ScanBits.of(layout, axis_bits(op.results[0].shape, op.attrs["axis"]))

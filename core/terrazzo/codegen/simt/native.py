@@ -12,10 +12,12 @@ from terrazzo.codegen.math.conversions import Cast
 from terrazzo.codegen.simt.writer import ThreadWriter
 from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.numerics import Number
-from terrazzo.ir.types import bf16, f16, f32, i32
+from terrazzo.ir.types import bf16, f8e5, f16, f32, i8, i32, u8
 from terrazzo.passes import Rule, chain_rules
 
 _HALF_ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.fma)
+#: The types that become f16 by being put in one of its bytes.
+_BYTES = (f8e5, i8, u8)
 _LLVM_NAMES = {f16: "half", bf16: "bfloat"}
 
 
@@ -24,6 +26,7 @@ def gpu_rules(
 ) -> dict[OpKind, Rule]:
     """A plugin's `own` rules, then the core's. They leave `casts`, `exp2` and `rsqrt` of f32, and what
     `HalfArithmetic` writes for `halves`."""
+    casts = {*casts, *((dtype, f16, "rtne") for dtype in _BYTES)}
     rules = chain_rules(own, {ops.exp: _fast_exp}, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
     native = dict.fromkeys(_HALF_ARITHMETIC, halves) | dict.fromkeys((ops.exp2, ops.rsqrt), (f32,))
     return rules | {kind: _except_for(dtypes, rules[kind]) for kind, dtypes in native.items()}
@@ -40,21 +43,39 @@ def _fast_exp(b: Builder, op: Op) -> Value | None:
 
 
 class HalfArithmetic(ThreadWriter):
-    """`+`, `-`, `*` and `fma` of f16 and bf16, two at a time where they come in pairs."""
+    """`+`, `-`, `*` and `fma` of f16 and bf16, and casts from bytes to f16, two at a time where they come in pairs."""
 
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Reg))
         if kind in _HALF_ARITHMETIC and dtype in _LLVM_NAMES:
             return self._on_halves(kind, [x if isinstance(x, Reg) else constant(x, dtype) for x in operands])
+        if kind is ops.cast and dtype in _BYTES and attrs["dtype"] is f16:
+            return self._widened_bytes(2 * [x for x in operands if isinstance(x, Reg)])[0]
         return super().op(kind, *operands, **attrs)
 
     def op_on_pairs(self, op: Op) -> bool:
+        if op.kind is ops.cast:
+            return op.operands[0].dtype in _BYTES and op.result.dtype is f16
         return op.kind in _HALF_ARITHMETIC and op.result.dtype in _LLVM_NAMES
 
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
+        if op.kind is ops.cast:
+            return self._widened_bytes(operands[0])
         dtype = op.result.dtype
         pairs = [self.reinterpret(self.pack(pair)[0], dtype) for pair in operands]
         return self.unpack([self.reinterpret(self._on_halves(op.kind, pairs), i32)], dtype)
+
+    def _widened_bytes(self, pair: Sequence[Reg]) -> list[Reg]:
+        """e5m2 is the upper byte of an f16. An unsigned lower byte, under 0x64, adds itself to 1024."""
+        dtype = pair[0].dtype
+        if dtype is f8e5:
+            return self.unpack(self.pack([byte for x in pair for byte in (self.zero(dtype), x)]), f16)
+        (word,) = self.pack([byte for x in pair for byte in (x, constant(0x64, dtype))])
+        word = self.op(ops.xor, word, 0x00800080) if dtype.is_signed else word
+        bias = self.vector([constant(1024 + 128 * dtype.is_signed, f16)] * 2)
+        return self.unpack(
+            [self.reinterpret(self._on_halves(ops.sub, [self.reinterpret(word, f16), bias]), i32)], f16
+        )
 
     def as_halves(self, value: Reg) -> tuple[str, str]:
         """LLVM's own type for a scalar or vector of f16 or bf16, and the value in it."""

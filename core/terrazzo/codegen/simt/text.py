@@ -201,7 +201,7 @@ class KernelText(ArithmeticWriter):
         if [part.ref for part in parts] == [part.ref for part in known_parts]:
             return word
         dtype = types.integer(parts[0].dtype.bits * len(parts))
-        if all(part.ref == "0" for part in parts):
+        if all(part.ref == "0" or repr(part.known) == "0.0" for part in parts):
             return constant(0, dtype)
         return self.remember(tuple(parts), lambda: self.reinterpret(self.vector(parts), dtype))
 

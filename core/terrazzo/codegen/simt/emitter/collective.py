@@ -48,6 +48,12 @@ class _Combiner:
         lower = self.context.lacks(self.layout, bit)
         return self(self.select(lower, own, other), self.select(lower, other, own))
 
+    def divide(self, first: _Item, second: _Item, bit: int) -> _Item:
+        """Of two lanes that differ in this index bit, the lower folds both `first`s, and the upper the rest."""
+        lower = self.context.lacks(self.layout, bit)
+        other = self.partner(self.select(lower, second, first), bit)
+        return self.with_partner(self.select(lower, first, second), other, bit)
+
     def across_lanes(self, item: _Item, bits: int) -> _Item:
         lanes = sum(1 << k for k, bit in enumerate(self.layout.lanes) if bit & bits)
         plain = self.binary if self.binary and not self.binary.attrs.get("propagate_nan") else None
@@ -67,6 +73,14 @@ def _fold(context: Context, op: Op) -> Sequence[Tile]:
     items, matrix = combine.items, closing_up(combine.layout.size, bits)
     for bit in gf2.bits(bits & combine.layout.register_mask):
         items = {k: combine(item, items[k | bit]) for k, item in items.items() if not k & bit}
+    takes = dict(zip(combine.layout.lanes, context.layout(op.results[0]).lanes, strict=True))
+    for bit in gf2.bits(bits & sum(combine.layout.lanes)):
+        if takes[bit]:
+            half = 1 << matrix.index(takes[bit])
+            items = {
+                k: combine.divide(item, items[k | half], bit) for k, item in items.items() if not k & half
+            }
+            bits ^= bit
     return _as_tiles(
         {gf2.apply(matrix, k): combine.across_lanes(item, bits) for k, item in items.items()}, op
     )

@@ -5,34 +5,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.ir import Op, OpKind, ops, types
 
 
 class _Carrier:
-    """Turns the tiles that an op carries into one list of registers and back. Narrow floats go in pairs."""
+    """Turns the tiles that an op carries into one list of registers and back.
+
+    Narrow floats go in pairs. A prefetched tile goes in the words that were loaded, since to take them apart
+    would be to wait for them.
+    """
 
     def __init__(self, context: Context, op: Op) -> None:
         self._w = context.w
-        self._shapes = [(value.dtype, context.layout(value).offsets) for value in op.results]
-
-    @staticmethod
-    def _packs(dtype: types.DType, offsets: Sequence[int]) -> bool:
-        return dtype.is_float and dtype.bytes == 2 and len(offsets) > 1
+        #: For each tile: its type, its offsets, and how many of them at a time are packed.
+        self._shapes: list[tuple[types.DType, list[int], int]] = []
+        for value in op.results:
+            layout, dtype, vector = context.layout(value), value.dtype, context.program.packings.get(value)
+            offsets = gf2.span(dict.fromkeys([*(vector or ()), *gf2.bits(layout.register_mask)]))
+            in_pairs = dtype.is_float and dtype.bytes == 2 and len(offsets) > 1
+            together = 1 + in_pairs if vector is None else min(1 << len(vector), max(4 // dtype.bytes, 1))
+            self._shapes.append((dtype, offsets, together))
 
     def flatten(self, tiles: Sequence[Tile]) -> list[Reg]:
         regs = []
-        for tile, (dtype, offsets) in zip(tiles, self._shapes, strict=True):
-            elements = [tile[k] for k in offsets]
-            regs += self._w.pack(elements) if self._packs(dtype, offsets) else elements
+        for tile, (_, offsets, together) in zip(tiles, self._shapes, strict=True):
+            for first in range(0, len(offsets), together):
+                elements = [tile[k] for k in offsets[first : first + together]]
+                regs += self._w.pack(elements) if together > 1 else elements
         return regs
 
     def tiles(self, regs: Sequence[Reg]) -> list[Tile]:
         rest, tiles = iter(regs), []
-        for dtype, offsets in self._shapes:
-            packs = self._packs(dtype, offsets)
-            taken = [next(rest) for _ in range(len(offsets) >> packs)]
-            tiles.append(dict(zip(offsets, self._w.unpack(taken, dtype) if packs else taken, strict=True)))
+        for dtype, offsets, together in self._shapes:
+            taken = [next(rest) for _ in range(len(offsets) // together)]
+            tiles.append(
+                dict(zip(offsets, self._w.unpack(taken, dtype) if together > 1 else taken, strict=True))
+            )
         return tiles
 
 

@@ -14,7 +14,9 @@ from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.coalescing import acts_once
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
-from terrazzo.ir import Op, OpKind, ops, types
+from terrazzo.ir import Op, OpKind, Value, ops, types
+
+_FALSE = constant(False, types.i1)
 
 
 class _Group(NamedTuple):
@@ -23,40 +25,55 @@ class _Group(NamedTuple):
     pointer: Reg
     mask: Reg
     offsets: list[int]
+    #: Whether some of them are live and others are not.
+    partial: Reg
 
 
 def _acting(context: Context, op: Op) -> Reg:
     return context.is_first(context.layout(op.operands[0]).copy_mask if acts_once(op) else 0)
 
 
+def _factors(context: Context, mask: Value) -> Iterator[Value]:
+    """The masks that `mask` is the conjunction of."""
+    if (conjunction := mask.defined_by(ops.and_)) and not context.program.repeats.get(conjunction):
+        for operand in conjunction.operands:
+            yield from _factors(context, operand)
+    else:
+        yield mask
+
+
 def _groups(context: Context, op: Op, most: int = 16) -> list[_Group]:
-    pointers, *_, masks = context.operands(op)
+    w, (pointers, *_, masks), acting = context.w, context.operands(op), _acting(context, op)
     layout, vector = context.layout(op.operands[0]), context.program.vectors[op][: gf2.log2(most)]
     groups = []
     for first in gf2.span(gf2.bits(layout.register_mask & ~sum(vector))):
         offsets = [first | k for k in gf2.span(vector)]
-        live = [masks[k] for k in (offsets if op in context.program.ragged else [first])]
-        groups.append(_Group(pointers[first], context.all_of([*live, _acting(context, op)]), offsets))
+        if op in context.program.ragged:
+            whole, some = _whole_and_some(context, op.operands[-1], offsets)
+            whole, some = context.all_of([whole, acting]), context.all_of([some, acting])
+            groups.append(_Group(pointers[first], whole, offsets, w.op(ops.xor, whole, some)))
+        else:
+            groups.append(_Group(pointers[first], context.all_of([masks[first], acting]), offsets, _FALSE))
     return groups
 
 
-def _is_partial(context: Context, op: Op, groups: Sequence[_Group]) -> Reg:
-    """Whether a live element is in a vector that was not accessed."""
-    masks = context.tiles[op.operands[-1]]
-    some = [
-        context.all_of([context.any_of(masks[k] for k in x.offsets), _acting(context, op)]) for x in groups
-    ]
-    return context.any_of(context.w.op(ops.xor, live, x.mask) for live, x in zip(some, groups, strict=True))
+def _whole_and_some(context: Context, mask: Value, offsets: Sequence[int]) -> tuple[Reg, Reg]:
+    """Whether all these elements are live, and whether any may be. Rows share the tests of their columns."""
+    factors = [tuple(context.tiles[factor][k] for k in offsets) for factor in _factors(context, mask)]
+    return context.all_of(map(context.all_of, factors)), context.all_of(map(context.any_of, factors))
+
+
+def _is_partial(context: Context, groups: Sequence[_Group]) -> Reg:
+    return context.any_of(group.partial for group in groups)
 
 
 def _leftovers(context: Context, op: Op, groups: Sequence[_Group]) -> Iterator[tuple[Reg, Reg, int]]:
-    w, masks = context.w, context.tiles[op.operands[-1]]
+    w, factors = context.w, list(_factors(context, op.operands[-1]))
     for group in groups:
-        skipped = w.op(ops.xor, group.mask, True)
         for position, k in enumerate(group.offsets):
             yield (
                 w.op(ops.addptr, group.pointer, constant(position, types.i64)),
-                w.op(ops.and_, masks[k], skipped),
+                context.all_of([group.partial, *(context.tiles[factor][k] for factor in factors)]),
                 k,
             )
 
@@ -65,7 +82,7 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
     w, others, dtype, groups = context.w, context.tiles[op.operands[1]], op.result.dtype, _groups(context, op)
     words: list[Reg] = []
     seen: dict[tuple[Reg, ...], list[Reg]] = {}
-    for pointer, mask, offsets in groups:
+    for pointer, mask, offsets, _ in groups:
         other = [others[k] for k in offsets]
         if (key := (pointer, mask, *other)) not in seen:
             seen[key] = w.load_global(op, pointer, mask, w.pack(other))
@@ -81,7 +98,7 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
         return [word for group in groups for word in w.pack([tile[k] for k in group.offsets])]
 
     if op in context.program.ragged:
-        words = w.choose(_is_partial(context, op, groups), completed, lambda: words, likely=False)
+        words = w.choose(_is_partial(context, groups), completed, lambda: words, likely=False)
     return [as_tile(words)]
 
 
@@ -90,7 +107,7 @@ def _copy(context: Context, op: Op) -> Sequence[Tile]:
     address = buffer.addresses(layout.threads)
 
     def start() -> list[Reg]:
-        for pointer, mask, offsets in _groups(context, op):
+        for pointer, mask, offsets, _ in _groups(context, op):
             w.copy_async(op, address(offsets[0]), pointer, len(offsets) * buffer.dtype.bytes, mask)
         return []
 
@@ -110,10 +127,10 @@ def _wait(context: Context, op: Op) -> Sequence[Tile]:
 
 def _store(context: Context, op: Op) -> Sequence[Tile]:
     w, values, groups = context.w, context.tiles[op.operands[1]], _groups(context, op)
-    for pointer, mask, offsets in groups:
+    for pointer, mask, offsets, _ in groups:
         w.store_global(op, pointer, mask, w.pack([values[k] for k in offsets]))
     if op in context.program.ragged:
-        with w.when(_is_partial(context, op, groups), likely=False):
+        with w.when(_is_partial(context, groups), likely=False):
             for pointer, mask, k in _leftovers(context, op, groups):
                 w.store_global(op, pointer, mask, w.pack([values[k]]))
     return ()
@@ -121,7 +138,7 @@ def _store(context: Context, op: Op) -> Sequence[Tile]:
 
 def _atomic_rmw(context: Context, op: Op) -> Sequence[Tile]:
     w, values, result = context.w, context.tiles[op.operands[1]], Tile()
-    for pointer, mask, offsets in _groups(context, op, w.atomic_width(op)):
+    for pointer, mask, offsets, _ in _groups(context, op, w.atomic_width(op)):
         result.update(
             zip(offsets, w.atomic_rmw(op, pointer, mask, [values[k] for k in offsets]), strict=True)
         )
@@ -131,7 +148,7 @@ def _atomic_rmw(context: Context, op: Op) -> Sequence[Tile]:
 def _atomic_cas(context: Context, op: Op) -> Sequence[Tile]:
     w, dtype, result = context.w, op.result.dtype, Tile()
     bits = types.integer(dtype.bits)
-    for pointer, mask, (k,) in _groups(context, op, 1):
+    for pointer, mask, (k,), _ in _groups(context, op, 1):
         expected, value = (w.op(ops.bitcast, tile[k], dtype=bits) for tile in context.operands(op)[1:3])
         result[k] = w.op(ops.bitcast, w.atomic_cas(op, pointer, mask, expected, value), dtype=dtype)
     return [result]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import forms, gf2
-from terrazzo.codegen.simt.conversion import staging, stays_within
+from terrazzo.codegen.simt.conversion import staging_of, stays_within
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_stride
@@ -19,7 +19,7 @@ from terrazzo.ir.types import i32, u32, u64
 def _convert(context: Context, op: Op) -> Sequence[Tile]:
     (tile,), dtype, flip = context.operands(op), op.result.dtype, op.attrs["flip"]
     source, target = context.layout(op.operands[0]), context.layout(op.result)
-    shared = staging(source, target, flip, dtype.bytes, context.hardware)
+    shared = staging_of(op, context.program)
     tile = {k: tile[k ^ flip & source.register_mask] for k in source.offsets}
     flip &= ~source.register_mask
     if shared is None:

@@ -64,7 +64,7 @@ class Editor:
     def inherit(self, new: Op, old: Op) -> None:
         """What was decided about `old` holds of `new`."""
         program = self.program
-        tables: list[dict[Op, Any]] = [program.vectors, program.plans]
+        tables: list[dict[Op, Any]] = [program.vectors, program.repeats, program.plans]
         for table in tables:
             if old in table:
                 table[new] = table[old]

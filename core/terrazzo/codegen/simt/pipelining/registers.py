@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from terrazzo.codegen.simt.pipelining.loops import Lookahead, Loop
-from terrazzo.ir import Op, Value
+from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt.pipelining.editor import Editor
+from terrazzo.codegen.simt.pipelining.loops import Lookahead, Loop, Trip
+from terrazzo.ir import Block, Op, Value, constant_of, ops
 
 #: The share of a thread's registers that the loop's carried values may fill. The rest is for its work.
 _CARRIED_SHARE = 0.8
@@ -17,6 +19,7 @@ def prefetch(loop: Loop, loads: Sequence[Op]) -> list[Op]:
     loads = _affordable(loop, loads)
     if not loads:
         return []
+    shared = _share_first(loop, loads)
     ahead = Lookahead(loop, loads, 1)
     (firsts,) = ([trip.load(load) for load in loads] for trip in ahead.first_trips())
 
@@ -24,17 +27,50 @@ def prefetch(loop: Loop, loads: Sequence[Op]) -> list[Op]:
     refills: dict[int, list[Op]] = defaultdict(list)
     for load in loads:
         users = [loop.positions.get(user, 0) for user, _ in loop.consumers(load.result)]
-        refills[max([loop.positions[load], *users])].append(load)
+        refills[max([shared - 1, 0, *users])].append(load)
     trip, following = ahead.later_trip(), {}
     for position, op in enumerate(loop.body.ops):
         if op not in loads:
             ahead.inside.ops.append(op)
-        following |= {load: trip.load(load) for load in refills[position]}
+        if due := refills[position]:
+            following.update(zip(due, _reload(ahead.inside, trip, due), strict=True))
     for load, first in zip(loads, firsts, strict=True):
         load.result.op = None
         loop.carry(first, load.result, following[load])
+        loop.program.packings[loop.op.results[-1]] = loop.program.vectors[load]
     ahead.finish(trip)
     return trip.lookups
+
+
+def _reload(e: Editor, trip: Trip, loads: Sequence[Op]) -> Sequence[Value]:
+    """For loads that have no mask, one branch is cheaper than to give each of them one."""
+    if not all(constant_of(load.operands[-1]) for load in loads):
+        return [trip.load(load) for load in loads]
+    taken, skipped = Block(), Block()
+    taken.ops = [trip.unplaced(load) for load in loads]
+    taken.results, skipped.results = ([load.result for load in each] for each in (taken.ops, loads))
+    e.ops.append(branch := Op(ops.if_, (trip.live,), {}, (taken, skipped), e.span))
+    for result, load in zip(branch.results, loads, strict=True):
+        e.program.layouts[result] = e.program.layouts[load.result]
+        e.program.packings[result] = e.program.vectors[load]
+    return branch.results
+
+
+def _share_first(loop: Loop, loads: Sequence[Op]) -> int:
+    """Tiles that go straight to shared memory go there together, so that one pair of barriers serves all.
+
+    Returns how many ops now come first for that.
+    """
+    first = {
+        op: None
+        for load in loads
+        for user, path in loop.consumers(load.result)
+        if user.kind is forms.share
+        for op in (*path, user)
+    }
+    loop.body.ops = [*first, *(op for op in loop.body.ops if op not in first)]
+    loop.refresh()
+    return len(first)
 
 
 def _affordable(loop: Loop, loads: Sequence[Op]) -> list[Op]:
