@@ -90,6 +90,8 @@ def _llvm() -> Any:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # In a function of fewer blocks than this, CodeGenPrepare starts again from the top after each change.
+    llvm.set_option("terrazzo", "-cgpp-huge-func=200")
     return llvm
 
 

@@ -217,6 +217,17 @@ class FunctionWriter:
         self._jump(head, end)
 
     @contextlib.contextmanager
+    def repeat_rotated(self, condition: Callable[[], Reg]) -> Iterator[None]:
+        """`repeat`, with the condition written twice: before the loop, and at the end of each trip.
+
+        LLVM gives a loop this form anyway, but in time that grows with all the code after it.
+        """
+        body, end = self._label(), self._label()
+        self._branch(condition(), body, end, None)
+        yield
+        self._lines += [f"  br {condition()}, label %{body}, label %{end}", f"{end}:"]
+
+    @contextlib.contextmanager
     def count(self, start: Reg | int, stop: Reg | int, step: int = 1) -> Iterator[Reg]:
         """Write a loop over an i64 `range` with a positive step, and yield its index."""
         first, end = (constant(x, types.i64) if isinstance(x, int) else x for x in (start, stop))
@@ -224,7 +235,7 @@ class FunctionWriter:
             yield first
             return
         index = self.variable(types.i64, initial=first)
-        with self.repeat(lambda: self.emit(types.i1, 1, f"icmp slt {index.get()}, {end.ref}")):
+        with self.repeat_rotated(lambda: self.emit(types.i1, 1, f"icmp slt {index.get()}, {end.ref}")):
             current = index.get()
             yield current
             index.set(self.emit(types.i64, 1, f"add nsw {current}, {step}"))
