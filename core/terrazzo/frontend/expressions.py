@@ -57,6 +57,8 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotIn: lambda item, items: item not in items,
 }
 
+MAX_UNROLLED_SIZE = 250_000
+
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {-1: lambda value: value, 115: str, 114: repr, 97: ascii}
 _UNSUPPORTED = {
     ast.FunctionDef: "a nested function definition (define it outside the kernel, with @jit)",
@@ -94,11 +96,21 @@ class ExpressionVisitor:
         return CompilationError(message, self.at(node))
 
     def visit(self, node: ast.expr | ast.stmt) -> Any:
+        self._grow(node)
         method = getattr(self, f"visit_{type(node).__name__}", None)
         if method is None:
             what = _UNSUPPORTED.get(type(node), f"Python's {type(node).__name__} syntax")
             raise self.error(node, f"{what} is not supported in a kernel")
         return method(node)
+
+    def _grow(self, node: ast.expr | ast.stmt, still_to_come: int = 0) -> None:
+        self.semantic._size += 1
+        if self.semantic._size + still_to_come > MAX_UNROLLED_SIZE:
+            raise self.error(
+                node,
+                f"with its calls inlined and its loops unrolled, the kernel has over {MAX_UNROLLED_SIZE} "
+                "statements and expressions. Loop with `range`, which is not unrolled, or use larger tiles.",
+            )
 
     def assign(self, target: ast.expr, value: Any, keep_constexpr: bool = False) -> None:
         """Bind names. Numbers become tensors, unless the name is declared a constexpr."""
@@ -210,13 +222,16 @@ class ExpressionVisitor:
                 values.append(self.visit(node))
         return values
 
-    def iterate(self, node: ast.expr, value: Any = MISSING) -> Iterator[Any]:
+    def iterate(self, node: ast.expr, value: Any = MISSING, to_the_end: bool = True) -> Iterator[Any]:
         """The items of something that is unrolled."""
         value = self.visit(node) if value is MISSING else value
         self.at(node)
         if isinstance(value, tensor):
             raise self.error(node, f"cannot iterate over {value}; loop over a range, or over a tuple")
-        return map(wrap, value)
+        items = iter(value)
+        for item in items:
+            self._grow(node, operator.length_hint(items) if to_the_end else 0)
+            yield wrap(item)
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> tl.tuple:
         return tl.tuple(self.elements(node.elts))

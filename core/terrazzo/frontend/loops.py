@@ -135,7 +135,8 @@ class FunctionVisitor(StatementVisitor):
             self.scope.land(Jump.CONTINUE)
 
         outer, self.loop_variables = self.loop_variables, None
-        for item in self.iterate(node.iter, iterable):
+        may_leave = any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))
+        for item in self.iterate(node.iter, iterable, to_the_end=not may_leave):
             if not self.scope.live:
                 break
             self.unless_jumped(functools.partial(iteration, item))

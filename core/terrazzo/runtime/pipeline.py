@@ -115,6 +115,11 @@ def _run(stage: Stage, value: Any, metadata: Metadata, verify: bool) -> Any:
         value = stage.run(value, metadata)
     except TerrazzoError:
         raise
+    except RecursionError:
+        raise CompilationError(
+            f"the branches and loops of the kernel {metadata['name']} nest too deeply to compile; "
+            "each `elif`, and each `return` or `break` on a run-time condition, is one more level"
+        ) from None
     except Exception as error:
         raise CompilationError(f"{place} failed, which is a fault in the compiler: {error!r}") from error
     if verify and isinstance(value, ir.Function):

@@ -55,6 +55,8 @@ class ConversionRules:
         self.interpreting = interpreting
         #: Loop arguments that turned out never to change, and the values that they stand for.
         self.invariants: dict[Value, Value] = {}
+        #: How many statements, expressions and unrolled iterations have been compiled.
+        self._size = 0
 
     def call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
         """Call anything that a kernel can call. A device function is inlined."""
