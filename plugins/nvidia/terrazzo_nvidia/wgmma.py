@@ -19,16 +19,18 @@ class GroupInstructions(AssemblyWriter, EngineWriter):
     def fence(self) -> None:
         self.perform("fence.proxy.async.shared::cta;")
 
-    def begin_products(self) -> None:
-        self.perform("wgmma.fence.sync.aligned;")
+    def begin_products(self, regs: Sequence[Reg]) -> list[Reg]:
+        return self._passing(regs, "wgmma.fence.sync.aligned;")
 
     def commit_products(self) -> None:
         self.perform("wgmma.commit_group.sync.aligned;")
 
     def await_products(self, sums: Sequence[Reg], pending: int) -> list[Reg]:
-        """The sums pass through the instruction, so that LLVM moves no use of them above it."""
-        text = f"wgmma.wait_group.sync.aligned {pending};"
-        return self.assemble(text, ",".join(_updated(sums)), [reg.dtype for reg in sums], sums, "")
+        return self._passing(sums, f"wgmma.wait_group.sync.aligned {pending};")
+
+    def _passing(self, regs: Sequence[Reg], text: str) -> list[Reg]:
+        """`regs` pass through the instruction, so that LLVM moves no work on them across it."""
+        return self.assemble(text, ",".join(_updated(regs)), [reg.dtype for reg in regs], regs, "")
 
     def start_product(
         self,
@@ -36,7 +38,7 @@ class GroupInstructions(AssemblyWriter, EngineWriter):
         n: int,
         a: Sequence[Reg] | SharedMatrix,
         b: SharedMatrix,
-        c: Sequence[Reg] | None,
+        c: Sequence[Reg],
     ) -> list[Reg]:
         dtype = instruction.part.c_dtype
         sums = c or ([self.zero()] * (n // 4) if dtype is f16 else [self.zero(dtype)] * (n // 2))
@@ -54,7 +56,7 @@ class GroupInstructions(AssemblyWriter, EngineWriter):
         ]
         text = f"{instruction.name.format(n=n)} {', '.join(fields)};"
         letters += [constraint(reg.dtype) for reg in factors]
-        return self.assemble(text, ",".join(letters), [x.dtype for x in sums], [*(c or ()), *factors], "")
+        return self.assemble(text, ",".join(letters), [x.dtype for x in sums], [*c, *factors], "")
 
     def _descriptor(self, matrix: SharedMatrix) -> Reg:
         """In units of 16 bytes: the address, at bit 16 the step to the next panel, and at bit 32 the step

@@ -56,8 +56,8 @@ class EngineWriter(ThreadWriter):
     # Products, if there are `Hardware.group_instructions`
 
     @abc.abstractmethod
-    def begin_products(self) -> None:
-        """Order what was done to registers before the products that follow."""
+    def begin_products(self, regs: Sequence[Reg]) -> list[Reg]:
+        """Order what was done to registers before the products that follow. `regs` come back ordered."""
 
     @abc.abstractmethod
     def start_product(
@@ -66,11 +66,11 @@ class EngineWriter(ThreadWriter):
         n: int,
         a: Sequence[Reg] | SharedMatrix,
         b: SharedMatrix,
-        c: Sequence[Reg] | None,
+        c: Sequence[Reg],
     ) -> list[Reg]:
         """The registers that will hold `a @ b + c`. Until they are awaited, they can only be another `c`.
 
-        Narrow elements of `a`, `c` and the result are packed in words.
+        Narrow elements of `a`, `c` and the result are packed in words. An empty `c` is zero.
         """
 
     @abc.abstractmethod

@@ -10,7 +10,7 @@ import numpy as np
 
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, SharedLayout
-from terrazzo.ir import DType, Function, Machine, Op, OpKind, Shape, Trait, Type, Value, define, ops
+from terrazzo.ir import Block, DType, Function, Machine, Op, OpKind, Shape, Trait, Type, Value, define, ops
 from terrazzo.ir.numerics import Array, numpy_dtype
 
 if TYPE_CHECKING:
@@ -148,6 +148,8 @@ class Program:
     #: The sum of the sizes of the buffers.
     buffer_bytes: int = 0
     shared_bytes: int = 0
+    #: For a `for`, what follows its last trip if it has any. That takes its results, and yields them again.
+    exits: dict[Op, Block] = field(default_factory=dict)
     #: The maps that the launcher passes, by the position of the argument that each stands in for.
     given_maps: dict[int, Op] = field(default_factory=dict)
     #: How many maps each program builds for itself.

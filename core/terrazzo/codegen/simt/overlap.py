@@ -99,7 +99,11 @@ class _Waits:
             body.ops = plain + _finishing(running, len(running))
             return []
         body.ops = overlapped + _finishing(left, len(left) - count)
-        return _finishing(renamed(loop.results), count)
+        # Were the sums to meet those of a loop of no trips while in flight, the assembler would copy them.
+        last = renamed(loop.results)
+        leaving = self._program.exits[loop] = Block()
+        leaving.ops, leaving.results = _finishing(last, count), list(loop.results)
+        return _finishing([x._replace(sum=None) for x in last], count)
 
     def _may_outlast(self, old: _Product, body: Block, local: set[Op]) -> bool:
         """Whether its sum only goes round the loop, and the next trip writes its operands elsewhere."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.ir import Op, OpKind, ops, types
@@ -81,9 +81,16 @@ def _for(context: Context, op: Op) -> Sequence[Tile]:
         left = w.op(ops.select, up, w.op(ops.sub, stop, index), w.op(ops.sub, index, stop))
         return [w.op(ops.lt, stride, w.cast(left, unsigned)), w.op(ops.add, index, step), *results]
 
-    return carrier.tiles(
-        w.loop([enters, start, *carrier.flatten(operands[3:])], lambda state: state[0], iterate)[2:]
-    )
+    def run(first: Reg) -> list[Reg]:
+        return w.loop([first, start, *initial], lambda state: state[0], iterate)[2:]
+
+    def run_and_leave() -> list[Reg]:
+        context.tiles.update(zip(op.results, carrier.tiles(run(constant(True, types.i1))), strict=True))
+        return carrier.flatten(context.run(context.program.exits[op], ()))
+
+    initial = carrier.flatten(operands[3:])
+    has_exit = op in context.program.exits
+    return carrier.tiles(w.choose(enters, run_and_leave, lambda: initial) if has_exit else run(enters))
 
 
 def _barrier(context: Context, op: Op) -> Sequence[Tile]:

@@ -52,52 +52,56 @@ def _shared_factor(context: Context, op: Op, plan: GroupPlan, which: int) -> Cal
     )
 
 
+def _through(step: Callable[[list[Reg]], list[Reg]], parts: Sequence[list[Reg]]) -> None:
+    """Pass the registers of all the parts through one instruction, in place."""
+    passed = iter(step([reg for part in parts for reg in part]))
+    for part in parts:
+        part[:] = [next(passed) for _ in part]
+
+
 def _product(context: Context, op: Op) -> Sequence[Tile]:
     w, plan, dtype = engines(context), context.program.plans[op], op.result.dtype
     assert isinstance(plan, GroupPlan)
-    held, _, acc = context.operands(op)
-    depths, in_c = list(steps(plan.steps)), gf2.span(plan.c.elements)
-    a: Callable[[int], Sequence[Reg] | SharedMatrix]
-    if plan.a is None:
-        a = _shared_factor(context, op, plan, 0)
-    else:
-        in_a, firsts = gf2.span(plan.a.elements), [i for i, _, _ in steps((*plan.repeats, *plan.steps))]
-        a = {i: w.pack([held[i | x] for x in in_a]) for i in dict.fromkeys(firsts)}.__getitem__
+    (held, _, acc), depths, in_c = context.operands(op), list(steps(plan.steps)), gf2.span(plan.c.elements)
+    fragments: dict[int, list[Reg]] = {}
+    if plan.a is not None:
+        firsts = dict.fromkeys(i for i, _, _ in steps((*plan.repeats, *plan.steps)))
+        fragments = {i: w.pack([held[i | x] for x in gf2.span(plan.a.elements)]) for i in firsts}
+    a = fragments.__getitem__ if fragments else _shared_factor(context, op, plan, 0)
     b = _shared_factor(context, op, plan, 1)
 
-    def chain(i: int, j: int, depths: Sequence[Sequence[int]], sums: list[Reg] | None) -> list[Reg]:
+    def chain(i: int, j: int, depths: Sequence[Sequence[int]], sums: list[Reg]) -> list[Reg]:
         for down_a, down_b, _ in depths:
             sums = w.start_product(plan.instruction, plan.n, a(i | down_a), b(j | down_b), sums)
-        return sums or []
+        return sums
 
-    result = Tile()
-    blocks = [(i, j, k, [acc[k | x] for x in in_c]) for i, j, k in steps(plan.repeats)]
+    blocks = {first: [acc[first[2] | x] for x in in_c] for first in steps(plan.repeats)}
     if plan.exact_every is None:
-        initial = [None if all(x.known == 0 for x in old) else _packed(context, old) for *_, old in blocks]
-        w.begin_products()
-        for (i, j, k, _), sums in zip(blocks, initial, strict=True):
-            made = _unpacked(context, chain(i, j, depths, sums), dtype)
-            result.update(zip([k | x for x in in_c], made, strict=True))
+        initial = [[] if all(x.known == 0 for x in old) else _packed(context, old) for old in blocks.values()]
+        source = op.operands[2].op
+        may_be_running = source is None or source.kind is overlap.product
+        _through(w.begin_products, [*fragments.values(), *([] if may_be_running else initial)])
+        for (i, j, k), sums in zip(blocks, initial, strict=True):
+            blocks[i, j, k] = _unpacked(context, chain(i, j, depths, sums), dtype)
         w.commit_products()
-        return [result]
-    for i, j, k, totals in blocks:
-        for first in range(0, len(depths), plan.exact_every):
-            w.begin_products()
-            partial = chain(i, j, depths[first : first + plan.exact_every], None)
-            w.commit_products()
-            totals = [w.op(ops.add, x, y) for x, y in zip(totals, w.await_products(partial, 0), strict=True)]
-        result.update(zip([k | x for x in in_c], totals, strict=True))
-    return [result]
+    else:
+        for (i, j, _), totals in blocks.items():
+            for first in range(0, len(depths), plan.exact_every):
+                _through(w.begin_products, list(fragments.values()))
+                partial = chain(i, j, depths[first : first + plan.exact_every], [])
+                w.commit_products()
+                pairs = zip(totals, w.await_products(partial, 0), strict=True)
+                totals[:] = [w.op(ops.add, x, y) for x, y in pairs]
+    return [{k | x: reg for (_, _, k), sums in blocks.items() for x, reg in zip(in_c, sums, strict=True)}]
 
 
 def _finish(context: Context, op: Op) -> Sequence[Tile]:
     """From here on, the sums have the registers that the wait gives."""
     sums = [(x, context.layout(x).offsets) for x in op.operands if x not in context.program.buffers]
     regs = [_packed(context, [context.tiles[x][k] for k in offsets]) for x, offsets in sums]
-    ready = iter(engines(context).await_products([x for each in regs for x in each], op.attrs["pending"]))
-    for (value, offsets), old in zip(sums, regs, strict=True):
-        elements = _unpacked(context, [next(ready) for _ in old], value.dtype)
-        context.tiles[value] = dict(zip(offsets, elements, strict=True))
+    _through(lambda running: engines(context).await_products(running, op.attrs["pending"]), regs)
+    for (value, offsets), ready in zip(sums, regs, strict=True):
+        context.tiles[value] = dict(zip(offsets, _unpacked(context, ready, value.dtype), strict=True))
     return ()
 
 
