@@ -15,15 +15,15 @@ class Compiler(Backend):
         return ""
 
     def stages(self, options: Options) -> list[Stage]:
-        # A kernel that is in the cache needs neither of these.
+        # A kernel that is in the cache needs none of these.
         from terrazzo.codegen.primitives import lower_to_primitives
+        from terrazzo.passes import PRIMITIVES
 
         from .codegen import EXPRESSIONS, emit
 
+        keep = EXPRESSIONS.keys() - PRIMITIVES
         return [
-            Stage(
-                "primitives", lambda function, _: lower_to_primitives(function, keep=EXPRESSIONS), kept=True
-            ),
+            Stage("primitives", lambda function, _: lower_to_primitives(function, keep), kept=True),
             Stage("source", emit, kept=True),
             # An assembler or a compiler would run here: see `terrazzo.plugin.tools.Tool`.
             Stage("binary", lambda source, _: source.encode()),

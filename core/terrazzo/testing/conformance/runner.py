@@ -6,11 +6,11 @@ import contextlib
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from terrazzo.runtime.system import DETACHED, describe_exit
 
 #: Loading plugins and tools is not a case, and a short time limit for those must not stop it.
 _START_SECONDS = 300.0
-_OUTPUT_TAIL = 3000
+_OUTPUT_BYTES = 20_000
 # With `-m`, a folder in the working directory could be imported in the place of an installed package.
 _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.worker import serve; serve()"
 
@@ -55,26 +55,26 @@ class _Worker:
 
     def __init__(self, folder: str) -> None:
         self._variables = os.environ | {"TERRAZZO_CACHE_DIR": folder, "PYTHONOPTIMIZE": ""}
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  (`close` closes it)
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (`close` closes it)
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, action: str, seconds: float, *arguments: Any) -> dict[str, Any]:
-        self._log.truncate(0)
+        self._log.truncate(self._log.seek(0))
         process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
-        start = time.monotonic()
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps([action, seconds, *arguments]), file=process.stdin, flush=True)
         if line := process.stdout.readline():
             reply = json.loads(line)
-        elif time.monotonic() - start >= seconds:
-            reply = {"outcome": "timed out", "detail": f"it was stopped after {seconds:g} s"}
         else:
             reply = {"outcome": "crashed", "detail": f"the process {describe_exit(process.wait())}"}
         if reply.pop("is_spent", not line):
             self.stop()
-        self._log.seek(0)
-        return reply | {"output": self._log.read(_OUTPUT_TAIL).decode(errors="replace").strip()}
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
+        output = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0].strip()
+        if not line and re.search(r"Timeout \([\d:.]+\)!", output):  # as the worker's watchdog says
+            reply = {"outcome": "timed out", "detail": f"it was stopped after {seconds:g} s"}
+        return reply | {"output": output}
 
     def _start(self) -> subprocess.Popen[str]:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}

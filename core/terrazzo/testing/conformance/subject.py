@@ -83,7 +83,7 @@ class Subject:
     def printed(self) -> Iterator[list[str]]:
         """After the block, the list has the lines that Python or native code wrote to standard output."""
         lines: list[str] = []
-        with tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace") as file:
+        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as file:
             _flush()
             original = os.dup(1)
             os.dup2(file.fileno(), 1)

@@ -133,6 +133,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
+    cases()  # not on the first case's time
     actions: dict[str, Any] = {action.__name__: action for action in (identify, rehearse, run_case)}
     for line in requests:
         action, seconds, *arguments = json.loads(line)

@@ -97,7 +97,7 @@ def test_integers_at_their_limits(check, type):
     def wrapped(numbers):
         return np.array([n % 2**info.bits for n in numbers], f"u{info.bits // 8}").view(type)
 
-    edges = wrapped([0, 1, 7, -1, -7, info.bits, info.max, info.max + 1])
+    edges = wrapped([0, 1, 7, -1, -7, info.bits - 1, info.bits, info.max, info.max + 1])
     x, y = np.repeat(edges, len(edges)), np.tile(edges, len(edges))
     references = {
         "x + y": lambda a, b: a + b,
