@@ -89,7 +89,9 @@ LAUNCHES = {
     "matmul-tf32": partial(product, (128, 64, 32), F32),
     "matmul-fp8": partial(product, (128, 128, 128), FP8, transposed=True, num_warps=8),
     "descriptors": partial(described_product, products.descriptor_matmul, (128, 128, 64)),
-    "descriptors-specialised": partial(described_product, products.persistent_matmul, (128, 128, 64), 1, True),
+    "descriptors-specialised": partial(
+        described_product, products.persistent_matmul, (128, 128, 64), 1, True
+    ),
     "descriptors-persistent": partial(described_product, products.persistent_matmul, (128, 128, 64), 1),
     "attention": partial(attend, 64, (64, 64)),
     "attention-large": partial(attend, 128, (128, 64), causal=False, num_warps=8),

@@ -1,0 +1,180 @@
+"""Check each of the GPU's faster paths with the least else, so that the first failure names what is wrong.
+
+Inputs are small integers, so results are exact. On a device the grids fill the chip, and each check is
+repeated, to give races a chance.
+"""
+
+import re
+import sys
+from functools import partial
+from unittest import mock
+
+import steps  # isort: skip
+import products
+import terrazzo
+import terrazzo.language as tl
+import torch
+import vector_add
+from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
+from workloads import BF16, FP8, FP16, persistent_matmul, pointer_matmul
+
+
+def whole(*shape, dtype=FP16):
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+@terrazzo.jit
+def one_product(
+    a, b, out, a_row, a_column, b_row, b_column,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TWICE: tl.constexpr,
+):  # fmt: skip
+    m, n, k = (tl.program_id(0) * M + tl.arange(0, M))[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
+    left = tl.load(a + m * a_row + k[None, :] * a_column)
+    right = tl.load(b + k[:, None] * b_row + n * b_column)
+    result = tl.dot(left, right)
+    if TWICE:
+        result = tl.dot(result.to(left.dtype), right)
+    tl.store(out + m * N + n, result)
+
+
+def product(scale, tile=(64, 64, 64), dtype=FP16, result=torch.float32, flip="", twice=False, **options):
+    """With no loop. K is contiguous in the operands that `flip` does not name."""
+    (m, n, k), programs = tile, scale**2
+    a = whole(k, programs * m, dtype=dtype).T if "a" in flip else whole(programs * m, k, dtype=dtype)
+    b = whole(k, n, dtype=dtype) if "b" in flip else whole(n, k, dtype=dtype).T
+    out = torch.full((programs * m, n), 99, dtype=result)
+    one_product[(programs,)](a, b, out, *a.stride(), *b.stride(), *tile, twice, **options)
+    return out, a.double() @ b.double() @ (b.double() if twice else torch.eye(n, dtype=torch.float64))
+
+
+def looped_product(scale, function, tile, **options):
+    """Every dimension is ragged."""
+    m, n, k = (count * side - 16 for count, side in zip((scale, scale, 6), tile, strict=True))
+    a, b, out = whole(m, k), whole(n, k), torch.full((m, n), 99, dtype=FP16)
+    return function(a, b, out, tile, **options), a.double() @ b.double().T
+
+
+@terrazzo.jit
+def move_box(source, target, rows, HOW: tl.constexpr):
+    """Each side is a pointer, or a descriptor."""
+    first = tl.program_id(0) * 64
+    at = (first + tl.arange(0, 64))[:, None] * 64 + tl.arange(0, 64)[None, :]
+    if HOW == "make":
+        source = tl.make_tensor_descriptor(source, [rows, 64], [64, 1], [64, 64])
+    if HOW == "store":
+        target.store([first, 0], tl.load(source + at))
+    elif HOW == "add":
+        target.atomic_add([first, 0], tl.load(source + at))
+    else:
+        tl.store(target + at, source.load([first, 0]))
+
+
+def box(scale, how, padding="zero"):
+    """The descriptor ends 8 rows before its tensor does."""
+    source, target = whole(2, 64 * scale**2, 64)
+    rows, expected = len(source) - 8, target.clone()
+    expected[:rows] = source[:rows] + target[:rows] * (how == "add")
+    if how in ("load", "make"):
+        expected[rows:] = torch.nan if padding == "nan" else 0
+    left = TensorDescriptor.from_tensor(source[:rows], [64, 64], padding) if how == "load" else source
+    right = TensorDescriptor.from_tensor(target[:rows], [64, 64]) if how in ("store", "add") else target
+    move_box[(scale**2,)](left, right, rows, how)
+    return target, expected
+
+
+def native_launches(scale):
+    """On a stream of their own, between torch's operations on it."""
+    total, one, count = torch.zeros(1024), torch.ones(1024), LAUNCHES_PER_RECORDING + 9
+    torch.get_device_module(total.device).synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if total.is_cuda else None), torch._C.DisableTorchFunction():
+        for _ in range(count):
+            vector_add.add(total, one, total).add_(2)
+    torch.get_device_module(total.device).synchronize()
+    return total, one * 3 * count
+
+
+def graph(scale):
+    """Of a kernel that needs scratch memory."""
+    a, b, out = whole(3, 256, 256)
+    launch = partial(persistent_matmul, a, b, out, (64, 64, 64))
+    launch()
+    with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
+        launch()
+    a.neg_()
+    recorded.replay()
+    return out, a.double() @ b.double().T
+
+
+WGMMA, LOAD, STORE = (
+    r"wgmma\.mma_async",
+    r"cp\.async\.bulk\.tensor\S+shared\S+global",
+    r"bulk\.tensor\S+global\.shared",
+)
+SQUARE = (128, 128, 64)
+
+#: A check, and a pattern for the PTX that shows it to have taken the path. Later ones build on earlier ones.
+FEATURES = {
+    "mma.sync": (partial(product, tile=(32, 32, 32)), r"mma\.sync"),
+    "cp.async": (partial(looped_product, function=pointer_matmul, tile=(32, 32, 32)), r"cp\.async\.c"),
+    "wgmma, 128-byte swizzle": (product, WGMMA),
+    "wgmma, 64-byte swizzle": (partial(product, tile=(64, 64, 32)), WGMMA),
+    "wgmma, 32-byte swizzle": (partial(product, tile=(64, 64, 16)), WGMMA),
+    "wgmma, two panels along K": (partial(product, tile=(64, 64, 128)), WGMMA),
+    "wgmma, transposed A": (partial(product, flip="a"), WGMMA),
+    "wgmma, transposed B": (partial(product, tile=(64, 128, 64), flip="b"), WGMMA),
+    "wgmma, narrow transposed B": (partial(product, tile=(64, 16, 64), flip="b"), WGMMA),
+    "wgmma, two warpgroups": (partial(product, tile=(128, 256, 64), num_warps=8), WGMMA),
+    "wgmma, A in registers": (partial(product, twice=True), WGMMA + r"[^}]*},\s*{"),
+    "wgmma, bf16": (partial(product, dtype=BF16), WGMMA),
+    "wgmma, tf32": (partial(product, dtype=torch.float32), WGMMA),
+    "wgmma, fp8": (partial(product, dtype=FP8), WGMMA),
+    "wgmma, int8": (partial(product, dtype=torch.int8, result=torch.int32), WGMMA),
+    "stmatrix": (partial(product, result=FP16), "stmatrix"),
+    "wgmma in flight": (partial(looped_product, function=pointer_matmul, tile=SQUARE), r"wait_group\S+ 1"),
+    "TMA load": (partial(box, how="load"), LOAD),
+    "TMA load, NaN padding": (partial(box, how="load", padding="nan"), LOAD),
+    "TMA store": (partial(box, how="store"), STORE),
+    "TMA reduction": (partial(box, how="add"), r"cp\.reduce\.async\.bulk"),
+    "TMA, map made on the device": (partial(box, how="make"), r"tensormap\.replace"),
+    "TMA pipeline": (partial(looped_product, function=products.descriptor_matmul, tile=SQUARE), LOAD),
+    "TMA pipeline, persistent": (partial(looped_product, function=persistent_matmul, tile=SQUARE), LOAD),
+    "producer warp": (
+        partial(looped_product, function=persistent_matmul, tile=SQUARE, specialize=True),
+        r"mbarrier\.arrive\.shared",
+    ),
+    "producer warps, setmaxnreg": (
+        partial(
+            looped_product, function=persistent_matmul, tile=(128, 256, 64), specialize=True, num_warps=8
+        ),
+        "setmaxnreg",
+    ),
+    "native launches": (native_launches, None),
+    "graph capture": (graph, None),
+}
+
+
+def check(launch, pattern, small):
+    kernels, run = [], terrazzo.JITFunction.run
+
+    def watched(*args, **kwargs):
+        kernels.append(run(*args, **kwargs))
+        return kernels[-1]
+
+    with mock.patch.object(terrazzo.JITFunction, "run", watched if pattern else run):
+        for _ in range(1 if small else 5):
+            actual, expected = launch(2 if small else 24)
+            torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True)
+    return {"is_used": not pattern or any(re.search(pattern, x.asm.get("ptx", "")) for x in kernels)}
+
+
+def main():
+    options = steps.parser(__doc__).parse_args()
+    checks = {name: partial(check, *feature, options.small) for name, feature in FEATURES.items()}
+    if not torch.cuda.is_available():
+        del checks["graph capture"]
+    return steps.run(checks, options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
