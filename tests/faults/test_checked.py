@@ -102,6 +102,31 @@ def test_gathers_scatters_and_atomics(verdict):
     assert "atomic_rmw" in verdict(route, (1,), numbers(10), numbers(10), good, good - 1)
 
 
+def test_gathered_rows(verdict):
+    @terrazzo.jit
+    def rows(x, chosen, out, stride):
+        i, j = tl.arange(0, 4)[:, None], tl.arange(0, 8)[None, :]
+        tl.store(out + i * 8 + j, tl.load(x + (tl.load(chosen + i) * stride + j), j < 6))
+
+    x, out = numbers(60), numbers(32)
+    assert verdict(rows, (1,), x, np.int32([0, 9, 3, 1]), out, 6) is None
+    assert "lane [2, 0]" in verdict(rows, (1,), x, np.int32([0, 9, 10, 1]), out, 6)
+    assert "element -6" in verdict(rows, (1,), x, np.int32([0, 2, 3, -1]), out, 6)
+    with pytest.raises(OutOfBoundsError, match="overflows"):
+        rows[(1,)](x, np.int32([0, 1 << 30, 0, 0]), out, 4)
+
+
+def test_pointers_can_be_compared(verdict):
+    @terrazzo.jit(do_not_specialize=["shift"])
+    def same(x, out, shift):
+        i = tl.arange(0, 8)
+        tl.store(out + i, (x + shift + i == x + i * i).to(tl.int32))
+
+    out = numbers(8)
+    assert verdict(same, (1,), out, out, 2) is None
+    assert out.tolist() == [0, 0, 1, 0, 0, 0, 0, 0]
+
+
 def test_a_pointer_chosen_by_where_keeps_its_own_argument(verdict):
     @terrazzo.jit(do_not_specialize=["split"])
     def join(a, b, out, split):

@@ -1,6 +1,7 @@
 """Turn each `check` into tests, from the cheapest to the one that is never in doubt.
 
 1. If the pointer is strided, the corners of the box that its mask allows: a few scalar operations.
+   If it is a sum of smaller tiles, the sum of their ranges.
 2. All live lanes, in vectors.
 3. One lane at a time, in `checks.ll`, which also reports the first that is wrong.
 
@@ -15,12 +16,13 @@ from typing import NamedTuple
 
 from terrazzo import passes
 from terrazzo.errors import Span
-from terrazzo.ir import Builder, Expr, Function, Op, OpKind, Type, Value, constant_of, ops, unbroadcast
+from terrazzo.ir import Builder, Expr, Function, Op, Value, constant_of, ops, unbroadcast
 from terrazzo.ir.types import i1, i32, i64
 from terrazzo.passes import MaskBounds, Strided
 
 from terrazzo_cpu.checked.instrument import check
 from terrazzo_cpu.checked.launcher import EXTENTS, Site
+from terrazzo_cpu.checked.ranges import fold
 
 #: With strides below this, the corners of a box cannot wrap past each other.
 _MAX_STRIDE = 1 << 36
@@ -63,7 +65,8 @@ class _Tests:
         self, b: Builder, table: Value, operands: list[Value], access: str, span: Span | None
     ) -> None:
         self.b, self._table = b, Expr(b, table)
-        self._pointer, self._exact, origin, mask, *self._probes = operands
+        self._pointer, self._exact, origin, mask, *aids = operands
+        self._probes, self._range = aids[:2], [Expr(b, value) for value in aids[2:]]
         self._origin = Expr(b, origin if unbroadcast(origin).shape else unbroadcast(origin))
         self._mask = Expr(b, mask)
         pointee = self._pointer.dtype.pointee
@@ -115,8 +118,10 @@ class _Tests:
     def _test_box(self) -> Expr | None:
         b, loads = self.b, [probe.defined_by(ops.load) for probe in self._probes]
         actual, exact = (load and Strided.of(load.operands[0]) for load in loads)
-        if not actual or not exact or self._origin.value.shape:
+        if self._origin.value.shape:
             return None
+        if not actual or not exact:
+            return self._range[2] & self._is_reachable(*self._range[:2]) if self._range else None
         sound = Expr(b, actual.base).bitcast(i64).eq(Expr(b, exact.base).bitcast(i64))
         for guard in filter(None, (actual.guard, exact.guard)):
             sound &= guard
@@ -151,18 +156,11 @@ class _Tests:
         )
         if constant_of(self._origin.value) or self._origin.value.shape or not self._site.shape:
             wrong = self._mask & ~(self._in_argument(address, address) & unwrapped)
-            return self._fold(ops.or_, wrong.cast(i32)).eq(0)
+            return fold(ops.or_, wrong.cast(i32)).eq(0)
         # The pointers may come from no argument, and then only a search can tell what they may reach.
-        lowest = self._fold(ops.minimum, self._mask.where(address, i64.highest))
-        highest = self._fold(ops.maximum, self._mask.where(unwrapped.where(address, i64.highest), i64.lowest))
+        lowest = fold(ops.minimum, self._mask.where(address, i64.highest))
+        highest = fold(ops.maximum, self._mask.where(unwrapped.where(address, i64.highest), i64.lowest))
         return self._is_reachable(lowest, highest)
-
-    def _fold(self, kind: OpKind, tile: Expr) -> Expr:
-        b, value = self.b, tile.value
-        while value.shape:
-            combine = b.region([Type(value.dtype)] * 2, lambda lhs, rhs: [b.emit(kind, lhs, rhs)])
-            (value,) = b.create(ops.reduce, [value], [combine], axis=0)
-        return Expr(b, value)
 
     def _report(self, number: int) -> Expr:
         b, shape = self.b, self._site.shape

@@ -16,6 +16,8 @@ from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import i32, i64, pointer_to
 
+from terrazzo_cpu.checked.ranges import range_of
+
 _ACCESSES = (ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas)
 _ALL = slice(None)
 _ADVANCES = (ops.addptr, ops.strided, ops.bitcast)
@@ -29,10 +31,11 @@ _MAY_WRAP = (ops.add, ops.sub, ops.mul, ops.shl, ops.neg)
 
 
 @define(no_results, Trait.WRITES, name="cpu.check")
-def check(pointer: Array, exact: Array, origin: Array, mask: Array, *probes: Array, access: str) -> None:
+def check(pointer: Array, exact: Array, origin: Array, mask: Array, *aids: Array, access: str) -> None:
     """Stands for the test of the access that follows.
 
-    `probes` are loads through `pointer` and `exact` that never run: recovery works on accesses only.
+    `aids` are two loads, through `pointer` and `exact`, that never run: recovery works on accesses only.
+    A `Range` of the addresses follows them, if that is much cheaper than the addresses are.
     """
 
 
@@ -80,8 +83,10 @@ class _Instrumenter(passes.Copier):
     def _check(self, op: Op) -> None:
         pointer, value, *_, mask = self.lookup(op.operands)
         exact, origin = self._exact(op.operands[0]), self._origin(op.operands[0])
-        probes = [self.b.emit(ops.load, each, value, mask, cache="probe") for each in (pointer, exact)]
-        self.b.create(check, [pointer, exact, origin, mask, *probes], access=op.kind.name)
+        aids = [self.b.emit(ops.load, each, value, mask, cache="probe") for each in (pointer, exact)]
+        *bounds, cost = range_of(self.b, op.operands[0], lambda x: (self.copies[x], self._exact(x)))
+        aids += [bound.value for bound in bounds if 2 * cost <= pointer.type.size]
+        self.b.create(check, [pointer, exact, origin, mask, *aids], access=op.kind.name)
 
     def _on_shadows(self, op: Op, which: slice, shadow: Callable[[Value], Value]) -> Value:
         operands = self.lookup(op.operands)
