@@ -56,6 +56,8 @@ def test_a_map_is_encoded_once_for_each_tensor(cuda, move):
 def test_a_descriptor_that_the_driver_refuses(cuda, move):
     with pytest.raises(TargetError, match=r"move with .* shape \[100, 200\] and strides \[-256, 1\]"):
         move[(1,)](described(np.float16, strides=(-256, 1)), 7, described(np.float16))
+    with pytest.raises(ValueError, match="8-bit floats with NaN"):
+        move[(1,)](described(ml_dtypes.float8_e5m2, padding="nan"), 7, described(ml_dtypes.float8_e5m2))
 
 
 @pytest.fixture

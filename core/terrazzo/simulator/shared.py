@@ -124,8 +124,9 @@ class SharedMemory:
         """Close the current group of each active thread."""
         self._committed += active
 
-    def wait_for_copies(self, active: Array, pending_groups: int) -> None:
-        """Land the active threads' committed groups, except for the newest `pending_groups`."""
+    def wait_for_copies(self, active: Array, pending_groups: int) -> bool:
+        """Land the active threads' committed groups but the newest `pending_groups`, and say if any were."""
+        before = self._time
         for copy in self._copies:
             due = active[copy.threads] & (copy.groups < self._committed[copy.threads] - pending_groups)
             if due.any():
@@ -138,6 +139,7 @@ class SharedMemory:
                 copy.threads, copy.offsets = copy.threads[~due], copy.offsets[~due]
                 copy.data, copy.groups = copy.data[~due], copy.groups[~due]
         self._copies = [copy for copy in self._copies if len(copy.threads)]
+        return self._time > before
 
     def land_copies(self, active: Array) -> None:
         """Land all that the active threads have begun to copy, committed or not."""

@@ -25,10 +25,15 @@ def _whole_waves(block: Block) -> Array:
     return block.by_warp(block.active).any(axis=1)[block.warp]
 
 
-def _copy_in_lane_order(block: Block, base: Array, data: Array) -> None:
-    """The wave has one address in LDS, and each lane's bytes go in its own slot from there on."""
+def _copy_in_lane_order(block: Block, base: Array, data: Array, is_marked: str | None) -> None:
+    """The wave has one address in LDS, and each lane's bytes go in its own slot from there on.
+
+    Copies are waited for by the marks between them, or else by their number.
+    """
     first = block.from_lane(base, block.by_warp(block.active).argmax(axis=1)[block.warp])
     block.copy_async(first + block.lane * max(data.shape[1], 4), data)
+    if not is_marked:
+        block.shared.commit_copies(_whole_waves(block))
 
 
 def register(models: Models, chip: Chip) -> None:
@@ -58,24 +63,26 @@ def register(models: Models, chip: Chip) -> None:
 
         return model
 
-    @models.factory(r"llvm\.amdgcn\.raw\.ptr\.buffer\.load\.async\.lds")
-    def buffer_to_lds(call: Call) -> Model | None:
+    @models.factory(r"llvm\.amdgcn\.raw\.ptr\.buffer\.load(\.async)?\.lds")
+    def buffer_to_lds(call: Call, is_marked: str | None) -> Model | None:
         width = call.constants[2]
 
         def model(
             block: Block, resource: _Resource, base: Array, _: Array, offset: Array, *rest: Array
         ) -> None:
             pointers, inside = _locate(resource, offset, rest[0], width)
-            _copy_in_lane_order(block, base, block.load(GLOBAL, pointers, width, inside, min(width, 4)))
+            data = block.load(GLOBAL, pointers, width, inside, min(width, 4))
+            _copy_in_lane_order(block, base, data, is_marked)
 
         return model if call.constants[5] == 0 else None
 
-    @models.factory(r"llvm\.amdgcn\.global\.load\.async\.lds")
-    def global_to_lds(call: Call) -> Model | None:
+    @models.factory(r"llvm\.amdgcn\.(?:global\.load(\.async)?\.lds|load\.to\.lds\.p1)")
+    def global_to_lds(call: Call, is_marked: str | None) -> Model | None:
         width = call.constants[2]
 
         def model(block: Block, pointers: Array, base: Array, *immediates: Array) -> None:
-            _copy_in_lane_order(block, base, block.load(GLOBAL, pointers, width, align=min(width, 4)))
+            data = block.load(GLOBAL, pointers, width, align=min(width, 4))
+            _copy_in_lane_order(block, base, data, is_marked)
 
         return model if call.constants[3] == 0 else None
 
@@ -99,6 +106,17 @@ def register(models: Models, chip: Chip) -> None:
         def model(block: Block, _: Array) -> None:
             block.shared.wait_for_copies(_whole_waves(block), call.constants[0])
             block.sync_warps()
+
+        return model
+
+    @models.factory(r"llvm\.amdgcn\.s\.waitcnt")
+    def wait_for_counters(call: Call) -> Model:
+        """`vmcnt` is read as on the chips that copy to LDS. It counts other loads too, so no fewer land."""
+        pending = call.constants[0] & 15 | call.constants[0] >> 10 & 48
+
+        def model(block: Block, _: Array) -> None:
+            if block.shared.wait_for_copies(_whole_waves(block), pending):
+                block.sync_warps()
 
         return model
 

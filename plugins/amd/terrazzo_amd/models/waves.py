@@ -43,9 +43,7 @@ def register(models: Models, chip: Chip) -> None:
         if not (block.by_warp(block.active).sum(axis=1) % block.warp_size).any():
             block.sync_warps()
 
-    @models.model(
-        r"llvm\.amdgcn\.(?:s\.barrier\.signal|s\.setprio|sched\..*|iglp\.opt|s\.wait\.dscnt|s\.waitcnt)"
-    )
+    @models.model(r"llvm\.amdgcn\.(?:s\.barrier\.signal|s\.setprio|sched\..*|iglp\.opt|s\.wait\.dscnt)")
     def scheduling(block: Block, *operands: Array) -> None:
         return None
 
