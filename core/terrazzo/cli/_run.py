@@ -6,6 +6,7 @@ examples:
   terrazzo run train.py --epochs 3
   terrazzo run -m pytest tests/
   terrazzo run --profile train.py
+  terrazzo run --cuda-as-cpu train.py
 """
 
 from __future__ import annotations
@@ -21,7 +22,10 @@ DEFAULT_TRACE = "terrazzo-trace.json"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--profile] [--trace FILE] (SCRIPT | -m MODULE | -c CODE) [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS ...]"
+    parser.add_argument(
+        "--cuda-as-cpu", action="store_true", help="run on the CPU what the program asks of torch's CUDA"
+    )
     parser.add_argument(
         "--profile", action="store_true", help="print each kernel's times, and write a trace for Perfetto"
     )
@@ -44,6 +48,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.program:
         raise argparse.ArgumentTypeError("name a script, or a module after -m")
     compat.install()
+    if arguments.cuda_as_cpu:
+        _redirect_cuda()
     # A new interpreter, so that the program starts exactly as under `python`, with nothing imported.
     command = [sys.executable, *arguments.program]
     if arguments.profile or arguments.trace:
@@ -53,3 +59,11 @@ def execute(arguments: argparse.Namespace) -> int:
     if os.name == "posix":
         os.execv(sys.executable, command)
     return subprocess.call(command)
+
+
+def _redirect_cuda() -> None:
+    from _terrazzo_watch import CUDA_AS_CPU
+
+    if not os.environ.get(CUDA_AS_CPU):
+        print('terrazzo: "cuda" is redirected to the CPU (--cuda-as-cpu)', file=sys.stderr, flush=True)
+    os.environ[CUDA_AS_CPU] = "1"

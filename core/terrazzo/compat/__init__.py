@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 
 from terrazzo.errors import TerrazzoError
 
@@ -19,7 +20,8 @@ _SITE = os.path.join(os.path.dirname(os.path.realpath(__file__)), "site")
 def install() -> None:
     """Make `import triton` give terrazzo, here and in child processes, even if Triton is installed.
 
-    No file is written. Call it before anything imports `triton`; calling it again does nothing.
+    No file is written. Call it before anything imports `triton` or uses PyTorch's compiler; calling it
+    again does nothing.
     """
     from terrazzo.compat import _importer
 
@@ -32,6 +34,17 @@ def install() -> None:
     _importer.register()
     sys.path[:] = _site_first(sys.path)
     _export()
+    if imported is None and "torch._dynamo" in sys.modules:
+        warnings.warn(
+            "PyTorch's compiler is already imported and has found no Triton, so torch.compile cannot "
+            "generate kernels for terrazzo. Call terrazzo.compat.install() before importing other "
+            "libraries, or start Python with `terrazzo run`.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    import _terrazzo_watch
+
+    _terrazzo_watch.start()
 
 
 def _export() -> None:

@@ -7,14 +7,24 @@ from collections.abc import Iterable
 
 from terrazzo.ir import Function, Op, Value, ops
 
+_STORES = (ops.store, ops.atomic_rmw, ops.atomic_cas)
+_HARMLESS = (ops.print_, ops.assert_, ops.assume)
 
-def written_parameters(function: Function) -> list[int]:
-    """The positions of the pointers from which the address of a store or an atomic can be computed."""
+
+def written_parameters(function: Function, suspect_foreign_code: bool = False) -> list[int]:
+    """The positions of the pointers from which the address of a store or an atomic can be computed.
+
+    With `suspect_foreign_code`, also those that reach impure assembly, external functions or a plugin's ops.
+    """
     sources: dict[Value, list[Value]] = defaultdict(list)
     pending = []
     for op in function.body.walk():
-        if op.kind.writes and op.kind in (ops.store, ops.atomic_rmw, ops.atomic_cas):
+        if op.kind in _STORES:
             pending.append(op.operands[0])
+        elif (
+            suspect_foreign_code and op.kind.writes and op.kind not in _HARMLESS and not op.attrs.get("pure")
+        ):
+            pending += op.operands
         for value, source in _flows(op):
             sources[value].append(source)
     reached = set()

@@ -9,6 +9,8 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
+import _terrazzo_watch
+
 HERE = os.path.dirname(os.path.realpath(__file__))
 
 
@@ -31,4 +33,5 @@ def run_hidden_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, PinTriton)
+_terrazzo_watch.start()
 run_hidden_sitecustomize()
