@@ -1,4 +1,4 @@
-"""Runs a case in the interpreter, after each pass, and on the CPU, and compares all the memory."""
+"""Runs a case in the interpreter, after each pass, on the CPU and on simulated GPUs, and compares."""
 
 import functools
 import multiprocessing
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import terrazzo.language as tl
 from terrazzo import frontend, interpreter, ir, knobs, passes
-from terrazzo.errors import CompilationError
+from terrazzo.errors import CompilationError, OutOfResources
 from terrazzo.plugin import Target
 from terrazzo_cpu.backend import CPUBackend
 from terrazzo_cpu.chips import CHIPS
@@ -17,6 +17,7 @@ from terrazzo_cpu.driver import CPUDriver
 
 from ..cpu.levels import LEVELS, add_like_v4
 from .cases import REACH, Case, Pointer
+from .gpus import SIMULATORS, simulated
 from .oracle import Unspecified, with_checks
 from .shrink import shrink
 
@@ -38,7 +39,7 @@ PASSES = {
 
 
 class Verdict(NamedTuple):
-    """`outcome` is "agreed", "rejected" for a kernel with no single right answer, or the kind of fault."""
+    """`outcome` is "agreed", the kind of fault, or "rejected": too large, or with no single right answer."""
 
     outcome: str
     stage: str = ""
@@ -57,7 +58,7 @@ def minimised(case, verdict, rewrites=PASSES):
 
 def examine(case, rewrites=PASSES, only=()):
     """Judge `case` in a child process, which may crash or hang. `only` names the stages to try."""
-    _warm_up()
+    _warm_up(not only or not SIMULATORS.keys().isdisjoint(only))
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=_report, args=(sender, case, rewrites, only))
     child.start()
@@ -89,6 +90,7 @@ def _report(sender, case, rewrites, only):
             return sender.send(Verdict("rejected", detail=str(error)))
         runs = {name: functools.partial(_after_pass, rewrite) for name, rewrite in rewrites.items()}
         runs |= {chip: functools.partial(_on_cpu, chip) for chip in LEVELS}
+        runs |= {vendor: functools.partial(simulated, vendor) for vendor in SIMULATORS}
         for stage in [stage for stage in runs if stage in only or not only]:
             sender.send(Verdict("crashed", stage))
             if difference := _difference(runs[stage](case, function), expected):
@@ -97,6 +99,8 @@ def _report(sender, case, rewrites, only):
             sender.send(Verdict("crashed", stage))
             _compiled(stage, function)
         sender.send(Verdict("agreed"))
+    except OutOfResources as error:
+        sender.send(Verdict("rejected", stage, str(error)))
     except Exception as error:
         detail = str(error) if isinstance(error, CompilationError) else traceback.format_exc(-6)
         line = traceback.extract_tb(error.__traceback__)[-1]
@@ -104,10 +108,12 @@ def _report(sender, case, rewrites, only):
 
 
 @functools.cache
-def _warm_up():
+def _warm_up(gpus):
     """Import and build in this process what every child would otherwise do again."""
     case = Case(0, "tl.store(x, tl.load(x + 1))", {"x": Pointer("bfloat16", 0)})
     _on_cpu(LEVELS[0], case, _build(case))
+    for vendor in SIMULATORS if gpus else ():
+        simulated(vendor, case, _build(case))
 
 
 def _backend(chip):

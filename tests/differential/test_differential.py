@@ -1,4 +1,4 @@
-"""The quick run. For a long one: `python -m tests.differential FIRST_SEED COUNT`."""
+"""The quick run. `python -m tests.differential FIRST_SEED COUNT` makes a long one, and shrinks what fails."""
 
 import os
 
@@ -6,8 +6,10 @@ import pytest
 from terrazzo import passes
 from terrazzo.ir import ops
 
+from . import planted
 from .cases import Case, Pointer
-from .compare import examine, minimised
+from .compare import FOREIGN, LEVELS, PASSES, examine, minimised
+from .gpus import SIMULATORS
 from .kernels import generate
 
 ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "n": 3}
@@ -15,10 +17,20 @@ ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "n": 3}
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_generated_kernels_agree(first):
-    verdicts = {seed: examine(generate(seed)) for seed in range(first, first + 10)}
-    faults = {seed: verdict for seed, verdict in verdicts.items() if verdict.is_fault}
-    assert not faults, "to shrink one, run `python -m tests.differential SEED 1`"
-    assert sum(verdict.outcome == "agreed" for verdict in verdicts.values()) >= 5
+    agreed = 0
+    for seed in range(first, first + 10):
+        verdict = examine(
+            generate(seed), only=[*PASSES, *LEVELS, *FOREIGN[seed % 10 :][:1], list(SIMULATORS)[seed % 2]]
+        )
+        assert not verdict.is_fault, f"seed {seed}: {verdict.stage} {verdict.outcome}"
+        agreed += verdict.outcome == "agreed"
+    assert agreed >= 5
+
+
+@pytest.mark.parametrize("name", planted.MISCOMPILES)
+def test_a_miscompile_can_still_be_planted(name):
+    file, right, _ = planted.MISCOMPILES[name]
+    assert (planted.ROOT / file).read_text().count(right) == 1
 
 
 def test_a_planted_fault_is_found_and_shrunk():

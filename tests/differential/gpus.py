@@ -1,0 +1,55 @@
+"""Runs a case as a GPU's code, in the simulator."""
+
+import random
+from types import SimpleNamespace
+from unittest import mock
+
+from terrazzo import ir, passes
+from terrazzo.ir import ops
+from terrazzo.plugin.registry import registry
+from terrazzo.runtime import workers
+from terrazzo.runtime.simulated import SimulatedLauncher
+
+#: Each vendor's simulator, and the chips that take turns in it.
+SIMULATORS = {"nvidia": ["sm80", "sm90"], "amd": ["gfx942", "gfx1100"]}
+
+
+def in_program_order(function):
+    """Generated kernels alias their arguments, and threads keep to program order only across barriers."""
+
+    def fenced(b, op):
+        b.create(ops.barrier, ())
+        results = b.create(op.kind, op.operands, **op.attrs)
+        b.create(ops.barrier, ())
+        return results
+
+    return passes.rewrite(function, dict.fromkeys([ops.store, ops.atomic_rmw, ops.atomic_cas], fenced))
+
+
+def with_alignment(function, values):
+    """Say which arguments are multiples of 16, as a launch would."""
+    pairs = zip(function.parameters, values, strict=True)
+    parameters = [ir.Parameter(parameter.name, 1 if value % 16 else 16) for parameter, value in pairs]
+    return ir.Function(function.name, parameters, function.body, function.attrs)
+
+
+def simulated(vendor, case, function):
+    choose = random.Random(f"{vendor} {case.seed}").choice
+    target = registry().parse_architecture(choose(SIMULATORS[vendor]))
+    backend = registry().family_of(target).make_backend(target)
+    launch = {"num_warps": choose([1, 2, 4, 4, 8]), "num_stages": choose([1, 2, 3, 4])}
+    options = backend.parse_options({"enable_fp_fusion": False, "debug": False, **launch})
+    buffers, values, _ = case.memory()
+
+    output = with_alignment(in_program_order(function), values)
+    metadata = {"name": "kernel", "parameters": [arg.dtype.name for arg in function.body.args]}
+    with mock.patch.object(workers, "_is_worker", True):  # a case has a process of its own already
+        for stage in backend.stages(options):
+            output = stage.run(output, metadata)
+            if stage.name == "llir":
+                break
+    kernel = SimpleNamespace(
+        metadata=SimpleNamespace(**metadata, target=target), asm={"llir": output}, src=None
+    )
+    SimulatedLauncher(kernel)((case.programs, 1, 1), 0, values)
+    return buffers
