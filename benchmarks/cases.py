@@ -191,11 +191,11 @@ def matvec_case(rows, width):
     return Case(label("matrix-vector", inputs[0]), inputs, ours, torch.mv, np.matmul)
 
 
-def matmul_case(n, tile, dtype=torch.float32):
-    a, b = normal(n, n, dtype=dtype), normal(n, n, dtype=dtype)
+def matmul_case(n, tile, dtype=torch.float32, rows=None):
+    a, b = normal(rows or n, n, dtype=dtype), normal(n, n, dtype=dtype)
     name = f"{label('matmul', a)}, tile {'x'.join(map(str, tile))}"
     numpy = numpy_into_new(np.matmul) if dtype is torch.float32 else None
-    return Case(name, (a, b), into_new(matmul.matmul, tile=tile), torch.mm, numpy, flops=2 * n**3)
+    return Case(name, (a, b), into_new(matmul.matmul, tile=tile), torch.mm, numpy, flops=2 * a.numel() * n)
 
 
 def integer_matmul_case(n):

@@ -46,7 +46,7 @@ def check(case):
     return results
 
 
-def measure(case, with_inductor):
+def contenders_for(case, with_inductor):
     import torch
 
     contenders = {"terrazzo": lambda: case.ours(*case.inputs), "eager": lambda: case.eager(*case.inputs)}
@@ -57,7 +57,28 @@ def measure(case, with_inductor):
     if case.numpy:
         arrays = [tensor.numpy() for tensor in case.inputs]
         contenders["NumPy"] = lambda: case.numpy(*arrays)
-    return seconds_per_call(contenders)
+    return contenders
+
+
+def measure(case, with_inductor):
+    return seconds_per_call(contenders_for(case, with_inductor))
+
+
+def use_threads(count):
+    """Call this before torch or NumPy is imported."""
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TERRAZZO_NUM_THREADS"):
+        os.environ[variable] = str(count)
+
+
+def rate_and_peak(case, results, seconds, threads):
+    """A unit, what the kernel reached in it, and what the machine can."""
+    import peaks
+
+    if case.flops:
+        return "GFLOP/s", case.flops / seconds / 1e9, peaks.flops(threads) / 1e9
+    moved = case.moved_bytes or sum(tensor.nbytes for tensor in (*case.inputs, *results))
+    writes = sum(tensor.nbytes for tensor in results) > moved / 8
+    return "GB/s", moved / seconds / 1e9, peaks.bandwidth(moved, writes, threads) / 1e9
 
 
 def main():
@@ -68,19 +89,22 @@ def main():
         "--inductor", action="store_true", help="add torch.compile, which needs a C++ compiler"
     )
     parser.add_argument("--check", action="store_true", help="check the results and time nothing")
+    parser.add_argument("--chart", metavar="FILE", help="draw the table, which needs matplotlib")
     options = parser.parse_args()
-    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TERRAZZO_NUM_THREADS"):
-        os.environ[variable] = str(options.threads)
+    use_threads(options.threads)
 
     import terrazzo
     import torch
     from cases import CASES
 
     arch = terrazzo.knobs.runtime.override_arch or terrazzo.runtime.driver.active.get_current_target().arch
-    print(f"{arch}, {options.threads} threads, torch {torch.__version__}. Ratios above 1 favour terrazzo.\n")
-    print("| Kernel | ms | Rate | vs eager | vs compile | vs NumPy |\n|---|--:|--:|--:|--:|--:|")
+    title = f"{arch}, {options.threads} threads, torch {torch.__version__}"
+    print(f"{title}. Ratios above 1 favour terrazzo.\n")
+    print(
+        "| Kernel | ms | Rate | Of peak | vs eager | vs compile | vs NumPy |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
     torch.manual_seed(0)
-    ratios = []
+    names, ratios, shares = [], [], []
     for make in CASES:
         case = make()
         if options.only and not any(word in case.name for word in options.only):
@@ -90,13 +114,19 @@ def main():
             continue
         times = measure(case, options.inductor)
         ours = times.pop("terrazzo")
-        moved = case.moved_bytes or sum(tensor.nbytes for tensor in (*case.inputs, *results))
-        rate = f"{case.flops / ours / 1e9:.0f} GFLOP/s" if case.flops else f"{moved / ours / 1e9:.0f} GB/s"
-        cells = [
+        unit, rate, peak = rate_and_peak(case, results, ours, options.threads)
+        cells = [case.name, f"{ours * 1e3:.3f}", f"{rate:.0f} {unit}", f"{rate / peak:.0%}"]
+        cells += [
             f"{times[peer] / ours:.2f}" if peer in times else "" for peer in ("eager", "compile", "NumPy")
         ]
-        print(f"| {case.name} | {ours * 1e3:.3f} | {rate} | {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join(cells)} |", flush=True)
+        names.append(case.name)
         ratios.append(min(times.values()) / ours)
+        shares.append(rate / peak)
+    if ratios and options.chart:
+        import chart
+
+        chart.draw(options.chart, title, names, ratios, shares, RATIO_CAP)
     if ratios:
         mean = statistics.geometric_mean(min(ratio, RATIO_CAP) for ratio in ratios)
         print(f"\nAgainst the best peer of each: geometric mean {mean:.2f}, worst {min(ratios):.2f}.")
