@@ -13,6 +13,8 @@ from terrazzo.codegen.llvm import machine
 from terrazzo_cpu.chips import CHIPS
 from terrazzo_cpu.driver import CPUDriver
 
+from .test_products import product
+
 QEMU = shutil.which("qemu-aarch64")
 LINKER = next(filter(None, map(shutil.which, ["ld.lld-19", "ld.lld"])), None)
 pytestmark = pytest.mark.skipif(not (QEMU and LINKER), reason="needs qemu-user and lld")
@@ -99,3 +101,12 @@ def test_examples(example, normal):
     check(norm.layer_norm, norm.numpy_layer_norm, [5, 203], normal(5, 203), normal(203), normal(203))
     check(matmul.matmul, np.matmul, [70, 45], normal(70, 37), normal(37, 45), tile=(32, 32, 16))
     check(attention.attention, attention.numpy_attention, [2, 53, 24], *normal(3, 2, 53, 24), tile=(32, 16))
+
+
+@pytest.mark.parametrize("normal", [np.int32], indirect=True)
+def test_a_product_of_bytes(normal):
+    knobs.runtime.override_arch = "neoverse-v2"
+    a, b, c = normal(13, 6).view(np.int8), normal(24, 9).view(np.int8), normal(13, 36)
+    a[:], b[:] = (np.random.default_rng(0).integers(-128, 128, x.shape) for x in (a, b))
+    assert "sdot" in product[(1,)](a, b, c, 13, 36, 24).asm["asm"]
+    np.testing.assert_array_equal(c, a.astype(np.int32) @ b)

@@ -146,7 +146,7 @@ class NestEmitter:
             if stop.known != self.size or self.size % self.fast_lanes:
                 self._careful_steps(row, column, live)
         else:
-            with w.repeat(lambda: w.op(ops.lt, column.get(), live)):
+            with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), live)):
                 self._emit_run(row, column, start, stop, live)
         if live is not self.extent:
             self._careful_steps(row, column, self.extent, Assumptions(masked_out=True))
@@ -208,7 +208,7 @@ class NestEmitter:
         """`origins` has the address that column 0 would have, were each run to reach back to it."""
         w, lanes = self.w, self.fast_lanes
         last = w.op(ops.sub, stop, lanes)
-        with w.repeat(lambda: w.op(ops.le, column.get(), last)):
+        with w.repeat_rotated(lambda: w.op(ops.le, column.get(), last)):
             at = self.at(row, current := column.get(), lanes)
             assumed = Assumptions(
                 set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self._bounds}
@@ -223,7 +223,7 @@ class NestEmitter:
         self, row: Index, column: Variable, stop: Reg, assumed: Assumptions | None = None
     ) -> None:
         w, lanes = self.w, self.lanes
-        with w.repeat(lambda: w.op(ops.lt, column.get(), stop)):
+        with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), stop)):
             current = column.get()
             valid = w.below(current, index(self.size), lanes) if self.size % lanes else TRUE
             self._body(

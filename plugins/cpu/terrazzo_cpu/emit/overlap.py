@@ -77,7 +77,7 @@ class _Footprint:
         start, end = w.variable(i64, initial=index(i64.highest)), w.variable(i64, initial=index(i64.lowest))
         with loops.rows(self._extents) as row:
             column, stop = w.variable(i64, initial=index(0)), self._extents[loops.axis]
-            with w.repeat(lambda: w.op(ops.lt, column.get(), stop)):
+            with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), stop)):
                 current = column.get()
                 first, length = measure_run(loops.context, self._pointer, loops.at(row, current, 2))
                 length = w.op(ops.minimum, length, w.op(ops.sub, stop, current))
