@@ -14,6 +14,7 @@ from terrazzo.errors import CompilationError, LocatedError, MissingCapability, S
 from terrazzo.frontend import host
 from terrazzo.frontend.loops import FunctionVisitor
 from terrazzo.language import core as tl
+from terrazzo.language.dependencies import TOO_DEEP
 from terrazzo.language.function import ConstexprFunction, DeviceFunction
 from terrazzo.language.values import as_constexpr, base_value, unwrap, wrap
 
@@ -70,7 +71,7 @@ def _locate(error: LocatedError, span: Span | None) -> LocatedError:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, RecursionError):
-        return "the kernel's calls, branches and expressions nest too deeply to compile"
+        return TOO_DEEP
     is_plain = type(error) in (TypeError, ValueError, MissingCapability)
     return str(error) if is_plain else f"{type(error).__name__}: {error}"
 

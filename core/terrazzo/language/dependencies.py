@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from terrazzo.errors import CompilationError, Span
 from terrazzo.language.builtins.core import is_builtin
 from terrazzo.language.function import MISSING, ConstexprFunction, SourceFunction
 from terrazzo.language.types import base_type
@@ -19,6 +20,8 @@ from terrazzo.language.values import constexpr
 
 #: Maps `(name, id(namespace))` to the value that the name had and the namespace.
 UsedGlobals = dict[tuple[str, int], tuple[Any, dict[str, Any]]]
+
+TOO_DEEP = "the kernel's calls, branches and expressions nest too deeply to compile"
 
 _DATA = (constexpr, base_type, int, float, str, tuple, enum.Enum, type(None))
 
@@ -97,7 +100,12 @@ class _Scanner(ast.NodeVisitor):
             self.found.facts += map(self.describe, function._alternatives)
             definition = function.parse().body[0]
             for statement in getattr(definition, "body", ()):
-                self.visit(statement)
+                try:
+                    self.visit(statement)
+                except RecursionError:
+                    line = function.source.line + statement.lineno - 1
+                    span = Span(function.source.file, line, function.source.indent, 999, function.__name__)
+                    raise CompilationError(TOO_DEEP, span) from None
         return self.found
 
     def visit_Assign(self, node: ast.Assign) -> None:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
 
+#: Code grows with them, and compile time faster still. A thread has about 250 registers to hold them in.
+_MAX_ELEMENTS_PER_THREAD = 2048
+
 
 class GPUBackend(Backend):
     """A subclass should import the compiler proper inside its methods: a cached kernel needs none of it."""
@@ -73,6 +76,10 @@ class GPUBackend(Backend):
         def prepare(function: Function, _: Metadata) -> Function:
             if hardware.threads > self.max_threads:
                 raise OutOfResources(hardware.threads, self.max_threads, "threads")
+            largest = max((value.type.size for op in function.body.walk() for value in op.results), default=1)
+            if (each := -(-largest // hardware.threads)) > _MAX_ELEMENTS_PER_THREAD:
+                what = "elements of a tile for each thread (num_warps gives more threads)"
+                raise OutOfResources(each, _MAX_ELEMENTS_PER_THREAD, what)
             return simt.prepare(function, hardware)
 
         def legalize(function: Function, _: Metadata) -> Function:
