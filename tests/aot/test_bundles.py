@@ -177,6 +177,32 @@ def test_constants_of_every_kind_choose_a_variant(bundled):
         kernel[(1,)]((x, 7), out, None, FN=negate, TAG=(Sign.FLIP, "a"))
 
 
+def test_functions_of_one_name_are_not_guessed_between(bundled):
+    def multiplier(factor):
+        @terrazzo.jit
+        def times(value):
+            return value * factor
+
+        return times
+
+    x, rest = aligned(8), (None, tl.float32, 0.0, "")
+    two, three = multiplier(tl.constexpr(2)), multiplier(tl.constexpr(3))
+    kernel = bundled(*[apply.warmup(fn, Pair(x, 7), x, *rest, grid=(1,)) for fn in (two, three)])
+    with pytest.raises(TypeError, match="different names"):
+        kernel[(1,)](three, (x, 7), x, *rest)
+
+
+def test_an_integer_is_widened_before_it_is_made_a_float(bundled):
+    kernel, out = bundled(*[build(put, "*i64", type) for type in ("fp32", "i64")]), np.zeros(1, np.int64)
+    kernel[(1,)](out, 2**24 + 1)
+    assert out[0] == 2**24 + 1
+
+
+@terrazzo.jit
+def put(out, value):
+    tl.store(out, value)
+
+
 @terrazzo.jit
 def total(out, *terms):
     tl.store(out, terms[0] + terms[-1])
@@ -202,7 +228,7 @@ def test_the_best_target_that_runs_here_is_chosen(bundled, monkeypatch):
     kernel = bundled(*[build(mark, "*i32", arch=arch, BLOCK=size) for arch, size in sizes.items()])
     out = np.zeros(1, np.int32)
     kernel[lambda meta: (1,)](out)
-    assert out[0] == sizes[terrazzo.driver.active.get_current_target().arch]
+    assert out[0] == sizes[terrazzo.driver.active.get_current_target().arch[: len("x86-64-v4")]]
     with pytest.raises(TypeError, match="pass BLOCK"):  # a fixed grid can suit only one of them
         kernel[(1,)](out)
     monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", "x86-64-v2")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from terrazzo.aot._binaries import architecture_name, exporter_for, listed_targets
 from terrazzo.aot._file import BundleError, Entry
-from terrazzo.aot._signature import Bound, Constant, Misfit, Signature
+from terrazzo.aot._signature import Bound, Constant, Misfit, Signature, is_same_form
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Target
 from terrazzo.runtime.binder import complete_grid
@@ -126,7 +126,7 @@ class BundledKernel:
                 )
                 refusals += [] if is_for_another_chip else [error]
                 continue
-            self._require_decided(index, fits[variant], grid_adapts)
+            self._require_decided(index, fits, grid_adapts)
             places[variant].settle_on(device)
             return _Choice(variant, kernel, places[variant], placed is None)
         raise refusals[0] if refusals else self._no_target(wanted, fits, misfits)
@@ -142,25 +142,29 @@ class BundledKernel:
         self._kernels[index]._load(device)
         return self._kernels[index]
 
-    def _require_decided(self, index: int, bound: Bound, grid_adapts: bool) -> None:
-        """A constexpr may be left out only if it has one value for these tensors and the other constexprs.
+    def _require_decided(self, index: int, fits: dict[int, Bound], grid_adapts: bool) -> None:
+        """The launch must leave no doubt about any constexpr's value.
 
-        It may differ between targets if the grid is a function, which is told of it.
+        One that it leaves out may differ between targets if the grid is a function, which is told of it.
         """
         chosen, _, (target, _, _) = self._entries[index]
-        given = [at for at, p in enumerate(chosen.parameters) if p.is_constexpr and at not in bound.left_open]
-
-        def identity(signature: Signature, positions: Sequence[int]) -> str:
-            return repr([signature.encode()["parameters"][at] for at in positions])
-
-        for other, _, binary in self._entries:
+        left_open = fits[self._variant_of[index]].left_open
+        for (other, _, binary), variant in zip(self._entries, self._variant_of, strict=True):
             if (grid_adapts and binary.target != target) or not _same_types(other, chosen):
                 continue
-            for at in bound.left_open if identity(other, given) == identity(chosen, given) else ():
-                if identity(other, [at]) != identity(chosen, [at]):
-                    raise TypeError(
-                        f"pass {chosen.arg_names[at]}, since {self._origin} has both {chosen} and {other}"
-                    )
+            pairs = enumerate(zip(chosen.parameters, other.parameters, strict=True))
+            unlike = [
+                at for at, (ours, its) in pairs if ours.is_constexpr and not is_same_form(ours.form, its.form)
+            ]
+            if unlike and set(unlike) <= set(left_open):
+                raise TypeError(
+                    f"pass {chosen.arg_names[unlike[0]]}, since {self._origin} has both {chosen} and {other}"
+                )
+            if unlike and variant in fits:
+                raise TypeError(
+                    f"{self._origin} has {chosen} for two constants of the same name, "
+                    "which a launch cannot tell apart; give them different names"
+                )
 
     def _explain(self, misfits: dict[int, str]) -> str:
         return "".join(f"\n  {self._variants[variant]}: {reason}" for variant, reason in misfits.items())

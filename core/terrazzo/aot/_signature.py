@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from terrazzo.aot import _constants
-from terrazzo.runtime.arguments import Path, Spec, readers
+from terrazzo.runtime.arguments import Path, Spec
 from terrazzo.runtime.placement import argument_name
 from terrazzo.runtime.relaunch import canonical_type, follow, leaf_readers
 from terrazzo.runtime.sources import Source
@@ -17,6 +17,11 @@ from terrazzo.runtime.tensors import is_tensor_type
 
 #: Stands for the argument of a constexpr parameter that a launch leaves out, and for the lack of a default.
 ABSENT: Any = ...
+_NATURAL_TYPES = (
+    (bool, ("u1",)),
+    (numbers.Integral, ("i32", "i64", "u64")),
+    (numbers.Real, ("fp32", "fp64")),
+)
 
 
 class Misfit(Exception):
@@ -185,13 +190,13 @@ class Signature:
         return arguments, left_open
 
     def conversions(self, arguments: Sequence[Any]) -> int:
-        """How many of these arguments, which fit, `@jit` would have given another type."""
-        count = 0
+        """How far the types are from those that `@jit` would give to the numbers among these arguments."""
+        distance = 0
         for path, form in self.typed.items():
             given = follow(arguments, path)
-            if isinstance(given, numbers.Number) and not form.annotated:
-                count += readers("", False)[type(given)](given, []).type != form.type
-        return count
+            best = next((types for kind, types in _NATURAL_TYPES if isinstance(given, kind)), (form.type,))
+            distance += best.index(form.type) if form.type in best else 3
+        return distance
 
     def encode(self) -> dict[str, Any]:
         parameters = [
@@ -214,6 +219,10 @@ class Signature:
             for each in data["parameters"]
         ]
         return cls(data["name"], parameters)
+
+
+def is_same_form(one: Form, other: Form) -> bool:
+    return repr(_encode(one)) == repr(_encode(other))  # `==` would take 1 for True
 
 
 def _leaves(forms: Sequence[Form], at: Path = ()) -> Iterator[tuple[Path, Constant | Typed]]:

@@ -21,25 +21,35 @@ _FEATURES = {
     # The C compiler's own library has these, for `__builtin_cpu_supports`.
     "x86_64": (
         """
-        @__cpu_model = external hidden global [4 x i32]
-        declare hidden void @__cpu_indicator_init()
+        @__cpu_model = external global [4 x i32]
+        @__cpu_features2 = external global i32
+        declare void @__cpu_indicator_init()
         define internal i64 @terrazzo.features() {
           call void @__cpu_indicator_init()
-          %word = load i32, ptr getelementptr (i32, ptr @__cpu_model, i64 3)
-          %bits = zext i32 %word to i64
+          %first = load i32, ptr getelementptr (i32, ptr @__cpu_model, i64 3)
+          %second = load i32, ptr @__cpu_features2
+          %low = zext i32 %first to i64
+          %wide = zext i32 %second to i64
+          %high = shl i64 %wide, 32
+          %bits = or i64 %low, %high
           ret i64 %bits
         }""",
         {"popcnt": 2, "sse4.2": 8, "avx2": 10, "fma": 14, "bmi": 16, "bmi2": 17}
-        | {"avx512f": 15, "avx512vl": 20, "avx512bw": 21, "avx512dq": 22, "avx512cd": 23},
+        | {"avx512f": 15, "avx512vl": 20, "avx512bw": 21, "avx512dq": 22, "avx512cd": 23}
+        | {"avx512vnni": 34, "avx512bf16": 36},
     ),
     "aarch64": (
         """
         declare i64 @getauxval(i64)
         define internal i64 @terrazzo.features() {
+          %hwcap = call i64 @getauxval(i64 16)
           %hwcap2 = call i64 @getauxval(i64 26)
-          ret i64 %hwcap2
+          %low = and i64 %hwcap, u0xFFFFFFFF
+          %high = shl i64 %hwcap2, 32
+          %bits = or i64 %low, %high
+          ret i64 %bits
         }""",
-        {"sve2": 1},
+        {"lse": 8, "dotprod": 20, "sve2": 33},
     ),
 }
 
@@ -62,21 +72,10 @@ class CPUExporter(Exporter):
         if "llir" not in binary.outputs:
             raise TargetError(f"{metadata['name']} has only its binary; unset TERRAZZO_STORE_BINARY_ONLY")
         # All but the kernel must run on any processor, to say that this is the wrong one.
-        baseline = chip.for_llvm._replace(cpu="")
+        baseline = machine.Machine(chip.for_llvm.triple, "")
         runtime = "".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "export.ll"))
         prefix = f"terrazzo_pool_{hashlib.sha256(runtime.encode()).hexdigest()[:12]}_"
-        kernel = re.sub(
-            r"^(define i32 .*) \{$",
-            rf'\1 "target-cpu"="{chip.for_llvm.cpu}" {{',
-            str(binary.outputs["llir"]),
-            flags=re.M,
-        )
-        kernel = re.sub(
-            rf'^(@"?{POLL}"? =) weak global ptr null',
-            rf"declare i32 @{prefix}poll()\n\1 internal global ptr @{prefix}poll",
-            kernel,
-            flags=re.M,
-        )
+        kernel = _pinned(str(binary.outputs["llir"]), chip, poll=f"{prefix}poll")
         launcher = _described(metadata, chip, _shared(runtime, prefix))
         text = machine.join([launcher, kernel], baseline, private=[metadata["symbol"]])
         return CLauncher(text, baseline, "int32_t threads", "i32", _messages(metadata, chip), _NOTES)
@@ -87,6 +86,14 @@ def _refuse_checked(metadata: Metadata) -> None:
         raise TargetError(
             f"{metadata['name']} is compiled in checked mode, which cannot be shipped; unset TERRAZZO_CHECK"
         )
+
+
+def _pinned(kernel: str, chip: Chip, poll: str) -> str:
+    """The kernel with its chip written on its function, and with what a loader would have set."""
+    attributes = f'"target-cpu"="{chip.for_llvm.cpu}" "target-features"="{chip.for_llvm.features}"'
+    kernel = re.sub(r"^(define i32 .*) \{$", rf"\1 {attributes} {{", kernel, flags=re.M)
+    connected = rf"declare i32 @{poll}()\n\1 internal global ptr @{poll}"
+    return re.sub(rf'^(@"?{POLL}"? =) weak global ptr null', connected, kernel, flags=re.M)
 
 
 def _shared(runtime: str, prefix: str) -> str:
@@ -103,6 +110,7 @@ def _described(metadata: Metadata, chip: Chip, runtime: str) -> str:
         f"i64 {1 << 40}, i64 {scratch}, i64 {int(metadata['cooperative'])}, i64 {int(metadata['ordered'])}"
     )
     features, bits = _FEATURES[chip.machine]
+    needs = sum(1 << bits[name] for name in (chip.features & bits.keys()) | chip.extensions)
     return f"""
         %Arguments = type [{len(metadata["parameters"])} x i64]
         {runtime}
@@ -110,7 +118,7 @@ def _described(metadata: Metadata, chip: Chip, runtime: str) -> str:
         declare i32 @{symbol}(ptr, ptr, ptr, i32, i32, i32)
         @terrazzo.kernel = internal global %Kernel {{ptr @{symbol}, {fields}, ptr null}}
         @terrazzo.prints = internal constant i1 {int(metadata["prints"])}
-        @terrazzo.needs = internal constant i64 {sum(1 << bits[name] for name in chip.features & bits.keys())}
+        @terrazzo.needs = internal constant i64 {needs}
     """
 
 
