@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from terrazzo._ufunc.elements import FLOAT64, Element, element_of, name_of
+from terrazzo._ufunc.elements import FLOAT64, Element, Promotion, element_of, name_of
 from terrazzo._ufunc.geometry import Layout
-from terrazzo._ufunc.library import NUMBERS, Library
+from terrazzo._ufunc.library import NUMBERS, Guard, Library
 from terrazzo.ir.numerics import numpy_dtype
 from terrazzo.runtime.system import array_address
 from terrazzo.runtime.tensors import HOST, Location
@@ -25,9 +25,15 @@ def _is_masked(value: Any) -> bool:
     return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
 
 
+def _guard(array: Any) -> Callable[[Any], bool]:
+    kind, dtype, shape, strides = type(array), array.dtype, array.shape, array.strides
+    return lambda x: type(x) is kind and x.dtype == dtype and x.shape == shape and x.strides == strides
+
+
 class _Arrays(Library):
     follows_first_operand = False
     wraps_integers = False
+    empty_like = staticmethod(np.empty_like)
 
     def operand(self, value: Any) -> Any:
         if type(value) in NUMBERS or type(value) is np.ndarray:
@@ -42,10 +48,10 @@ class _Arrays(Library):
         if not out.flags.writeable:
             raise ValueError("the array is read-only")
 
-    def promote(self, operands: Sequence[Any]) -> tuple[str, Element]:
+    def promote(self, operands: Sequence[Any]) -> Promotion:
         # A number's value must not matter, as it did before NumPy 2.
         kinds = [type(x)() if type(x) in NUMBERS else x.dtype for x in operands]
-        return name_of(np.result_type(*kinds)), FLOAT64
+        return Promotion(name_of(np.result_type(*kinds)), FLOAT64)
 
     def can_cast(self, result: Element, out: Element) -> bool:
         return bool(np.can_cast(_dtype(result), _dtype(out), "same_kind"))
@@ -74,6 +80,9 @@ class _Arrays(Library):
         dtype = _dtype(layout.element)
         strides = tuple(stride * dtype.itemsize for stride in layout.strides)
         return functools.partial(np.ndarray, layout.shape, dtype, None, 0, strides)
+
+    def guards(self, tensors: Mapping[int, Any]) -> list[Guard]:
+        return [(_guard(array), position) for position, array in tensors.items()]
 
     def as_result(self, tensor: Any) -> Any:
         return tensor if tensor.ndim else tensor[()]

@@ -37,6 +37,14 @@ def _formula(key: str) -> Formula:
     return _formulas[key]
 
 
+def _launch(formula: Formula, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
+    results = formula.shortcuts.take(operands)
+    if results is None:
+        results, plan = launch.run(formula, TENSORS, operands)
+        formula.shortcuts.count(plan, operands)
+    return results
+
+
 def _save(ctx: Any, formula: Formula, operands: Sequence[Any]) -> None:
     ctx.formula = formula
     ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in operands]
@@ -62,7 +70,7 @@ def _gradients(ctx: Any, seeds: Sequence[Any], needed: Sequence[bool]) -> list[A
         for x, is_needed in zip(operands, needed, strict=True)
     )
     gradient, inputs = formula.gradient(wanted, given), [*operands, *seeds]
-    results = iter(TENSORS.intercept(gradient, inputs, ()) or launch.run(gradient, TENSORS, inputs)[0])
+    results = iter(TENSORS.intercept(gradient, inputs, ()) or _launch(gradient, inputs))
     return [
         next(results).sum_to_size(x.shape).to(x.device, x.dtype) if element else None
         for x, element in zip(operands, wanted, strict=True)
@@ -75,7 +83,7 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, formula: Formula, *operands: Any) -> tuple[torch.Tensor, ...]:
         _save(ctx, formula, operands)
-        return tuple(launch.run(formula, TENSORS, operands)[0])
+        return tuple(_launch(formula, operands))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
@@ -83,7 +91,7 @@ class Differentiable(torch.autograd.Function):
 
 
 def _run(formula: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return launch.run(_formula(formula), TENSORS, operands)[0]
+    return list(_launch(_formula(formula), operands))
 
 
 def _describe(key: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -130,12 +138,12 @@ def out_error(name: str) -> RuntimeError:
 
 def copy_out(name: str, results: list[torch.Tensor], outs: Sequence[Any]) -> list[torch.Tensor]:
     """The operator changes nothing, so in a graph `out=` is a copy."""
-    for position, out in enumerate(outs):
+    returned = []
+    for result, out in zip(results, outs or [None] * len(results), strict=True):
         if out is not None:
-            result = results[position]
             if result.requires_grad or (out.requires_grad and torch.is_grad_enabled()):
                 raise out_error(name)
             if out.shape != result.shape:
                 raise ShapeError(f"out of {name} has the shape {tuple(out.shape)}, not {tuple(result.shape)}")
-            results[position] = out.copy_(result)
-    return results
+        returned.append(result if out is None else out.copy_(result))
+    return returned

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from terrazzo._ufunc import autograd, function
-from terrazzo._ufunc.elements import element_of, name_of
 from terrazzo._ufunc.library import NUMBERS
-from terrazzo._ufunc.tensors import TENSORS, common_dtype, common_location
+from terrazzo._ufunc.tensors import TENSORS, common_location, promote_kinds
 
 
 def traced_call(ufunc: function.Ufunc, args: Sequence[Any], out: Any) -> Any:
@@ -37,7 +36,7 @@ def _settle(
     revision: str, kinds: Sequence[Any], devices: Sequence[Any], out_dtypes: Sequence[Any], *constants: Any
 ) -> tuple[str, bool]:
     ufunc = function.revisions[revision]
-    promoted = name_of(common_dtype(ufunc._promoted(kinds))), element_of(torch.get_default_dtype())
+    promoted = ufunc._promote(promote_kinds, kinds)
     formula = ufunc._formula(promoted, constants, common_location(ufunc.__name__, devices))
     ufunc._check_out_dtypes(formula, TENSORS, out_dtypes)
     return autograd.registered(formula), formula.is_tuple

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from terrazzo.language import core as tl
 
@@ -34,6 +34,13 @@ class Element:
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Promotion(NamedTuple):
+    #: The name of the operands' common dtype, which need not be one of `ELEMENTS`.
+    common: str
+    #: The float that integers turn into.
+    floating: Element
 
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
 from terrazzo._ufunc.elements import Element
+from terrazzo._ufunc.shortcut import Shortcuts
 from terrazzo._ufunc.tracing import Traced, host_semantic, trace
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
@@ -57,6 +58,8 @@ class Formula(abc.ABC):
 
     def __init__(self) -> None:
         self.kernels: dict[Any, CompiledKernel] = {}
+        #: For the calls that autograd and compiled graphs make.
+        self.shortcuts = Shortcuts()
         self._gradients: dict[Any, Gradient] = {}
 
     @abc.abstractmethod

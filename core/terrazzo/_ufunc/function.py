@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import sys
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from terrazzo._ufunc import launch, tracing
 from terrazzo._ufunc.arrays import ARRAYS
-from terrazzo._ufunc.elements import ELEMENTS, Element, declared, element_of, listed, name_of
+from terrazzo._ufunc.elements import ELEMENTS, Element, Promotion, declared, element_of, listed, name_of
 from terrazzo._ufunc.formula import Forward, Instance
 from terrazzo._ufunc.library import Library
 from terrazzo._ufunc.shortcut import Shortcuts
@@ -45,7 +46,7 @@ class _Body(NamedTuple):
 
 
 class Ufunc(SourceFunction):
-    """What `@terrazzo.ufunc` makes. Call it like the function that it decorates, or `register` more bodies."""
+    """What `@terrazzo.ufunc` makes. It is called like the function that it decorates."""
 
     def __init__(self, fn: Callable[..., Any], dtypes: Any, int_to_float: bool) -> None:
         body = _device_function(fn)
@@ -105,11 +106,13 @@ class Ufunc(SourceFunction):
             from terrazzo._ufunc.dynamo import traced_call
 
             return traced_call(self, args, out)
+        given, variant = args, ""
         if self._has_constants:
-            operands, constants = self._split(args)
-            results = self._shortcuts.take(operands, out, constant_key(constants))
-        else:
-            results = self._shortcuts.take(args, out, "")
+            given, constants = self._split(args)
+            variant = constant_key(constants)
+        if out is not None:
+            given += out if isinstance(out, tuple) else (out,)
+        results = self._shortcuts.take(given, variant)
         return self._call(args, out) if results is None else results
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -129,9 +132,15 @@ class Ufunc(SourceFunction):
         pairs = list(zip(items, self._is_constant, strict=True))
         return tuple([x for x, is_constant in pairs if not is_constant]), tuple([x for x, c in pairs if c])
 
-    def _promoted(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """Those that have a say in the common dtype."""
-        return [x for x, fixed in zip(operands, self._fixed, strict=True) if not fixed] or operands
+    def _promote(self, rule: Callable[[Sequence[Any]], Promotion], operands: Sequence[Any]) -> Promotion:
+        """An operand that is annotated with a dtype has no say in the common one."""
+        free = []
+        for operand, fixed in zip(operands, self._fixed, strict=True):
+            if not fixed:
+                free.append(operand)
+            elif rule([operand]).common.startswith("complex"):
+                raise TypeError(f"{self.__name__} cannot convert a complex operand to {fixed}")
+        return rule(free or operands)
 
     def _call(self, args: Sequence[Any], out: Any) -> Any:
         given, constants = self._split(args)
@@ -145,13 +154,13 @@ class Ufunc(SourceFunction):
             if each is not None:
                 self._checked("out", library.check_out, each)
         location = launch.locate(self.__name__, library, operands, outs)
-        formula = self._formula(library.promote(self._promoted(operands)), constants, location)
+        formula = self._formula(self._promote(library.promote, operands), constants, location)
         self._check_out_dtypes(formula, library, [None if each is None else each.dtype for each in outs])
         results = library.intercept(formula, operands, outs)
         if results is None:
             results, plan = launch.run(formula, library, operands, outs)
             variant = constant_key(constants) if constants else ""
-            self._shortcuts.count(self, plan, formula.is_tuple, given, out, variant)
+            self._shortcuts.count(plan, (*given, *outs), formula.is_tuple, variant, self)
         pairs = itertools.zip_longest(results, outs)
         results = [library.as_result(result) if each is None else each for result, each in pairs]
         return tuple(results) if formula.is_tuple else results[0]
@@ -161,7 +170,7 @@ class Ufunc(SourceFunction):
     ) -> Any:
         if out is not None:
             raise TypeError(f"{self.__name__} takes no `out` in a kernel; store what it returns")
-        promoted = tracing.promote_tiles(semantic, self._promoted(operands))
+        promoted = self._promote(functools.partial(tracing.promote_tiles, semantic), operands)
         return tracing.call_on_tiles(semantic, self._instance(promoted, constants, semantic.target), operands)
 
     def _checked(self, name: str, check: Callable[[Any], Any], value: Any) -> Any:
@@ -172,8 +181,9 @@ class Ufunc(SourceFunction):
 
     def _check_out_dtypes(self, formula: Forward, library: Library, dtypes: Sequence[Any]) -> None:
         if dtypes and len(dtypes) != len(formula.results):
+            count = len(formula.results)
             raise ValueError(
-                f"{self.__name__} has {len(formula.results)} results, so out must have as many, not {len(dtypes)}"
+                f"out needs a tensor for each result of {self.__name__}: {count}, not {len(dtypes)}"
             )
         for result, dtype in zip(formula.results, dtypes, strict=False):
             if dtype is not None and not library.can_cast(result, element_of(dtype)):
@@ -181,9 +191,7 @@ class Ufunc(SourceFunction):
                     f"the {result} result of {self.__name__} cannot be cast to the {name_of(dtype)} of out"
                 )
 
-    def _formula(
-        self, promoted: tuple[str, Element], constants: Sequence[Any], location: Location
-    ) -> Forward:
+    def _formula(self, promoted: Promotion, constants: Sequence[Any], location: Location) -> Forward:
         function_key(self)  # raises if a global has changed under the kernels that exist
         target = launch.target_at(location)
         key = promoted, constant_key(constants) if constants else "", target
@@ -191,9 +199,7 @@ class Ufunc(SourceFunction):
             self._formulas[key] = Forward(self._instance(promoted, constants, target), target)
         return self._formulas[key]
 
-    def _instance(
-        self, promoted: tuple[str, Element], constants: Sequence[Any], target: Target | None
-    ) -> Instance:
+    def _instance(self, promoted: Promotion, constants: Sequence[Any], target: Target | None) -> Instance:
         name, floating = promoted
         common = ELEMENTS.get(name)
         if common and self._int_to_float and not common.is_inexact:
@@ -216,7 +222,7 @@ class Ufunc(SourceFunction):
         return self.__qualname__
 
     def __repr__(self) -> str:
-        return f"<ufunc {self.__name__}{self.signature}>"
+        return f"<ufunc {self.__name__}({', '.join(self._names)})>"
 
 
 class CastError(TypeError, RuntimeError):

@@ -38,7 +38,7 @@ class Walk(enum.Enum):
 
 
 class Form(NamedTuple):
-    """All that a kernel is specialised on, besides its formula. Tensors are the inputs', then the results'."""
+    """All that a kernel is specialised on, besides its formula. Inputs come before results."""
 
     walk: Walk
     #: The dtype in memory of each input and result, or None for a number that is passed by value.

@@ -101,7 +101,7 @@ class Plan:
         active: object,
     ) -> None:
         """`given` has None for an input that is passed by value, and for a result that is to be new."""
-        self.formula, self.library, self.location, self._mode = formula, library, location, mode
+        self.formula, self.library, self._mode = formula, library, mode
         count = len(formula.inputs)
         inputs, outs = given[:count], given[count:]
         shape, strides, order = lay_out(formula.name, library, [*filter(None, inputs)], [*filter(None, outs)])
@@ -127,7 +127,7 @@ class Plan:
         axes = geometry.collapse(shape, [*filter(None, self.layouts)], order)
         stored = tuple(layout.element if layout else None for layout in self.layouts)
         has_warps = self._target is not None and self._target.warp_size > 1
-        self.form, self.integers, programs = arrange(axes, stored, has_warps)
+        self._form, self.integers, programs = arrange(axes, stored, has_warps)
         self.grid = complete_grid((programs,))
         #: The kernel that ran last.
         self.kernel: CompiledKernel | None = None
@@ -147,9 +147,11 @@ class Plan:
                 arguments.append(TensorWrapper(operand, layout.element.part) if is_complex else operand)
         if self.is_empty:
             return
+        if not all(addresses.values()):
+            raise ValueError(f"a tensor of {self.formula.name} has elements, but no memory")
         for out, other in self.rivals:
             self._check_overlap(out, other, addresses[other] - addresses[out])
-        form = self.form
+        form = self._form
         if form.walk is Walk.FLAT and not any(address % ALIGNMENT for address in addresses.values()):
             form = form._replace(is_aligned=True)
         self.kernel = kernel = self._kernel(form)

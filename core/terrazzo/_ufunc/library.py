@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo._ufunc.elements import Element
+from terrazzo._ufunc.elements import Element, Promotion
 from terrazzo._ufunc.geometry import Layout
 from terrazzo.runtime.tensors import Location
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Formula
 
 NUMBERS = (bool, int, float, complex)
+#: A quick test, and the position of the argument to give it.
+Guard = tuple[Callable[[Any], bool], int]
 
 
 class Library(abc.ABC):
@@ -23,6 +25,8 @@ class Library(abc.ABC):
     follows_first_operand: bool
     #: Whether an integer that the common dtype cannot hold wraps around. If not, it is an error.
     wraps_integers: bool
+    #: Quicker than an `allocator`, for a result that has the layout of an operand.
+    empty_like: Callable[[Any], Any]
 
     @abc.abstractmethod
     def operand(self, value: Any) -> Any:
@@ -33,8 +37,7 @@ class Library(abc.ABC):
         """Raise unless this is a tensor that can be written."""
 
     @abc.abstractmethod
-    def promote(self, operands: Sequence[Any]) -> tuple[str, Element]:
-        """The name of the common dtype, and the float that integers turn into."""
+    def promote(self, operands: Sequence[Any]) -> Promotion: ...
 
     @abc.abstractmethod
     def can_cast(self, result: Element, out: Element) -> bool: ...
@@ -63,6 +66,10 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def allocator(self, layout: Layout, location: Location) -> Callable[[], Any]:
         """A function that makes a new tensor with this layout, which has no gaps."""
+
+    @abc.abstractmethod
+    def guards(self, tensors: Mapping[int, Any]) -> list[Guard]:
+        """Tests that a call would be treated as the one that just had these arguments, addresses apart."""
 
     def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
         """The results, if the library has to record the call. Otherwise a kernel is launched directly."""

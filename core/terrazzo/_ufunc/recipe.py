@@ -22,15 +22,15 @@ _ARRAY_ALIGNED = 0x100
 _FLOAT_VALUE_OFFSET = object.__basicsize__
 
 
-def native_launch(fn: SourceFunction, plan: Plan, given: Sequence[Any]) -> Callable[..., Any] | None:
+def native_launch(plan: Plan, given: Sequence[Any], fn: SourceFunction | None) -> Callable[..., Any] | None:
     """A function that launches and returns the kernel, or else returns None, for arguments like `given`.
 
-    Its caller vouches for their dtypes, shapes and strides.
+    Its caller vouches for all that the library's `guards` test.
     """
     kernel: Any = plan.kernel
     launcher = kernel.module.launchers.get(plan.device) if kernel.module else None
     entry = launcher.native_entry() if hasattr(launcher, "native_entry") else None
-    if entry is None or plan.form.dense or len(kernel.src.arg_names) > MAX_VALUES:
+    if entry is None or len(kernel.src.arg_names) > MAX_VALUES:
         return None
     try:
         recipe = _PlanRecipe(fn, plan, kernel, entry, given)
@@ -41,26 +41,35 @@ def native_launch(fn: SourceFunction, plan: Plan, given: Sequence[Any]) -> Calla
 
 class _PlanRecipe(Recipe):
     def __init__(
-        self, fn: SourceFunction, plan: Plan, kernel: CompiledKernel, entry: NativeEntry, given: Sequence[Any]
+        self,
+        fn: SourceFunction | None,
+        plan: Plan,
+        kernel: CompiledKernel,
+        entry: NativeEntry,
+        given: Sequence[Any],
     ) -> None:
         self._objects, self._code = [], []
         inputs = plan.formula.inputs
+        aligned = Fact.IS_ALIGNED if kernel.src.divisibility() else Fact(0)
         for position, (value, layout) in enumerate(zip(given, plan.layouts, strict=True)):
             self._add(Code.ARGUMENT, position, self._keep(type(value)))
             if layout is None:
                 self._number(value, inputs[position].computed)
-            elif value is None or not value.ndim or not plan.library.is_plain(value):
+            elif not getattr(value, "ndim", 0) or not plan.library.is_plain(value):
                 raise Unsupported
-            elif isinstance(value, np.ndarray):
-                self._array(value, is_written=position >= len(inputs))
             else:
-                self._tensor(value)
+                if isinstance(value, np.ndarray):
+                    self._array(value, is_written=position >= len(inputs))
+                else:
+                    self._add(Code.ADDRESS, self._keep("data_ptr"))
+                self._add(Code.FACTS, Fact.IS_ZERO | aligned, aligned)
             self._add(Code.PUSH)
         for integer in plan.integers:
             self._add(Code.SET, integer)
             self._add(Code.PUSH)
         self._process(kernel)
-        self._globals(fn)
+        if fn is not None:
+            self._globals(fn)
         if forward_mode := sys.modules.get("torch.autograd.forward_ad"):
             self._item(vars(forward_mode), "_current_level")
             if forward_mode._current_level >= 0:
@@ -93,11 +102,3 @@ class _PlanRecipe(Recipe):
         self._add(Code.FIELD, 0, system.ARRAY_FLAGS_OFFSET, flags)
         self._add(Code.IS, flags)
         self._add(Code.FIELD, 0, system.ARRAY_DATA_OFFSET, -1)
-
-    def _tensor(self, tensor: Any) -> None:
-        self._attribute(tensor, "is_cpu", of_argument=True)
-        for name in ("is_neg", "is_conj") if tensor.is_complex() else ("is_neg",):
-            self._add(Code.ADDRESS, self._keep(name))
-            self._add(Code.IS, 0)
-        self._add(Code.ADDRESS, self._keep("data_ptr"))
-        self._add(Code.FACTS, Fact.IS_ZERO, 0)

@@ -1,21 +1,18 @@
 """The short way for a call that has been made often.
 
-Python looks up the dtypes, shapes and strides, and allocates. A native recipe tests all else that the long
-way depended on, and launches. If anything differs, the call goes the long way, which stays the definition.
+A guard tests each tensor's dtype, shape, strides and state. A native recipe tests all else that the long way
+depended on, and launches. If anything differs, the call goes the long way, which stays the definition.
 """
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from numpy import ndarray
+from numpy import generic, ndarray
 
 from terrazzo._ufunc import overlap
-from terrazzo._ufunc.arrays import ARRAYS
-from terrazzo.runtime.tensors import HOST
+from terrazzo._ufunc.library import NUMBERS, Guard
 
 if TYPE_CHECKING:
     from terrazzo._ufunc.launch import Plan
@@ -24,123 +21,121 @@ if TYPE_CHECKING:
 #: Calls that go the long way before one is recorded: enough to repay that.
 CALLS_PER_RECORDING = 16
 _MAX_KEYS = 1024
+#: The modules of `Tensor` and `Parameter`. A tracer's tensors may have sizes that cannot be hashed.
+_PLAIN_TENSORS = ("torch", "torch.nn.parameter")
 
-#: Given the operands and the outs, it returns the results, or None if it has not run.
-Shortcut = Callable[[Sequence[Any], Any], Any]
-
-
-def _array_key(operands: Sequence[Any], variant: str) -> tuple[Any, ...]:
-    return variant, *[(x.dtype, x.shape, x.strides) if type(x) is ndarray else type(x) for x in operands]
+#: Given the operands and then the outs, it returns the results, or None if it has not launched.
+Run = Callable[[Sequence[Any]], Any]
 
 
-@functools.cache
-def _tensor_keys() -> Callable[[Sequence[Any], str], tuple[Any, ...]]:
-    import torch
-
-    tensor, parameter, default_dtype = torch.Tensor, torch.nn.Parameter, torch.get_default_dtype
-    modes, is_tracing, records = (
-        torch._C._len_torch_dispatch_stack,
-        torch._C._is_tracing,
-        torch.is_grad_enabled,
-    )
-
-    def key(operands: Sequence[Any], variant: str) -> tuple[Any, ...]:
-        parts = [variant, default_dtype(), modes() or is_tracing()]
-        for x in operands:
-            kind = type(x)
-            if kind is tensor or kind is parameter:
-                parts += kind, x.dtype, x.shape, x.stride(), x.requires_grad and records()
-            else:
-                parts.append((x.dtype, x.shape, x.strides) if kind is ndarray else kind)
-        return tuple(parts)
-
-    return key
+class _Shortcut(NamedTuple):
+    variant: str
+    arity: int
+    guards: Sequence[Guard]
+    run: Run
 
 
 class Shortcuts:
-    """Those of one ufunc. `variant` stands for the values of its constexprs."""
+    """Those of one function. `given` is its operands and then its outs. `variant` names its constexprs."""
 
     def __init__(self) -> None:
-        self._key: Callable[[Sequence[Any], str], tuple[Any, ...]] = _array_key
-        self._known: dict[tuple[Any, ...], Shortcut] = {}
-        self._counts: dict[tuple[Any, ...], int] = {}
+        self._known: dict[Any, _Shortcut] = {}
+        self._counts: dict[Any, int] = {}
+        self._last = _Shortcut("", -1, (), lambda given: None)
 
-    def take(self, operands: tuple[Any, ...], out: Any, variant: str) -> Any:
-        """The results, or None if there is no shortcut."""
-        if out is not None:
-            operands = _joined(operands, out)
-        try:
-            shortcut = self._known.get(self._key(operands, variant))
-        except RuntimeError:  # a tensor has no strides
+    def take(self, given: Sequence[Any], variant: str = "", shortcut: _Shortcut | None = None) -> Any:
+        """The results, or None. The last shortcut is tried first, since a key costs more than its guards."""
+        its_variant, arity, guards, run = shortcut or self._last
+        if arity == len(given) and its_variant == variant:
+            for fits, position in guards:
+                if not fits(given[position]):
+                    break
+            else:
+                if (results := run(given)) is not None:
+                    return results
+        if shortcut or not self._known or not (shortcut := self._known.get(_key(given, variant))):
             return None
-        return None if shortcut is None else shortcut(operands, out)
+        self._last = shortcut
+        return self.take(given, variant, shortcut)
 
     def count(
         self,
-        fn: SourceFunction,
         plan: Plan,
-        is_tuple: bool,
-        operands: tuple[Any, ...],
-        out: Any,
-        variant: str,
+        given: Sequence[Any],
+        is_tuple: bool = True,
+        variant: str = "",
+        fn: SourceFunction | None = None,
     ) -> None:
-        """Note a call that has gone the long way to a kernel."""
-        if plan.kernel is None or plan.location != HOST:
+        """Note a call that has gone the long way to a kernel. The shortcut watches the globals of `fn`."""
+        if plan.kernel is None or (key := _key(given, variant)) is None:
             return
-        if plan.library is not ARRAYS:
-            self._key = _tensor_keys()
-        given = operands if out is None else _joined(operands, out)
-        key = self._key(given, variant)
         if len(self._counts) >= _MAX_KEYS and key not in self._counts:
             self._counts.clear()
             self._known.clear()
         self._counts[key] = count = self._counts.get(key, 0) + 1
-        if count % CALLS_PER_RECORDING == 0 and (shortcut := _record(fn, plan, is_tuple, given)):
-            self._known[key] = shortcut
+        if count % CALLS_PER_RECORDING == 0 and (run := _record(plan, given, is_tuple, fn)):
+            guards = plan.library.guards({k: x for k, x in enumerate(given) if type(x) not in NUMBERS})
+            self._last = self._known[key] = _Shortcut(variant, len(given), guards, run)
 
 
-def _joined(operands: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-    return operands + out if type(out) is tuple else (*operands, out)
+def _key(given: Sequence[Any], variant: str) -> Any:
+    """Calls that differ should have different keys, but it is the guards that decide."""
+    parts: list[Any] = [variant]
+    try:
+        for x in given:
+            if (kind := type(x)) is ndarray:
+                parts += x.dtype, x.shape, x.strides
+            elif kind.__module__ in _PLAIN_TENSORS:
+                parts += kind, x.dtype, x.shape, x.stride(), x.requires_grad
+            elif kind in NUMBERS or issubclass(kind, generic):
+                parts.append(kind)
+            else:
+                return None
+    except (AttributeError, RuntimeError):  # it is not a dense tensor
+        return None
+    return tuple(parts)
 
 
-def _record(fn: SourceFunction, plan: Plan, is_tuple: bool, given: Sequence[Any]) -> Shortcut | None:
+def _record(plan: Plan, given: Sequence[Any], is_tuple: bool, fn: SourceFunction | None) -> Run | None:
     from terrazzo._ufunc.recipe import native_launch
 
-    allocates = len(given) == len(plan.formula.inputs)
-    launch = native_launch(fn, plan, [*given, *(new() for new in plan.allocators if allocates)])
-    if launch is None:
+    count = len(plan.formula.inputs)
+    boxed = [k for k in range(count) if plan.layouts[k] is None and type(given[k]) not in NUMBERS]
+
+    def unboxed(given: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([x.item() if k in boxed else x for k, x in enumerate(given)])
+
+    results = [new() for new in plan.allocators if len(given) == count]
+    if (launch := native_launch(plan, [*unboxed(given), *results], fn)) is None:
         return None
-    if not allocates:
-        return _into_outs(plan, launch, is_tuple)
-    allocators = [_allocator(plan, position, given) for position in range(len(plan.allocators))]
-    return _into_new_tuple(launch, allocators) if is_tuple else _into_new(launch, *allocators[0])
+    run = (_into_new if results else _into_outs)(plan, launch, is_tuple)
+    return (lambda given: run(unboxed(given))) if boxed else run
 
 
-def _allocator(plan: Plan, position: int, operands: Sequence[Any]) -> tuple[Callable[[Any], Any], int]:
-    """A function that makes a result, and the operand to give it. `empty_like` has the least to parse."""
-    count, new = len(operands), plan.allocators[position]
-    if plan.library is not ARRAYS and (layout := plan.layouts[count + position]) in plan.layouts[:count]:
-        return sys.modules["torch"].empty_like, plan.layouts.index(layout)
-    return lambda _: new(), 0
+def _into_new(plan: Plan, launch: Callable[..., Any], is_tuple: bool) -> Run:
+    allocators = [_allocator(plan, position) for position in range(len(plan.allocators))]
+    only, like = allocators[0]
 
-
-def _into_new(launch: Callable[..., Any], new: Callable[[Any], Any], like: int) -> Shortcut:
-    def shortcut(operands: Sequence[Any], out: None) -> Any:
-        result = new(operands[like])
+    def one(operands: Sequence[Any]) -> Any:
+        result = only(operands[like])
         return result if launch(*operands, result) else None
 
-    return shortcut
-
-
-def _into_new_tuple(launch: Callable[..., Any], allocators: Sequence[tuple[Any, int]]) -> Shortcut:
-    def shortcut(operands: Sequence[Any], out: None) -> Any:
+    def several(operands: Sequence[Any]) -> Any:
         results = tuple([new(operands[like]) for new, like in allocators])
         return results if launch(*operands, *results) else None
 
-    return shortcut
+    return several if is_tuple else one
 
 
-def _into_outs(plan: Plan, launch: Callable[..., Any], is_tuple: bool) -> Shortcut:
+def _allocator(plan: Plan, position: int) -> tuple[Callable[[Any], Any], int]:
+    """A function that makes a result, and the operand to give it."""
+    count, new = len(plan.formula.inputs), plan.allocators[position]
+    if (layout := plan.layouts[count + position]) in plan.layouts[:count]:
+        return plan.library.empty_like, plan.layouts.index(layout)
+    return lambda _: new(), 0
+
+
+def _into_outs(plan: Plan, launch: Callable[..., Any], is_tuple: bool) -> Run:
     """Tensors that lie near each other, and are not the same, go the long way to an exact test."""
     address, mark_written, count = plan.library.address, plan.library.mark_written, len(plan.formula.inputs)
     layouts: Any = plan.layouts
@@ -149,19 +144,16 @@ def _into_outs(plan: Plan, launch: Callable[..., Any], is_tuple: bool) -> Shortc
         for out, other in plan.rivals
     ]
 
-    def shortcut(given: Sequence[Any], out: Any) -> Any:
-        try:
-            for written, other, near, may_coincide in rivals:
-                distance = address(given[other]) - address(given[written])
-                if distance in near and (distance or not may_coincide):
-                    return None
-        except RuntimeError:  # a tensor has no memory
-            return None
+    def run(given: Sequence[Any]) -> Any:
+        for written, other, near, may_coincide in rivals:
+            distance = address(given[other]) - address(given[written])
+            if distance in near and (distance or not may_coincide):
+                return None
         if not launch(*given):
             return None
         outs = given[count:]
-        for each in outs:
-            mark_written(each)
+        for out in outs:
+            mark_written(out)
         return outs if is_tuple else outs[0]
 
-    return shortcut
+    return run

@@ -59,7 +59,7 @@ def gradient(
         if op.kind is _unknown:
             raise CompilationError(
                 f"{traced.function.name} cannot be differentiated: this has no derivative. Write it with "
-                "arithmetic, or call the ufunc from a torch.autograd.Function that has a backward of its own.",
+                "arithmetic, or call the ufunc from a torch.autograd.Function with a backward of its own.",
                 op.span,
             )
     return function

@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from terrazzo._ufunc.elements import Element, element_of, name_of
+from terrazzo._ufunc.elements import Element, Promotion, element_of, name_of
 from terrazzo._ufunc.geometry import Layout
-from terrazzo._ufunc.library import NUMBERS, Library
+from terrazzo._ufunc.library import NUMBERS, Guard, Library
 from terrazzo.runtime.tensors import HOST, Location, location_of
 
 if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Formula
 
-PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_default_dtype = torch.get_default_dtype
 
 
 def torch_dtype(element: Element) -> torch.dtype:
     return getattr(torch, element.name)
 
 
-def common_dtype(operands: Sequence[tuple[Any, bool]]) -> torch.dtype:
+def promote_kinds(operands: Sequence[tuple[Any, bool]]) -> Promotion:
     """Each operand is a dtype and whether its tensor has axes, or else the class of a number.
 
     Tensors with axes rank above those without, and those above numbers. A lower rank counts only if its kind
@@ -37,7 +39,7 @@ def common_dtype(operands: Sequence[tuple[Any, bool]]) -> torch.dtype:
     for kind, has_axes in operands:
         rank, dtype = (0, of_numbers[kind]) if kind in of_numbers else (1 + has_axes, kind)
         ranks[rank] = dtype if ranks[rank] in (None, dtype) else torch.promote_types(ranks[rank], dtype)
-    return functools.reduce(_outrank, filter(None, ranks))
+    return Promotion(name_of(functools.reduce(_outrank, filter(None, ranks))), element_of(default))
 
 
 def _outrank(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
@@ -49,7 +51,7 @@ def _outrank(lower: torch.dtype, higher: torch.dtype) -> torch.dtype:
 
 
 def _complex_of(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype is torch.float64 else torch.complex64
+    return {torch.float16: torch.complex32, torch.float64: torch.complex128}.get(dtype, torch.complex64)
 
 
 def common_location(name: str, devices: Sequence[torch.device]) -> Location:
@@ -75,13 +77,22 @@ def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a tracer, a mode or a subclass must be shown an operator, since it would miss a launch."""
-    is_special = any(type(tensor) not in PLAIN_CLASSES or tensor.is_meta for tensor in tensors)
-    return is_special or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    is_special = any(type(tensor) not in _PLAIN_CLASSES or tensor.is_meta for tensor in tensors)
+    return is_special or _modes() > 0 or _is_tracing()
+
+
+def _guard(tensor: Any) -> Callable[[Any], bool]:
+    """It compares the class, dtype, device, shape, strides, `requires_grad` and lazy negation, all in C++."""
+    if not isinstance(tensor, torch.Tensor):  # one of NumPy's scalars
+        return lambda x: type(x) is type(tensor)
+    sizes = {"dynamic_dims_sizes": [list(tensor.shape)], "dynamic_dims_strides": [list(tensor.stride())]}
+    return torch._C._dynamo.guards.TensorGuards(tensor, **sizes).check
 
 
 class _Tensors(Library):
     follows_first_operand = True
     wraps_integers = True
+    empty_like = staticmethod(torch.empty_like)
 
     def operand(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -102,9 +113,9 @@ class _Tensors(Library):
             raise TypeError(f"expected a torch tensor, not {type(out).__name__}")
         self.operand(out)
 
-    def promote(self, operands: Sequence[Any]) -> tuple[str, Element]:
+    def promote(self, operands: Sequence[Any]) -> Promotion:
         kinds = [(type(x), False) if type(x) in NUMBERS else (x.dtype, x.dim() > 0) for x in operands]
-        return name_of(common_dtype(kinds)), element_of(torch.get_default_dtype())
+        return promote_kinds(kinds)
 
     def can_cast(self, result: Element, out: Element) -> bool:
         return torch.can_cast(torch_dtype(result), torch_dtype(out))
@@ -133,6 +144,18 @@ class _Tensors(Library):
         return functools.partial(
             torch.empty_strided, layout.shape, layout.strides, dtype=dtype, device=device
         )
+
+    def guards(self, tensors: Mapping[int, Any]) -> list[Guard]:
+        default, needs_no_grad = (
+            _default_dtype(),
+            any(getattr(x, "requires_grad", False) for x in tensors.values()),
+        )
+
+        def same_state(_: Any) -> bool:
+            would_record = needs_no_grad and torch.is_grad_enabled()
+            return not (would_record or _modes() or _is_tracing()) and _default_dtype() is default
+
+        return [(same_state, 0), *((_guard(tensor), position) for position, tensor in tensors.items())]
 
     def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
         given = [out for out in outs if out is not None]

@@ -12,7 +12,7 @@ from terrazzo import ir, passes
 from terrazzo import language as tl
 from terrazzo._ufunc.complex_numbers import Complex, is_complex, parts_of
 from terrazzo._ufunc.derivatives import OF_FUNCTIONS
-from terrazzo._ufunc.elements import ELEMENTS, FLOAT32, Element, complex_of, name_of
+from terrazzo._ufunc.elements import ELEMENTS, Element, Promotion, complex_of, element_of, name_of
 from terrazzo.errors import CompilationError
 from terrazzo.frontend import Semantic
 from terrazzo.frontend.build import resolve_invariants
@@ -201,14 +201,12 @@ def unmarked(function: ir.Function) -> ir.Block:
 
 def call_on_tiles(semantic: Semantic, instance: Instance, operands: Sequence[Any]) -> Any:
     """A call from a kernel or from another body."""
-    b, traced, inputs = semantic.builder, trace(instance, semantic), []
-    for operand, element in zip(operands, instance.inputs, strict=True):
-        for part in parts_of(operand)[: element.parts]:
-            if isinstance(part, tl.tensor):
-                inputs.append(semantic.cast(semantic.cast(part, element.part), element.computed.part))
-            else:
-                inputs.append(semantic.promote(part, semantic.constant(0, element.computed.part))[0])
-                inputs[-1] = semantic.cast(inputs[-1], element.computed.part)
+    b, traced = semantic.builder, trace(instance, semantic)
+    inputs = [
+        _as_input(semantic, part, element)
+        for operand, element in zip(operands, instance.inputs, strict=True)
+        for part in parts_of(operand)[: element.parts]
+    ]
     tiles = [tile.handle for tile in semantic.broadcast(*inputs)]
     keeps_marks = isinstance(semantic, ScalarRules) and not tiles[0].shape
     parts = passes.lift(b, traced.function.body if keeps_marks else unmarked(traced.function), tiles)
@@ -219,9 +217,17 @@ def call_on_tiles(semantic: Semantic, instance: Instance, operands: Sequence[Any
     return tuple(results) if traced.is_tuple else results[0]
 
 
-def promote_tiles(semantic: Semantic, operands: Sequence[Any]) -> tuple[str, Element]:
-    """The common dtype by the language's rules, and the float that integers turn into."""
+def _as_input(semantic: Semantic, part: Any, element: Element) -> tl.tensor:
+    if isinstance(part, tl.tensor):
+        return semantic.cast(semantic.cast(part, element.part), element.computed.part)
+    if isinstance(part, int) and element.kind == "integral" and not element.part.holds(part):
+        raise ValueError(f"the scalar {part} is out of range for {element}. Cast the tensor first.")
+    return semantic.constant(part, element.computed.part)
+
+
+def promote_tiles(semantic: Semantic, operands: Sequence[Any]) -> Promotion:
+    """By the language's rules."""
     parts = [part for x in operands for part in (parts_of(x) if is_complex(x) else [x])]
     type = semantic.result_type([semantic.operand(part) for part in parts])
     name = complex_of(type).name if any(map(is_complex, operands)) else name_of(type)
-    return name, ELEMENTS[name_of(semantic.result_type([0.5]))] if type.is_int() else FLOAT32
+    return Promotion(name, element_of(semantic.result_type([0.5])))
