@@ -154,7 +154,7 @@ def test_compile_for_several_targets(terrazzo, tmp_path):
     assert [row[0] for row in rows] == ["x86-64-v2", "armv8-a"]
     assert rows[0][-1] == "scale(x=*fp32:16, n=i32, BLOCK=256, FACTOR=3.0)"
 
-    done = terrazzo(*both, "--emit", "obj", "--emit", "structure", "--emit", "c", "-o", "out")
+    done = terrazzo(*both, "--emit", "obj", "--emit", "structure", "--emit", "header", "-o", "out")
     assert not done.stdout and "armv8-a" in done.stderr
     assert (tmp_path / "out/scale.armv8-a.obj").stat().st_size == int(rows[1][header.index("binary")])
     assert "strided" in (tmp_path / "out/scale.x86-64-v2.structure").read_text()

@@ -1,6 +1,7 @@
 """The package as users get it: installed far from the checkout, with only what it declares."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -127,3 +128,8 @@ def test_each_distribution_installs_and_needs_no_other_program(origin, order, re
         backends.append({"amd": "hip", "nvidia": "cuda"}[plugin])
         assert terrazzo("run", families).split() == sorted(backends)
         assert f"from: terrazzo-{plugin} " in terrazzo("targets", "--check")
+
+    (installed,) = environment.glob("lib/*/site-packages")
+    tracked = run("git", "ls-files", "-z", "core", "plugins", cwd=repository).split("\0")
+    in_packages = [match[1] for name in tracked if (match := re.match(r"(?:core|plugins/\w+)/(.+/.+)", name))]
+    assert in_packages and not [name for name in in_packages if not (installed / name).is_file()]

@@ -8,7 +8,7 @@ Each signature is compiled for each architecture, and a table of their resources
 What --emit takes:
   a stage   ttir, llir, then asm and obj, ptx and cubin, amdgcn and hsaco, or any other of the pipeline's
   bundle    one file with all of them, for terrazzo.aot.load (the default for -o FILE.tzb)
-  c         NAME.h and NAME.o, with the function NAME_launch (the default for -o NAME.h)
+  header    NAME.h and NAME.o, with the function NAME_launch (the default for -o NAME.h)
   summary   only the table (the default for several kernels; for one, it is ttir)
 If there is more than one file to write, -o names their folder.
 
@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="FILE:KERNEL", help="a kernel in a Python file, or a .ttir file")
     repeatable("-s", "--signature", metavar="TEXT", help="the parameters' types and constants")
     repeatable("--arch", metavar="NAME", help="one from `terrazzo targets` (default: this machine's)")
-    repeatable("--emit", metavar="WHAT", help="a stage, bundle, c or summary")
+    repeatable("--emit", metavar="WHAT", help="a stage, bundle, header or summary")
     repeatable("--option", metavar="NAME=VALUE", help="a compile option, such as num_warps=8")
     parser.add_argument(
         "-o", "--output", metavar="PATH", type=Path, help="write here, not to standard output"
@@ -66,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
     ]
     if arguments.append and "bundle" not in kinds:
         raise ArgumentTypeError("--append is for bundles")
-    if not arguments.output and {"bundle", "c"} & set(kinds):
+    if not arguments.output and {"bundle", "header"} & set(kinds):
         raise ArgumentTypeError("name the file to write with -o")
     builds = _build(arguments.source, signatures, targets, _options(arguments.option, targets))
     _outputs.write(builds, kinds, arguments.output, arguments.append)
@@ -77,7 +77,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _default(output: Path | None, kernels: int) -> str:
     if output and output.suffix in (".tzb", ".h"):
-        return "bundle" if output.suffix == ".tzb" else "c"
+        return "bundle" if output.suffix == ".tzb" else "header"
     if output and kernels > 1:
         raise ArgumentTypeError("say what to write, as with --emit bundle")
     return "summary" if kernels > 1 else "ttir"

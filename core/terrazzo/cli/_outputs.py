@@ -17,7 +17,7 @@ from terrazzo.aot._signature import Signature
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.kernel import CompiledKernel
 
-_PRODUCTS = ("bundle", "c", "summary")
+_PRODUCTS = ("bundle", "header", "summary")
 
 
 class Build(NamedTuple):
@@ -39,7 +39,7 @@ def write(builds: Sequence[Build], kinds: Sequence[str], output: Path | None, ap
     if output is None:
         _print(files)
         return
-    for_c = builds if "c" in kinds else []
+    for_c = builds if "header" in kinds else []
     is_folder = output.is_dir() or len(files) + len(for_c) + ("bundle" in kinds) > 1
     if is_folder and output.suffix in (".h", ".tzb") and not output.is_dir():
         raise ArgumentTypeError(f"there are several files to write, so -o must name a folder, not {output}")
