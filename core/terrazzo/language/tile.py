@@ -17,7 +17,7 @@ F = TypeVar("F")
 def _binary(rule: str, swapped: bool = False) -> Callable[..., Any]:
     def method(self: tensor, other: Any, _semantic: Any = None) -> Any:
         other = unwrap(other)
-        if not isinstance(other, tensor | int | float):
+        if not isinstance(other, tensor | int | float | complex):
             return NotImplemented
         apply = getattr(_semantic or current_semantic("a tensor's operator"), rule)
         return apply(other, self) if swapped else apply(self, other)
