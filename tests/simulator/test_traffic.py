@@ -1,5 +1,8 @@
 """The examples ask no more of the memory system than upstream's code for them does. `-s` shows the counts."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from terrazzo import simulator
@@ -47,3 +50,10 @@ def test_no_more_sectors_or_bank_conflicts_than_upstream(peer, example, simulate
     np.testing.assert_allclose(our_result, their_result, rtol=2e-3, atol=5e-2)
     assert 0 < ours.sectors <= theirs.sectors
     assert ours.bank_conflicts <= theirs.bank_conflicts
+
+
+def test_the_comparison_finds_the_main_loops(peer, python):
+    """A warp's quarter of a 128x64x32 step is 32 products of 16x8x16."""
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu" / "static.py"
+    table = python(script, "matmul", "-t", "sm80", "-c", "products,sectors,compile").stdout
+    assert re.search(r"\| matmul +\| +32 / 32 \| +3584 / 3584 \|", table) and "Triton, ms by stage" in table
