@@ -74,7 +74,7 @@ class CUDABackend(GPUBackend):
     def hardware(self, options: CUDAOptions) -> Hardware:
         from terrazzo_nvidia import lowering
 
-        return lowering.hardware(self._chip, options.num_warps, self._has_maps())
+        return lowering.hardware(self._chip, options.num_warps, options.maxnreg, self._has_maps())
 
     def _has_maps(self) -> bool:
         """Older releases of ptxas read the strides of a tensor map in another unit."""
@@ -154,7 +154,7 @@ class CUDABackend(GPUBackend):
         return text
 
     def _cubin(self, text: str, options: CUDAOptions, metadata: Metadata) -> bytes:
-        from terrazzo_nvidia.cubin import resources
+        from terrazzo_nvidia.cubin import Resources, resources
 
         switches = {
             "--generate-line-info": not knobs.compilation.disable_line_info,
@@ -166,14 +166,24 @@ class CUDABackend(GPUBackend):
             arguments += shlex.split(f"{knobs.nvidia.ptxas_options or ''} {options.ptx_options}")
         except ValueError as error:
             raise CompilationError(f"cannot read ptx_options or PTXAS_OPTIONS: {error}") from None
-        try:
-            files = {"kernel.ptx": text.encode()}
-            output = self._ptxas.run([*arguments, *files, "-o", "kernel.cubin"], files, "kernel.cubin")
-        except ToolError as error:
-            raise _located(error, text, metadata["name"]) from None
+
+        def assemble(text: str) -> tuple[Any, Resources]:
+            try:
+                files = {"kernel.ptx": text.encode()}
+                output = self._ptxas.run([*arguments, *files, "-o", "kernel.cubin"], files, "kernel.cubin")
+            except ToolError as error:
+                raise _located(error, text, metadata["name"]) from None
+            return output, resources(output.product, metadata["symbol"])
+
+        output, needs = assemble(text)
+        if "wgmma.mma_async" in text and ".maxnreg" not in text:
+            limit = self._chip.limit_for_another_block(
+                needs.registers, metadata["num_warps"], metadata["shared"]
+            )
+            if limit and (tighter := assemble(ptx.with_register_limit(text, limit)))[1].local_bytes == 0:
+                output, needs = (output, needs) if "serialized" in tighter[0].stderr else tighter
         if knobs.nvidia.dump_ptxas_log:
             print(output.stdout + output.stderr)
-        needs = resources(output.product, metadata["symbol"])
         if metadata.pop("traded_registers", None) not in (None, needs.registers):
             raise CompilationError(  # the warps that ask for more registers would wait for ever
                 f"ptxas gave {metadata['name']} {needs.registers} registers, which is not the number that "

@@ -9,6 +9,10 @@ from terrazzo.errors import TargetError
 from terrazzo.plugin import Target
 
 WARP_SIZE = 32
+#: Those of a multiprocessor, and those of each lane in each of its quarters.
+BLOCK_REGISTERS, _LANE_REGISTERS = 1 << 16, 512
+#: The shared memory that the driver adds to each block's.
+_RESERVED_BYTES = 1024
 
 
 class Chip(NamedTuple):
@@ -30,6 +34,17 @@ class Chip(NamedTuple):
     def is_hopper(self) -> bool:
         """Whether code for it has `wgmma` and tensor maps."""
         return self.capability == 90
+
+    def limit_for_another_block(self, registers: int, warps: int, shared_bytes: int) -> int | None:
+        """A few less than `registers`, if with those a multiprocessor holds a second or a third block.
+
+        ptxas takes registers freely, and may pass such a step for no need.
+        """
+        per_quarter = -(-warps // 4)
+        blocks = _LANE_REGISTERS // (-(-registers // 8) * 8 * per_quarter) + 1
+        limit = _LANE_REGISTERS // (blocks * per_quarter) // 8 * 8
+        has_room = blocks * (shared_bytes + _RESERVED_BYTES) <= self.shared_bytes + _RESERVED_BYTES
+        return limit if blocks <= 3 and has_room and registers <= 1.1 * limit else None
 
     def runs_on(self, capability: int) -> bool:
         """Whether a device loads this chip's cubins."""

@@ -12,16 +12,16 @@ from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops, types
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
-from terrazzo_nvidia.chips import WARP_SIZE, Chip
+from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE, Chip
 from terrazzo_nvidia.matrix import group_instructions, matrix_instructions
 
 #: By `num_warps`. From eight on, they need the registers that only a whole group of four can give up.
 _PRODUCER_WARPS = {1: 1, 2: 1, 4: 1, 8: 4, 16: 4}
 
 
-def hardware(chip: Chip, num_warps: int, has_maps: bool = True) -> Hardware:
+def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) -> Hardware:
     atomic_bytes = 16 if chip.capability >= 90 else 4
-    instructions = matrix_instructions(chip)
+    instructions, copies_boxes = matrix_instructions(chip), chip.is_hopper and has_maps
     return Hardware(
         WARP_SIZE,
         num_warps,
@@ -29,10 +29,11 @@ def hardware(chip: Chip, num_warps: int, has_maps: bool = True) -> Hardware:
         loads_matrices=True,
         atomic_bytes=atomic_bytes,
         async_copy_bytes=(4, 8, 16),
+        registers=min(BLOCK_REGISTERS // (num_warps * WARP_SIZE), maxnreg or 255, 255),
         stores_matrices=chip.capability >= 90,
         group_instructions=group_instructions(chip),
-        copies_boxes=chip.is_hopper and has_maps,
-        producer_warps=_PRODUCER_WARPS.get(num_warps, 0) if chip.is_hopper else 0,
+        copies_boxes=copies_boxes,
+        producer_warps=_PRODUCER_WARPS.get(num_warps, 0) if copies_boxes else 0,
     )
 
 
@@ -43,13 +44,7 @@ def rules(chip: Chip) -> dict[OpKind, Rule]:
     if chip.has_fp8:
         own[ops.cast] = _widen_e4m3
         casts |= {(f32, f8e5, "rtne"), (f32, f8e4nv, "rtne"), (f8e4nv, f16, "rtne")}
-    table = gpu_rules(own, (f16, bf16) if chip.capability >= 90 else (f16,), casts)
-
-    def exp(b: Builder, op: Op) -> Value | Sequence[Value] | None:
-        """The writer has the fast one, since it must not go through an `exp2` that flushes to zero."""
-        return None if op.result.dtype is f32 and op.attrs["approximate"] else table[ops.exp](b, op)
-
-    return table | {ops.exp: exp}
+    return gpu_rules(own, (f16, bf16) if chip.capability >= 90 else (f16,), casts, has_exp=True)
 
 
 def _widen_e4m3(b: Builder, op: Op) -> Value | None:

@@ -22,6 +22,10 @@ def with_header(ptx: str, version: int, target: str) -> str:
     return re.sub(r"^\.target .*$", f".target {target}", ptx, count=1, flags=re.M)
 
 
+def with_register_limit(ptx: str, registers: int) -> str:
+    return re.sub(r"^\.reqntid .*$", rf"\g<0>\n.maxnreg {registers}", ptx, count=1, flags=re.M)
+
+
 def without_escaped_quotes(ptx: str) -> str:
     """ptxas takes `\\"` for the end of a file's name."""
     return re.sub(r"^\t\.file\s.*", lambda line: _ESCAPE.sub(_in_octal, line[0]), ptx, flags=re.M)

@@ -14,7 +14,7 @@ from terrazzo.ir.types import f16, i32, i64
 
 from terrazzo_nvidia.arithmetic import ArithmeticInstructions
 from terrazzo_nvidia.assembly import COLLECTIVE, constraint, operand_list
-from terrazzo_nvidia.chips import WARP_SIZE
+from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
 from terrazzo_nvidia.memory import MemoryInstructions
 from terrazzo_nvidia.ptx import symbol_for
 from terrazzo_nvidia.tma import BoxInstructions
@@ -26,7 +26,7 @@ _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} |
     ops.maximum: "max",
 }
 _BYTES = types.pointer_to(types.u8)
-_BLOCK_REGISTERS, _PRODUCER_REGISTERS = 1 << 16, 40
+_PRODUCER_REGISTERS = 40
 
 
 class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions):
@@ -52,7 +52,7 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
     @property
     def traded_registers(self) -> int | None:
         """The registers that each thread must start with, if the producer hands some to the others."""
-        even = min(_BLOCK_REGISTERS // self._threads, self.options.maxnreg or 255) // 8 * 8
+        even = min(BLOCK_REGISTERS // self._threads, self.options.maxnreg or 255) // 8 * 8
         return even if self.extra_warps == 4 and even > _PRODUCER_REGISTERS else None
 
     def take_role(self, producer: bool) -> None:

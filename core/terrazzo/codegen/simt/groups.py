@@ -16,6 +16,16 @@ from terrazzo.codegen.simt.panels import Panels
 from terrazzo.codegen.simt.views import view_of
 from terrazzo.ir import Function, Kind, Op, ops
 
+#: The registers that a thread must have beside the sums of one instruction.
+_OTHER_REGISTERS = 32
+
+
+def _most_columns(instruction: GroupInstruction, hardware: Hardware) -> int:
+    """An instruction's sums cannot be spilled."""
+    part = instruction.part
+    column_words = part.m * part.c_dtype.bytes / 4 / hardware.warp_size
+    return min(int((hardware.registers - _OTHER_REGISTERS) / column_words), instruction.most_columns)
+
 
 def choose_group_instruction(dot: Op, hardware: Hardware) -> GroupInstruction | None:
     a, b, c = dot.operands
@@ -27,6 +37,7 @@ def choose_group_instruction(dot: Op, hardware: Hardware) -> GroupInstruction | 
         # Products of 8-bit floats are summed with fewer bits than f32 has, which the dot must allow.
         exact_enough = a.dtype.kind is not Kind.FLOAT8 or dot.attrs["max_imprecise"] >= part.k
         allowed = exact_enough and part.precision in ("ieee", dot.attrs["precision"])
+        fills = fills and _most_columns(each, hardware) >= part.n
         if fills and allowed and hardware.num_warps >= each.warps and math.prod(c.shape[:-2]) == 1:
             return each
     return None
@@ -122,7 +133,7 @@ def plan_group(dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | No
     for _ in range(hardware.warp_bits):
         splits = columns and not (chained and a_layout is None)
         warps.append(rows.pop(0) if rows else columns.pop() if splits else NO_BIT)
-    widest = gf2.log2(instruction.most_columns // part.n)
+    widest = gf2.log2(_most_columns(instruction, hardware) // part.n)
 
     def operand(which: int, fragment: Fragment, across: Sequence[Bit], more: Sequence[Bit]) -> Operand:
         lanes = tuple(bit_at(step, axes.m, across)[which] for step in fragment.lanes)

@@ -1,4 +1,4 @@
-"""Which of the accesses through tensor descriptors a copy engine can make. The others stay as they are."""
+"""Which of the accesses through a `window` a copy engine can make. The others stay as they are."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from terrazzo import passes
 from terrazzo.codegen.simt.alignment import analyse
 from terrazzo.codegen.simt.boxes import forms
+from terrazzo.codegen.simt.boxes.walks import find_windows
 from terrazzo.codegen.simt.coalescing import ACCESSES
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.origins import Origins
@@ -22,20 +23,19 @@ from terrazzo.passes import Copier, copy_function
 #: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
 ALIGNMENT = 16
 _SMALLEST_BYTES = 128
-#: Outside any tensor that has a map, and a multiple of the alignment.
-_FAR = (1 << 31) - 1024
 
 
 class _Tensor(NamedTuple):
     #: The operands of its `tensor_map`.
     fields: tuple[Value, ...]
     tile: Type
+    promised: bool
 
     @staticmethod
     def of(window: Op) -> _Tensor:
         pointee, shape = window.result.dtype.pointee, window.result.shape
         assert pointee is not None
-        return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape))
+        return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape), window.attrs["promised"])
 
 
 def is_argument(function: Function, fields: Sequence[Value]) -> bool:
@@ -58,11 +58,13 @@ class _Uses:
 
 def use_boxes(function: Function, hardware: Hardware) -> Function:
     """Leaves no `window`."""
+    if hardware.producer_warps:
+        function = find_windows(function)
     if not any(op.kind is forms.window for op in function.body.walk()):
         return function
     if not hardware.copies_boxes:
         return passes.rewrite(function, {forms.window: lambda _, op: op.operands[0]})
-    function = passes.remove_dead_code(function)
+    function = passes.hoist_invariants(passes.remove_dead_code(function))
     choice = _Choice(function)
     return passes.remove_dead_code(copy_function(function, lambda b: _Rewriter(b, function, choice)))
 
@@ -110,7 +112,7 @@ class _Choice:
             return False
         # A descriptor promises its alignment. That is relied on, and tested, only where much is gained.
         proven = self._is_aligned(base, 1) and all(self._is_aligned(x, unit) for x in strides[:-1])
-        return proven or (uses.is_loaded_in_loop and self._has_dot)
+        return proven or (tensor.promised and uses.is_loaded_in_loop and self._has_dot)
 
     def _is_aligned(self, value: Value, unit: int) -> bool:
         return self._facts[value].divisor * unit >= ALIGNMENT
@@ -194,7 +196,7 @@ class _Rewriter(Copier):
         if not is_argument(self._function, tensor.fields):
             # A map cannot be empty, so it is given one element, which no box then reaches.
             sizes = [Expr(b, size) for size in self.lookup(tensor.fields[2:][:rank])]
-            corner[0] = (functools.reduce(Expr.minimum, sizes) > 0).where(corner[0], _FAR).value
+            corner[0] = (functools.reduce(Expr.minimum, sizes) > 0).where(corner[0], forms.FAR).value
         if op.kind is ops.load:
             return [b.emit(forms.load_box, self._map(tensor), *corner, tile=tensor.tile)]
         (value,) = self.lookup(op.operands[1:2])
@@ -213,4 +215,4 @@ def _orders_program(op: Op) -> bool:
 def _narrowed(b: Builder, coordinate: Value) -> Value:
     if (cast := coordinate.defined_by(ops.cast)) and cast.operands[0].dtype is i32:
         return cast.operands[0]
-    return Expr(b, coordinate).maximum(-_FAR).minimum(_FAR).cast(i32).value
+    return Expr(b, coordinate).maximum(-forms.FAR).minimum(forms.FAR).cast(i32).value

@@ -18,6 +18,8 @@ _T = TypeVar("_T")
 #: The most elements of a box along any axis, as a number of bits.
 _EXTENT_BITS = 8
 MAP_BYTES = 128
+#: A coordinate that is outside any tensor, and as aligned as any need be.
+FAR = (1 << 31) - 1024
 
 
 class Box(NamedTuple):
@@ -60,8 +62,13 @@ def _nothing(op: Op) -> Sequence[Type]:
 
 
 @define(_first_type, name="simt.window")
-def window(pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_corner: Array) -> Array:
-    """`pointers`, which are those of a tensor descriptor's block. Their access is masked to the tensor."""
+def window(
+    pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_corner: Array, promised: bool = True
+) -> Array:
+    """`pointers`, which are those of a box. Their access is masked to the tensor.
+
+    A tensor descriptor has `promised` that its base and strides are aligned.
+    """
     return pointers
 
 

@@ -15,6 +15,7 @@ from terrazzo.codegen.simt import forms as core
 from terrazzo.codegen.simt.assignment import CONTROL
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.codegen.simt.boxes.lowering import signals
+from terrazzo.codegen.simt.boxes.walks import asks_for_producer
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.ir import Block, Machine, Op, Trait, Type, Value, define, ops
@@ -100,7 +101,7 @@ def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterato
             yield from _candidates(
                 region,
                 hints.get("num_stages", slots),
-                asked or bool(hints.get("warp_specialize")),
+                asked or asks_for_producer(op),
                 in_loop if op.kind is ops.if_ else is_innermost,
             )
 
