@@ -9,7 +9,7 @@ import pytest
 def test_a_wrong_number_is_shown_with_its_inputs(acme, conform):
     acme("codegen.py", '"{0} < {1}"', '"{0} <= {1}"')
     printed = conform("acme", "arithmetic.comparisons", "shapes.new_tiles", status=1)
-    assert "FAILED arithmetic.comparisons\n  result 0 is wrong in 1 of 4 elements of bool" in printed
+    assert "FAILED arithmetic.comparisons\n  `x < y` is wrong in 1 of 4 elements of bool" in printed
     assert "at [1]: got True, expected False, x = 2.0, y = 2.0" in printed
     assert "run it alone: terrazzo conform --arch acme -k arithmetic.comparisons" in printed
     assert re.search(
@@ -156,9 +156,12 @@ def test_a_gpu_with_no_device_is_simulated(conform, monkeypatch):
     assert "gfx942, simulated: 1 passed" in printed and "on the device: 1 passed" in printed
 
 
-def test_a_plugin_for_another_api_is_refused_by_name(acme, conform):
-    acme("__init__.py", "TERRAZZO_API_VERSION = 1", "TERRAZZO_API_VERSION = 2")
-    assert "needs version 2 of the plugin API, and this is 1" in conform("acme", "the_grid", status=2)
+@pytest.mark.parametrize(
+    ("version", "reason"), [("2", "needs version 2 of the"), ("'1'", "must be an integer")]
+)
+def test_a_plugin_for_another_api_is_refused_by_name(acme, conform, version, reason):
+    acme("__init__.py", "TERRAZZO_API_VERSION = 1", f"TERRAZZO_API_VERSION = {version}")
+    assert re.search(f"the plugin 'acme' did not load .*{reason}", conform("acme", "the_grid", status=2))
 
 
 def test_cases_can_be_listed_and_a_selection_must_match(conform):

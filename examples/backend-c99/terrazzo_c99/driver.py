@@ -29,7 +29,6 @@ class C99Driver(Driver):
         return TARGET
 
     def get_device_properties(self, device: int) -> dict[str, Any]:
-        # Kernels work out their occupancy from these as they would on a GPU, and must get at least one.
         return {"multiprocessor_count": 1, "max_shared_mem": 1 << 30, "max_num_regs": 1 << 10, "warpSize": 1}
 
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:

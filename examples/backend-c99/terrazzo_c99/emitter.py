@@ -47,6 +47,8 @@ def emit(function: Function, metadata: Metadata) -> str:
         name = emitter.declare(parameter)
         emitter.line(f"memcpy(&{name}, args[{position}], sizeof {name});")
     emitter.block(function.body)
+    # Kernels written for GPUs divide by these to choose a grid.
+    metadata.update(shared=emitter.tile_bytes + 1, n_regs=1)
     accessed = (op.operands[1].dtype for op in function.body.walk() if op.kind in _ACCESSES)
     accessors = "\n".join(map(scalars.accessors, sorted(set(map(c_type, accessed)))))
     return _MODULE.format(accessors=accessors, tiles="\n".join(emitter.tiles), body="\n".join(emitter.lines))
@@ -56,6 +58,7 @@ class _Emitter:
     def __init__(self, body: Block, sites: DebugSites) -> None:
         self.lines: list[str] = []
         self.tiles: list[str] = []
+        self.tile_bytes = 0
         self._sites = sites
         self._inlined = inlined_values(body)
         self._names: dict[Value, str] = {}
@@ -86,6 +89,7 @@ class _Emitter:
         name = f"v{len(self._names)}"
         if value.shape:
             self.tiles.append(f"  {c_type(value.dtype)} {name}[{value.type.size}];")
+            self.tile_bytes += value.type.size * value.dtype.bytes
         else:
             self.line(f"{c_type(value.dtype)} {name};")
         return self._names.setdefault(value, f"t->{name}" if value.shape else name)
@@ -108,7 +112,7 @@ class _Emitter:
         if kind is ops.program_id or kind is ops.num_programs:
             return f"{kind.name}[{op.attrs['axis']}]"
         if kind is ops.iota:
-            return index[0]
+            return f"(int32_t){index[0]}"
         if kind is ops.broadcast:
             sizes = operands[0].shape
             return self.at(

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -132,7 +132,7 @@ class Runner(contextlib.ExitStack):
         )
         raise TargetError(f"cannot test {arch}: {reason}" + "\n--compile-only needs no device" * can_compile)
 
-    def run(self, plan: Plan, names: Sequence[str]) -> Iterator[Result]:
+    def run(self, plan: Plan, names: Sequence[str]) -> Generator[Result, None, None]:
         """The results in order. Closing the iterator stops the cases that are left."""
         idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:

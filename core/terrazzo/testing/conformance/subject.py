@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import ctypes
 import math
@@ -76,8 +77,8 @@ class Subject:
             kernel, (1,), *(np.array(x, order="C") for x in arrays.values()), *outputs, **options or {}
         )
         self.source = "\n".join([*statements, last])
-        for k, (output, want) in enumerate(zip(outputs, wanted, strict=True)):
-            _compare(f"result {k}" if several else "the result", output, want, rtol, atol, arrays)
+        for title, output, want in zip(_titles(last, len(wanted)), outputs, wanted, strict=True):
+            _compare(title, output, want, rtol, atol, arrays)
 
     @contextlib.contextmanager
     def printed(self) -> Iterator[list[str]]:
@@ -115,6 +116,15 @@ def _language_type(type: Any) -> Any:
 
 def _pointers(name: str, shape: Sequence[int]) -> str:
     return f"{name} + tl.arange(0, {math.prod(shape)}).reshape({list(shape)})"
+
+
+def _titles(line: str, count: int) -> list[str]:
+    """What to call each result of a line in an error: its own code, if it has that."""
+    tree = ast.parse(line := f"({line})", mode="eval").body
+    parts = tree.elts if isinstance(tree, ast.Tuple) else [tree]
+    if len(parts) != count:
+        return [f"result {k}" for k in range(count)]
+    return [f"`{ast.get_source_segment(line, part)}`" for part in parts]
 
 
 def _flush() -> None:

@@ -63,7 +63,9 @@ def rehearse(arch: str, way: str) -> Reply:
     target = _select(arch, way)
     family, kernel = registry().family_of(target), define(["Out"], "tl.store(Out, 1)")
     try:
-        compiled = kernel.warmup(np.int32, grid=(1,))
+        with knobs.compilation.scope():
+            knobs.compilation.dump_ir = False  # the user wants to read the cases
+            compiled = kernel.warmup(np.int32, grid=(1,))
         if way == "device":
             compiled._init_handles()
     except TargetError as error:

@@ -83,7 +83,9 @@ def test_pointers_convert_through_integers(check):
     check(code, (np.int8(4), np.int32(2), np.True_, np.True_), x=x)
 
 
-TYPES = ["i1", "i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64"]
+#: By their names in the IR.
+TYPES = {"i1": "int1", "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+TYPES |= {f"{kind[0]}{bits}": f"{kind}{bits}" for bits in (8, 16, 32, 64) for kind in ("int", "uint")}
 #: Ties, limits, and numbers that come out wrong if they are rounded twice.
 INTEGERS = [0, 1, -1, 127, 128, 256, 257, -129, 2049, 65520, 2**24 + 1, 2**31, 2**30 + 2**22 + 1]
 INTEGERS += [2**32 + 5, 2**62 + 2**38 + 1, 2**63]
@@ -98,8 +100,7 @@ def test_casts_between_all_types(check, supports, name):
     with np.errstate(all="ignore"):
         x = np.array([numerics.to_array(n, source) for n in INTEGERS + FRACTIONS * source.is_float])
         expected = tuple(numerics.convert(x, source, target) for target in targets)
-    code = "".join(f"x.to(Out{k}.dtype.element_ty), " for k in range(len(targets)))
-    check(code, expected, x=x)
+    check("".join(f"x.to(tl.{TYPES[target.name]}), " for target in targets), expected, x=x)
 
 
 @parametrize("type", [e5m2, e4m3])

@@ -65,3 +65,8 @@ def test_swizzle2d_walks_down_groups_of_rows(check):
     order = [(i, j) for top in range(0, 5, 2) for j in range(3) for i in range(top, min(top + 2, 5))]
     rows, columns = np.int32(order).T.reshape(2, 5, 3)
     check("tl.swizzle2d(tl.arange(0, 5)[:, None], tl.arange(0, 3)[None, :], 5, 3, 2)", (rows, columns))
+
+
+def test_a_rearranged_range_is_still_signed(check):
+    i = np.arange(4, dtype=np.int32)[::-1]
+    check("tl.flip(tl.arange(0, 4)) > n, tl.arange(0, 8)[1::2] // n", (i > -2, -i[::-1]), n=np.int32(-2))
