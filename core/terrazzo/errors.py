@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import linecache
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 
 class Span(NamedTuple):
@@ -15,6 +16,11 @@ class Span(NamedTuple):
     end_column: int = 0
     function: str = ""
     caller: Span | None = None
+
+    @classmethod
+    def _from_json(cls, fields: Sequence[Any] | None) -> Span | None:
+        """JSON has made a list of it."""
+        return cls._make([*fields[:-1], cls._from_json(fields[-1])]) if fields else None
 
     def render(self, relative: bool = False) -> str:
         """The chain of calls, outermost first, each with its source line and a caret.

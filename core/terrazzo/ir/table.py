@@ -119,8 +119,11 @@ def define(
 
     def register(meaning: Callable[..., Any]) -> OpKind:
         kind = OpKind(name or meaning.__name__.rstrip("_"), meaning, rule, traits, regions)
-        if TABLE.setdefault(kind.name, kind) is not kind:
+        # A module runs a second time if Ctrl-C stopped its first import.
+        known = TABLE.get(kind.name, kind).meaning
+        if (known.__module__, known.__code__) != (meaning.__module__, meaning.__code__):
             raise ValueError(f"an op named {kind.name!r} exists already")
+        TABLE[kind.name] = kind
         return kind
 
     return register

@@ -83,7 +83,7 @@ def deserialize(fn: JITFunction, text: str) -> Specialization:
         attrs = dict(zip(map(tuple, data["attrs_keys"]), data["attrs_vals"], strict=True))
         options = {name: _decode(value) for name, value in data["options"].items()}
         target = data["target"] and Target(**data["target"])
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise RuntimeError(f"Specialization data is damaged: {error!r}") from None
 
     device = None

@@ -126,7 +126,7 @@ class ASTSource:
                 return tl.tuple_type(items, getattr(entry, "_fields", None))
             try:
                 return tl.str_to_ty(entry)
-            except (KeyError, ValueError, TypeError, AttributeError):
+            except (KeyError, ValueError, TypeError, AttributeError, RecursionError):
                 name = self.arg_names[path[0]]
                 raise ValueError(f"the parameter {name!r} of {self.name} has no type {entry!r}") from None
 

@@ -10,7 +10,7 @@ import llvmlite
 from terrazzo import knobs
 from terrazzo.codegen.llvm import host, machine
 from terrazzo.errors import CompilationError, OutOfResources
-from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
+from terrazzo.plugin import GPU_OPTIONS, Backend, Metadata, Options, Stage, Target
 
 from terrazzo_cpu.chips import chip_named
 
@@ -21,14 +21,10 @@ if TYPE_CHECKING:
 MAX_SCRATCH_BYTES = 1 << 30
 
 _CHECKS = str(Path(__file__).with_name("checked") / "checks.ll")
-_GPU_OPTIONS = (
-    *("num_warps", "num_stages", "num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz"),
-    *("waves_per_eu", "matrix_instr_nonkdim", "kpack"),
-)
 
 
 class CPUBackend(Backend):
-    ignored_options = frozenset(_GPU_OPTIONS)
+    ignored_options = GPU_OPTIONS
 
     def __init__(self, target: Target) -> None:
         self._chip = chip_named(target.arch)

@@ -122,7 +122,7 @@ class LoadedKernel:
             )
         (x, y, _), (message, span) = grid, self._assertions[status - 1]
         raise DeviceAssertionError.at(
-            message, (detail % x, detail // x % y, detail // (x * y)), span_from_json(span)
+            message, (detail % x, detail // x % y, detail // (x * y)), Span._from_json(span)
         )
 
     def _encode_narrow_floats(self, args: Sequence[Any]) -> list[Any]:
@@ -134,7 +134,3 @@ class LoadedKernel:
                 numerics.to_array(args[position], DType.named(name)).tobytes(), "little"
             )
         return encoded
-
-
-def span_from_json(fields: Sequence[Any] | None) -> Span | None:
-    return Span(*fields[:-1], span_from_json(fields[-1])) if fields else None  # type: ignore[call-arg]

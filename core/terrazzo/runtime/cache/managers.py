@@ -84,7 +84,7 @@ class FileCacheManager(CacheManager):
         try:
             with open(self._make_path(group_file(filename)), "rb") as file:
                 group = {name: self._make_path(path) for name, path in json.load(file)["child_paths"].items()}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None
         if not all(map(os.path.isfile, group.values())):
             return None

@@ -172,5 +172,5 @@ def _listed(listing: bytes | None) -> list[str]:
     try:
         names = list(json.loads(listing or b"")["child_paths"])
         return names if all(name.isprintable() and os.path.basename(name) == name for name in names) else []
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return []

@@ -11,7 +11,7 @@ from terrazzo.errors import DeviceAssertionError, Span
 from terrazzo.plugin import Grid, Metadata
 from terrazzo.runtime.system import mapped_ranges
 
-from terrazzo_cpu.pool import LoadedKernel, span_from_json
+from terrazzo_cpu.pool import LoadedKernel
 
 #: Words of the `%Table` in `checks.ll`: the fault's, and the first of the extents.
 _FAULT, EXTENTS = 8, 12
@@ -80,7 +80,7 @@ class CheckedKernel:
                 f"an int32 offset into {source} overflows, by {(exact - address) // width} elements; "
                 "convert to tl.int64 before multiplying, as in `tl.program_id(0).to(tl.int64) * stride`"
             )
-        return OutOfBoundsError._at(access, (x, y, z), lane, problem, span_from_json(span))
+        return OutOfBoundsError._at(access, (x, y, z), lane, problem, Span._from_json(span))
 
 
 _NOTHING = array("q", _UNKNOWN)
