@@ -1,12 +1,11 @@
 """Time fused ufuncs beside eager torch and torch.compile, on the same threads, after checking them."""
 
 import argparse
-import os
 import statistics
 import sys
 import timeit
 
-from run import RATIO_CAP, check, measure
+from run import RATIO_CAP, check, measure, use_threads
 
 
 def layouts(rows, width, dtype):
@@ -81,8 +80,7 @@ def main():
     )
     parser.add_argument("--check", action="store_true", help="check the results and time nothing")
     options = parser.parse_args()
-    for variable in ("OMP_NUM_THREADS", "TERRAZZO_NUM_THREADS"):
-        os.environ[variable] = str(options.threads)
+    use_threads(options.threads)
 
     import torch
     from cases import Case, label

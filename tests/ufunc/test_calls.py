@@ -131,11 +131,16 @@ def test_complex_arithmetic(mode):
     @terrazzo.ufunc(dtypes="complex")
     def forms(z, w):
         picked = tl.where(z.real > w.imag, -z, 1j)
-        return 2 / z - w.conj() * 1j, z / w, 1 - picked, tl.abs(z), complex(z.imag, 3), z != w
+        joined = complex(0, 3) if z == w else z.imag + 1j / w.imag
+        return 2 / z - w.conj() * 1j, z / w, 1 - picked, tl.abs(z), joined, z != w
 
-    z, w = np.array([3 + 4j, 1e30 - 2e30j, -1j], np.complex64), np.array([3 + 4j, 3e30j, 2], np.complex64)
+    z, w = (
+        np.array([3 + 4j, 1e30 - 2e30j, -1j], np.complex64),
+        np.array([3 + 4j, 3e30j, 2 + 1j], np.complex64),
+    )
     picked = np.where(z.real > w.imag, -z, 1j)
-    references = 2 / z - w.conj() * 1j, z / w, 1 - picked, abs(z), z.imag + 3j, z != w
+    joined = np.where(z == w, 3j, z.imag + 1j / w.imag)
+    references = 2 / z - w.conj() * 1j, z / w, 1 - picked, abs(z), joined, z != w
     for actual, expected in zip(forms(z, w), references, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-6, strict=True)
 
@@ -186,6 +191,15 @@ def test_offsets_beyond_32_bits(target):
         successor(memory[:, -3:].T, out=np.empty((3, 3), np.uint8)), memory[:, :3].T + 2
     )
     assert successor(memory[:, 0]).tolist() == [1, 4, 7]
+
+
+def test_more_elements_than_an_int32_counts(monkeypatch):
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "0")
+    rows, columns = np.arange(2**15 + 1).astype(np.uint8)[:, None], np.arange(2**16 + 1).astype(np.uint8)
+    sums = lerp(rows, columns, 2)
+    lerp(sums, 0, 3, out=sums)
+    for row in (0, 2**14 + 3, -2, -1):
+        np.testing.assert_array_equal(sums[row], (rows[row] - 2 * columns) * 2)
 
 
 def test_awkward_arrays():

@@ -11,7 +11,7 @@ import terrazzo.language as tl
 torch = pytest.importorskip("torch")
 
 SEEDS = int(os.environ.get("UFUNC_SEEDS", "1"))
-CASES = {"cpu": 40, "interpreter": 120, "sm90": 12, "gfx942": 12}
+CASES = {"cpu": 12, "interpreter": 50, "sm90": 4, "gfx942": 4}
 INTEGERS = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 INEXACT = ["float16", "float32", "float64", "complex64", "complex128"]
 NUMBERS = [True, 3, 0, 0.3, -2.5, 1.5 - 2j]

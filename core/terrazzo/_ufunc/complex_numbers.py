@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from terrazzo import language as tl
+from terrazzo._ufunc.derivatives import lib
 from terrazzo.language.builtins.core import current_semantic
-from terrazzo.language.extra import libdevice
 from terrazzo.language.values import composite
 
 
@@ -42,7 +42,7 @@ class Complex(composite):
         return Complex(-self.real, -self.imag)
 
     def __abs__(self) -> tl.tensor:
-        return libdevice.hypot(self.real, self.imag)
+        return lib.hypot(self.real, self.imag)
 
     def __add__(self, other: Any) -> Complex:
         if is_complex(other):

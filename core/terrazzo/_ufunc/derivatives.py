@@ -8,9 +8,10 @@ from typing import Any
 
 from terrazzo import language as tl
 from terrazzo.ir import OpKind, ops
-from terrazzo.language.extra import libdevice as lib
+from terrazzo.language.extra import libdevice
 
 Rule = Callable[..., tuple[Any, ...]]
+lib: Any = libdevice  # its functions are made on first use, which a type checker cannot follow
 
 _LN2, _LN10 = math.log(2), math.log(10)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)

@@ -29,7 +29,7 @@ class Walk(enum.Enum):
 
     #: For a processor that runs a program as one thread, and so pays nothing for the masked part of a tile.
     RUN = (4096,)
-    ROWS = (1024, 8)
+    ROWS = (2048, 8)
     #: For tensors that are contiguous along different axes. Each reads and writes whole cache lines.
     SQUARES = (64, 64)
     #: For a processor with warps. A program takes consecutive elements whatever the shape, so none idles.

@@ -66,7 +66,8 @@ def run(
 ) -> tuple[list[Any], Plan]:
     """`outs` is empty, or has a tensor or None for each result."""
     location = locate(formula.name, library, operands, outs)
-    inputs, layouts = [], []
+    inputs: list[Any] = []
+    layouts: list[Layout | None] = []
     for operand in operands:
         if is_by_value(library, operand):
             inputs.append(operand if type(operand) in NUMBERS else operand.item())

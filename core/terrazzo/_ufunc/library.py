@@ -13,7 +13,7 @@ from terrazzo.runtime.tensors import Location
 if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Formula
 
-NUMBERS = (bool, int, float, complex)
+NUMBERS: tuple[type, ...] = (bool, int, float, complex)
 #: A quick test, and the position of the argument to give it.
 Guard = tuple[Callable[[Any], bool], int]
 

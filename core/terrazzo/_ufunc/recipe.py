@@ -28,7 +28,7 @@ def native_launch(plan: Plan, given: Sequence[Any], fn: SourceFunction | None) -
     Its caller vouches for all that the library's `guards` test.
     """
     kernel: Any = plan.kernel
-    launcher = kernel.module.launchers.get(plan.device) if kernel.module else None
+    launcher: Any = kernel.module.launchers.get(plan.device) if kernel.module else None
     entry = launcher.native_entry() if hasattr(launcher, "native_entry") else None
     if entry is None or len(kernel.src.arg_names) > MAX_VALUES:
         return None

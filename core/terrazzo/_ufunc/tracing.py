@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from terrazzo import ir, passes
 from terrazzo import language as tl
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Instance
     from terrazzo.plugin import Backend, Options
 
+#: What an integer literal is among operands of these types. Beside a bool, both libraries make it an int64.
+_WIDE_INTEGERS = {tl.int1: tl.int64, tl.int64: tl.int64, tl.uint64: tl.uint64}
+
 
 @ir.define(lambda op: op.operands[0].type, name="ufunc.applied")
 def applied(value: Any, *operands: Any, function: str) -> Any:
@@ -39,17 +43,32 @@ class Traced(NamedTuple):
     is_tuple: bool
 
 
+def _or_complex(name: str, operate: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """The rule of that name, which leaves complex operands to their own operator."""
+
+    def rule(self: ScalarRules, lhs: Any, rhs: Any, *options: Any, **keywords: Any) -> Any:
+        if is_complex(lhs) or is_complex(rhs):
+            return operate(*(Complex.of(*parts_of(x)) if is_complex(x) else x for x in (lhs, rhs)))
+        return getattr(super(ScalarRules, self), name)(lhs, rhs, *options, **keywords)
+
+    return rule
+
+
 class ScalarRules(Semantic):
     """What a body has beyond a target's own rules: complex numbers, and literals as wide as its operands."""
 
     #: What a number that stands alone becomes, by the type that it would have in a kernel.
     literals: Mapping[tl.dtype, tl.dtype] = {}
 
+    add, sub, mul = (_or_complex(name, getattr(operator, name)) for name in ("add", "sub", "mul"))
+    equal, not_equal = _or_complex("equal", operator.eq), _or_complex("not_equal", operator.ne)
+    _quotient = _or_complex("truediv", operator.truediv)
+
     def call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
         fn = unwrap(fn)
         if isinstance(fn, MethodType) and fn.__func__ is tl.sigmoid:
             fn, args = tl.sigmoid, [fn.__self__, *args]
-        if fn is complex and any(isinstance(arg, tl.tensor) for arg in args):
+        if fn is complex:
             fn = Complex.of
         is_library = isinstance(fn, DeviceFunction) and fn.is_library
         outer = self.literals
@@ -82,9 +101,9 @@ class ScalarRules(Semantic):
         return wide if all(isinstance(x, tl.tensor) or wide.holds(x) for x in operands) else type
 
     def truediv(self, lhs: Any, rhs: Any) -> tl.tensor:
-        if self.result_type([self.operand(lhs), self.operand(rhs)]).is_int():
+        if all(isinstance(x, int) or (isinstance(x, tl.tensor) and x.dtype.is_int()) for x in (lhs, rhs)):
             lhs = self.cast(lhs, self.literals.get(tl.float32, tl.float32))
-        return super().truediv(lhs, rhs)
+        return self._quotient(lhs, rhs)
 
     def operand(self, value: Any) -> Any:
         if is_complex(unwrap(value)):
@@ -111,7 +130,7 @@ def _is_of_kind(operand: Any, type: tl.dtype) -> bool:
 
 
 @functools.cache
-def _with_scalar_rules(base: type[Semantic]) -> type[ScalarRules]:
+def _with_scalar_rules(base: Any) -> type[ScalarRules]:
     return base if issubclass(base, ScalarRules) else type(base.__name__, (ScalarRules, base), {})
 
 
@@ -128,7 +147,8 @@ def building(caller: Semantic, body: ir.Block) -> Iterator[ScalarRules]:
     """Have the language's functions append to `body`, by the rules of the caller's target."""
     builder = ir.Builder(body, caller.builder.span)
     settings = caller.options, caller.target, caller.capabilities, caller.interpreting
-    token = active_semantic.set(semantic := _with_scalar_rules(type(caller))(builder, *settings))
+    semantic = _with_scalar_rules(cast(Any, type(caller)))(builder, *settings)
+    token = active_semantic.set(semantic)
     try:
         yield semantic
     finally:
@@ -153,9 +173,8 @@ def trace(instance: Instance, caller: Semantic) -> Traced:
     body, common = block_taking(instance.inputs), instance.common.computed
     with building(caller, body) as semantic:
         semantic.element_type(common.part)
-        semantic.literals = {tl.float32: instance.floating.computed.part}
-        if common.kind == "integral" and common.bytes == 8:
-            semantic.literals = {**semantic.literals, tl.int32: common.part}
+        integer = _WIDE_INTEGERS.get(common.part, tl.int32)
+        semantic.literals = {tl.float32: instance.floating.computed.part, tl.int32: integer}
         computed = [element.computed for element in instance.inputs]
         operands = map(in_language, grouped(body.args, computed), computed)
         arguments = dict(zip(instance.names, operands, strict=True)) | dict(instance.constants)
@@ -190,8 +209,8 @@ def _result(semantic: Semantic, instance: Instance, value: Any) -> tuple[Element
 
 def converted(b: ir.Builder, parts: Sequence[ir.Value], element: Element) -> list[ir.Value]:
     """A real number gains an imaginary part of zero, and a complex one loses its own."""
-    cast = [b.cast(part, element.part.ir) for part in parts[: element.parts]]
-    return cast + [b.const(0, element.part.ir, cast[0].shape)] * (element.parts - len(cast))
+    kept = [b.cast(part, element.part.ir) for part in parts[: element.parts]]
+    return kept + [b.const(0, element.part.ir, kept[0].shape)] * (element.parts - len(kept))
 
 
 def unmarked(function: ir.Function) -> ir.Block:
