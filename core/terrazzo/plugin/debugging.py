@@ -7,7 +7,6 @@ and what is printed or raised is what the interpreter would.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +35,9 @@ class DebugSites:
     def failure(self, site: int, program_id: Grid) -> DeviceAssertionError:
         """The error to raise when an assertion has failed."""
         record = self._metadata[_KEY][site - 1]
-        return DeviceAssertionError.at(record["attrs"]["message"], tuple(program_id), _span(record["span"]))
+        return DeviceAssertionError.at(
+            record["attrs"]["message"], tuple(program_id), Span._from_json(record["span"])
+        )
 
     def print(self, site: int, program_id: Grid, operands: Any) -> None:
         """Write a print's lines. `operands[k]` has the row-major bytes of operand k, or their address."""
@@ -53,8 +54,3 @@ class DebugSites:
             tiles.append(np.frombuffer(data, ir.numerics.numpy_dtype(type.dtype)).reshape(type.shape))
         machine: Any = SimpleNamespace(program_id=tuple(program_id))
         ir.ops.print_.evaluate(ir.Op(ir.ops.print_, tuple(values), record["attrs"]), tiles, machine)
-
-
-def _span(fields: Sequence[Any] | None) -> Span | None:
-    """JSON has made a list of it."""
-    return Span._make([*fields[:-1], _span(fields[-1])]) if fields else None
