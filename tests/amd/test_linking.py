@@ -165,3 +165,13 @@ def test_an_old_lld_is_passed_over(bare_path, lld, compile_for, python, monkeypa
     monkeypatch.setenv("TERRAZZO_HIP_LLD_PATH", old)
     with pytest.raises(TargetError, match="too old"):
         compile_for("gfx90a", square, np.zeros(1, np.float16), 32, num_warps=2)
+
+
+def test_lld_links_the_same_from_a_pipe(compile_for):
+    if tools.linker() is None:
+        pytest.skip("needs ld.lld")
+    code = relocatable(compile_for("gfx942", square, np.zeros(1, np.float16), 32).asm["llir"], "gfx942")
+    with tools.head_start(tools.linker()) as link:
+        assert link(code) == tools.Lld().link(code)
+    with tools.head_start(tools.linker()) as link:
+        assert link(b"no object") is None

@@ -277,10 +277,12 @@ def test_lanes_divide_the_results_of_a_reduction(hardware, rows, columns):
     paper.check(hardware, code, X=data(rows, columns), Y=data(1152))
 
 
-def test_a_narrow_factor_is_shared_before_it_is_widened():
+def test_narrow_factors_are_shared_before_they_are_widened():
     code = f"""
         g = {grid_of(64, 64)}
-        tl.store(C + g, tl.dot(tl.load(A + g), tl.trans(tl.load(B + g)).to(tl.float32), input_precision="tf32"))
+        a, b = tl.load(A + g).to(tl.float32), tl.trans(tl.load(B + g)).to(tl.float32)
+        tl.store(C + g, tl.dot(a, b, input_precision="tf32"))
     """
-    outcome = paper.check(NARROW, code, A=data(64, 64), B=data(4096, dtype=np.int8), C=data(64, 64))
-    assert sorted(op.result.dtype.bytes for op in outcome.ops(forms.share)) == [1, 4]
+    a, b = data(2, 64, 64, dtype=np.int8)
+    outcome = paper.check(NARROW, code, A=a, B=b, C=data(64, 64))
+    assert [op.result.dtype.bytes for op in outcome.ops(forms.share)] == [1, 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -87,6 +88,10 @@ class GPUBackend(Backend):
 
         def llir(function: Function, metadata: Metadata) -> str:
             program = simt.distribute(function, hardware, self.program_passes(options))
+            if program.shared_bytes > self.max_shared_bytes and not program.has_rings:
+                # Prefetched tiles are all shared at once, which `num_stages` did not ask for.
+                plain = self.program_passes(dataclasses.replace(options, num_stages=1))
+                program = simt.distribute(function, hardware, plain)
             if program.shared_bytes > self.max_shared_bytes:
                 raise OutOfResources(program.shared_bytes, self.max_shared_bytes, "shared memory")
             writer = self.writer(hardware, options, not knobs.compilation.disable_line_info)

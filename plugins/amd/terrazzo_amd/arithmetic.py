@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,15 @@ from terrazzo.passes import Rule
 
 from terrazzo_amd.chips import Chip
 
+#: CDNA does these on two f32 at once.
+_PACKED = (ops.add, ops.sub, ops.mul, ops.fma)
+
 
 @functools.cache
 def rules(chip: Chip) -> dict[OpKind, Rule]:
     narrow = [f16, *map(DType.named, chip.float8)]
     casts = {(f32, dtype, "rtne") for dtype in (*narrow, bf16)} | {(dtype, f32, "rtne") for dtype in narrow}
-    return gpu_rules({ops.load: _fetch_again}, [f16], casts)
+    return gpu_rules({ops.load: _fetch_again}, [f16], casts, has_exp=True)
 
 
 def _fetch_again(b: Builder, op: Op) -> Value | None:
@@ -40,7 +44,10 @@ class ArithmeticInstructions(HalfArithmetic):
         return super().op(kind, *operands, **attrs)
 
     def op_on_pairs(self, op: Op) -> bool:
-        return self._makes_float8(op) or super().op_on_pairs(op)
+        return self._makes_float8(op) or self._packs_singles(op) or super().op_on_pairs(op)
+
+    def _packs_singles(self, op: Op) -> bool:
+        return self.chip.is_cdna and op.kind in _PACKED and op.result.dtype is f32
 
     def _makes_float8(self, op: Op) -> bool:
         return op.kind is ops.cast and op.result.dtype.name in self.chip.float8
@@ -48,6 +55,8 @@ class ArithmeticInstructions(HalfArithmetic):
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
         if self._makes_float8(op):
             return self._to_float8(operands[0], op.result.dtype)
+        if self._packs_singles(op):
+            return self.elements(self.op(op.kind, *map(self.vector, operands), **op.attrs))
         return super().emit_pair(op, operands)
 
     def _op_cast(self, value: Reg, dtype: DType, rounding: str = "rtne") -> Reg:
@@ -93,5 +102,9 @@ class ArithmeticInstructions(HalfArithmetic):
             return self.emit(f32, 1, f"fdiv {lhs}, {rhs.ref}, !fpmath !{{float 2.5}}")
         return super()._op_div(lhs, rhs)
 
+    def _op_exp(self, value: Reg, approximate: bool) -> Reg:
+        return self.intrinsic("exp2", self.op(ops.mul, value, math.log2(math.e)))
+
     def _op_exp2(self, value: Reg) -> Reg:
-        return self.intrinsic("exp2", value)
+        """One instruction, where denormal results would take five."""
+        return self.intrinsic("amdgcn.exp2", value)

@@ -63,7 +63,15 @@ class HIPBackend(GPUBackend):
 
         chip = self._chip
         instructions = matrix_instructions(chip, options.matrix_instr_nonkdim)
-        return Hardware(chip.warp_size, options.num_warps, instructions, shared_banks=chip.shared_banks)
+        # A program's waves share four SIMDs, and on CDNA each of those has 512 registers a lane.
+        registers = min(2048 // options.num_warps, 256) if chip.is_cdna else 256
+        return Hardware(
+            chip.warp_size,
+            options.num_warps,
+            instructions,
+            shared_banks=chip.shared_banks,
+            registers=registers,
+        )
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_amd.arithmetic import rules
@@ -92,7 +100,18 @@ class HIPBackend(GPUBackend):
         return {"symbol": symbol_for(function.name), "is_watched": is_watched, **reports}
 
     def binary_stages(self, options: HIPOptions) -> list[Stage]:
-        return [Stage("object", self._object), Stage("hsaco", _link, kept=True)]
+        linked: dict[bytes, bytes | None] = {}
+
+        def generate(llir: str, _: Metadata) -> bytes:
+            with tools.head_start(tools.linker()) as link:
+                relocatable = self._object(llir)
+                linked[relocatable] = link(relocatable)
+            return relocatable
+
+        def finish(relocatable: bytes, metadata: Metadata) -> bytes:
+            return _link(relocatable, linked.pop(relocatable, None), metadata)
+
+        return [Stage("object", generate), Stage("hsaco", finish, kept=True)]
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
         return {"amdgcn": lambda outputs: self._assembly(outputs["llir"])}
@@ -104,7 +123,7 @@ class HIPBackend(GPUBackend):
 
         return isolated(generation.assembly, llir, self.machine())
 
-    def _object(self, llir: str, metadata: Metadata) -> bytes:
+    def _object(self, llir: str) -> bytes:
         from terrazzo.runtime.workers import isolated
 
         from terrazzo_amd import generation
@@ -114,11 +133,11 @@ class HIPBackend(GPUBackend):
         return isolated(generation.object_code, llir, self.machine())
 
 
-def _link(relocatable: bytes, metadata: Metadata) -> bytes:
+def _link(relocatable: bytes, binary: bytes | None, metadata: Metadata) -> bytes:
     from terrazzo_amd import hsaco, linker
 
     lld = tools.linker()
-    binary = tools.Lld().link(relocatable) if lld else linker.link(relocatable)
+    binary = binary or (tools.Lld().link(relocatable) if lld else linker.link(relocatable))
     kernel = hsaco.kernel_metadata(binary)
     metadata.update(
         n_regs=kernel[".vgpr_count"],

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from terrazzo import knobs
 from terrazzo.plugin.tools import Candidate, Program, Tool, Version, in_packages, on_path
 
 _OLDEST = 16
 _BUILTIN = "builtin"
+_LINK = ("-shared", "--no-undefined", "--threads=1")
+#: In seconds. A process forked meanwhile keeps the pipe open, and ld.lld then waits for its end.
+_PIPE_PATIENCE = 5
 
 
 def in_rocm(relative_path: str) -> Iterator[Candidate]:
@@ -47,8 +51,37 @@ class Lld(Tool):
         return f"is too old: code objects need {_OLDEST} or later" if version[0] < _OLDEST else None
 
     def link(self, relocatable: bytes) -> bytes:
-        arguments = ["-shared", "--no-undefined", "--threads=1", "kernel.o", "-o", "kernel.hsaco"]
+        arguments = [*_LINK, "kernel.o", "-o", "kernel.hsaco"]
         return self.run(arguments, {"kernel.o": relocatable}, "kernel.hsaco").product
+
+
+@contextlib.contextmanager
+def head_start(lld: Program | None) -> Iterator[Callable[[bytes], bytes | None]]:
+    """ld.lld takes longer to start than a small kernel to compile, so it starts before its input exists.
+
+    Yields a function that links. It gives None after any trouble, which `Lld.link` then avoids or reports.
+    """
+    import subprocess
+
+    process, pipe = None, subprocess.PIPE
+    if lld is not None:
+        with contextlib.suppress(OSError):
+            command = [lld.path, *_LINK, "/dev/stdin", "-o", "-"]
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+
+    def link(relocatable: bytes) -> bytes | None:
+        if process is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                binary = process.communicate(relocatable, _PIPE_PATIENCE)[0]
+                return binary if process.returncode == 0 and binary.startswith(b"\x7fELF") else None
+        return None
+
+    with process or contextlib.nullcontext():
+        try:
+            yield link
+        finally:
+            if process is not None:
+                process.kill()
 
 
 def linker() -> Program | None:

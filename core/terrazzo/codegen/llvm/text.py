@@ -6,6 +6,7 @@ Variables are stack slots, and LLVM turns them into registers, so that nothing h
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,7 @@ def type_suffix(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
+@functools.lru_cache(maxsize=256)
 def quoted(text: str | bytes) -> str:
     """Any text as an LLVM string or name."""
     data = text.encode(errors="replace") if isinstance(text, str) else text

@@ -79,8 +79,9 @@ class Facts(NamedTuple):
         return found
 
 
-def analyse(function: Function) -> dict[Value, Facts]:
-    analysis = _Analysis()
+def analyse(function: Function, tiles: bool = True) -> dict[Value, Facts]:
+    """Without `tiles` it finds facts of scalars only, and the function need not be `prepare`d."""
+    analysis = _Analysis(tiles)
     known = [Facts((), _divisor(parameter.divisibility)) for parameter in function.parameters]
     analysis.run(function.body, known)
     return analysis.facts
@@ -111,7 +112,8 @@ def _fitted(facts: Facts, dtype: DType) -> Facts:
 
 
 class _Analysis:
-    def __init__(self) -> None:
+    def __init__(self, tiles: bool) -> None:
+        self._tiles = tiles
         self.facts: dict[Value, Facts] = {}
         self._carried: dict[Op, list[Facts]] = {}
 
@@ -134,6 +136,8 @@ class _Analysis:
             return self._loop(op, [index._replace(presumes=start.presumes | step.presumes)], initial)
         if op.kind is ops.while_:
             return self._loop(op, [], operands)
+        if not self._tiles and any(value.shape for value in (*op.operands, *op.results)):
+            return map(_unknown, op.results)
         if op.kind in VIEWS:
             facts = _view(op, operands)
         elif op.kind in _RULES and (op.kind is ops.hint or not _has_floats(op)):

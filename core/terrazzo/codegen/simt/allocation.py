@@ -39,7 +39,7 @@ def allocate(program: forms.Program) -> None:
     ranges = _live_ranges(program)
     program.offsets, program.shared_bytes = _packed(ranges)
     siblings: dict[Block, list[_Range]] = {}
-    for each in ranges:
+    for each in (x for x in ranges if x.op.kind is not forms.ring):
         for earlier in siblings.setdefault(each.block, [])[-_NEIGHBOURS:]:
             earlier.end = max(earlier.end, each.start)
         siblings[each.block].append(each)

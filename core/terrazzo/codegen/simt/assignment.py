@@ -83,15 +83,22 @@ class Assignment:
         """Whether the lanes divide the results among them, instead of each holding all."""
         return reduction.results[0].type.size not in self._broadcast_sizes
 
-    def unwidened(self, dot: Op, which: int) -> Value:
-        """A factor as it was before a cast widened it, if it can be shared and read back in whole words."""
-        factor = dot.operands[which]
-        if (cast := factor.defined_by(ops.cast)) is None or (
-            home := self._homes.get(cast.operands[0])
-        ) is None:
+    def stored_factors(self, dot: Op) -> list[Value]:
+        """The factors as they are best shared, which may be as they were before a cast widened them.
+
+        A narrow one reorders K. That is not worth it where the other could then not be loaded as matrices.
+        """
+        stored = [self._unwidened(factor, -1 - which) for which, factor in enumerate(dot.operands[:2])]
+        mixed = stored[0].dtype.bytes != stored[1].dtype.bytes
+        return list(dot.operands[:2]) if mixed and self.hardware.loads_matrices else stored
+
+    def _unwidened(self, factor: Value, depth_axis: int) -> Value:
+        """The operand of a widening cast, if each thread has whole words of it along K."""
+        cast = factor.defined_by(ops.cast)
+        if cast is None or (home := self._homes.get(cast.operands[0])) is None:
             return factor
         source = cast.operands[0]
-        held = source.dtype.bytes << home.layout.held_run(axis_bits(factor.shape, -1 - which))
+        held = source.dtype.bytes << home.layout.held_run(axis_bits(factor.shape, depth_axis))
         narrower = 8 <= source.dtype.bits < factor.dtype.bits and cast.attrs["rounding"] == "rtne"
         return source if narrower and held >= 4 and home.strength != _MATRIX else factor
 
@@ -238,7 +245,7 @@ class Assignment:
         held = a.layout if a is not None and a.strength == _MATRIX else None
         facts = op, self.hardware, op.result.shape in self._chained, held
         if plan := plan_group(*facts) or plan_matrix(
-            *facts, min(self.unwidened(op, k).dtype.bytes for k in (0, 1))
+            *facts, min(x.dtype.bytes for x in self.stored_factors(op))
         ):
             self.plans[op] = plan
             return Home(plan.c.layout, _MATRIX)

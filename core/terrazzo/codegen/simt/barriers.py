@@ -9,6 +9,7 @@ from terrazzo.codegen.simt import forms
 from terrazzo.codegen.simt.allocation import shared_bytes
 from terrazzo.codegen.simt.coalescing import ACCESSES, acts_once
 from terrazzo.codegen.simt.layout import Layout
+from terrazzo.codegen.simt.swizzle import read_transfer
 from terrazzo.ir import Block, Op, Value, ops
 
 
@@ -56,6 +57,13 @@ def _conflict(earlier: _Shared | _Global, later: _Shared | _Global) -> bool:
     return (earlier.writes or later.writes) and not same_thread
 
 
+def _reads_own(fetch: Op, program: forms.Program) -> bool:
+    """Whether each lane reads its own elements, as it does not when whole matrices are loaded."""
+    vector, layout = program.buffers[fetch.operands[0]].vector, program.layouts[fetch.result]
+    transfer = read_transfer(vector, layout, fetch.attrs["order"], fetch.result.dtype.bytes, program.hardware)
+    return transfer.transposed is None
+
+
 def insert_barriers(program: forms.Program) -> None:
     hazards = _Hazards(program)
     hazards.run(program.function.body, frozenset())
@@ -90,7 +98,7 @@ class _Hazards:
             if op.kind is forms.copy:
                 self._copies[forms.owner(op.operands[1])].append(op)
                 layouts[forms.owner(op.operands[1])].add(program.layouts[op.operands[0]])
-            elif op.kind is forms.fetch and op.operands[0].defined_by(forms.slot):
+            elif op.kind is forms.fetch and op.operands[0].defined_by(forms.slot) and _reads_own(op, program):
                 layouts[forms.owner(op.operands[0])].add(program.layouts[op.result])
             elif op.kind is not forms.slot and op.kind is not forms.wait:
                 for buffer in (x for x in op.operands if x in program.buffers):

@@ -288,7 +288,7 @@ class _Distributor:
 
     def _fragments(self, dot: Op, uses: Sequence[Operand]) -> list[Value]:
         """Both are shared before either is read, and a narrow one is widened only then."""
-        stored, reads = [self._assignment.unwidened(dot, k) for k in (0, 1)], list(uses)
+        stored, reads = self._assignment.stored_factors(dot), list(uses)
         widened = [k for k in (0, 1) if stored[k] is not dot.operands[k]]
         for k in widened:
             depth = axis_mask(stored[k].shape, -1 - k) & uses[k].layout.register_mask

@@ -156,3 +156,7 @@ class Program:
     built_maps: int = 0
     #: The warps to launch beyond the hardware's, for a producer.
     extra_warps: int = 0
+
+    @property
+    def has_rings(self) -> bool:
+        return any(op.kind is ring for op in self.function.body.walk())

@@ -22,13 +22,17 @@ _LLVM_NAMES = {f16: "half", bf16: "bfloat"}
 
 
 def gpu_rules(
-    own: Mapping[OpKind, Rule], halves: Collection[DType], casts: Collection[Cast]
+    own: Mapping[OpKind, Rule], halves: Collection[DType], casts: Collection[Cast], has_exp: bool = False
 ) -> dict[OpKind, Rule]:
     """A plugin's `own` rules, then the core's. They leave `casts`, `exp2` and `rsqrt` of f32, and what
-    `HalfArithmetic` writes for `halves`."""
+    `HalfArithmetic` writes for `halves`. `has_exp` leaves the approximate `exp` of f32 too, which must not
+    go through an `exp2` that flushes to zero."""
     casts = {*casts, *((dtype, f16, "rtne") for dtype in _BYTES)}
     rules = chain_rules(own, {ops.exp: _fast_exp}, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
     native = dict.fromkeys(_HALF_ARITHMETIC, halves) | dict.fromkeys((ops.exp2, ops.rsqrt), (f32,))
+    if has_exp:
+        exact = rules[ops.exp]
+        rules[ops.exp] = lambda b, op: None if _is_fast(op) else exact(b, op)
     return rules | {kind: _except_for(dtypes, rules[kind]) for kind, dtypes in native.items()}
 
 
@@ -36,14 +40,18 @@ def _except_for(dtypes: Collection[DType], rule: Rule) -> Rule:
     return lambda b, op: None if op.result.dtype in dtypes else rule(b, op)
 
 
+def _is_fast(exp: Op) -> bool:
+    return exp.result.dtype is f32 and exp.attrs["approximate"]
+
+
 def _fast_exp(b: Builder, op: Op) -> Value | None:
-    if op.result.dtype is not f32 or not op.attrs["approximate"]:
+    if not _is_fast(op):
         return None
     return b.emit(ops.exp2, (Expr(b, op.operands[0]) * math.log2(math.e)).value)
 
 
 class HalfArithmetic(ThreadWriter):
-    """`+`, `-`, `*` and `fma` of f16 and bf16, and casts from bytes to f16, two at a time where they come in pairs."""
+    """`+`, `-`, `*` and `fma` of f16 and bf16, and casts from bytes to f16, two at a time if they can be."""
 
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Reg))

@@ -51,7 +51,7 @@ class LineTable:
 
 
 class KernelText(ArithmeticWriter):
-    """A kernel's body. It uses no stack slots, so it needs no pass to become registers."""
+    """A kernel's body. Loops and branches carry their values in phi nodes, and not in stack slots."""
 
     def __init__(self, contract: bool) -> None:
         super().__init__(contract)
@@ -59,7 +59,7 @@ class KernelText(ArithmeticWriter):
         self.line_table: LineTable | None = None
         self._location = ""
         self._block = "entry"
-        self._lines.append("entry:")
+        self._slots.append("entry:")
         self._unpacked: dict[str, tuple[Reg, list[Reg]]] = {}
         self._memos: list[dict[Hashable, Reg]] = [{}]
 

@@ -1,4 +1,4 @@
-"""`loop_unroll_factor`: a loop whose body has that many trips, and a plain one for the trips that are left."""
+"""`loop_unroll_factor`: a loop whose body has that many trips, and a plain one for those that are left."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import forms, gf2
@@ -49,7 +49,7 @@ class _Combiner:
         return self(self.select(lower, own, other), self.select(lower, other, own))
 
     def divide(self, first: _Item, second: _Item, bit: int) -> _Item:
-        """Of two lanes that differ in this index bit, the lower folds both `first`s, and the upper the rest."""
+        """Of two lanes that differ in this index bit, the lower folds the `first`s, the upper the rest."""
         lower = self.context.lacks(self.layout, bit)
         other = self.partner(self.select(lower, second, first), bit)
         return self.with_partner(self.select(lower, first, second), other, bit)
@@ -68,11 +68,23 @@ def _as_tiles(items: dict[int, _Item], op: Op) -> list[Tile]:
     return [{k: item[n] for k, item in items.items()} for n in range(len(op.results))]
 
 
+def _pairs(offsets: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return zip(offsets[::2], offsets[1::2], strict=True)
+
+
 def _fold(context: Context, op: Op) -> Sequence[Tile]:
     combine, bits = _Combiner(context, op), op.attrs["bits"]
     items, matrix = combine.items, closing_up(combine.layout.size, bits)
-    for bit in gf2.bits(bits & combine.layout.register_mask):
-        items = {k: combine(item, items[k | bit]) for k, item in items.items() if not k & bit}
+    held = gf2.bits(bits & combine.layout.register_mask)
+    in_pairs = combine.binary is not None and context.w.op_on_pairs(combine.binary)
+    for bit in reversed(held) if in_pairs else held:
+        firsts = [k for k in items if not k & bit]
+        if combine.binary is not None and in_pairs and len(firsts) > 1:
+            sides = ([[items[k | side][0] for k in pair] for side in (0, bit)] for pair in _pairs(firsts))
+            sums = (x for operands in sides for x in context.w.emit_pair(combine.binary, operands))
+            items = {k: [x] for k, x in zip(firsts, sums, strict=True)}
+        else:
+            items = {k: combine(items[k], items[k | bit]) for k in firsts}
     takes = dict(zip(combine.layout.lanes, context.layout(op.results[0]).lanes, strict=True))
     for bit in gf2.bits(bits & sum(combine.layout.lanes)):
         if takes[bit]:

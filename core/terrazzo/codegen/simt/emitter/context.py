@@ -6,7 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.llvm import Reg, Variable, constant
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.forms import Program
 from terrazzo.codegen.simt.layout import Layout
@@ -30,6 +30,8 @@ class Context:
         self.tiles: dict[Value, Tile] = {}
         #: The warp that starts the engine's copies, in the part of the program being written.
         self.leading_warp = 0
+        #: State that a value has beside its tile, by name.
+        self.variables: dict[tuple[Value, str], Variable] = {}
         self._emitters = emitters
         self._default = default
         self._needed: dict[Value, int] = defaultdict(int)

@@ -81,6 +81,8 @@ def _affordable(loop: Loop, loads: Sequence[Op]) -> list[Op]:
         return len(program.layouts[value].offsets) // together * -(-value.dtype.bytes * together // 4)
 
     room = program.hardware.registers * _CARRIED_SHARE - sum(words(x, 1) for x in loop.body.args)
+    passing = [op for op in loop.body.ops if loop.is_product(op) and op.result not in loop.body.results]
+    room -= sum(words(op.result, 1) for op in passing)
     chosen = []
     for load in loads:
         if (needed := words(load.result, 1 << len(program.vectors[load]))) <= max(room, 2):

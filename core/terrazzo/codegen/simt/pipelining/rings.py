@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.layout import SharedLayout
@@ -71,7 +71,8 @@ def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator
     if not shares:
         if not layout.copy_mask:
             order = tuple(dict.fromkeys([*vector, *gf2.bits(layout.register_mask)]))
-            yield swizzled(layout, layout, order, unit, program.hardware, 0, vector)
+            plain = replace(program.hardware, loads_matrices=False, stores_matrices=False)
+            yield swizzled(layout, layout, order, unit, plain, 0, vector)
     elif unit > 1:  # single bytes are better transposed as they are written
         share, path = next(iter(shares.items()))
         for view in path:
@@ -111,7 +112,7 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
     distance = stages - 1 - early
     ahead = Lookahead(loop, [feed.load for feed in feeds], distance)
     before, e, after = ahead.before, ahead.inside, loop.editor()
-    groups = _schedule(loop, before, feeds, slots, early)
+    groups = _schedule(loop, before, feeds, slots, early, spare)
     for group in groups:
         group.transport.open(before, group.channel)
     for number, first in enumerate(ahead.first_trips()):
@@ -157,7 +158,9 @@ def _fill_afterwards(loop: Loop, feed: Feed) -> None:
         loop.refresh()
 
 
-def _schedule(loop: Loop, e: Editor, feeds: Sequence[Feed], slots: int, early: bool) -> list[_Group]:
+def _schedule(
+    loop: Loop, e: Editor, feeds: Sequence[Feed], slots: int, early: bool, spare: int
+) -> list[_Group]:
     """One group for each product and transport, or if `early` for each transport, in starting order."""
     positions = loop.positions
     products = [position for op, position in positions.items() if loop.is_product(op)]
@@ -172,8 +175,12 @@ def _schedule(loop: Loop, e: Editor, feeds: Sequence[Feed], slots: int, early: b
     for (transport, _), fed in members.items():
         channel = Channel([e.ring(feed.load.result.type, feed.shared, slots) for feed in fed], slots)
         used = [position for feed in fed for position in uses(feed)]
-        groups.append(_Group(transport, fed, channel, min(used), min(used) if early else max(used) + 1))
+        # A barrier between a fetch and its product would keep all the fragments in registers at once.
+        done = min((k for k in products if k >= max(used)), default=max(used))
+        groups.append(_Group(transport, fed, channel, min(used), min(used) if early else done + 1))
     barriers = [group.awaited for group in groups if group.transport.needs_barrier]
+    if barriers and not spare and any(x.shares for x in feeds):  # a refill needs a barrier, and can share one
+        barriers.append(max(group.started for group in groups))
     for group in groups:
         group.started = min((k for k in barriers if k >= group.started), default=group.started)
     return sorted(groups, key=lambda group: group.started)
