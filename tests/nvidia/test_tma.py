@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from terrazzo import interpreter, ir, passes
+from terrazzo.codegen import simt
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
+from terrazzo_nvidia.backend import CUDABackend
 
 LOAD, STORE = "d.shared::cluster.global", "d.global.shared::cta"
 
@@ -254,3 +257,18 @@ def test_a_producer_loads_through_pointers_that_walk_a_tensor(how, order, maps, 
     walking[(2,)](a, b, interpreted, *sizes, how)
     np.testing.assert_array_equal(simulated, interpreted)
     assert (kernel.metadata.global_scratch_size, kernel.metadata.num_warps) == (128 * maps, 5)
+
+
+@pytest.mark.parametrize(("stages", "specialize"), [(1, False), (3, False), (2, True)])
+def test_the_lowered_ops_mean_what_the_kernel_does(stages, specialize):
+    a, b, c = whole_numbers((70, 80)), whole_numbers((80, 48)), np.ones((70, 48), np.float32)
+    sizes = 70, 48, 80
+    kernel = product.warmup(a, b, c, *sizes, 64, 32, 32, False, specialize, grid=(1,), num_stages=stages)
+    backend = CUDABackend(kernel.metadata.target)
+    options = backend.parse_options({"num_stages": stages})
+    hardware = backend.hardware(options)
+    function = simt.prepare(ir.parse(kernel.asm["ttir"]), hardware)
+    program = simt.distribute(passes.remove_dead_code(function), hardware, backend.program_passes(options))
+    assert (program.built_maps, program.extra_warps) == (3, specialize)
+    interpreter.run(program.function, (1,), [*(x.ctypes.data for x in (a, b, c)), *sizes])
+    np.testing.assert_array_equal(c, a.astype(np.float64) @ b)

@@ -146,7 +146,7 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
         type, buffer = "{" + ", ".join(arg.type for arg in args) + "}", Reg(_BYTES, 1, "null")
         if args:
             buffer = Reg(_BYTES, 1, f"%arguments{next(self._numbers)}")
-            self._lines.insert(1, f"  {buffer.ref} = alloca {type}, align 8")
+            self._slots.append(f"  {buffer.ref} = alloca {type}, align 8")
         for k, arg in enumerate(args):
             self.do(f"store {arg}, ptr {self.raw(f'getelementptr {type}, {buffer}, i32 0, i32 {k}')}")
         self.call("vprintf", i32, 1, self._text(format), buffer)

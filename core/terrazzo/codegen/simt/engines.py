@@ -15,7 +15,6 @@ from terrazzo.codegen.simt.boxes.forms import MAP_BYTES, window
 from terrazzo.codegen.simt.hardware import GroupInstruction
 from terrazzo.codegen.simt.writer import ThreadWriter
 from terrazzo.ir import DType, Shape
-from terrazzo.ir.types import i32, pointer_to
 
 __all__ = ["MAP_BYTES", "EngineWriter", "GroupInstruction", "MapShape", "SharedMatrix", "window"]
 
@@ -147,16 +146,3 @@ class EngineWriter(ThreadWriter):
         self.do("ret void")
         self._block = self._label()
         self._lines.append(f"{self._block}:")
-
-    def variable(self) -> Reg:
-        """An i32 that starts at zero. LLVM keeps it in a register."""
-        variable = Reg(pointer_to(i32), 1, f"%variable{next(self._numbers)}")
-        self._lines.insert(1, f"  {variable.ref} = alloca i32, align 4")
-        self.assign(variable, self.zero())
-        return variable
-
-    def read(self, variable: Reg) -> Reg:
-        return self.emit(i32, 1, f"load i32, {variable}")
-
-    def assign(self, variable: Reg, value: Reg) -> None:
-        self.do(f"store {value}, {variable}")

@@ -143,7 +143,8 @@ def plan_group(dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | No
 
     a, c = operand(0, part.a, axes.k, ()), operand(2, part.c, axes.n, columns[:widest])
     held = a_layout is not None and not staging(a_layout, a.layout, 0, part.a_dtype.bytes, hardware)
-    imprecise = dot.attrs["max_imprecise"] if part.a_dtype.kind is Kind.FLOAT8 else math.inf
+    imprecise = dot.attrs["max_imprecise"]
+    is_limited = part.a_dtype.kind is Kind.FLOAT8 and imprecise <= dot.operands[0].shape[-1]
     return GroupPlan(
         instruction,
         part.n << len(columns[:widest]),
@@ -152,5 +153,5 @@ def plan_group(dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | No
         tuple(warps[members:]),
         (*columns[widest:], *rows),
         tuple(axes.k[gf2.log2(part.k) :]),
-        imprecise // part.k if imprecise <= dot.operands[0].shape[-1] else None,
+        imprecise // part.k if is_limited else None,
     )

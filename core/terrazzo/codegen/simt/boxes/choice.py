@@ -71,7 +71,8 @@ def use_boxes(function: Function, hardware: Hardware) -> Function:
 
 class _Choice:
     def __init__(self, function: Function) -> None:
-        self._function, self._facts, self._origins = function, analyse(function), Origins(function)
+        self._function, self._origins = function, Origins(function)
+        self._facts = analyse(function, tiles=False)
         self._uses: dict[_Tensor, _Uses] = defaultdict(_Uses)
         self._visit(function.body, [], {})
         everything = list(function.body.walk())

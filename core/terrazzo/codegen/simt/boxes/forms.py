@@ -89,7 +89,7 @@ def tensor_map(
 
 def _reached(map: Array, corner: Sequence[Array], tile: Type) -> tuple[Array, Array]:
     """The addresses of a box, and the mask of those in the tensor."""
-    base, _, *rest = map.fields  # type: ignore[union-attr]
+    base, _, *rest = map.fields
     offsets, mask = np.zeros(tile.shape, np.int64), np.ones(tile.shape, bool)
     for index, first, size, stride in zip(np.indices(tile.shape), corner, *halves(rest), strict=True):
         offsets += (index + first) * stride * tile.dtype.bytes
@@ -98,7 +98,7 @@ def _reached(map: Array, corner: Sequence[Array], tile: Type) -> tuple[Array, Ar
 
 
 def _read(map: Array, corner: Sequence[Array], tile: Type, machine: Machine) -> Array:
-    pads = map.fields[1] and tile.dtype.is_float  # type: ignore[union-attr]
+    pads = map.fields[1] and tile.dtype.is_float
     result = np.full(tile.shape, np.nan if pads else 0, numpy_dtype(tile.dtype))
     addresses, mask = _reached(map, corner, tile)
     result[mask] = machine.read(addresses, mask, tile.dtype)

@@ -34,7 +34,7 @@ def find_windows(function: Function) -> Function:
         return function
     recovered = passes.recover_accesses(passes.carry_offsets(function))
     recovered = passes.hoist_invariants(passes.remove_dead_code(recovered))
-    natural = {value for value, facts in analyse(recovered).items() if facts.natural}
+    natural = {value for value, facts in analyse(recovered, tiles=False).items() if facts.natural}
     walks = {
         op: walk
         for loop in _asking_loops(recovered.body, False)

@@ -131,27 +131,26 @@ def _flush(context: Context, op: Op) -> Sequence[Tile]:
     return ()
 
 
-# A queue's tile holds variables: the slot and the phase that this side is at, and what it has not released.
-_SLOT, _PHASE, _OLDEST, _HELD = range(1, 5)
-
-
 def _queue(context: Context, op: Op) -> Sequence[Tile]:
-    return [{name: engines(context).variable() for name in (_SLOT, _PHASE, _OLDEST, _HELD)}]
+    """Each side counts the slot and the phase that it is at, and what it has yet to release."""
+    for name in ("slot", "phase", "oldest", "held"):
+        context.variables[op.result, name] = context.w.variable(i32, initial=context.w.zero())
+    return [{}]
 
 
-def _turn(context: Context, queue: Value, name: int) -> tuple[Reg, Reg]:
+def _turn(context: Context, queue: Value, name: str) -> tuple[Reg, Reg]:
     """Move a variable on to the next slot. Returns the slot that it was at, and whether that was the last."""
-    w, variable = engines(context), context.tiles[queue][name]
-    slot = w.read(variable)
+    w, variable = context.w, context.variables[queue, name]
+    slot = variable.get()
     wraps = w.op(ops.eq, slot, queue.shape[0] - 1)
-    w.assign(variable, w.op(ops.select, wraps, w.zero(), w.op(ops.add, slot, 1)))
+    variable.set(w.op(ops.select, wraps, w.zero(), w.op(ops.add, slot, 1)))
     return slot, wraps
 
 
 def _next_slot(context: Context, queue: Value) -> tuple[Reg, Reg]:
-    w, variable, (slot, wraps) = engines(context), context.tiles[queue][_PHASE], _turn(context, queue, _SLOT)
-    phase = w.read(variable)
-    w.assign(variable, w.op(ops.xor, phase, w.cast(wraps, i32)))
+    w, variable, (slot, wraps) = context.w, context.variables[queue, "phase"], _turn(context, queue, "slot")
+    phase = variable.get()
+    variable.set(w.op(ops.xor, phase, w.cast(wraps, i32)))
     return slot, phase
 
 
@@ -176,18 +175,18 @@ def _send(context: Context, op: Op) -> Sequence[Tile]:
 
 def _receive(context: Context, op: Op) -> Sequence[Tile]:
     w, (queue,) = engines(context), op.operands
-    held, (slot, phase) = context.tiles[queue][_HELD], _next_slot(context, queue)
+    held, (slot, phase) = context.variables[queue, "held"], _next_slot(context, queue)
     w.await_signal(_signal(context, queue, "full", slot), phase)
-    w.assign(held, w.op(ops.add, w.read(held), 1))
+    held.set(w.op(ops.add, held.get(), 1))
     return [{0: w.op(ops.mul, slot, _bytes(op.result.type))}]
 
 
 def _release(context: Context, op: Op) -> Sequence[Tile]:
     w, (queue,) = engines(context), op.operands
-    held = context.tiles[queue][_HELD]
-    with w.when(w.op(ops.lt, op.attrs["keep"], w.read(held))):
-        w.arrive_as_warp(_signal(context, queue, "empty", _turn(context, queue, _OLDEST)[0]))
-    w.assign(held, constant(op.attrs["keep"], i32))
+    held = context.variables[queue, "held"]
+    with w.when(w.op(ops.lt, op.attrs["keep"], held.get())):
+        w.arrive_as_warp(_signal(context, queue, "empty", _turn(context, queue, "oldest")[0]))
+    held.set(constant(op.attrs["keep"], i32))
     return ()
 
 
