@@ -52,7 +52,7 @@ class Shortcut:
         parts, _, arguments, _ = fn._bind(*args, **kwargs, **config.all_kwargs())
         at, variant = fn._place(parts, arguments), fn.specialize(*args, **kwargs, **config.all_kwargs())[1]
         kernels = fn.device_caches[variant.device_index][0]
-        if kernel is not None and kernels.get(variant.key) is kernel:
+        if variant.key in kernels and kernels[variant.key] is kernel:
             home = (fn.device_caches, variant.device_index), (kernels, variant.key)
             self.record(fn, kernel, at, (args, kwargs), parts, home, tuning)
 
