@@ -7,12 +7,12 @@ import re
 from pathlib import Path
 
 from terrazzo.codegen.llvm import machine, quoted
-from terrazzo.errors import TargetError
+from terrazzo.errors import Span, TargetError
 from terrazzo.plugin import Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_cpu.chips import Chip, chip_named
-from terrazzo_cpu.pool import POLL, span_from_json
+from terrazzo_cpu.pool import POLL
 
 _PAGE = 4096
 
@@ -130,7 +130,7 @@ def _messages(metadata: Metadata, chip: Chip) -> dict[int, str]:
         -100: f"the kernel is compiled for {chip.name}, which this processor cannot run",
     }
     for status, (message, fields) in enumerate(metadata["assertions"], start=1):
-        span = span_from_json(fields)
+        span = Span._from_json(fields)
         place = f" at {Path(span.file).name}:{span.line}" if span else ""
         messages[status] = f"device assertion failed{place}: {message}".removesuffix(": ")
     return messages
