@@ -135,3 +135,23 @@ def test_a_first_compilation_can_be_interrupted_anywhere(script):
         assert len(list(itertools.takewhile(lambda k: survives(50 * 4**k, is_call), itertools.count()))) > 3
         """
     )
+
+
+def test_ctrl_c_stops_a_worker_and_the_tool_that_it_runs(script):
+    script(
+        """
+        import subprocess
+        from terrazzo.runtime import compile_workers
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.alarm(100)
+        os.mkfifo("alive")
+        alive = os.open("alive", os.O_RDONLY | os.O_NONBLOCK)
+        tool = ["sh", "-c", f"exec > alive; kill -INT {os.getpid()}; exec sleep 200"]
+        with pytest.raises(KeyboardInterrupt):
+            compile_workers().call(subprocess.run, tool)
+        os.set_blocking(alive, True)
+        assert os.read(alive, 1) == b""  # which waits for the tool to end
+        assert compile_workers().call(abs, -3) == 3
+        """
+    )

@@ -41,17 +41,17 @@ def test_tiles_scratch_memory_and_grids(capped):
         r"""
         whole = "i = tl.arange(0, 1 << 20)\n"
         assert result(whole + "tl.store(x + (1 << 20) - 1 - i, tl.cumsum(tl.load(x + i), 0))") == 1 << 20
-        for body in ["tl.arange(0, (1 << 20) + 1)", whole + "i[:, None] + i[None, :]", "tl.zeros([1 << 62], tl.int8)"]:
+        for body in ["tl.arange(0, 1048577)", whole + "i[:, None] + i[None]", "tl.zeros([1 << 62], tl.int8)"]:
             refused(CompilationError, "exceeds the maximum of 1048576", body)
 
         def holding(count):
-            loads = "t = [tl.load(x + i, i < n + k).to(tl.int64) + tl.atomic_add(x, 0) for k in tl.static_range(%d)]"
-            return whole + loads % count + "\nfor each in t:\n    tl.store(x + i, each.to(tl.int32))"
+            loads = f"t = [tl.load(x + i, i < n + k) for k in tl.static_range({count})]"
+            return whole + loads + "\nfor each in t:\n    tl.store(x + i, each)"
 
         with terrazzo.knobs.runtime.scope():
             terrazzo.knobs.runtime.num_threads = 512
-            refused(MemoryError, "bytes of scratch memory", holding(2))
-        refused(OutOfResources, "scratch memory.* limit is 1073741824", holding(260))
+            refused(MemoryError, "bytes of scratch memory", holding(3))
+        refused(OutOfResources, "scratch memory.* limit is 1073741824", holding(262))
 
         assert result("tl.store(x, 5)", grid=(2**31 - 1, 2**31 - 1, 0)) == 1
         refused(ValueError, "from 0 to 2147483647", "pass", grid=(2**31,))
@@ -67,7 +67,7 @@ def test_unrolling_nesting_and_recursion(capped):
         refused(*too_long, "for k in tl.static_range(10**12):\n    tl.store(x, k)")
         refused(*too_long, "t = [n + k for k in tl.static_range(10**12)]")
         refused(*too_long, "for j in tl.static_range(2000):\n  for k in tl.static_range(240_000):\n    pass")
-        assert result("for k in tl.static_range(10**12):\n    if k == 7:\n        break\n    tl.store(x, k)") == 6
+        assert result("for k in tl.static_range(10**12):\n  if k == 7: break\n  tl.store(x, k)") == 6
         assert result("for k in tl.static_range(4096):\n    n += 1\ntl.store(x, n)") == 4098
 
         def returns(count):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
-import mmap
 import os
+import re
+from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 #: Keeps a terminal's Ctrl-C from reaching a child process, whose parent decides what becomes of it.
 DETACHED: dict[str, Any] = {"creationflags": 0x200} if os.name == "nt" else {"start_new_session": True}
 
+_SIGKILL = 9
 _word_at = ctypes.c_size_t.from_address
 
 # Where fields lie in objects, in bytes. CPython's and NumPy's ABIs fix these.
@@ -24,9 +27,9 @@ ARRAY_FLAGS_OFFSET = object.__basicsize__ + 48
 ARRAY_WRITEABLE = 0x400
 
 
-def array_address(array: Any) -> int:
-    """`array.ctypes.data`, ten times as fast."""
-    return _word_at(id(array) + ARRAY_DATA_OFFSET).value
+def array_address(ndarray: Any) -> int:
+    """`ndarray.ctypes.data`, ten times as fast."""
+    return _word_at(id(ndarray) + ARRAY_DATA_OFFSET).value
 
 
 def variable_watcher(names: Sequence[str]) -> Callable[[], object]:
@@ -64,19 +67,33 @@ def _cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
-def mapped_ranges(writable: bool) -> list[tuple[int, int]]:
-    """The start and end of each stretch that this process can read, or write. All, if that is unknown."""
+def mapped_ranges() -> tuple[array[int], array[int]]:
+    """The start and end of each stretch that this process can read, and of each that it can write."""
     try:
-        lines = Path("/proc/self/maps").read_bytes().split(b"\n")[:-1]
-    except OSError:
-        return [(mmap.PAGESIZE, 1 << 63)]
-    ranges: list[tuple[int, int]] = []
-    for line in lines:
-        addresses, permissions, _ = line.split(b" ", 2)
-        if permissions.startswith(b"rw" if writable else b"r"):
-            start, end = (int(address, 16) for address in addresses.split(b"-"))
-            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, end))
-    return ranges
+        return _parse_maps(Path("/proc/self/maps").read_bytes())
+    except OSError:  # the system does not say, so all but the first page may be
+        return _parse_maps(b"1000-7fffffffffffffff rw")
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_maps(text: bytes) -> tuple[array[int], array[int]]:
+    readable, writable = array("q"), array("q")
+    for first, last, writes in re.findall(rb"(?m)^(\w+)-(\w+) r(w?)", text):
+        start, end = int(first, 16), int(last, 16)
+        for bounds in [readable, writable][: 1 + len(writes)] if end < 1 << 63 else ():
+            if bounds and bounds[-1] == start:
+                bounds[-1] = end
+            else:
+                bounds.extend((start, end))
+    return readable, writable
+
+
+def kill_detached(process: Any) -> None:
+    """Kill a `DETACHED` process, and the programs that it has started."""
+    if hasattr(os, "killpg") and process.returncode is None:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, _SIGKILL)
+    process.kill()
 
 
 def describe_exit(status: int) -> str:

@@ -24,7 +24,7 @@ from typing import IO, Any
 
 from terrazzo import knobs
 from terrazzo.errors import CompilationError
-from terrazzo.runtime.system import DETACHED, describe_exit, on_fork, usable_cores
+from terrazzo.runtime.system import DETACHED, describe_exit, kill_detached, on_fork, usable_cores
 
 _MAIN = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import terrazzo.runtime.workers as w; w.serve()"
@@ -113,10 +113,10 @@ class _Worker:
 
     def _time_out(self) -> None:
         self.timed_out = True
-        self.process.kill()
+        kill_detached(self.process)
 
     def stop(self) -> None:
-        self.process.kill()
+        kill_detached(self.process)
         self.process.wait()
         self.disown()
 
@@ -174,7 +174,7 @@ class CompileWorkers(Executor):
         threads.shutdown(wait, cancel_futures=cancel_futures or not wait)
         self._begin()
         for worker in list(workers):
-            worker.process.kill()
+            kill_detached(worker.process)
         threads.shutdown()
         for worker in list(workers):
             worker.stop()

@@ -128,10 +128,10 @@ class _Tests:
         starts = [self._number(0) for _ in self._site.shape]
         stops = [self._number(size) for size in self._site.shape]
         mask, empty = MaskBounds.of(self._mask.value), Expr(b, b.const(False, i1))
-        for axis, start, stop, guard in mask.bounds:
-            holds = Expr(b, guard or b.const(True, i1))
-            starts[axis] = holds.where(starts[axis].maximum(b.cast(start, i64)), starts[axis])
-            stops[axis] = holds.where(stops[axis].minimum(b.cast(stop, i64)), stops[axis])
+        for bound in mask.bounds:
+            axis, holds = bound.axis, Expr(b, bound.guard or b.const(True, i1))
+            starts[axis] = holds.where(starts[axis].maximum(b.cast(bound.start, i64)), starts[axis])
+            stops[axis] = holds.where(stops[axis].minimum(b.cast(bound.stop, i64)), stops[axis])
         for condition in mask.conditions:
             empty |= ~Expr(b, condition)
         lowest = highest = Expr(b, actual.base).bitcast(i64)

@@ -16,6 +16,7 @@ from terrazzo_cpu.pool import LoadedKernel
 #: Words of the `%Table` in `checks.ll`: the fault's, and the first of the extents.
 _FAULT, EXTENTS = 8, 12
 _UNKNOWN = (2**63 - 1, 0)
+_NOTHING = array("q", _UNKNOWN)
 
 
 class Site(NamedTuple):
@@ -46,9 +47,7 @@ class CheckedKernel:
         extents = extents or [None] * len(args)
         table = array("q", bytes(8 * _FAULT))
         needs_map = self._has_strays or None in itertools.compress(extents, self._is_pointer)
-        maps = [
-            array("q", itertools.chain(*mapped_ranges(w))) if needs_map else _NOTHING for w in (False, True)
-        ]
+        maps = mapped_ranges() if needs_map else (_NOTHING, _NOTHING)
         for ranges in maps:
             address, words = ranges.buffer_info()
             table.extend((address, words // 2))
@@ -81,6 +80,3 @@ class CheckedKernel:
                 "convert to tl.int64 before multiplying, as in `tl.program_id(0).to(tl.int64) * stride`"
             )
         return OutOfBoundsError._at(access, (x, y, z), lane, problem, Span._from_json(span))
-
-
-_NOTHING = array("q", _UNKNOWN)
