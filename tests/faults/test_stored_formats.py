@@ -1,0 +1,57 @@
+"""Files that an earlier release wrote, and that must keep opening. Add to them; never make them again.
+
+A cache entry has its sample in tests/runtime, and a bundle in tests/aot.
+"""
+
+import importlib
+import pickle
+import platform
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo.cli import _profile
+
+STORED = Path(__file__).with_name("stored")
+FORM = (tl.float32, 2.5)
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is for x86-64-v2")
+
+
+def check(launch):
+    x, out = np.arange(400, dtype=np.float32), np.zeros(2, np.float32)
+    launch(x, out, 20)
+    assert out.tolist() == (x[:40].reshape(2, 20).sum(1) * 2.5).tolist()
+    with pytest.raises(AssertionError, match=r'(?s)too wide.*summing\.py", line 13'):
+        launch(x, out, 101)
+
+
+def test_the_text_of_the_ir():
+    check(terrazzo.compile(STORED / "row_sums.ttir")[(2,)])
+
+
+@on_x86
+def test_a_pickled_kernel():
+    check(pickle.loads((STORED / "row_sums.pickle").read_bytes())[(2,)])
+
+
+@on_x86
+def test_specialization_data(monkeypatch):
+    monkeypatch.syspath_prepend(STORED)
+    row_sums = importlib.import_module("summing").row_sums
+    del sys.modules["summing"]
+    kernel = row_sums.preload((STORED / "specialization.json").read_text())
+    options = {"arch": "x86-64-v2", "debug": True, "num_warps": 2}
+    assert row_sums.warmup(np.float32, np.float32, 20, FORM, grid=(2,), **options) is kernel
+    check(kernel[(2,)])
+
+
+def test_a_profiles_records():
+    summary, events = _profile._Summary(), list(_profile._events(STORED))
+    for event in events:
+        summary.add(event)
+    assert [event["cat"] for event in events] == ["compile", "launch"]
+    assert "row_sums" in str(summary)
