@@ -1,7 +1,7 @@
 """Launches inside `torch.compile`, where PyTorch does not know our kernels because the alias is off.
 
 Each becomes a call of one operator, which says what it writes. Dynamo imports this module as it traces a
-launch, and traces `launch` and `_settings` itself, so they keep to plain Python.
+launch, and traces `launch` and what it calls up to `_record`, so those keep to plain Python.
 """
 
 from __future__ import annotations
@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+import terrazzo.language as tl
 from terrazzo.errors import TerrazzoError
+from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.heuristics import Heuristics
+from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.tracing import ANY_NUMBER, TensorToCome, innermost, written_arguments
+
+_IN_GRAPHS = (torch.Tensor, int, float, str, type(None), torch.SymInt, torch.SymFloat)
+_CONSTANTS = (tl.dtype, tl.constexpr, SourceFunction)
 
 #: What graphs cannot hold, and name by position in this list: kernels, constants, and `_Site`s.
 _held: list[Any] = []
@@ -37,20 +43,33 @@ class _Site(NamedTuple):
     configs: list[dict[str, Any]]
 
 
-def launch(kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
+def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (torch.compiler.is_compiling() and _is_plain(kernel) and _fit_a_graph(*args, *kwargs.values())):
+        return _launch_outside_the_graph(kernel, grid, args, kwargs)
     names = [param.name for param in innermost(kernel).params]
     named = dict(zip(names, args, strict=False), **kwargs)
     grids = []
     for _, meta in _settings(kernel, named):
         extents = list(grid(meta) if callable(grid) else grid)
         grids += extents + [1] * (3 - len(extents))
-    values, held = {}, {}
-    for name, value in named.items():
-        if value is None or isinstance(value, (torch.Tensor, int, float, str, torch.SymInt, torch.SymFloat)):
-            values[name] = value
-        else:
-            held[name] = _hold(value)
-    _record(_hold(kernel), values, held, grids)
+    values = {name: value for name, value in named.items() if isinstance(value, _IN_GRAPHS)}
+    held = {name: _hold(value) for name, value in named.items() if name not in values}
+    return _record(_hold(kernel), values, held, grids)
+
+
+@torch.compiler.disable(reason="terrazzo cannot put this kind of kernel, or one of its arguments, in a graph")
+def _launch_outside_the_graph(kernel: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+
+def _is_plain(kernel: Any) -> bool:
+    """A subclass may launch in a way of its own."""
+    return _is_plain(kernel.fn) if type(kernel) in (Autotuner, Heuristics) else type(kernel) is JITFunction
+
+
+def _fit_a_graph(*arguments: Any) -> bool:
+    """Any other object might hold memory that the graph would not know of."""
+    return all(isinstance(value, (*_IN_GRAPHS, *_CONSTANTS)) for value in arguments)
 
 
 def _settings(kernel: Any, named: dict[str, Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:

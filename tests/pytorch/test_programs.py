@@ -1,0 +1,51 @@
+"""The alias and `--cuda-as-cpu` cannot be undone, so the tests in programs/ run in processes of their own."""
+
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"),
+    pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler"),
+]
+
+PROGRAMS = Path(__file__).with_name("programs")
+ALIASED = ("-m", "terrazzo", "run")
+
+
+@pytest.fixture
+def check(python, tmp_path):
+    """`check(start, *files)` runs pytest on those files, with Python started so."""
+
+    def check(start, *files, workers=1):
+        chosen = "" if os.environ.get("TERRAZZO_TEST_ALL_OF_PYTORCH") else "not thorough"
+        options = "-q", "-p", "no:cacheprovider", "--confcutdir", PROGRAMS, "-m", chosen
+        inductor = {"CACHE_DIR": tmp_path, "COMPILE_THREADS": workers, "VEC_ISA_OK": 1}
+        variables = {f"TORCHINDUCTOR_{name}": value for name, value in inductor.items()}
+        return python(*start, "-m", "pytest", *options, *[PROGRAMS / file for file in files], **variables)
+
+    return check
+
+
+def test_inductors_kernels(check):
+    check(ALIASED, "inductor.py", workers=2)
+
+
+def test_users_kernels_and_gpu_binaries_with_the_alias(check):
+    check(ALIASED, "user_kernels.py", "aliased_kernels.py", "binaries.py")
+
+
+def test_users_kernels_without_the_alias(check):
+    check((), "user_kernels.py")
+
+
+def test_cuda_as_cpu(check):
+    assert check((*ALIASED, "--cuda-as-cpu"), "cuda_as_cpu.py").stderr.count("redirected") == 1
+
+
+def test_installing_too_late_for_pytorch_is_reported(python):
+    program = "import sys, terrazzo; sys.modules['torch._dynamo'] = sys; terrazzo.compat.install()"
+    assert "before importing other libraries" in python("-c", program).stderr
