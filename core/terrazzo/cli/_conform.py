@@ -27,7 +27,7 @@ from terrazzo._table import format_table
 from terrazzo.errors import TargetError
 
 if TYPE_CHECKING:
-    from terrazzo.testing.conformance.runner import Plan, Result
+    from terrazzo.testing.conformance.runner import Plan, Result, Runner
 
 _WAYS = {"device": "on the device", "simulator": "simulated", "compiler": "compiled only"}
 _FLAGS = {"device": [], "simulator": ["--simulate"], "compiler": ["--compile-only"]}
@@ -92,28 +92,33 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.list:
         print(*names, sep="\n")
         return 0
-    reports, status = [], 0
-    with Runner(min(arguments.jobs or min(usable_cores(), 8), len(names)), arguments.timeout) as runner:
-        try:
-            architectures = ",".join(arguments.arch or [""]).split(",")
-            plans = [runner.plan(name, arguments.way) for name in architectures]
-        except UnknownArchitecture as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        except TargetError as error:
-            print(f"terrazzo conform: error: {error}", file=sys.stderr)
-            return 3
-        for plan in plans:
-            with contextlib.closing(runner.run(plan, names)) as stream:
-                results = _collect(stream, len(names), arguments)
-            reports.append({**plan._asdict(), "cases": [result._asdict() for result in results]})
-            if not arguments.json:
-                print(
-                    "\n" * (len(reports) > 1) + "\n".join(_report(plan, results, arguments.verbose)),
-                    flush=True,
-                )
-            status |= any(result.is_failure for result in results)
-            if status and arguments.exit_first:
-                break
+    jobs = min(arguments.jobs or min(usable_cores(), 8), len(names))
+    try:
+        with Runner(jobs, arguments.timeout) as runner:
+            return _test(runner, names, arguments)
+    except UnknownArchitecture as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    except TargetError as error:
+        print(f"terrazzo conform: error: {error}", file=sys.stderr)
+        return 3
+    except KeyboardInterrupt:
+        return 130
+
+
+def _test(runner: Runner, names: Sequence[str], arguments: argparse.Namespace) -> int:
+    architectures = ",".join(arguments.arch or [""]).split(",")
+    plans = [runner.plan(name, arguments.way) for name in architectures]
+    reports: list[dict[str, object]] = []
+    status = 0
+    for plan in plans:
+        with contextlib.closing(runner.run(plan, names)) as stream:
+            results = _collect(stream, len(names), arguments)
+        if not arguments.json:
+            print(*[""] * bool(reports), *_report(plan, results, arguments.verbose), sep="\n", flush=True)
+        reports.append({**plan._asdict(), "cases": [result._asdict() for result in results]})
+        status |= any(result.is_failure for result in results)
+        if status and arguments.exit_first:
+            break
     if arguments.json:
         print(json.dumps(reports, indent=2))
     return status

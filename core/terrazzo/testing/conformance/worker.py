@@ -22,6 +22,7 @@ from terrazzo.plugin import Driver, Family, Target
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime.driver import driver, make_backend
 from terrazzo.runtime.jit import JITFunction
+from terrazzo.runtime.system import on_fork
 from terrazzo.testing.conformance.catalog import Unsupported, cases
 from terrazzo.testing.conformance.copies import run_on_copies
 from terrazzo.testing.conformance.snippets import define
@@ -134,6 +135,7 @@ def serve() -> None:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    on_fork(after_in_child=replies.close)  # or a child of the plugin's would hide this process's end
     faulthandler.enable()
     cases()  # not on the first case's time
     actions: dict[str, Any] = {action.__name__: action for action in (identify, rehearse, run_case)}
