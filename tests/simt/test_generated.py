@@ -1,5 +1,6 @@
 """Generated kernels on the paper GPUs, against the interpreter. SIMT_SEEDS=N makes a longer run."""
 
+import dataclasses
 import os
 import random
 
@@ -9,7 +10,7 @@ from terrazzo.codegen.simt.coalescing import ACCESSES
 from terrazzo.ir import ops
 
 from ..differential import compare, kernels, oracle
-from . import chains, paper
+from . import chains, loops, paper
 
 SEEDS = int(os.environ.get("SIMT_SEEDS", "0"))
 
@@ -25,6 +26,15 @@ def test_a_chain_of_moves(seed):
     outcome = paper.check(some_chip(seed), chain.code, names=chains.NAMES, **chain.arguments)
     if not outcome.ops(ops.gather) + outcome.ops(ops.histogram):  # whose addresses depend on the data
         assert outcome.counts.bank_conflicts == 0
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 16))
+def test_a_pipelined_loop(seed):
+    code, arguments, stages = loops.generate(seed)
+    hardware = some_chip(seed)
+    if seed % 2:
+        hardware = dataclasses.replace(hardware, async_copy_bytes=(4, 8, 16))
+    paper.check(hardware, code, stages=stages, **arguments)
 
 
 def _then_barrier(b, op):

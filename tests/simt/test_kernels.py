@@ -286,3 +286,11 @@ def test_narrow_factors_are_shared_before_they_are_widened():
     a, b = data(2, 64, 64, dtype=np.int8)
     outcome = paper.check(NARROW, code, A=a, B=b, C=data(64, 64))
     assert [op.result.dtype.bytes for op in outcome.ops(forms.share)] == [1, 1]
+
+
+def test_a_function_with_a_slow_path_takes_a_broadcast():
+    code = f"""
+        x = tl.load(X + tl.arange(0, 32))[:, None] + tl.zeros((32, 32), tl.float32)
+        tl.store(Y + {grid_of(32, 32)}, tl.sin(x * 1e9))
+    """
+    paper.check(NARROW, code, tolerance=1e-6, X=data(32), Y=data(1024))

@@ -75,11 +75,19 @@ def test_every_byte_becomes_its_half(simulate, arch, warps, dtype):
     assert y.tobytes() == x.astype(np.float16).tobytes()
 
 
-def test_a_loop_is_left_alone_if_its_tiles_fit_only_in_turn(simulate, example):
+@terrazzo.jit
+def two_products(x, w, out, count):
+    i, k, j = tl.arange(0, 16)[:, None], tl.arange(0, 256), tl.arange(0, 128)[None, :]
+    a, total = tl.load(x + i * 256 + k[None, :]), tl.zeros((16, 128), tl.float32)
+    for _ in range(count):
+        total += tl.dot(a, tl.load(w + k[:, None] * 128 + j))
+        total += tl.dot(a, tl.load(w + 32768 + k[:, None] * 128 + j))
+        w += 65536
+    tl.store(out + i * 128 + j, total)
+
+
+def test_a_loop_is_left_alone_if_its_tiles_fit_only_in_turn(simulate):
     simulate("gfx942")
-    q, k, v, out = normal(4, 1, 20, 256)
-    kernel = example("attention").attention_kernel[2, 1](
-        q, k, v, out, 20, 1 / 16, 256, True, 16, 64, num_warps=8
-    )
-    np.testing.assert_allclose(out, example("attention").numpy_attention(*np.float64([q, k, v])), atol=2e-3)
-    assert kernel.metadata.shared < 2 * 32768
+    x, w, out = normal(16, 256), normal(4, 256, 128), np.empty((16, 128), np.float32)
+    assert two_products[(1,)](x, w, out, 2, num_warps=8).metadata.shared == 65536
+    np.testing.assert_allclose(out, (np.float64(x) @ w).sum(0), atol=1e-3)

@@ -220,7 +220,7 @@ class _Distributor:
         new = self._add(op.kind, operands, layouts, regions, **op.attrs)
         if op.kind in (ops.div, ops.rem) and op in self._facts[op.result].presumes:
             self._divisions.setdefault(op, []).append(new)
-        if op.kind.elementwise and len(op.results) == 1 and not self._facts[op.result].presumes:
+        if op.kind.elementwise and len(op.results) == 1 and not (regions or self._facts[op.result].presumes):
             self.program.repeats[new] = self._facts[op.result].constant_bits
         if op.kind in ACCESSES:
             return self._finish_access(op, new, layout)

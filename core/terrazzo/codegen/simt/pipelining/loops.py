@@ -13,7 +13,7 @@ from terrazzo.ir import Block, Op, Value, ops, types
 from terrazzo.passes.dce import must_run
 
 #: No load overtakes these: they may be what makes its address valid, or its data ready.
-_FENCES = frozenset({ops.barrier, ops.assert_, ops.extern, ops.inline_asm, ops.load})
+_FENCES = frozenset({ops.barrier, ops.assert_, ops.extern, ops.inline_asm})
 _RENAMINGS = frozenset({ops.permute, ops.reshape})
 
 
@@ -52,6 +52,8 @@ class Loop:
     def _is_fence(self, op: Op) -> bool:
         if op.kind is ops.atomic_rmw or op.kind is ops.atomic_cas:
             return op.result.type.size == 1
+        if op.kind is ops.load:
+            return op.attrs["volatile"] or op.attrs["cache"] == ".cv"
         return op.kind is ops.for_ or op.kind is ops.while_ or (op.kind in _FENCES and must_run(op))
 
     def is_product(self, op: Op) -> bool:

@@ -28,7 +28,7 @@ def prefetch(loop: Loop, loads: Sequence[Op]) -> list[Op]:
     for load in loads:
         users = [loop.positions.get(user, 0) for user, _ in loop.consumers(load.result)]
         refills[max([shared - 1, 0, *users])].append(load)
-    trip, following = ahead.later_trip(), {}
+    trip, following = ahead.later_trip(), dict[Op, Value]()
     for position, op in enumerate(loop.body.ops):
         if op not in loads:
             ahead.inside.ops.append(op)
