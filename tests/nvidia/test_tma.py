@@ -208,7 +208,7 @@ def awkward(x, y, table, n, offset, HOW: tl.constexpr):
         ("unaligned", False, False, 4),
         ("looked up", True, True, 5),
         ("found in a tile", True, True, 4),
-        ("chosen", False, False, 4),
+        ("chosen", True, True, 4),
         ("sometimes", True, True, 5),
         ("ordered", True, True, 4),
         ("remade", True, True, 5),
