@@ -24,6 +24,8 @@ from terrazzo.simulator.values import Array, Type
 
 #: How many programs may have started and not ended. Only those that seem to wait let later ones start.
 _MAX_RESIDENT = 1024
+#: What text or instructions that are not understood lead to.
+_ACCIDENTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Kernel:
@@ -34,6 +36,14 @@ class Kernel:
 
     def __init__(self, llir: str, chip: Chip, num_warps: int, shared: int = 0) -> None:
         self._chip = chip
+        try:
+            self._read(llir, chip, num_warps, shared)
+        except TerrazzoError:
+            raise
+        except (*_ACCIDENTS, RecursionError, StopIteration) as error:
+            raise UnsupportedError(f"the simulator cannot read the LLVM module: {error!r}") from error
+
+    def _read(self, llir: str, chip: Chip, num_warps: int, shared: int) -> None:
         self._module = module = Module(llir)
         self._constants = Constants(module, num_warps * chip.warp_size, computation)
         static = self._constants.static_shared_bytes
@@ -106,7 +116,7 @@ def _take_turn(resident: collections.deque[Scheduler], program: Scheduler) -> No
         raise type(error)(f"in program {block.program_id}: {error.message}", block.span) from None
     except TerrazzoError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except _ACCIDENTS as error:
         problem = f"the simulator failed at or after `{block.site}`: {error!r}"
         raise UnsupportedError(problem, block.span) from error
 

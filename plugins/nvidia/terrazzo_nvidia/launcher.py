@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from terrazzo_nvidia.driver import CUDADriver
 
 #: A kernel has to ask for more dynamic shared memory than this.
-_SHARED_BY_DEFAULT = 48 * 1024
-_SCRATCH_POINTERS = 2
+SHARED_BY_DEFAULT = 48 * 1024
+SCRATCH_POINTERS = 2
 #: Of each kernel, so that launches on the same tensors do not encode them again.
 _MAPS_KEPT = 256
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
@@ -52,6 +52,16 @@ class _CurrentContext(threading.local):
 
 
 _current = _CurrentContext()
+
+
+def launch_attributes(metadata: Metadata, target: Target) -> list[LaunchAttribute]:
+    switches = {
+        LaunchAttributeId.COOPERATIVE: metadata["launch_cooperative_grid"],
+        # Code for an older chip has no instruction to wait with, so it must not start early.
+        LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION: metadata["launch_pdl"]
+        and chip_for(target.arch).capability >= 90,
+    }
+    return [LaunchAttribute(id=id, value=(1,)) for id, on in switches.items() if on]
 
 
 def _encode(api: LibCUDA, kernel: str, parameter: MapParameter, *numbers: int) -> ctypes.Array[Any]:
@@ -90,14 +100,8 @@ class LoadedKernel:
         self._scratch_bytes = metadata.get("global_scratch_size", 0)
         self._scratch_alignment = metadata.get("global_scratch_align", 1)
         self._argument_count, given = len(metadata["parameters"]), ["*u8"] * bool(self._scratch_bytes)
-        self._packer = ParameterPacker([*metadata["parameters"], *given], _SCRATCH_POINTERS - len(given))
-        switches = {
-            LaunchAttributeId.COOPERATIVE: metadata["launch_cooperative_grid"],
-            # Code for an older chip has no instruction to wait with, so it must not start early.
-            LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION: metadata["launch_pdl"]
-            and chip_for(target.arch).capability >= 90,
-        }
-        attributes = [LaunchAttribute(id=id, value=(1,)) for id, on in switches.items() if on]
+        self._packer = ParameterPacker([*metadata["parameters"], *given], SCRATCH_POINTERS - len(given))
+        attributes = launch_attributes(metadata, target)
         self._attributes = (LaunchAttribute * len(attributes))(*attributes)
         self._call = "launch_with_attributes" if attributes else "launch"
         self._get_context, self._launch = map(driver.api.unchecked, ("current_context", self._call))
@@ -123,7 +127,7 @@ class LoadedKernel:
             most_threads = api.get("function_attribute", FunctionAttribute.MAX_THREADS_PER_BLOCK, function)
             if self._threads > most_threads:
                 raise OutOfResources(self._threads, most_threads, "threads")
-            if shared > _SHARED_BY_DEFAULT:
+            if shared > SHARED_BY_DEFAULT:
                 api.set_function_attribute(
                     function, FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, self._shared
                 )
