@@ -9,6 +9,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import aot
 from terrazzo.errors import TargetError
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 #: The stand-in, with the driver's functions for libraries, which only C programs use.
 DRIVER = """
@@ -100,8 +101,25 @@ def test_a_c_program_links_and_launches(cuda_headers, compile_for, write, tmp_pa
     ]
 
 
+@terrazzo.jit
+def copy(x, out):
+    source, target = (
+        tl.make_tensor_descriptor(x, [64, 64], [64, 1], [64, 64]),
+        tl.make_tensor_descriptor(out, [64, 64], [64, 1], [64, 64]),
+    )
+    target.store([0, 0], source.load([0, 0]))
+
+
+def test_a_kernel_that_needs_global_scratch_has_no_c_form(compile_for, tmp_path):
+    kernel = compile_for("sm90", copy, np.float16, np.float16)
+    assert kernel.metadata.global_scratch_size
+    with pytest.raises(TargetError, match="cannot be called from C"):
+        aot.export_c(kernel, tmp_path / "copy.h")
+
+
 class OnDevice:
-    dtype, device = "float32", "cuda:0"
+    def __init__(self, dtype="float32"):
+        self.dtype, self.device = dtype, "cuda:0"
 
     def data_ptr(self):
         return 0x100
@@ -130,3 +148,14 @@ def test_a_bundle_gives_each_device_the_best_that_it_runs(
     assert cuda.text("image").startswith(image) and threads in (None, seen.block[0])
     assert (seen.grid, seen.stream) == ((5, 1, 1), 7)
     assert [int.from_bytes(each, "little") for each in seen.parameters] == [0x100, 3]
+
+
+@pytest.mark.parametrize(
+    "sample", sorted(Path(__file__).parents[1].glob("aot/samples/*.tzb")), ids=lambda path: path.stem
+)
+def test_the_driver_still_launches_stored_samples(sample, cuda):
+    bundle, cuda.widths = aot.load(sample), [8, 1, 8]
+    bundle["arguments"][(1,)](OnDevice("float64"), True, 1, (2**41, 0.25), -3, 1.5, -2.5, 0.1)
+    assert [int.from_bytes(each, "little") for each in cuda.launches[0].parameters] == [0x100, 1, 2**41]
+    bundle["square"][(2,)](TensorDescriptor(OnDevice("float16"), [64, 32], [32, 1], [32, 32]))
+    assert cuda.launches[1].grid == (2, 1, 1) and cuda.text("symbol") == b"square"

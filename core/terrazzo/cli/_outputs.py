@@ -71,7 +71,8 @@ def _as_bytes(content: str | bytes) -> bytes:
 
 def _stage_files(builds: Sequence[Build], stages: Sequence[str]) -> dict[str, str | bytes]:
     """Each stage is written for the targets that have it."""
-    files, seen = {}, {}
+    files = {}
+    seen: dict[str, None] = {}
     for build in builds:
         kept = build.kernel.asm
         others = {} if all(stage in kept for stage in stages) else _every_stage(build)
