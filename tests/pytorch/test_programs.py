@@ -20,10 +20,10 @@ ALIASED = ("-m", "terrazzo", "run")
 def check(python, tmp_path):
     """`check(start, *files)` runs pytest on those files, with Python started so."""
 
-    def check(start, *files, workers=1):
+    def check(start, *files):
         chosen = "" if os.environ.get("TERRAZZO_TEST_ALL_OF_PYTORCH") else "not thorough"
         options = "-q", "-p", "no:cacheprovider", "--confcutdir", PROGRAMS, "-m", chosen
-        inductor = {"CACHE_DIR": tmp_path, "COMPILE_THREADS": workers, "VEC_ISA_OK": 1}
+        inductor = {"CACHE_DIR": tmp_path, "COMPILE_THREADS": 1, "VEC_ISA_OK": 1}
         variables = {f"TORCHINDUCTOR_{name}": value for name, value in inductor.items()}
         return python(*start, "-m", "pytest", *options, *[PROGRAMS / file for file in files], **variables)
 
@@ -31,7 +31,7 @@ def check(python, tmp_path):
 
 
 def test_inductors_kernels(check):
-    check(ALIASED, "inductor.py", workers=2)
+    check(ALIASED, "inductor.py")
 
 
 def test_users_kernels_and_gpu_binaries_with_the_alias(check):
@@ -49,3 +49,10 @@ def test_cuda_as_cpu(check):
 def test_installing_too_late_for_pytorch_is_reported(python):
     program = "import sys, terrazzo; sys.modules['torch._dynamo'] = sys; terrazzo.compat.install()"
     assert "before importing other libraries" in python("-c", program).stderr
+
+
+def test_a_pytorch_that_cannot_be_adapted_is_reported_and_still_imports(python, write):
+    write("torch/__init__.py", "")
+    write("torch/_higher_order_ops/triton_kernel_wrap.py", "")
+    done = python(*ALIASED, "-c", "import torch._higher_order_ops.triton_kernel_wrap")
+    assert "cannot adapt torch._higher_order_ops.triton_kernel_wrap" in done.stderr

@@ -42,7 +42,8 @@ def written_arguments(kernel: JITFunction, launches: Iterable[Mapping[str, Any]]
     for arguments in launches:
         try:
             _, variant = kernel.specialize(**{k: v for k, v in arguments.items() if k in kernel.arg_names})
-            function = variant.src.build(variant.parsed, variant.target and make_backend(variant.target))
+            backend = make_backend(variant.target) if variant.target else None
+            function = variant.src.build(variant.parsed, backend)
         except (TerrazzoError, TypeError, ValueError):
             continue
         positions = written_parameters(function, suspect_foreign_code=True)

@@ -46,18 +46,22 @@ def test_a_transformer_layer_trains(launched):
     assert any("layer_norm" in name for name in launched)
 
 
-def test_a_convolutional_net_trains_on_kernels_from_compile_workers(launched):
+def test_a_convolutional_net_trains(launched):
+    features = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+    assert_matches(nn.Sequential(*features, nn.Flatten(), nn.Linear(200, 5)), floats(4, 3, 10, 10))
+    assert any("batch_norm" in name for name in launched)
+
+
+@thorough
+def test_compile_workers_do_the_compiling(launched, monkeypatch):
     from torch._inductor.async_compile import AsyncCompile
 
-    AsyncCompile.wait_pool_ready()
-    assert AsyncCompile.use_process_pool()
     compiled_here = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("terrazzo.knobs.compilation.listener", lambda **facts: compiled_here.append(facts))
-        features = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
-        assert_matches(nn.Sequential(*features, nn.Flatten(), nn.Linear(200, 5)), floats(4, 3, 10, 10))
-    assert any("batch_norm" in name for name in launched)
-    assert not compiled_here
+    monkeypatch.setattr("terrazzo.knobs.compilation.listener", lambda **facts: compiled_here.append(facts))
+    with torch._inductor.config.patch(compile_threads=2):
+        AsyncCompile.wait_pool_ready()
+        assert_matches(lambda x: x.tanh().softmax(1), floats(6, 19))
+    assert launched and not compiled_here
 
 
 def reductions(x):

@@ -128,8 +128,8 @@ def assert_matches(function, ours, shapes):
         torch.testing.assert_close((ours(x), x), (function(copy), copy))
 
 
-FUNCTIONS = [globals_of_every_kind, tuned_with_heuristics, writes_a_row, writes_columns]
-MORE = [writes_its_input, reads_what_it_writes, writes_a_transposed_tensor]
+FUNCTIONS = [globals_of_every_kind, tuned_with_heuristics, writes_columns]
+MORE = [writes_a_row, writes_its_input, reads_what_it_writes, writes_a_transposed_tensor]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

@@ -184,7 +184,7 @@ _CUDA = {
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
 }
-_ANSWERS = {
+_ANSWERS: dict[ModuleType, dict[str, Any]] = {
     torch.cuda: _CUDA,
     torch.cuda.nvtx: {**_each("range_push range_pop mark", _constant(None)), "range": _no_context},
     torch.accelerator: _ACCELERATOR,

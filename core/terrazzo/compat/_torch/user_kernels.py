@@ -48,7 +48,7 @@ def _defaults(kernel: Any, positional_count: int) -> dict[str, Any]:
     """The defaults of the parameters after the positional arguments, but for those that decorators set."""
     from terrazzo.runtime.jit import JITFunction
 
-    decided = set()
+    decided: set[str] = set()
     while not isinstance(kernel, JITFunction):
         decided.update(getattr(kernel, "values", ()))
         decided.update(name for config in getattr(kernel, "configs", ()) for name in config.all_kwargs())
@@ -82,7 +82,7 @@ def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metada
     for name, described in tma_descriptor_metadata.items():
         (block_shape,) = wrap.maybe_unpack_tma_stable_metadata(described)
         arguments[name] = _descriptor(arguments[name], block_shape)
-    settings = [{}]
+    settings: list[dict[str, Any]] = [{}]
     if isinstance(kernel, Autotuner):
         kernel, settings = kernel.fn, [config.all_kwargs() for config in kernel.configs]
     written = written_arguments(kernel, [arguments | setting for setting in settings])

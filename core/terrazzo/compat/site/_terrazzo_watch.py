@@ -11,6 +11,10 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+TYPE_CHECKING = False  # `typing` is slow to import, and this module is in every child's start
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
 #: Set by `terrazzo run --cuda-as-cpu`, for the program and its children.
 CUDA_AS_CPU = "_TERRAZZO_CUDA_AS_CPU"
 
@@ -36,17 +40,23 @@ def start() -> None:
 
 def _adapt(module: ModuleType) -> None:
     home, _, function = ADAPTERS[module.__name__].partition(":")
-    getattr(import_module(f"terrazzo.compat._torch.{home}"), function)(module)
+    try:
+        getattr(import_module(f"terrazzo.compat._torch.{home}"), function)(module)
+    except (AttributeError, ImportError) as error:  # another release of PyTorch, or a Python without terrazzo
+        import warnings
+
+        message = f"terrazzo is made for PyTorch 2.13, and cannot adapt {module.__name__}: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class _Watcher:
     @classmethod
     def find_spec(
-        cls, name: str, path: list[str] | None = None, target: ModuleType | None = None
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name not in ADAPTERS:
             return None
-        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]  # type: ignore[arg-type]
+        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _AdaptingLoader(spec.loader)  # type: ignore[assignment]
