@@ -33,6 +33,8 @@ def operand_loads(schedule: Schedule, dot: Dot) -> list[Op]:
                 wanted.update(step.reads)
             if isinstance(step, Nest):
                 loads += step.loads
+            elif isinstance(step, Transpose) and step.load_nest:
+                loads += step.load_nest.loads
     pointers = [(load, Strided.of(load.operands[0])) for load in loads if len(load.result.shape) == 2]
     return [load for load, pointer in pointers if pointer and constant_of(pointer.strides[1]) == 1]
 

@@ -1,18 +1,20 @@
 """Join steps that follow one another, so that their reads, arithmetic and writes overlap in time.
 
 The planner gives each store, reduction and scan a nest. Here neighbours of one shape become one nest, and a
-`dot` takes in the nests that only prepare its operands.
+`dot` or a transposition takes in the nests that only prepare its operands.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 
-from terrazzo.ir import Block, ops
+from terrazzo.ir import Block, constant_of, ops
+from terrazzo.passes import MaskBounds, Strided
 
 from terrazzo_cpu.schedule.slopes import can_share_nest
-from terrazzo_cpu.schedule.steps import Buffer, Control, Dot, Nest, Reach, Scalar, Schedule, Step
+from terrazzo_cpu.schedule.steps import Buffer, Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
 from terrazzo_cpu.schedule.tails import Tails
 
 #: Beyond these a body runs out of registers, or spends too long on testing its accesses for overlap.
@@ -21,6 +23,7 @@ _MOST_ACTIONS = 4
 _MOST_OVERLAP_TESTS = 32
 #: The ops that make a `dot`'s starting value are written once for each register of its block.
 _MOST_STARTING_OPS = 2
+_MOST_STEPS_BACK = 300
 
 
 def fuse_steps(schedule: Schedule, tails: Tails) -> None:
@@ -43,6 +46,8 @@ class _Fuser:
         for step in steps:
             if isinstance(step, Dot):
                 self._absorb_operands(lean, step)
+            elif isinstance(step, Transpose):
+                self._absorb_load(lean, step)
             lean.append(step)
         steps.clear()
         for step in lean:
@@ -134,34 +139,48 @@ class _Fuser:
         testable = all(can_share_nest(*pair, self.schedule.recomputed) for pair in pairs)
         return testable and len(pairs) <= _MOST_OVERLAP_TESTS
 
-    def _absorb_operands(self, done: list[Step], dot: Dot) -> None:
-        """Until the last write to memory, any nest may wait for the `dot`."""
-        start = self.schedule.buffers.get(dot.op.operands[2])
-        for position in reversed(range(len(done))):
-            step = done[position]
-            if isinstance(step, Control | Dot) or (isinstance(step, Nest) and not _is_quiet(step)):
+    def _makers(self, done: list[Step]) -> Iterator[tuple[Nest, Buffer]]:
+        """The last nests that only fill a buffer for one reader, and may wait for it. Last first."""
+        for step in done[: -_MOST_STEPS_BACK - 1 : -1]:
+            if isinstance(step, Control) or (isinstance(step, Nest) and not _is_quiet(step)):
                 return
-            if not isinstance(step, Nest) or step.actions or len(step.keeps) != 1:
-                continue
-            (value, buffer, _), loads = step.keeps[0], step.loads
-            if self.schedule.buffers.get(value) is not buffer or self.readers[buffer] != 1:
-                continue
-            if buffer is dot.left and loads and dot.takes_strips:
-                dot.left_nest, reads = step, dict.fromkeys(step.reads, Reach.ANYWHERE)
-                buffer.rows = dot.block_rows
+            if isinstance(step, Nest) and not step.actions and len(step.keeps) == 1:
+                value, buffer, _ = step.keeps[0]
+                if self.schedule.buffers.get(value) is buffer and self.readers[buffer] == 1:
+                    yield step, buffer
+
+    def _absorb(self, done: list[Step], host: Step, nest: Nest, least: Reach) -> None:
+        self.readers.subtract(buffer for buffer in nest.reads if buffer in host.reads)
+        for buffer, reach in nest.reads.items():
+            host.note_read(buffer, max(reach, least))
+        del done[~done[: -_MOST_STEPS_BACK - 1 : -1].index(nest)]
+
+    def _absorb_operands(self, done: list[Step], dot: Dot) -> None:
+        start = self.schedule.buffers.get(dot.op.operands[2])
+        for nest, buffer in self._makers(done):
+            if buffer is dot.left and nest.loads and dot.takes_strips:
+                dot.left_nest, buffer.rows = nest, dot.block_rows
                 dot.writes.append(buffer)
-            elif buffer is start and dot.reads[buffer] == Reach.SAME_ELEMENT and not loads:
-                if not 0 < len(step.computed) <= _MOST_STARTING_OPS:
-                    continue
-                dot.computed, reads = step.computed, step.reads
-                dot.starts_from_left |= dot.left in reads
+                self._absorb(done, dot, nest, Reach.ANYWHERE)
+            elif buffer is start and dot.reads[buffer] == Reach.SAME_ELEMENT and _is_brief(nest):
+                dot.computed = nest.computed
+                dot.starts_from_left |= dot.left in nest.reads
                 del dot.reads[buffer]
-            else:
-                continue
-            self.readers.subtract(each for each in reads if each in dot.reads)
-            for each, reach in reads.items():
-                dot.note_read(each, reach)
-            del done[position]
+                self._absorb(done, dot, nest, Reach.SAME_ELEMENT)
+
+    def _absorb_load(self, done: list[Step], step: Transpose) -> None:
+        for nest, buffer in self._makers(done):
+            if buffer is step.source and len(nest.computed) == 1 and nest.loads:
+                pointer, _, mask = nest.loads[0].operands
+                strided = Strided.of(pointer)
+                if strided and constant_of(strided.strides[-1]) == 1 and MaskBounds.of(mask).complete:
+                    step.load_nest = nest
+                    step.writes.append(buffer)
+                    self._absorb(done, step, nest, Reach.ANYWHERE)
+
+
+def _is_brief(nest: Nest) -> bool:
+    return 0 < len(nest.computed) <= _MOST_STARTING_OPS and not nest.loads
 
 
 def _is_quiet(nest: Nest) -> bool:

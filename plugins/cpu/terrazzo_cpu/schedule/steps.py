@@ -160,6 +160,8 @@ class Transpose(Step):
     value: Value
     source: Buffer
     target: Buffer
+    #: The nest that only loads `source`, and need not run unless some of the tile is masked out.
+    load_nest: Nest | None = None
 
 
 @dataclass(eq=False, kw_only=True)
