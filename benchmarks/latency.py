@@ -85,12 +85,18 @@ def thread_gain():
     return statistics.median(times[1]) / statistics.median(times[2])
 
 
-def launch_cost():
+def launch_cost(tuned=False):
+    import terrazzo
     import torch
     from vector_add import add_kernel
 
     x, y, out = torch.ones(3, 16)
-    calls = (lambda: add_kernel[(1,)](x, y, out, 16, 16)), (lambda: torch.add(x, y))
+    calls = [lambda: add_kernel[(1,)](x, y, out, 16, 16), lambda: torch.add(x, y)]
+    if tuned:
+        tuner = terrazzo.autotune([terrazzo.Config({"BLOCK": size}) for size in (16, 32)], key=["n"])(
+            add_kernel
+        )
+        calls[0] = lambda: tuner[(1,)](x, y, out, 16)
     ours, peer = (min(timeit.repeat(call, number=5000, repeat=20)) / 5000 for call in calls)
     return ours / peer
 
@@ -124,6 +130,7 @@ def main():
     report("The same call in the next process", " s", tune, warm=True, repeats=1)
     report("Speed of two threads over one, matmul at 1024^3", "x", thread_gain, repeats=1)
     report("Cost of a cached launch over `torch.add` on 16 elements", "x", launch_cost, repeats=1)
+    report("The same for an autotuned kernel", "x", launch_cost, True, repeats=1)
 
 
 if __name__ == "__main__":
