@@ -57,6 +57,7 @@ class _LoadedKernel:
             raise OutOfResources(math.prod(grid), 1, "programs that run at once")
         run_program, packed, extents = self._library.run_program, self._packer.pack(args), _Triple(*grid)
         scratch = np.empty(self._scratch_bytes, np.uint8).ctypes
+        program = 0, 0, 0
         printer = _Printer(lambda site, operands: self._sites.print(site, program, operands))
         # Python has the loop, so Ctrl-C stops a launch after the program that is running.
         for number in range(math.prod(grid)):

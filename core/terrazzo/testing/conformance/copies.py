@@ -34,7 +34,9 @@ def run_on_copies(
     driver: Driver, device_type: str, run: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call `run` with each array copied to the device. Overlap and alignment are kept."""
-    index, extents, copies = driver.get_current_device(), [], []
+    index, extents = driver.get_current_device(), []
+    # For each stretch of the host's memory: its bounds, its bytes in transit, and the distance to its copy.
+    copies: list[tuple[int, int, bytearray, int]] = []
 
     def note(array: Any) -> Any:
         extents.append(_extent(array))
