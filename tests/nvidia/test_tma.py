@@ -272,3 +272,30 @@ def test_the_lowered_ops_mean_what_the_kernel_does(stages, specialize):
     assert (program.built_maps, program.extra_warps) == (3, specialize)
     interpreter.run(program.function, (1,), [*(x.ctypes.data for x in (a, b, c)), *sizes])
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b)
+
+
+@terrazzo.jit
+def grouped(addresses, sizes, groups, SPECIALIZE: tl.constexpr):
+    """Each group has its own tensors, and a left operand that is widened on its way."""
+    for group in tl.range(groups, warp_specialize=SPECIALIZE):
+        k = tl.load(sizes + group)
+        a = tl.load(addresses + 3 * group).to(tl.pointer_type(tl.int8))
+        b = tl.load(addresses + 3 * group + 1).to(tl.pointer_type(tl.float16))
+        c = tl.load(addresses + 3 * group + 2).to(tl.pointer_type(tl.float32))
+        left = tl.make_tensor_descriptor(a, [64, k], [k, 1], [64, 32])
+        right = tl.make_tensor_descriptor(b, [k, 32], [32, 1], [32, 32])
+        total = tl.zeros((64, 32), tl.float32)
+        for done in range(0, k, 32):
+            total = tl.dot(left.load([0, done]).to(tl.float16), right.load([done, 0]), total)
+        tl.store(c + tl.arange(0, 2048).reshape(64, 32), total)
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_maps_are_rebuilt_only_when_their_loads_are_over(specialize):
+    sizes = np.int32([144, 16, 0, 80])
+    groups = [(whole_numbers((64, k), np.int8), whole_numbers((k, 32)), np.ones((64, 32), "f4")) for k in sizes]
+    addresses = np.int64([x.ctypes.data for group in groups for x in group])
+    kernel = grouped[(1,)](addresses, sizes, 4, specialize, num_ctas=2)
+    assert (kernel.metadata.global_scratch_size, kernel.metadata.num_warps) == (256, 4 + specialize)
+    for a, b, c in groups:
+        np.testing.assert_array_equal(c, a.astype(np.float64) @ b)

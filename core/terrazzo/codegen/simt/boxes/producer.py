@@ -39,6 +39,11 @@ def send(queue: Any, map: Array, *corner: Array, op: Op, machine: Machine) -> No
     queue.append(forms.load_box.meaning(map, *corner, tile=_slot_type(op), machine=machine))
 
 
+@define(lambda op: (), Trait.WRITES, name="simt.drain")
+def drain(queue: Any) -> None:
+    """Wait until all that was sent has arrived, and so no longer needs its map."""
+
+
 @define(_slot_type, Trait.READS | Trait.WRITES, name="simt.receive")
 def receive(queue: Any) -> Array:
     """The next slot, once it is full."""
@@ -66,9 +71,9 @@ def _missing(*, types: Sequence[Type]) -> None:
     """Stands for what the producer cannot compute. No program is left with one."""
 
 
-core.ROLES.update(dict.fromkeys((queue, send, receive, release, hold), core.Role("", "")))
+core.ROLES.update(dict.fromkeys((queue, send, drain, receive, release, hold), core.Role("", "")))
 fences.ENGINES[release] = True
-fences.BYSTANDERS.update((queue, send, receive, hold))
+fences.BYSTANDERS.update((queue, send, drain, receive, hold))
 
 
 def specialize(program: core.Program, stages: int) -> None:
@@ -139,6 +144,9 @@ class _Slicer:
             operands, e.span = [self._copies.get(value, value) for value in op.operands], op.span
             if op in self._queues:
                 e.add(send, [self._queues[op], *operands])
+            if op.kind is forms.tensor_map and old is not self._program.function.body:
+                for load in (x for x in self._queues if x.operands[0] is op.result):
+                    e.add(drain, [self._queues[load]])  # the last trip's map is about to be overwritten
             if op.kind in CONTROL:
                 regions = tuple(self.copy(region, region.args) for region in op.regions)
                 e.ops.append(Op(op.kind, tuple(operands), op.attrs, regions, op.span))

@@ -173,6 +173,15 @@ def _send(context: Context, op: Op) -> Sequence[Tile]:
     return ()
 
 
+def _drain(context: Context, op: Op) -> Sequence[Tile]:
+    w, (queue,) = engines(context), op.operands
+    following, phase = (context.variables[queue, name].get() for name in ("slot", "phase"))
+    for slot in range(queue.shape[0]):
+        last = w.op(ops.select, w.op(ops.lt, slot, following), phase, w.op(ops.xor, phase, 1))
+        w.await_signal(_signal(context, queue, "full", constant(slot, i32)), last)
+    return ()
+
+
 def _receive(context: Context, op: Op) -> Sequence[Tile]:
     w, (queue,) = engines(context), op.operands
     held, (slot, phase) = context.variables[queue, "held"], _next_slot(context, queue)
@@ -215,6 +224,7 @@ EMITTERS: dict[OpKind, Emitter] = {
     forms.flush: _flush,
     producer.queue: _queue,
     producer.send: _send,
+    producer.drain: _drain,
     producer.receive: _receive,
     producer.release: _release,
     producer.fork: _fork,
