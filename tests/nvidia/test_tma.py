@@ -9,7 +9,6 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import interpreter, ir, passes
 from terrazzo.codegen import simt
-from terrazzo.errors import DeviceAssertionError
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 from terrazzo_nvidia.backend import CUDABackend
 
@@ -142,9 +141,31 @@ def test_a_tensor_with_no_columns_reads_as_padding():
     multiply((64, 64, 32), 0, on_host=False)
 
 
-def test_a_stride_that_breaks_its_promise_stops_the_kernel():
-    with pytest.raises(DeviceAssertionError, match="16 bytes"):
-        multiply((64, 64, 32), 36, on_host=False)
+@terrazzo.jit
+def strided(x, flat, stride, ASSUMED: tl.constexpr):
+    if ASSUMED:
+        tl.assume(stride > 0)
+    source = tl.make_tensor_descriptor(x, [5, 32], [stride, 1], [8, 32])
+    tl.store(flat + tl.arange(0, 256), source.load([0, 0]).reshape(256))
+
+
+@pytest.mark.parametrize(("width", "step", "assumed"), [(48, 1, True), (36, 1, True), (48, -1, False)])
+def test_a_map_is_built_only_for_strides_that_are_proven_to_fit(width, step, assumed):
+    x, flat = whole_numbers((5, width), most=99)[::step], np.ones((8, 32), np.float16)
+    kernel = strided[(1,)](x, flat, width * step, assumed)
+    np.testing.assert_array_equal(flat, np.pad(x[:, :32], [(0, 3), (0, 0)]))
+    assert (LOAD in kernel.asm["ptx"]) == (width * step == 48)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step", "padding"), [(ml_dtypes.float8_e4m3fn, 1, "nan"), (np.float16, -1, "zero")]
+)
+def test_a_descriptor_that_has_no_map_keeps_ordinary_loads(dtype, step, padding):
+    x, y, flat = whole_numbers((5, 32), dtype)[::step], np.ones((8, 32), dtype), np.ones((8, 32), dtype)
+    descriptors = TensorDescriptor.from_tensor(x, (8, 32), padding), TensorDescriptor.from_tensor(y, (8, 32))
+    assert LOAD not in shifted[(1,)](*descriptors, flat, (0, 0)).asm["ptx"]
+    expected = np.pad(x.astype(float), [(0, 3), (0, 0)], constant_values=np.nan if padding == "nan" else 0)
+    np.testing.assert_array_equal(y.astype(float), expected)
 
 
 @terrazzo.jit
@@ -231,6 +252,7 @@ def walking(a, b, c, M, N, K, a_row, a_column, b_row, HOW: tl.constexpr):
     rows, columns, depth = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 64), tl.arange(0, 32)
     left = a + (rows % M if HOW == "wrapped" else rows)[:, None] * a_row + depth[None, :] * a_column
     right = tl.make_block_ptr(b, (K, N), (b_row, 1), (0, 0), (32, 64), (1, 0))
+    tl.assume((a_row > 0) & (a_column > 0) & (b_row > 0))
     total = tl.zeros((64, 64), tl.float32)
     for step in tl.range(tl.cdiv(K, 32), warp_specialize=True):
         inside = depth < K - step * (48 if HOW == "shrinking" else 32)
@@ -278,12 +300,12 @@ def test_the_lowered_ops_mean_what_the_kernel_does(stages, specialize):
 def grouped(addresses, sizes, groups, SPECIALIZE: tl.constexpr):
     """Each group has its own tensors, and a left operand that is widened on its way."""
     for group in tl.range(groups, warp_specialize=SPECIALIZE):
-        k = tl.load(sizes + group)
+        k = tl.multiple_of(tl.load(sizes + group), 16)
         a = tl.load(addresses + 3 * group).to(tl.pointer_type(tl.int8))
         b = tl.load(addresses + 3 * group + 1).to(tl.pointer_type(tl.float16))
         c = tl.load(addresses + 3 * group + 2).to(tl.pointer_type(tl.float32))
-        left = tl.make_tensor_descriptor(a, [64, k], [k, 1], [64, 32])
-        right = tl.make_tensor_descriptor(b, [k, 32], [32, 1], [32, 32])
+        left = tl.make_tensor_descriptor(tl.multiple_of(a, 16), [64, k], [k, 1], [64, 32])
+        right = tl.make_tensor_descriptor(tl.multiple_of(b, 16), [k, 32], [32, 1], [32, 32])
         total = tl.zeros((64, 32), tl.float32)
         for done in range(0, k, 32):
             total = tl.dot(left.load([0, done]).to(tl.float16), right.load([done, 0]), total)
@@ -293,7 +315,9 @@ def grouped(addresses, sizes, groups, SPECIALIZE: tl.constexpr):
 @pytest.mark.parametrize("specialize", [False, True])
 def test_maps_are_rebuilt_only_when_their_loads_are_over(specialize):
     sizes = np.int32([144, 16, 0, 80])
-    groups = [(whole_numbers((64, k), np.int8), whole_numbers((k, 32)), np.ones((64, 32), "f4")) for k in sizes]
+    groups = [
+        (whole_numbers((64, k), np.int8), whole_numbers((k, 32)), np.ones((64, 32), "f4")) for k in sizes
+    ]
     addresses = np.int64([x.ctypes.data for group in groups for x in group])
     kernel = grouped[(1,)](addresses, sizes, 4, specialize, num_ctas=2)
     assert (kernel.metadata.global_scratch_size, kernel.metadata.num_warps) == (256, 4 + specialize)

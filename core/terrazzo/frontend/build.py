@@ -92,7 +92,7 @@ class _Parameters:
                 [self.declare(f"{name}.{label}", type[k], (*path, k)) for k, label in labels], type
             )
         if isinstance(type, tl.tensor_descriptor_type):
-            return self.descriptor(name, type.block_type)
+            return self.descriptor(name, type.block_type, self.divisibility.get(path, 16))
         return self.scalar(name, type, self.divisibility.get(path, 1))
 
     def scalar(self, name: str, type: Any, divisibility: int = 1) -> tl.tensor:
@@ -101,10 +101,10 @@ class _Parameters:
         self.function.body.args.append(Value(Type(type.ir)))
         return tl.tensor(self.function.body.args[-1], type)
 
-    def descriptor(self, name: str, block: tl.block_type) -> tl.tensor_descriptor:
+    def descriptor(self, name: str, block: tl.block_type, alignment: int) -> tl.tensor_descriptor:
         axes = range(len(block.shape))
         # The base and the rows of a descriptor are aligned to 16 bytes.
-        base = self.scalar(f"{name}.base", tl.pointer_type(block.element_ty), 16)
+        base = self.scalar(f"{name}.base", tl.pointer_type(block.element_ty), alignment)
         row = 16 // block.element_ty.ir.bytes
         shape = [self.scalar(f"{name}.shape.{axis}", tl.int32) for axis in axes]
         strides = [self.scalar(f"{name}.stride.{k}", tl.int64, 1 if k == axes[-1] else row) for k in axes]

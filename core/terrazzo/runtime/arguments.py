@@ -52,6 +52,8 @@ class Spec:
     element: str | None = None
     #: An annotated integer keeps its type when it is 1, but has a kernel of its own.
     is_one: bool = False
+    #: A descriptor that no copy engine takes. It is compiled as less aligned, which keeps it from one.
+    is_irregular: bool = False
 
 
 spec = functools.cache(Spec)
@@ -227,7 +229,11 @@ def _read_descriptor(descriptor: TensorDescriptor, values: list[Any]) -> Spec:
     values += [view.address, *map(int, descriptor.shape), *map(int, descriptor.strides)]
     values.append(descriptor.padding == "nan")
     block = ",".join([str(int(size)) for size in descriptor.block_shape])
-    return spec(f"tensordesc<{element_name(view.dtype)}[{block}]>", False, view.location, view.read_only)
+    element = element_name(view.dtype)
+    is_irregular = min(descriptor.strides) < 0 or (descriptor.padding == "nan" and element.startswith("fp8"))
+    return spec(
+        f"tensordesc<{element}[{block}]>", False, view.location, view.read_only, is_irregular=is_irregular
+    )
 
 
 def leaves(arguments: Sequence[Any], parts: Sequence[Any], at: Path = ()) -> Iterator[tuple[Path, Any, Any]]:

@@ -60,6 +60,8 @@ class Specialization:
             if not isinstance(part, Spec):
                 is_one = part == "1" and not fn.params[path[0]].is_constexpr
                 constants[path] = 1 if is_one else _plain(argument)
+            elif part.is_irregular:
+                attrs[path] = [[DIVISIBILITY, ALIGNMENT // 2]]
             elif part.divisible or part.is_one:
                 attrs[path] = [[DIVISIBILITY, ALIGNMENT] if part.divisible else [_EQUAL_TO, 1]]
         signature = {name: signature_of(part) for name, part in zip(fn.arg_names, parts, strict=True)}

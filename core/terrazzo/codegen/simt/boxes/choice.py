@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from terrazzo import passes
 from terrazzo.codegen.simt.alignment import analyse
 from terrazzo.codegen.simt.boxes import forms
-from terrazzo.codegen.simt.boxes.walks import find_windows
+from terrazzo.codegen.simt.boxes.walks import find_windows, unclamped
 from terrazzo.codegen.simt.coalescing import ACCESSES
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.origins import Origins
@@ -29,13 +29,12 @@ class _Tensor(NamedTuple):
     #: The operands of its `tensor_map`.
     fields: tuple[Value, ...]
     tile: Type
-    promised: bool
 
     @staticmethod
     def of(window: Op) -> _Tensor:
         pointee, shape = window.result.dtype.pointee, window.result.shape
         assert pointee is not None
-        return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape), window.attrs["promised"])
+        return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape))
 
 
 def is_argument(function: Function, fields: Sequence[Value]) -> bool:
@@ -43,6 +42,8 @@ def is_argument(function: Function, fields: Sequence[Value]) -> bool:
     (base, pads, *rest), args = fields, function.body.args
     first = args.index(base) if base in args else None
     if first is None or not function.parameters[first].name.endswith(".base"):
+        return False
+    if function.parameters[first].divisibility < ALIGNMENT:
         return False
     return rest[:-1] == args[first + 1 : first + len(rest)] and args[first + len(rest) + 1 :][:1] == [pads]
 
@@ -52,7 +53,6 @@ class _Uses:
     accesses: list[Op] = field(default_factory=list)
     #: The ops before which the tensor's map is made: accesses, or loops around them.
     sites: set[Op] = field(default_factory=set)
-    is_loaded_in_loop: bool = False
     varies_in_loop: bool = False
 
 
@@ -76,7 +76,9 @@ class _Choice:
         self._uses: dict[_Tensor, _Uses] = defaultdict(_Uses)
         self._visit(function.body, [], {})
         everything = list(function.body.walk())
-        self._has_dot = any(op.kind is ops.dot for op in everything)
+        self._assumed = {
+            x for op in function.body.ops if op.kind is ops.assume for x in _bounded(*op.operands)
+        }
         self._accesses = [op for op in everything if op.kind in ACCESSES]
         self.chosen = {tensor: uses for tensor, uses in self._uses.items() if self._suits(tensor, uses)}
         while mixed := [tensor for tensor, uses in self.chosen.items() if self._meets_threads(uses)]:
@@ -97,12 +99,11 @@ class _Choice:
                 )
                 uses.accesses.append(op)
                 uses.sites.add(invariant[0] if invariant else op)
-                uses.is_loaded_in_loop |= bool(loops) and op.kind is ops.load
                 uses.varies_in_loop |= bool(loops) and not invariant
 
     def _suits(self, tensor: _Tensor, uses: _Uses) -> bool:
         (base, pads, *rest), tile = tensor.fields, tensor.tile
-        strides, unit = forms.halves(rest)[1], tile.dtype.bytes
+        (sizes, strides), unit = forms.halves(rest), tile.dtype.bytes
         if tile.shape != padded(tile.shape) or tile.size * unit < _SMALLEST_BYTES or uses.varies_in_loop:
             return False
         if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_fit_corner, uses.accesses)):
@@ -111,9 +112,10 @@ class _Choice:
             return True
         if constant_of(strides[-1]) != 1 or (tile.dtype.kind is Kind.FLOAT8 and constant_of(pads) != 0):
             return False
-        # A descriptor promises its alignment. That is relied on, and tested, only where much is gained.
-        proven = self._is_aligned(base, 1) and all(self._is_aligned(x, unit) for x in strides[:-1])
-        return proven or (tensor.promised and uses.is_loaded_in_loop and self._has_dot)
+        # Where a size is negative the tensor is empty, and its strides make no difference.
+        known = self._assumed.union(unclamped(size, forms.FAR) for size in sizes)
+        fit = (self._is_aligned(x, unit) and _is_never_negative(x, known) for x in strides[:-1])
+        return self._is_aligned(base, 1) and all(fit)
 
     def _is_aligned(self, value: Value, unit: int) -> bool:
         return self._facts[value].divisor * unit >= ALIGNMENT
@@ -204,6 +206,27 @@ class _Rewriter(Copier):
         attrs = {"update": op.attrs.get("update", ""), "completes": bool(self._choice.rivals(op))}
         b.create(forms.store_box, [self._map(tensor), value, *corner], **attrs)
         return [value][: len(op.results)]  # a descriptor's atomic gives the kernel no result
+
+
+def _bounded(condition: Value) -> Iterator[Value]:
+    """The values that are not negative if `condition` holds."""
+    op = condition.op
+    if op is not None and op.kind is ops.and_:
+        yield from (value for term in op.operands for value in _bounded(term))
+    elif op is not None and op.kind in (ops.lt, ops.le):
+        bound = constant_of(op.operands[0])
+        yield from op.operands[1:] if bound is not None and bound >= 0 else ()
+
+
+def _is_never_negative(value: Value, known: set[Value]) -> bool:
+    if (number := constant_of(value)) is not None:
+        return number >= 0
+    op = value.op
+    if value in known:
+        return True
+    if op is None or op.kind not in (ops.cast, ops.hint, ops.mul, ops.add):
+        return False
+    return all(_is_never_negative(x, known) for x in op.operands)
 
 
 def _orders_program(op: Op) -> bool:

@@ -62,13 +62,8 @@ def _nothing(op: Op) -> Sequence[Type]:
 
 
 @define(_first_type, name="simt.window")
-def window(
-    pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_corner: Array, promised: bool = True
-) -> Array:
-    """`pointers`, which are those of a box. Their access is masked to the tensor.
-
-    A tensor descriptor has `promised` that its base and strides are aligned.
-    """
+def window(pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_corner: Array) -> Array:
+    """`pointers`, which are those of a box. Their access is masked to the tensor."""
     return pointers
 
 

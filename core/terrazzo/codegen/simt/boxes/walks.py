@@ -87,7 +87,7 @@ def _expanded(value: Value, depth: int = 12) -> _Polynomial:
     return {(value,): 1}
 
 
-def _unclamped(edge: Value, size: int) -> Value:
+def unclamped(edge: Value, size: int) -> Value:
     """An edge of an `interval`, before it was kept within the tile."""
     if cast := edge.defined_by(ops.cast):
         inner = cast.operands[0]
@@ -149,8 +149,8 @@ class _Motion:
         fills_zero = repr(constant_of(other)) in ("0", "0.0") and not load.attrs["volatile"]
         if pointer is None or len(shape) != 2 or not fills_zero or not bounds.complete or bounds.conditions:
             return None
-        left = {x.axis: _unclamped(x.stop, shape[x.axis]) for x in bounds.bounds}
-        from_zero = all(self._is_never_positive(_unclamped(x.start, shape[x.axis])) for x in bounds.bounds)
+        left = {x.axis: unclamped(x.stop, shape[x.axis]) for x in bounds.bounds}
+        from_zero = all(self._is_never_positive(unclamped(x.start, shape[x.axis])) for x in bounds.bounds)
         if len(left) < len(bounds.bounds) or not from_zero or not _is_regular([pointers, mask]):
             return None
         moved, strides = self._change(pointer.base), list(map(_expanded, pointer.strides))
@@ -201,5 +201,5 @@ class _Windows(Copier):
         order = (0, 1) if constant_of(strides[1]) == 1 else (1, 0)
         pointers, other, mask = (b.emit(ops.permute, x, order=order) for x in self.lookup(load.operands))
         fields = [each[axis] for each in (sizes, strides, corner) for axis in order]
-        window = b.emit(forms.window, pointers, base, b.const(False, i1), *fields, promised=False)
+        window = b.emit(forms.window, pointers, base, b.const(False, i1), *fields)
         return b.emit(ops.permute, b.emit(ops.load, window, other, mask, **load.attrs), order=order)
