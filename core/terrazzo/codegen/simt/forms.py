@@ -135,19 +135,19 @@ class Program:
     vectors: dict[Op, Sequence[int]] = field(default_factory=dict)
     #: The accesses whose mask may differ within a vector.
     ragged: set[Op] = field(default_factory=set)
-    #: For an elementwise op, index bits along which its result is proven not to change.
-    repeats: dict[Op, int] = field(default_factory=dict)
-    #: For a tile whose elements are to stay together in words, the index bits that lie within them.
-    packings: dict[Value, Sequence[int]] = field(default_factory=dict)
     #: For a dot, how it uses matrix instructions. One that has no plan takes shared operands.
     plans: dict[Op, MatrixPlan | GroupPlan] = field(default_factory=dict)
     #: Integer divisions whose dividend a wide access presumes not to be negative.
     checked: set[Op] = field(default_factory=set)
     #: The first byte of the buffer or the scratch space of each op that has one.
     offsets: dict[Op, int] = field(default_factory=dict)
+    shared_bytes: int = 0
+    #: For an elementwise op, index bits along which its result is proven not to change.
+    repeats: dict[Op, int] = field(default_factory=dict)
+    #: For a tile whose elements are to stay together in words, the index bits that lie within them.
+    packings: dict[Value, Sequence[int]] = field(default_factory=dict)
     #: The sum of the sizes of the buffers.
     buffer_bytes: int = 0
-    shared_bytes: int = 0
     #: For a `for`, what follows its last trip if it has any. That takes its results, and yields them again.
     exits: dict[Op, Block] = field(default_factory=dict)
     #: The maps that the launcher passes, by the position of the argument that each stands in for.
