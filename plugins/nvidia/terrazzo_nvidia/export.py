@@ -9,9 +9,8 @@ from terrazzo.errors import TargetError
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_nvidia.chips import WARP_SIZE
-from terrazzo_nvidia.libcuda import LaunchAttribute, LaunchAttributeId
+from terrazzo_nvidia.launcher import SCRATCH_POINTERS, SHARED_BY_DEFAULT, launch_attributes
 
-_SCRATCH_POINTERS, _SHARED_BY_DEFAULT = 2, 48 * 1024
 _NOTES = (
     "Puts the kernel on `stream`, a CUstream or a cudaStream_t, in the calling thread's current context, and "
     "does not wait for it. Pointers are the device's. A status above 0 is a CUresult. "
@@ -29,11 +28,11 @@ class CUDAExporter(Exporter):
                 f"{metadata['name']} cannot be called from C: on sm{target.arch} its tensor descriptors need "
                 "memory that only a launch from Python provides; use pointers, or put it in a bundle"
             )
-        attributes = _attributes(binary)
-        count, shared = len(metadata["parameters"]) + _SCRATCH_POINTERS, metadata["shared"]
+        attributes = launch_attributes(metadata, target)
+        count, shared = len(metadata["parameters"]) + SCRATCH_POINTERS, metadata["shared"]
         block = f"[3 x i32] [i32 {metadata['num_warps'] * WARP_SIZE}, i32 1, i32 1]"
         rest = f"i32 {shared}, ptr null, ptr @attributes, i32 {len(attributes)}"
-        asks_for_shared = shared + metadata["static_shared"] > _SHARED_BY_DEFAULT
+        asks_for_shared = shared + metadata["static_shared"] > SHARED_BY_DEFAULT
         text = f"""
             %Addresses = type [{count} x ptr]
             {Path(__file__).with_name("export.ll").read_text()}
@@ -46,17 +45,8 @@ class CUDAExporter(Exporter):
         """
         context = "struct CUstream_st *stream"
         return CLauncher(
-            text, host.host_machine(), context, "ptr", {}, _NOTES, "struct CUstream_st;", _SCRATCH_POINTERS
+            text, host.host_machine(), context, "ptr", {}, _NOTES, "struct CUstream_st;", SCRATCH_POINTERS
         )
-
-
-def _attributes(binary: Binary) -> list[LaunchAttribute]:
-    starts_early = binary.metadata["launch_pdl"] and int(binary.target.arch) >= 90
-    switches = {
-        LaunchAttributeId.COOPERATIVE: binary.metadata["launch_cooperative_grid"],
-        LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION: starts_early,
-    }
-    return [LaunchAttribute(id=id, value=(1,)) for id, on in switches.items() if on]
 
 
 def _constant(content: str | bytes) -> str:
