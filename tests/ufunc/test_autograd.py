@@ -55,7 +55,7 @@ def test_branches_and_several_results(mode):
 
 @pytest.mark.parametrize("architecture", ["sm90", "gfx942"])
 def test_backward_in_the_simulators(simulate, architecture):
-    x, gate = leaf(3, 50), leaf(50)
+    x, gate = leaf(3, 50, dtype=torch.float32), leaf(50, dtype=torch.float32)
     expected = torch.where(x > 0, x * gate.sigmoid() + x.abs().sqrt(), x.expm1() * gate)
     simulate(architecture)
     first, second, _ = gated(x, gate)
