@@ -92,9 +92,8 @@ def compile_time(statement, copies):
 def scaling(fraction):
     copies = max(int(30 * fraction), 1)
     for name, statement in STATEMENTS.items():
-        short = min(compile_time(statement, copies) for _ in range(3))
-        ratio = compile_time(statement, 10 * copies) / short
-        report(f"compiling {10 * copies} {name}, over {copies}", ratio, "x", 15)
+        short, long = (min(compile_time(statement, n) for _ in range(3)) for n in (copies, 10 * copies))
+        report(f"compiling {10 * copies} {name}, over {copies}", long / short, "x", 15)
 
 
 @terrazzo.jit
