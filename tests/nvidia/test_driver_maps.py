@@ -53,11 +53,12 @@ def test_a_map_is_encoded_once_for_each_tensor(cuda, move):
     assert cuda["encodings"] == 3
 
 
-def test_a_descriptor_that_the_driver_refuses(cuda, move):
+def test_a_compiled_kernel_is_given_a_descriptor_that_has_no_map(cuda, move):
+    halves, eighths = (move[(1,)](described(x), 7, described(x)) for x in (np.float16, ml_dtypes.float8_e5m2))
     with pytest.raises(TargetError, match=r"move with .* shape \[100, 200\] and strides \[-256, 1\]"):
-        move[(1,)](described(np.float16, strides=(-256, 1)), 7, described(np.float16))
+        halves[(1,)](described(np.float16, strides=(-256, 1)), 7, described(np.float16))
     with pytest.raises(ValueError, match="8-bit floats with NaN"):
-        move[(1,)](described(ml_dtypes.float8_e5m2, padding="nan"), 7, described(ml_dtypes.float8_e5m2))
+        eighths[(1,)](described(ml_dtypes.float8_e5m2, padding="nan"), 7, described(ml_dtypes.float8_e5m2))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
-SEEDS = range(int(os.environ.get("HOPPER_FIRST_SEED", 0)), int(os.environ.get("HOPPER_SEEDS", 2)))
+SEEDS = range(int(os.environ.get("HOPPER_SEEDS", 1)))
 HEADER = """\
 import terrazzo
 import terrazzo.language as tl

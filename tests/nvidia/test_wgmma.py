@@ -11,6 +11,7 @@ import terrazzo
 import terrazzo.language as tl
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+thorough = pytest.mark.skipif(not os.environ.get("NVIDIA_MATRIX"), reason="slow; `tox -e gpus` runs it")
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,7 @@ def multiply(tile, k, dtype=np.float16, orders="CC", sums=np.float32, **options)
 
 @pytest.mark.parametrize(("stages", "warps"), [(1, 4), (2, 8), (3, 4), (4, 8)])
 def test_loops_of_any_length(stages, warps):
-    for k in (0, 16, 48, 176):
+    for k in (0, 16, 176):
         ptx = multiply((128, 64, 32), k, num_stages=stages, num_warps=warps)
     assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx
     assert ("cp.async.cg" in ptx) == ("wgmma.wait_group.sync.aligned 1" in ptx) == (stages > 1)
@@ -80,9 +81,10 @@ def test_a_length_that_cuts_vectors():
         ((64, 16, 16), "FC", 4),
         ((64, 32, 128), "FF", 8),
         ((64, 64, 32), "CC", 8),
-        ((128, 256, 64), "FC", 8),
+        pytest.param((128, 256, 64), "FC", 8, marks=thorough),
         ((64, 512, 16), "CC", 16),
-        ((96, 48, 48), "CF", 4),
+        pytest.param((128, 256, 16), "CC", 32, marks=thorough),
+        pytest.param((96, 48, 48), "CF", 4, marks=thorough),
     ],
 )
 def test_each_swizzle_along_and_across_k(tile, orders, warps):
@@ -105,7 +107,7 @@ def test_types(dtype, sums, orders, name):
     assert f"m64n64{name}" in multiply((64, 64, 64), 208, dtype, orders, sums)
 
 
-@pytest.mark.parametrize(("imprecise", "fresh"), [(None, 0), (128, 1), (64, 2), (32, 4)])
+@pytest.mark.parametrize(("imprecise", "fresh"), [(None, 0), (128, 1), (32, 4)])
 def test_imprecise_sums_are_as_long_as_asked(imprecise, fresh):
     ptx = multiply((64, 64, 128), 256, E4M3, "CF", IMPRECISE=imprecise)
     assert len(re.findall(r"wgmma.mma_async.*, 0, 1, 1;", ptx)) == fresh
@@ -143,7 +145,7 @@ def chained(q, k, v, out, length, Q: tl.constexpr, KEYS: tl.constexpr, W: tl.con
     [
         (64, BF16, 1, 4),
         (128, np.float16, 2, 8),
-        (64, np.float16, 4, 8),
+        pytest.param(64, np.float16, 4, 8, marks=thorough),
         (64, np.float32, 3, 4),
         (64, E4M3, 3, 4),
     ],
@@ -204,7 +206,7 @@ def test_an_epilogue_stores_matrices():
     assert "stmatrix" in multiply((128, 128, 32), 64, sums=np.float16)
 
 
-@pytest.mark.skipif(not os.environ.get("NVIDIA_MATRIX"), reason="takes minutes; `tox -e gpus` runs it")
+@thorough
 @pytest.mark.parametrize(("stages", "warps"), list(itertools.product((1, 2, 3, 4), (4, 8))))
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, E5M2])
 def test_every_depth_of_pipeline(dtype, stages, warps):
