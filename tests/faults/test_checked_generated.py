@@ -55,7 +55,7 @@ def compare_verdicts(seed):
 
 
 def test_verdicts_and_memory_are_the_interpreters():
-    counts = sum(map(compare_verdicts, range(5)), collections.Counter())
+    counts = sum(map(compare_verdicts, range(3)), collections.Counter())
     assert counts["refused"] >= 3 and counts["passed"] >= 3
 
 

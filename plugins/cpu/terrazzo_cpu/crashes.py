@@ -55,8 +55,6 @@ def watch(handler: int, previous: int) -> None:
 
 def last_words(metadata: Metadata) -> bytes:
     place = f" of {file}" if (file := metadata.get("source_file")) else ""
-    advice = (
-        "" if metadata.get("checked") else " Run with TERRAZZO_CHECK=1 to find the line."
-    )
+    advice = "" if metadata.get("checked") else " Run with TERRAZZO_CHECK=1 to find the line."
     text = f"terrazzo: the kernel {metadata['name']}{place} made an invalid memory access.{advice}\n"
     return text.encode(errors="backslashreplace").replace(b"\0", b"\\0")
