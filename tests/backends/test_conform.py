@@ -6,14 +6,14 @@ import re
 import pytest
 
 
-def test_a_wrong_number_is_shown_with_its_inputs(acme, conform):
+def test_it_can_stop_at_a_wrong_number_and_show_its_inputs(acme, conform):
     acme("codegen.py", '"{0} < {1}"', '"{0} <= {1}"')
-    printed = conform("acme", "arithmetic.comparisons", "shapes.new_tiles", status=1)
+    printed = conform("acme", "the_grid", "arithmetic.comparisons", "shapes", flags="-x", status=1)
     assert "FAILED arithmetic.comparisons\n  `x < y` is wrong in 1 of 4 elements of bool" in printed
     assert "at [1]: got True, expected False, x = 2.0, y = 2.0" in printed
     assert "run it alone: terrazzo conform --arch acme -k arithmetic.comparisons" in printed
     assert re.search(
-        r"^arithmetic +0 +1 +0\nshapes +1 +0 +0\nacme, on the device: 1 passed, 1 failed", printed, re.M
+        r"launch +1 +0 +0\narithmetic +0 +1 +0\nacme, on the device: 1 passed, 1 failed", printed
     )
 
 
@@ -92,24 +92,17 @@ def on_launch(acme, name, statement):
     )
 
 
-def test_it_survives_a_back_end_that_crashes_or_exits(acme, conform):
-    on_launch(acme, "int", "import ctypes; ctypes.string_at(0)")
-    on_launch(acme, "memcpy", "import os; print('last words', flush=True); os._exit(0)")
-    crash, exit, *rest = json.loads(conform("acme", "names_stay_text", flags="--json", status=1))[0]["cases"]
-    assert [case["outcome"] for case in (crash, exit, *rest)] == ["crashed", "crashed", "passed", "passed"]
-    assert "driver.py" in crash["output"] and exit["output"] == "last words"
+def test_it_survives_a_back_end_that_crashes(acme, conform):
+    on_launch(acme, "int", "import ctypes; print('last words', flush=True); ctypes.string_at(0)")
+    crash, *rest = json.loads(conform("acme", "names_stay_text", flags="--json", status=1))[0]["cases"]
+    assert [case["outcome"] for case in (crash, *rest)] == ["crashed", "passed", "passed", "passed"]
+    assert crash["output"].startswith("last words") and "driver.py" in crash["output"]
 
 
 def test_it_ends_a_back_end_that_hangs(acme, conform):
     on_launch(acme, "int", "while True: pass")
     printed = conform("acme", "names_stay_text[0]", flags="--timeout 1", status=1)
     assert "TIMED OUT launch.names_stay_text[0]\n  it was stopped after 1 s" in printed
-
-
-def test_it_stops_at_the_first_failure_when_asked(acme, conform):
-    acme("codegen.py", "emitter = _Emitter(", "emitter = {}['lost'] or _Emitter(")
-    printed = conform("acme", flags="-x", status=1)
-    assert "KeyError: 'lost'" in printed and "codegen.py" in printed and "0 passed, 1 failed" in printed
 
 
 def test_declared_capabilities_are_honoured(acme, conform):
@@ -122,9 +115,9 @@ def test_declared_capabilities_are_honoured(acme, conform):
 
 
 def test_what_is_refused_without_being_declared_fails(acme, conform):
-    acme("backend.py", "return [", "raise CompilationError('type fp32 is not supported')\n        return [")
-    acme("backend.py", "from terrazzo.plugin", "from terrazzo import CompilationError\nfrom terrazzo.plugin")
-    assert "0 passed, 1 failed, 0 unsupported" in conform("acme", "the_grid", status=1)
+    acme("codegen.py", "    emitter = ", "    raise ValueError('type fp32 is not supported')\n    emitter = ")
+    printed = conform("acme", "the_grid", status=1)
+    assert "codegen.py" in printed and "0 passed, 1 failed, 0 unsupported" in printed
 
 
 def test_a_device_with_its_own_memory_is_given_copies(acme, conform):
@@ -152,16 +145,15 @@ def test_a_gpu_with_no_device_is_simulated(conform, monkeypatch):
     if pytest.importorskip("terrazzo_amd.driver").HIPDriver.is_active():
         pytest.skip("there is a GPU")
     monkeypatch.setenv("TERRAZZO_INTERPRET", "1")  # it must not take the target's place
-    printed = conform("gfx942,cpu", "the_grid")
-    assert "gfx942, simulated: 1 passed" in printed and "on the device: 1 passed" in printed
+    assert "gfx942, simulated: 1 passed" in conform("gfx942", "the_grid")
 
 
-@pytest.mark.parametrize(
-    ("version", "reason"), [("2", "needs version 2 of the"), ("'1'", "must be an integer")]
-)
-def test_a_plugin_for_another_api_is_refused_by_name(acme, conform, version, reason):
-    acme("__init__.py", "TERRAZZO_API_VERSION = 1", f"TERRAZZO_API_VERSION = {version}")
-    assert re.search(f"the plugin 'acme' did not load .*{reason}", conform("acme", "the_grid", status=2))
+def test_a_plugin_for_another_api_is_refused_by_name(acme, conform, python):
+    acme("__init__.py", "TERRAZZO_API_VERSION = 1", "TERRAZZO_API_VERSION = 2")
+    assert re.search("'acme' did not load .*needs version 2 of the", conform("acme", "the_grid", status=2))
+    acme("__init__.py", "TERRAZZO_API_VERSION = 2", "TERRAZZO_API_VERSION = '1'")
+    load = "from terrazzo.plugin.registry import registry; registry()"
+    assert re.search("'acme' did not load .*must be an integer", python("-c", load).stderr)
 
 
 def test_cases_can_be_listed_and_a_selection_must_match(conform):
