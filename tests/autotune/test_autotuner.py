@@ -209,7 +209,7 @@ def test_stored_results_serve_only_the_same_question(monkeypatch):
     assert [trials(blocks(4, 8)), trials(blocks(4, 8)), trials(blocks(8, 4))] == [2, 0, 2]
     monkeypatch.setenv("TERRAZZO_CACHE_AUTOTUNING", "0")
     assert [trials(blocks(4, 8)), trials(blocks(4, 8), cache_results=True)] == [2, 0]
-    monkeypatch.setenv("TERRAZZO_NUM_THREADS", "1")
+    monkeypatch.setenv("TERRAZZO_NUM_THREADS", "13")
     assert trials(blocks(4, 8), cache_results=True) == 2
 
 

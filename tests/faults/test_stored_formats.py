@@ -6,6 +6,7 @@ A cache entry has its sample in tests/runtime, and a bundle in tests/aot.
 import importlib
 import pickle
 import platform
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from terrazzo import knobs
 from terrazzo.cli import _profile
 
 STORED = Path(__file__).with_name("stored")
@@ -47,6 +49,26 @@ def test_specialization_data(monkeypatch):
     options = {"arch": "x86-64-v2", "debug": True, "num_warps": 2}
     assert row_sums.warmup(np.float32, np.float32, 20, FORM, grid=(2,), **options) is kernel
     check(kernel[(2,)])
+
+
+@on_x86
+def test_the_result_of_a_tuning(monkeypatch, tmp_path):
+    shutil.copytree(STORED / "tuned", tmp_path / "terrazzo")
+    monkeypatch.syspath_prepend(STORED)
+    row_sums, events = importlib.import_module("summing").row_sums, []
+    del sys.modules["summing"]
+    tuner = terrazzo.autotune(
+        [terrazzo.Config({"FORM": (dtype, 2.5)}) for dtype in (tl.float64, tl.float32)], ["width"]
+    )(row_sums)
+    with knobs.cache.scope(), knobs.runtime.scope(), knobs.autotuning.scope():
+        knobs.cache.dir, knobs.runtime.override_arch, knobs.runtime.num_threads = (
+            str(tmp_path),
+            "x86-64-v2",
+            1,
+        )
+        knobs.autotuning.listener = lambda cache_hit, **_: events.append(cache_hit)
+        tuner[(2,)](np.ones(400, np.float32), out := np.zeros(2, np.float32), 20)
+    assert events == [True] and out.tolist() == [50, 50]
 
 
 def test_a_profiles_records():

@@ -1,4 +1,4 @@
-"""Keeping what a tuning found in the cache, for later processes."""
+"""Keeping what a tuning found in the cache, for later processes and later releases."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.runtime import cache
 from terrazzo.runtime.autotune_config import Config
+from terrazzo.runtime.cache import entries
+from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.constants import constant_key
 
 FORMAT = 1
+_FILE = "timings.json"
 
 #: What each config that was tried took: a number, or a list that starts with the median.
 Timings = dict[Config, Any]
@@ -28,17 +30,18 @@ class StoredTimings:
     def __init__(self, configs: Sequence[Config], conditions: Sequence[object]) -> None:
         self._configs = configs
         settings = [sorted(config.all_kwargs().items()) for config in configs]
-        self._key = f"autotune {FORMAT} {conditions} {constant_key(settings)}"
+        self._key = digest(f"autotune {FORMAT} {conditions} {constant_key(settings)}")
 
     def load(self) -> Timings | None:
-        data = cache.get_bytes(self._key)
-        if data is None:
+        entry = entries.load(self._key, _FILE)
+        if entry is None:
             return None
-        return {self._configs[position]: time for position, time in json.loads(data)}
+        return {self._configs[position]: time for position, time in json.loads(entry.files[_FILE])}
 
     def save(self, timings: Timings) -> None:
         records = [[self._configs.index(config), time] for config, time in timings.items()]
-        cache.put_bytes(self._key, json.dumps(records, default=lambda value: value.tolist()).encode())
+        text = json.dumps(records, default=lambda value: value.tolist())
+        entries.store(self._key, _FILE, {_FILE: text.encode()})
 
 
 def fastest(timings: Timings) -> Config:

@@ -18,7 +18,6 @@ from terrazzo.plugin import Backend
 from terrazzo.plugin.interfaces import Timer, time_once
 from terrazzo.runtime.autotune_config import Config
 from terrazzo.runtime.driver import Device, active_device, current_target, device_holding, make_backend
-from terrazzo.runtime.fingerprint import toolchain_key
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.system import usable_cores
 from terrazzo.runtime.tensors import NOWHERE, is_tensor_type, view_of
@@ -65,18 +64,12 @@ class Site:
         return (configs[start : start + size] for start in range(0, len(configs), size))
 
     def identity(self) -> object:
-        """Equal in two processes if kernels should be equally fast in both."""
+        """The hardware and the settings. It must stay the same from one release to the next."""
         if self.device is None or self.backend is None:
             return "interpreter"
-        properties = sorted(self.device.driver.get_device_properties(self.device.index).items())
-        mode = launch_mode()
-        return (
-            toolchain_key(self.backend),
-            properties,
-            knobs.runtime.num_threads,
-            mode.debug,
-            mode.code_settings,
-        )
+        target, mode = self.backend.target, launch_mode()
+        cores = self.device.driver.get_device_properties(self.device.index).get("multiprocessor_count")
+        return target.backend, target.arch, cores, mode.simulate, mode.debug, mode.code_settings
 
     def synchronize(self) -> None:
         if self.device is not None:
@@ -116,7 +109,7 @@ class Stopwatch:
         with self.site.timer() as timer:
             times = [timer(launch)]
             # The first run of all also pays for page faults and for starting threads.
-            if times[0] < self.LONG_RUN or (self.best == math.inf and times[0] < 5 * self.LONG_RUN):
+            if times[0] < self.LONG_RUN or self.best == math.inf:
                 times.clear()
                 while not self._settled(times):
                     times.append(timer(launch))

@@ -247,7 +247,8 @@ class Autotuner(KernelInterface):
         """Read the configs' times from the cache or measure them, and tell those who asked."""
         stored = self._stored(key, site, configs, self.nargs | kwargs)
         timings, duration = stored and stored.load(), None
-        if not timings:
+        # The release that stored them may have needed fewer resources for its choice.
+        if not timings or (self._is_plain() and not self._fits(fastest(timings), args, kwargs)):
             start = time.perf_counter()
             timings = self._measure(site, configs, args, kwargs)
             self.bench_time = duration = time.perf_counter() - start
@@ -281,6 +282,7 @@ class Autotuner(KernelInterface):
         # Other constexprs make another kernel, which this result may not even fit.
         constants = [named.get(param.name) for param in kernel.params if param.is_constexpr]
         measure = getattr(self.do_bench, "__qualname__", type(self.do_bench).__qualname__)
+        measure = "" if self.do_bench == self._race else measure
         try:
             conditions = [function_key(kernel), constant_key([key, constants]), measure, site.identity()]
             return StoredTimings(configs, conditions)
@@ -305,7 +307,7 @@ class Autotuner(KernelInterface):
                     break
                 if site.device is not None:
                     compiling = time.perf_counter()
-                    self._compile_in_parallel(batch, args, kwargs, lambda: progress.show(len(timings)))
+                    self._compile_ahead(batch, args, kwargs, lambda: progress.show(len(timings)))
                     if time.perf_counter() > deadline:  # these are paid for, so they get a chance to run
                         deadline = time.perf_counter() + (time.perf_counter() - compiling) / 4
                 for config in batch:
@@ -315,31 +317,39 @@ class Autotuner(KernelInterface):
                     progress.show(len(timings))
         return timings
 
-    def _compile_in_parallel(
+    def _compile_ahead(
         self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], tick: Callable[[], None]
     ) -> None:
         """This only fills the cache. A config that fails here fails again in its trial, which reports it."""
         from terrazzo.runtime.workers import compile_workers
 
-        # A wrapper of another kind might launch the kernel even when asked only to compile it.
-        is_plain = all(isinstance(fn, Heuristics | JITFunction) for fn in [*_layers(self.fn)][:-1])
-        if is_plain and len(configs) >= _WORTH_WORKERS and compile_workers().max_workers > 1:
-            with AsyncCompileMode(compile_workers(), ignore_errors=True):
-                kernels = []
-                for config in configs:
-                    with contextlib.suppress(Exception):
-                        kernels.append(self._compile(args, kwargs, config))
-                for kernel in kernels:
-                    if isinstance(kernel, FutureKernel):
-                        kernel.result(ignore_errors=True)
-                    tick()
+        if not self._is_plain():
+            return
+        parallel = len(configs) >= _WORTH_WORKERS and compile_workers().max_workers > 1
+        with (
+            AsyncCompileMode(compile_workers(), ignore_errors=True) if parallel else contextlib.nullcontext()
+        ):
+            kernels = []
+            for config in configs if parallel or self.do_bench == self._race else ():
+                with contextlib.suppress(Exception):
+                    kernels.append(self._compile(args, kwargs, config))
+            for kernel in kernels:
+                if isinstance(kernel, FutureKernel):
+                    kernel.result(ignore_errors=True)
+                tick()
+
+    def _is_plain(self) -> bool:
+        """A wrapper of another kind might launch the kernel even when asked only to compile it."""
+        return all(isinstance(fn, Heuristics | JITFunction) for fn in [*_layers(self.fn)][:-1])
 
     def _first_fit(self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any]) -> Config:
-        for config in configs[:-1]:
-            with contextlib.suppress(*_UNFIT):
-                self._compile(args, kwargs, config)
-                return config
-        return configs[-1]
+        return next((config for config in configs[:-1] if self._fits(config, args, kwargs)), configs[-1])
+
+    def _fits(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        with contextlib.suppress(*_UNFIT):
+            self._compile(args, kwargs, config)
+            return True
+        return False
 
     def _compile(self, args: Sequence[Any], kwargs: dict[str, Any], config: Config) -> Any:
         if config.pre_hook is not None:  # it may set a descriptor's block shape, which is part of its type
