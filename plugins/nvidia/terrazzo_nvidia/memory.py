@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import DType, Op, ops
-from terrazzo.ir.types import bf16, f16, f32, i32, u16
+from terrazzo.ir.types import bf16, f16, f32, i32, i64, u16
 
 from terrazzo_nvidia.assembly import AssemblyWriter, constraint, operand_list
 
@@ -30,6 +30,13 @@ class MemoryInstructions(AssemblyWriter):
     def _widened(self, words: Sequence[Reg]) -> list[Reg]:
         """There are no registers of 8 bits."""
         return [self.convert("zext", word, u16) if word.dtype.bits == 8 else word for word in words]
+
+    def offset_pointer(self, pointer: Reg, offset: Reg) -> Reg:
+        """ptxas joins this to the sum. LLVM would widen each offset once, and keep it in two registers."""
+        if offset.dtype is not i32 or pointer.dtype.pointee is None:
+            return super().offset_pointer(pointer, offset)
+        distance = self.compute("mul.wide.s32", i64, offset, constant(pointer.dtype.pointee.bytes, i32))
+        return self.emit(pointer.dtype, 1, f"getelementptr i8, {pointer}, {distance}")
 
     def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
         dtype, count = other[0].dtype, len(other)

@@ -27,7 +27,7 @@ from terrazzo.codegen.simt.reductions import folded
 from terrazzo.codegen.simt.swizzle import row_major, swizzled
 from terrazzo.codegen.simt.views import closing_up, view_of
 from terrazzo.errors import Span
-from terrazzo.ir import Block, Function, Op, OpKind, Value, ops
+from terrazzo.ir import Block, Function, Op, OpKind, Value, ops, unbroadcast
 from terrazzo.passes.dce import sweep_dead_code
 
 #: An operand that a loop does not change stays in registers, if with the loop's products it takes no more.
@@ -222,6 +222,10 @@ class _Distributor:
             self._divisions.setdefault(op, []).append(new)
         if op.kind.elementwise and len(op.results) == 1 and not (regions or self._facts[op.result].presumes):
             self.program.repeats[new] = self._facts[op.result].constant_bits
+        if op.kind is ops.addptr and not unbroadcast(op.operands[0]).shape:
+            doubtful = self._facts[op.result].doubtful
+            if layout.register_mask and not layout.register_mask & ~doubtful:
+                self.program.scattered.add(new)
         if op.kind in ACCESSES:
             return self._finish_access(op, new, layout)
         return new.results

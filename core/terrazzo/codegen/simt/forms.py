@@ -146,6 +146,8 @@ class Program:
     repeats: dict[Op, int] = field(default_factory=dict)
     #: For a tile whose elements are to stay together in words, the index bits that lie within them.
     packings: dict[Value, Sequence[int]] = field(default_factory=dict)
+    #: The `addptr`s of one pointer and offsets that may wrap, so that no address follows from another.
+    scattered: set[Op] = field(default_factory=set)
     #: The sum of the sizes of the buffers.
     buffer_bytes: int = 0
     #: For a `for`, what follows its last trip if it has any. That takes its results, and yields them again.

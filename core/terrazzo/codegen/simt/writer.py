@@ -111,6 +111,10 @@ class ThreadWriter(KernelText, abc.ABC):
         """`pointer` in the global address space, with its type."""
         return f"ptr addrspace(1) {self.raw(f'addrspacecast {pointer} to ptr addrspace(1)')}"
 
+    def offset_pointer(self, pointer: Reg, offset: Reg) -> Reg:
+        """`ops.addptr`, where LLVM would find nothing to share between addresses."""
+        return self.op(ops.addptr, pointer, offset)
+
     def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
         """As many words as `other` has, or `other` where `mask` is false. `mask.known` may be set."""
 

@@ -34,6 +34,8 @@ def each_element(context: Context, op: Op) -> Sequence[Tile]:
     if len(distinct) > 1 and w.op_on_pairs(op):
         for pair in zip(distinct[::2], distinct[1::2], strict=False):
             results.update(zip(pair, w.emit_pair(op, list(zip(*pair, strict=True))), strict=True))
+    if op in context.program.scattered:
+        results = {regs: w.offset_pointer(*regs) for regs in distinct}
     for regs in distinct:
         if regs not in results:
             results[regs] = w.op(op.kind, *regs, **op.attrs)

@@ -68,7 +68,7 @@ class Editor:
         for table in tables:
             if old in table:
                 table[new] = table[old]
-        for members in (program.ragged, program.checked):
+        for members in (program.ragged, program.checked, program.scattered):
             if old in members:
                 members.add(new)
         self._place_like(new.results, old.results)
