@@ -20,6 +20,8 @@ class ActionEmitter:
     max_lanes = 64
     max_vectors = 4
     has_fast_body = True
+    #: Whether it can take a band of rows side by side, before it takes what is left of each.
+    takes_bands = False
 
     def __init__(self, loops: NestEmitter, action: Action) -> None:
         self.loops = loops
@@ -35,6 +37,13 @@ class ActionEmitter:
         return TRUE
 
     def begin(self) -> None: ...
+
+    def begin_band(self, height: int) -> None: ...
+
+    def turn_to(self, row: int) -> None:
+        """The next calls of `act` are for this row of the band."""
+
+    def end_band(self) -> None: ...
 
     def begin_row(self, row: Index) -> None: ...
 

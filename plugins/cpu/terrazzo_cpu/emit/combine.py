@@ -79,9 +79,28 @@ class _RowReduction(_Combining):
         super().__init__(loops, action)
         if self.identity is None:
             self.max_vectors = 1
+        self.takes_bands = self.identity is not None and action.inputs[0].dtype is not i1
+        self._band: list[list[Variable]] = []
+
+    def begin_band(self, height: int) -> None:
+        self._band = [self.variables(self.loops.lanes) for _ in range(height)]
+
+    def turn_to(self, row: int) -> None:
+        self._partials = {self.loops.lanes: self._band[row]}
+
+    def end_band(self) -> None:
+        self._so_far = self.w.variable(
+            self.action.inputs[0].dtype, len(self._band) * self.loops.lanes
+        ).address
+        for row, (partial,) in enumerate(self._band):
+            self.w.store(self.w.offset(self._so_far, row * self.loops.lanes), partial.get())
 
     def begin_row(self, row: Index) -> None:
-        self._partials = {lanes: self.variables(lanes) for lanes in {self.loops.lanes, self.loops.fast_lanes}}
+        w, lanes = self.w, self.loops.lanes
+        self._partials = {count: self.variables(count) for count in {lanes, self.loops.fast_lanes}}
+        if self._band:
+            first = w.op(ops.mul, w.op(ops.and_, row[0].first, len(self._band) - 1), lanes)
+            self._partials[lanes][0].set(w.load(w.offset(self._so_far, first), lanes))
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w, column, valid = self.w, at[self.loops.axis].first, evaluator.valid
@@ -147,6 +166,8 @@ class _RowScan(_Combining):
 
 class _AcrossRows(_Combining):
     """Combines each row with the result for the rows before it, which is in the result's buffer."""
+
+    takes_bands = True
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w, context, axis = self.w, self.context, self.op.attrs["axis"]

@@ -23,7 +23,7 @@ from terrazzo_cpu.emit.context import Context
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.prefetch import Prefetcher, operand_loads
+from terrazzo_cpu.emit.dot_prefetch import Prefetcher, operand_loads
 from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tails import TailTracker
 from terrazzo_cpu.emit.transpose import emit_transpose

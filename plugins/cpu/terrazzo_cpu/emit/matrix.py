@@ -13,7 +13,7 @@ from terrazzo.ir.types import i32
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.prefetch import Prefetcher
+from terrazzo_cpu.emit.dot_prefetch import Prefetcher
 from terrazzo_cpu.emit.vectors import TRUE, as_pointer_to, index
 from terrazzo_cpu.products import PACKED_PRODUCTS, RegisterBlock
 from terrazzo_cpu.schedule.steps import Dot

@@ -14,21 +14,26 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable
-from terrazzo.ir import Op, Value, ops
+from terrazzo.ir import Op, Value, constant_of, ops
 from terrazzo.ir.types import i64
 from terrazzo.passes import Bound, MaskBounds, Strided
 
+from terrazzo_cpu.emit import prefetch
 from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.runs import measure_run
-from terrazzo_cpu.emit.vectors import TRUE, index
+from terrazzo_cpu.emit.vectors import LINE, TRUE, index
 from terrazzo_cpu.schedule.slopes import lane_step, run_slope
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
 _UNROLLING = ((48, 4), (100, 2))
 _SHORT_BODY = 24
+#: How many rows are read side by side, by the most ops that the body may then have.
+_BANDS = ((6, 8), (12, 4))
+_SHORTEST_BAND_LINES = 4
+_DISTANT_BYTES = 2048
 
 
 class NestEmitter:
@@ -71,10 +76,17 @@ class NestEmitter:
             live = zip(*(self.live_extents(store.op) for store in self.nest.stores), strict=True)
             extents = [functools.reduce(functools.partial(w.op, ops.maximum), each) for each in live]
         self._first_row = strip[0] if strip else index(0)
-        with self.rows([strip[1], *extents[1:]] if strip else extents, self._first_row) as row:
+        with contextlib.ExitStack() as loops:
+            first, done = self._first_row, index(0)
+            if strip:
+                extents[0] = strip[1]
+            elif (height := self._band_height()) > 1:
+                first = loops.enter_context(w.count(0, extents[0], height))
+                done, extents[0] = self._emit_band(first, height), w.op(ops.add, first, height)
+            row = loops.enter_context(self.rows(extents, first))
             for action in self._actions:
                 action.begin_row(row)
-            self._emit_row(row)
+            self._emit_row(row, done)
             for action in self._actions:
                 action.end_row(row)
         for action in self._actions:
@@ -130,12 +142,59 @@ class NestEmitter:
     def at(self, row: Index, column: Reg, lanes: int) -> Index:
         return (*row[: self.axis], Coord(column, int(lanes > 1)), *row[self.axis + 1 :]) if row else ()
 
-    def _emit_row(self, row: Index) -> None:
+    def _band_height(self) -> int:
+        """Memory serves several distant rows at once nearly twice as fast as one after another."""
+        nest, strided = self.nest, [Strided.of(load.operands[0]) for load in self.nest.loads]
+        if len(nest.shape) != 2 or self.axis != 1 or self.slopes:
+            return 1
+        if not all(action.takes_bands for action in self._actions) or any(k.buffer.panel for k in nest.keeps):
+            return 1
+        along = all(each and constant_of(each.strides[1]) == 1 for each in strided)
+        distant = any(each and constant_of(each.strides[0]) not in (0, self.size) for each in strided)
+        starts = (constant_of(bound.start) for bound in self._bounds if bound.axis == self.axis)
+        if not (along and distant) or any(start != 0 for start in starts):
+            return 1
+        if self.size < _SHORTEST_BAND_LINES * self._line_lanes():
+            return 1
+        most = next((height for limit, height in _BANDS if len(nest.computed) <= limit), 1)
+        return min(most, nest.shape[0] & -nest.shape[0])
+
+    def _line_lanes(self) -> int:
+        return LINE // min(load.result.dtype.bytes for load in self.nest.loads)
+
+    def _emit_band(self, first: Reg, height: int) -> Reg:
+        """Take these rows side by side for as long as all are fast, and return how many columns that was."""
+        w, rows = self.w, [(Coord(self.w.op(ops.add, first, k)), ORIGIN) for k in range(height)]
+        stop = w.op(ops.minimum, self._fast_range(rows[0])[1], self._fast_range(rows[-1])[1])
+        pitches = [
+            w.op(ops.mul, w.op(ops.abs_, self.context.scalars[strided.strides[0]]), load.result.dtype.bytes)
+            for load in self.nest.loads
+            if (strided := Strided.of(load.operands[0]))
+        ]
+        distant = w.op(
+            ops.le, _DISTANT_BYTES, functools.reduce(functools.partial(w.op, ops.maximum), pitches)
+        )
+        stop = w.op(ops.select, distant, w.op(ops.and_, stop, -self.fast_lanes), 0)
+        step = max(min(self._line_lanes(), self.fast_lanes), self.lanes)
+        for action in self._actions:
+            action.begin_band(height)
+        with w.count(0, stop, step) as column:
+            columns = [w.op(ops.add, column, lane) for lane in range(0, step, self.lanes)]
+            for k, row in enumerate(rows):
+                for action in self._actions:
+                    action.turn_to(k)
+                for each in columns:
+                    self._fast_body(self.at(row, each, self.lanes), self.lanes, {})
+        for action in self._actions:
+            action.end_band()
+        return stop
+
+    def _emit_row(self, row: Index, first_column: Reg) -> None:
         w = self.w
         if self.size == 1:
             self._body(row, Evaluator(self.context, 1, self.nest.computed))
             return
-        column = w.variable(i64, initial=index(0))
+        column = w.variable(i64, initial=first_column)
         if not all(action.has_fast_body for action in self._actions):
             self._careful_steps(row, column, self.extent)
             return
@@ -207,17 +266,19 @@ class NestEmitter:
     def _fast_steps(self, row: Index, column: Variable, stop: Reg, origins: dict[Value, Reg]) -> None:
         """`origins` has the address that column 0 would have, were each run to reach back to it."""
         w, lanes = self.w, self.fast_lanes
-        last = w.op(ops.sub, stop, lanes)
+        last, ahead = w.op(ops.sub, stop, lanes), prefetch.rows_ahead(self, row)
         with w.repeat_rotated(lambda: w.op(ops.le, column.get(), last)):
-            at = self.at(row, current := column.get(), lanes)
-            assumed = Assumptions(
-                set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self._bounds}
-            )
-            for pointer, origin in origins.items():
-                slope = self.slopes[pointer]
-                assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, current, slope)), slope
-            self._body(at, Evaluator(self.context, lanes, self.nest.computed, TRUE, assumed), fast=True)
+            prefetch.fetch(self, ahead, current := column.get())
+            self._fast_body(self.at(row, current, lanes), lanes, origins)
             column.set(w.op(ops.add, current, lanes))
+
+    def _fast_body(self, at: Index, lanes: int, origins: dict[Value, Reg]) -> None:
+        w = self.w
+        assumed = Assumptions(set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self._bounds})
+        for pointer, origin in origins.items():
+            slope = self.slopes[pointer]
+            assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, slope)), slope
+        self._body(at, Evaluator(self.context, lanes, self.nest.computed, TRUE, assumed), fast=True)
 
     def _careful_steps(
         self, row: Index, column: Variable, stop: Reg, assumed: Assumptions | None = None

@@ -1,85 +1,96 @@
-"""While a product is computed, fetch the operands that it takes next into the cache.
+"""Keep memory busy in every nest, by asking for what a later row or program is likely to touch.
 
-The rows of an operand are short and far apart, which the hardware does not foresee. The next tile is taken
-to lie as far from this one as this one does from the last; a wrong guess costs nothing but the fetch.
+A kernel that reads a row, works on it and then writes it leaves memory idle between, and the hardware does
+not look beyond a page. A wrong guess costs nothing but the fetch.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.ir import Op, constant_of, ops
-from terrazzo.ir.types import i64
+from terrazzo.codegen.llvm import Reg
+from terrazzo.ir import Op, ops
 from terrazzo.passes import Strided
 
-from terrazzo_cpu.emit.context import Context
-from terrazzo_cpu.emit.vectors import index
-from terrazzo_cpu.schedule.steps import Dot, Nest, Schedule, Transpose
+from terrazzo_cpu.emit.context import Coord, Index
+from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.vectors import LINE
+from terrazzo_cpu.schedule.slopes import argument_of, lane_step
+from terrazzo_cpu.schedule.steps import Nest
 
-_LINE = 64
-_MOST_LINES_AT_ONCE = 8
+if TYPE_CHECKING:
+    from terrazzo_cpu.emit.nest import NestEmitter
+
+_STORE_LEAD_BYTES = 2048
 
 
-def operand_loads(schedule: Schedule, dot: Dot) -> list[Op]:
-    """The loads of row-major matrices, in the block of `dot`, that go straight into its operands."""
-    wanted, loads = (
-        {dot.left, dot.panels, *(dot.left_nest.reads if dot.left_nest else ())},
-        dot.left_nest.loads if dot.left_nest else [],
+def rows_ahead(loops: NestEmitter, row: Index) -> list[Reg]:
+    """The rows that the fast body should fetch as it goes along `row`: the address of each one's column 0."""
+    nest, recomputed = loops.nest, loops.context.schedule.recomputed
+
+    def moving(accesses: Iterable[Op]) -> list[Op]:
+        return [op for op in accesses if lane_step(op.operands[0], recomputed) == 1 and _moves(op)]
+
+    addresses = [_ahead_of_store(loops, op, row) for op in moving(store.op for store in nest.stores)]
+    addresses += [_next_looked_up(loops, op, row) for op in moving(nest.loads)]
+    if len(nest.shape) == 1:
+        addresses += [_after_row(loops, op) for op in moving(_read_earlier(loops))]
+    return [address for address in addresses if address]
+
+
+def fetch(loops: NestEmitter, rows: list[Reg], column: Reg) -> None:
+    for row in rows:
+        assert row.dtype.pointee is not None
+        for lane in range(0, loops.fast_lanes, max(LINE // row.dtype.pointee.bytes, 1)):
+            loops.w.prefetch(loops.w.offset(loops.w.offset(row, column), lane), level=1)
+
+
+def _moves(access: Op) -> bool:
+    """An argument that is read from its start, as weights are, is the same in every program."""
+    strided = Strided.of(access.operands[0])
+    return strided is None or strided.base.op is not None
+
+
+def _ahead_of_store(loops: NestEmitter, store: Op, row: Index) -> Reg | None:
+    """Further along a long row, or else some rows down."""
+    w, scalars, strided = loops.w, loops.context.scalars, Strided.of(store.operands[0])
+    if strided is None:
+        return None
+    address, lead = scalars[strided.base], _STORE_LEAD_BYTES // store.operands[1].dtype.bytes
+    for coord, stride in zip(row, strided.strides, strict=True):
+        address = w.offset(address, w.op(ops.mul, coord.first, scalars[stride]))
+    if loops.axis == 0 or loops.size > lead:
+        return w.offset(address, lead)
+    return w.offset(
+        address, w.op(ops.mul, scalars[strided.strides[loops.axis - 1]], math.ceil(lead / loops.size))
     )
-    for step in reversed(schedule.steps[dot.block]):
-        if step.position < dot.position and not wanted.isdisjoint(step.writes):
-            if isinstance(step, Transpose) or (isinstance(step, Nest) and not step.actions):
-                wanted.update(step.reads)
-            if isinstance(step, Nest):
-                loads += step.loads
-            elif isinstance(step, Transpose) and step.load_nest:
-                loads += step.load_nest.loads
-    pointers = [(load, Strided.of(load.operands[0])) for load in loads if len(load.result.shape) == 2]
-    return [load for load, pointer in pointers if pointer and constant_of(pointer.strides[1]) == 1]
 
 
-class Prefetcher:
-    """For one load. Make it at the start of the kernel."""
+def _next_looked_up(loops: NestEmitter, load: Op, row: Index) -> Reg | None:
+    w, pointer, above = loops.w, load.operands[0], loops.axis - 1
+    if Strided.of(pointer) or above < 0:
+        return None
+    following = w.op(ops.minimum, w.op(ops.add, row[above].first, 1), pointer.shape[above] - 1)
+    return Evaluator(loops.context).get(pointer, (*row[:above], Coord(following), *row[above + 1 :]))
 
-    def __init__(self, context: Context, dot: Dot, load: Op) -> None:
-        self._context = context
-        self._load = load
-        #: Whether it is loaded a strip at a time. Then what comes next is a strip, and not a whole tile.
-        self._in_strips = dot.left_nest is not None and load.result in dot.left_nest.computed
-        self._previous = context.w.variable(i64, initial=constant(0, i64))
 
-    def begin(self, strips: int, blocks: int) -> None:
-        """Prepare for a call of `fetch` in each block of each strip."""
-        w, pointer, tile = self._context.w, Strided.of(self._load.operands[0]), self._load.result
-        assert pointer is not None
-        base, previous = self._context.scalars[pointer.base], self._previous.get()
-        self._previous.set(address := w.op(ops.bitcast, base, dtype=i64))
-        self._this = address
-        self._next = w.op(
-            ops.add, address, w.op(ops.select, w.op(ops.eq, previous, 0), 0, w.op(ops.sub, address, previous))
-        )
-        self._stride = w.op(ops.mul, self._context.scalars[pointer.strides[0]], tile.dtype.bytes)
-        self._row_lines = math.ceil(tile.shape[1] * tile.dtype.bytes / _LINE)
-        lines = math.ceil(tile.shape[0] / strips) * self._row_lines
-        self._portion = min(math.ceil(lines / blocks), _MOST_LINES_AT_ONCE)
-        #: Counts on from this tile's lines into the next one's.
-        self._line = w.variable(i64, initial=index(tile.shape[0] * self._row_lines))
+def _after_row(loops: NestEmitter, load: Op) -> Reg | None:
+    strided = Strided.of(load.operands[0])
+    return loops.w.offset(loops.context.scalars[strided.base], loops.extent) if strided else None
 
-    def begin_strip(self, end_row: Reg) -> None:
-        if self._in_strips:
-            self._line.set(self._context.w.op(ops.mul, end_row, self._row_lines))
 
-    def fetch(self) -> None:
-        w, first, rows = self._context.w, self._line.get(), self._load.result.shape[0]
-        with w.when(w.op(ops.lt, first, 2 * rows * self._row_lines)):
-            for line in (w.op(ops.add, first, k) for k in range(self._portion)):
-                row, column = (w.instruction(name, line, index(self._row_lines)) for name in ("udiv", "urem"))
-                start = w.op(ops.sub, self._next, w.op(ops.mul, self._stride, rows))
-                if self._in_strips:
-                    start = w.op(ops.select, w.op(ops.lt, row, rows), self._this, start)
-                offset = w.op(ops.add, w.op(ops.mul, row, self._stride), w.op(ops.mul, column, _LINE))
-                w.prefetch(
-                    w.op(ops.bitcast, w.op(ops.add, start, offset), dtype=self._load.operands[0].dtype)
-                )
-            self._line.set(w.op(ops.add, first, self._portion))
+def _read_earlier(loops: NestEmitter) -> list[Op]:
+    """For the last nest over a row, the loads whose data was fetched before it began."""
+    nest, schedule = loops.nest, loops.context.schedule
+    alike = [
+        step for step in schedule.steps[nest.block] if isinstance(step, Nest) and step.shape == nest.shape
+    ]
+    alike = [step for step in alike if step.actions or step.computed]
+    if not alike or nest is not alike[-1]:
+        return []
+    again = [
+        load for load in nest.loads if schedule.first_read[argument_of(load.operands[0])] < alike[0].position
+    ]
+    return [load for step in alike[:-1] for load in step.loads] + again

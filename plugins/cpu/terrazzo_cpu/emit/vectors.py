@@ -13,6 +13,8 @@ from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.products import PackedProduct
 
 TRUE = constant(True, i1)
+#: The bytes in a line of the cache.
+LINE = 64
 
 
 def index(number: int) -> Reg:
@@ -55,9 +57,9 @@ class VectorWriter(ArithmeticWriter):
         elements = index(elements) if isinstance(elements, int) else elements
         return pointer if elements.known == 0 else self.op(ops.addptr, pointer, elements)
 
-    def prefetch(self, pointer: Reg) -> None:
-        """For reading, into the second-level cache."""
-        self.call_void("llvm.prefetch.p0", pointer, *(constant(number, i32) for number in (0, 2, 1)))
+    def prefetch(self, pointer: Reg, level: int) -> None:
+        """For reading, into the cache of that level."""
+        self.call_void("llvm.prefetch.p0", pointer, *(constant(number, i32) for number in (0, 4 - level, 1)))
 
     def load(self, pointer: Reg, lanes: int = 1, volatile: bool = False) -> Reg:
         dtype = _pointee(pointer)

@@ -98,10 +98,10 @@ def can_share_nest(access: Op, store: Op, recomputed: Container[Value]) -> bool:
     one, other = map(Strided.of, pointers)
     if one and other and one.strides == other.strides:
         return True
-    return _argument(pointers[0]) is not _argument(pointers[1])
+    return argument_of(pointers[0]) is not argument_of(pointers[1])
 
 
-def _argument(pointer: Value) -> Value:
+def argument_of(pointer: Value) -> Value:
     while (op := pointer.op) and op.kind in (
         ops.addptr,
         ops.strided,

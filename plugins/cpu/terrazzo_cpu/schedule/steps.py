@@ -180,4 +180,6 @@ class Schedule:
     #: The tiles that a `Tail` may name, and the buffers whose written extent is tracked at run time.
     carried_tails: set[Value] = field(default_factory=set)
     short: list[Buffer] = field(default_factory=list)
+    #: For each argument, the position of the first nest that loads through it.
+    first_read: dict[Value, int] = field(default_factory=dict)
     scratch_bytes: int = 0
