@@ -6,7 +6,7 @@ allocator, since its own asks for huge pages and so takes far fewer page faults.
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -80,6 +80,19 @@ def gelu_case(rows, width, dtype):
     return Case(label("bias + gelu", inputs[0]), inputs, ours, lambda x, bias: F.gelu(x + bias))
 
 
+def relu_case(rows, width):
+    def ours(x, bias):
+        kernels.bias_relu[(cdiv(x.numel(), 1024),)](
+            x, bias, out := torch.empty_like(x), x.numel(), width, 1024
+        )
+        return out
+
+    inputs = normal(rows, width), normal(width)
+    return Case(
+        f"{label('bias + relu', inputs[0])}, flat index", inputs, ours, lambda x, bias: (x + bias).relu_()
+    )
+
+
 def softmax_case(*shape):
     x, eager = normal(*shape), partial(torch.softmax, dim=1)
     return Case(label("softmax", x), (x,), into_new(softmax.softmax), eager, softmax.numpy_softmax)
@@ -91,6 +104,17 @@ def layer_norm_case(rows, width):
 
     inputs = normal(rows, width), normal(width), normal(width)
     return Case(label("layer norm", inputs[0]), inputs, into_new(layer_norm.layer_norm), eager)
+
+
+def looping_layer_norm_case(rows, width, block):
+    def ours(x, weight, bias):
+        kernels.looping_layer_norm[(rows,)](
+            x, weight, bias, out := torch.empty_like(x), width, EPSILON, block
+        )
+        return out
+
+    case = layer_norm_case(rows, width)
+    return replace(case, name=f"{case.name}, loops of {block}", ours=ours)
 
 
 def rms_norm_case(rows, width):
@@ -229,11 +253,13 @@ CASES = [
     partial(swiglu_case, 1 << 20, torch.float32),
     partial(swiglu_case, 1 << 22, torch.bfloat16),
     partial(gelu_case, 1024, 3072, torch.bfloat16),
+    partial(relu_case, 2048, 768),
     partial(softmax_case, 256, 1024),
     partial(softmax_case, 1823, 781),
     partial(softmax_case, 4096, 4096),
     partial(layer_norm_case, 512, 768),
     partial(layer_norm_case, 4096, 4096),
+    partial(looping_layer_norm_case, 2048, 768, 8192),
     partial(norm_backward_case, 2048, 768, True),
     partial(rms_norm_case, 2048, 768),
     partial(norm_backward_case, 2048, 768, False),

@@ -20,6 +20,32 @@ def bias_gelu(x, bias, out, stride, width, BLOCK: tl.constexpr):
 
 
 @terrazzo.jit
+def bias_relu(x, bias, out, n, width, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.maximum(tl.load(x + i, i < n) + tl.load(bias + i % width, i < n), 0.0), i < n)
+
+
+@terrazzo.jit
+def looping_layer_norm(x, weight, bias, out, width, epsilon, BLOCK: tl.constexpr):
+    """For rows of any length: three passes, each a block at a time."""
+    x, out = x + tl.program_id(0) * width, out + tl.program_id(0) * width
+    sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        sums += tl.load(x + j, j < width)
+    mean = tl.sum(sums) / width
+    for start in range(0, width, BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        centred = tl.where(j < width, tl.load(x + j, j < width) - mean, 0.0)
+        squares += centred * centred
+    scale = tl.rsqrt(tl.sum(squares) / width + epsilon)
+    for start in range(0, width, BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        normal = (tl.load(x + j, j < width) - mean) * scale
+        tl.store(out + j, normal * tl.load(weight + j, j < width) + tl.load(bias + j, j < width), j < width)
+
+
+@terrazzo.jit
 def rms_norm(x, weight, out, stride, width, epsilon, BLOCK: tl.constexpr):
     j = tl.arange(0, BLOCK)
     at = tl.program_id(0) * stride + j

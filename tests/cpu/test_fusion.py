@@ -205,6 +205,23 @@ def test_a_carried_tile_whose_tail_moves(level, lengths):
     np.testing.assert_array_equal(out, [total.sum(), *total])
 
 
+@pytest.mark.parametrize(("rows", "width"), [(16, 256), (13, 199), (3, 31), (0, 0)])
+def test_distant_rows_are_reduced_side_by_side(level, rows, width):
+    @terrazzo.jit
+    def kernel(x, out, pitch, rows, width):
+        i, j = tl.arange(0, 16), tl.arange(0, 256)
+        tile = tl.load(x + i[:, None] * pitch + j[None, :], (i < rows)[:, None] & (j < width)[None, :], 5)
+        tl.store(out + i, tl.sum(tile, 1))
+        tile = tl.load(x + i[:, None] * pitch + j[None, :], (i < rows)[:, None] & (j < width)[None, :], 7)
+        tl.store(out + 16 + j, tl.max(tl.cumsum(tile, 0), 0))
+
+    x, out = np.random.default_rng(0).integers(-99, 99, (16, 600), np.int32), np.zeros(272, np.int32)
+    kernel[(1,)](x, out, 600, rows, width)
+    inside = (np.arange(16) < rows)[:, None] & (np.arange(256) < width)
+    sums, peaks = np.where(inside, x[:, :256], 5).sum(1), np.where(inside, x[:, :256], 7).cumsum(0).max(0)
+    np.testing.assert_array_equal(out, [*sums, *peaks])
+
+
 def test_a_long_chain_of_ops(level):
     @terrazzo.jit
     def kernel(x):

@@ -168,7 +168,10 @@ class Accesses:
             factor = self.weighted({f" * {stride}" * (stride != 1): 3, f" * (one * {stride})": 1})
             row = row if factor else row.removesuffix(".to(tl.int32)")
             terms.insert(0, along(row, axis, shape) + factor)
-            stride *= self.weighted({shape[axis]: 6, shape[axis] + 3: 2, -shape[axis]: 1, 1: not distinct})
+            distant = {shape[axis] + 520: 2 * (len(shape) == 2 and max(shape) >= 64 and min(shape) <= 48)}
+            stride *= self.weighted(
+                {shape[axis]: 6, shape[axis] + 3: 2, -shape[axis]: 1, 1: not distinct} | distant
+            )
         if self.chance(0.35):
             terms.insert(
                 self.pick([0, len(terms)]), f"{self.pick(self.scalars)} * {self.pick([1, 1, self.sizes[0]])}"

@@ -32,7 +32,11 @@ MISCOMPILES = {
         "self.loops.size, last)",
         "self.loops.size + 1, last)",
     ),
-    "a run outlasts its period": (f"{CPU}/emit/runs.py", "ordinary, left, 1)", "ordinary, index(_ENDLESS), 1)"),
+    "a run outlasts its period": (
+        f"{CPU}/emit/runs.py",
+        "ordinary, left, 1)",
+        "ordinary, index(_ENDLESS), 1)",
+    ),
     "padding joins a reduction": (
         f"{SIMT}/padding.py",
         "inside.where(operands[0], identity).value",

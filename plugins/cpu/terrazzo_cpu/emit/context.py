@@ -56,10 +56,13 @@ class Context:
         return as_pointer_to(self.w.offset(SCRATCH, buffer.root.offset), buffer.type.dtype)
 
     def locate(self, pointer: Reg, strides: Sequence[int], at: Index) -> Place:
-        w, offset = self.w, index(0)
+        w, offset, constant_part = self.w, index(0), 0
         for coord, stride in zip(at, strides, strict=True):
-            offset = w.op(ops.add, offset, w.op(ops.mul, coord.first, stride))
-        return Place(w.offset(pointer, offset), sum(c.step * s for c, s in zip(at, strides, strict=True)))
+            first, number = w.terms(coord.first)
+            offset = w.op(ops.add, offset, w.op(ops.mul, first, stride))
+            constant_part += number * stride
+        step = sum(coord.step * stride for coord, stride in zip(at, strides, strict=True))
+        return Place(w.offset(w.offset(pointer, offset), constant_part), step)
 
     def place(self, buffer: Buffer, at: Index, shape: Shape | None = None) -> Place:
         """Where an element is. `shape` reads the buffer as if it had that one."""

@@ -20,10 +20,10 @@ from terrazzo_cpu.emit import effects
 from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.combine import combining_emitter
 from terrazzo_cpu.emit.context import Context
+from terrazzo_cpu.emit.dot_prefetch import Prefetcher, operand_loads
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher, operand_loads
 from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tails import TailTracker
 from terrazzo_cpu.emit.transpose import emit_transpose
@@ -61,7 +61,7 @@ class KernelEmitter:
         self._poller = Poller(self.w)
         loops = [op.regions[-1] for op in function.body.walk() if op.kind in (ops.for_, ops.while_)]
         self._prefetchers = {
-            step: [Prefetcher(self.context, step, load) for load in operand_loads(schedule, step)]
+            step: [Prefetcher(self.context, load) for load in operand_loads(schedule, step)]
             for body in loops
             for step in schedule.steps[body]
             if isinstance(step, Dot)

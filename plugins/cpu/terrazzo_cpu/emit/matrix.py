@@ -11,12 +11,14 @@ from terrazzo.ir import ops
 from terrazzo.ir.types import i32
 
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
-from terrazzo_cpu.emit.evaluate import Evaluator
-from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.dot_prefetch import Prefetcher
+from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.vectors import TRUE, as_pointer_to, index
 from terrazzo_cpu.products import PACKED_PRODUCTS, RegisterBlock
 from terrazzo_cpu.schedule.steps import Dot
+
+#: The most products in one trip of the innermost loop.
+_UNROLLED_PRODUCTS = 48
 
 
 def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> None:
@@ -26,7 +28,7 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> N
     strips = math.ceil(rows / block.rows)
     short, tall_ones = divmod(rows, strips)
     for prefetcher in prefetchers:
-        prefetcher.begin(strips, math.ceil(columns / block.columns))
+        prefetcher.begin(strips * math.ceil(columns / block.columns))
 
     def multiply_strip(matrix: Index, row: Reg, height: int) -> None:
         whole = columns - columns % block.columns
@@ -40,14 +42,7 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> N
     with contextlib.ExitStack() as loops:
         matrix = tuple(Coord(loops.enter_context(w.count(0, size))) for size in batch)
         strip = loops.enter_context(w.count(0, strips))
-        row, end = (
-            w.op(ops.add, w.op(ops.mul, number, short), w.op(ops.minimum, number, tall_ones))
-            for number in (strip, w.op(ops.add, strip, 1))
-        )
-        if dot.left_nest:
-            NestEmitter(context, dot.left_nest).emit(strip=(row, end))
-        for prefetcher in prefetchers:
-            prefetcher.begin_strip(end)
+        row = w.op(ops.add, w.op(ops.mul, strip, short), w.op(ops.minimum, strip, tall_ones))
         if tall_ones:
             otherwise = loops.enter_context(w.when(w.op(ops.lt, strip, tall_ones)))
             multiply_strip(matrix, row, short + 1)
@@ -61,22 +56,22 @@ def _multiply_block(
     w, (_, right, acc), dtype = context.w, dot.op.operands, dot.op.result.dtype
     offsets = range(0, width, lanes)
     valid = {j: TRUE if j + lanes <= width else w.below(index(j), index(width), lanes) for j in offsets}
-    rows = [Coord(w.op(ops.add, row, i)) for i in range(height)]
-    columns = {j: Coord(w.op(ops.add, column, j), 1) for j in offsets}
+    rows = [Coord(w.plus(row, i)) for i in range(height)]
+    columns = {j: Coord(w.plus(column, j), 1) for j in offsets}
     at = {(i, j): (*matrix, rows[i], columns[j]) for i in range(height) for j in offsets}
     sums = {
         (i, j): w.variable(dtype, lanes, Evaluator(context, lanes, dot.computed, valid[j]).get(acc, at[i, j]))
         for i, j in at
     }
 
-    first = (*matrix, ORIGIN if dot.left_nest else Coord(row), ORIGIN)
+    first = (*matrix, Coord(row), ORIGIN)
     strip = context.locate(context.start_of(dot.left), dot.left_strides, first).pointer
     panel = context.place(dot.panels, (*matrix, ORIGIN, Coord(column))).pointer
     row_stride, depth_stride = dot.left_strides[-2:]
     packed = PACKED_PRODUCTS.get(dot.op.attrs.get("instruction", ""))
-    with w.count(0, right.shape[-2]) as k:
-        right_row = w.offset(panel, w.op(ops.mul, k, dot.panels.panel))
-        left_column = w.offset(strip, w.op(ops.mul, k, packed.terms if packed else depth_stride))
+    depth_stride = packed.terms if packed else depth_stride
+
+    def add_products(left_column: Reg, right_row: Reg) -> None:
         rights = {j: w.op(ops.select, valid[j], w.load(w.offset(right_row, j), lanes), 0) for j in offsets}
         for i in range(height):
             address = w.offset(left_column, i * row_stride)
@@ -84,6 +79,15 @@ def _multiply_block(
             for j in offsets:
                 operands = element, w.splat(rights[j], lanes), sums[i, j].get()
                 sums[i, j].set(w.multiply_packed(packed, *operands) if packed else w.multiply_add(*operands))
+
+    unrolling = math.gcd(right.shape[-2], 1 << max(_UNROLLED_PRODUCTS // len(sums), 1).bit_length() - 1)
+    with w.count(0, right.shape[-2], unrolling) as k:
+        left_column = w.offset(strip, w.op(ops.mul, k, depth_stride))
+        right_row = w.offset(panel, w.op(ops.mul, k, dot.panels.panel))
+        for step in range(unrolling):
+            add_products(
+                w.offset(left_column, step * depth_stride), w.offset(right_row, step * dot.panels.panel)
+            )
 
     result = context.schedule.buffers[dot.op.result]
     for i, j in at:

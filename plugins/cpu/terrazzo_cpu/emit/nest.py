@@ -10,30 +10,26 @@ touches no memory.
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable
-from terrazzo.ir import Op, Value, constant_of, ops
+from terrazzo.ir import Op, Value, ops
 from terrazzo.ir.types import i64
 from terrazzo.passes import Bound, MaskBounds, Strided
 
 from terrazzo_cpu.emit import prefetch
 from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.bands import band_height, emit_band
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.runs import measure_run
-from terrazzo_cpu.emit.vectors import LINE, TRUE, index
+from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.schedule.slopes import lane_step, run_slope
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
 _UNROLLING = ((48, 4), (100, 2))
 _SHORT_BODY = 24
-#: How many rows are read side by side, by the most ops that the body may then have.
-_BANDS = ((6, 8), (12, 4))
-_SHORTEST_BAND_LINES = 4
-_DISTANT_BYTES = 2048
 
 
 class NestEmitter:
@@ -58,14 +54,13 @@ class NestEmitter:
             emitter_for(action)(self, action) for action in nest.actions if action not in nest.stores
         ]
         self._stores = [emitter_for(action)(self, action) for action in nest.stores[:1]]
-        self._actions = self._others + self._stores
+        self.actions = self._others + self._stores
         self._find_assumptions()
         self._choose_lanes()
 
-    def emit(self, strip: tuple[Reg, Reg] | None = None) -> None:
-        """`strip` is the first row and the end of the only part of a matrix that is wanted."""
+    def emit(self) -> None:
         w = self.w
-        for action in self._actions:
+        for action in self.actions:
             action.begin()
         #: Where the loop over a row ends. With a limit, the last element stands for all that follow.
         self.extent = index(self.size)
@@ -74,44 +69,41 @@ class NestEmitter:
         extents = [index(size) for size in self.nest.shape]
         if self._only_stores and self.nest.stores:
             live = zip(*(self.live_extents(store.op) for store in self.nest.stores), strict=True)
-            extents = [functools.reduce(functools.partial(w.op, ops.maximum), each) for each in live]
-        self._first_row = strip[0] if strip else index(0)
+            extents = list(map(w.greatest, live))
         with contextlib.ExitStack() as loops:
-            first, done = self._first_row, index(0)
-            if strip:
-                extents[0] = strip[1]
-            elif (height := self._band_height()) > 1:
+            first = done = index(0)
+            if (height := band_height(self)) > 1:
                 first = loops.enter_context(w.count(0, extents[0], height))
-                done, extents[0] = self._emit_band(first, height), w.op(ops.add, first, height)
+                done, extents[0] = emit_band(self, first, height), w.op(ops.add, first, height)
             row = loops.enter_context(self.rows(extents, first))
-            for action in self._actions:
+            for action in self.actions:
                 action.begin_row(row)
             self._emit_row(row, done)
-            for action in self._actions:
+            for action in self.actions:
                 action.end_row(row)
-        for action in self._actions:
+        for action in self.actions:
             action.end()
 
     def _find_assumptions(self) -> None:
         self._conditions: dict[Value, None] = {}
-        self._bounds: dict[Bound, None] = {}
+        self.bounds: dict[Bound, None] = {}
         #: The pointers that are followed run by run.
         self.slopes: dict[Value, int] = {}
         for access in self._accesses:
             pointer, mask = access.operands[0], MaskBounds.of(access.operands[-1])
-            self._bounds.update(dict.fromkeys(mask.bounds))
+            self.bounds.update(dict.fromkeys(mask.bounds))
             self._conditions.update(dict.fromkeys(mask.conditions))
             if (slope := run_slope(pointer, self.context.schedule.recomputed)) is not None:
                 self.slopes[pointer] = slope
             elif (strided := Strided.of(pointer)) and strided.guard:
                 self._conditions[strided.guard] = None
         if len(own := [limit for limit in self.nest.tail or () if isinstance(limit, Bound)]) == 1:
-            self._bounds[own[0]._replace(axis=self.axis)] = None
-        self._conditions.update((bound.guard, None) for bound in self._bounds if bound.guard)
+            self.bounds[own[0]._replace(axis=self.axis)] = None
+        self._conditions.update((bound.guard, None) for bound in self.bounds if bound.guard)
 
     def _choose_lanes(self) -> None:
         nest, recomputed = self.nest, self.context.schedule.recomputed
-        most = min([1 << self.size.bit_length() - 1, *(action.max_lanes for action in self._actions)])
+        most = min([1 << self.size.bit_length() - 1, *(action.max_lanes for action in self.actions)])
         for keep in nest.keeps:
             if keep.buffer.panel and self.axis == len(nest.shape) - 1:
                 most = min(most, keep.buffer.panel & -keep.buffer.panel)
@@ -119,7 +111,7 @@ class NestEmitter:
         values = (*nest.computed, *(s.inputs[1] for s in nest.stores), *(keep.value for keep in nest.keeps))
         weight = len(nest.computed) * (4 if any(value.dtype.bits == 64 for value in values) else 1)
         vectors = [next((count for limit, count in _UNROLLING if weight <= limit), 1)]
-        vectors += [action.max_vectors for action in self._actions]
+        vectors += [action.max_vectors for action in self.actions]
         vectors += [1 for access in self._accesses if lane_step(access.operands[0], recomputed) not in (0, 1)]
         self.fast_lanes = min(self.lanes * min(vectors), most)
 
@@ -142,63 +134,16 @@ class NestEmitter:
     def at(self, row: Index, column: Reg, lanes: int) -> Index:
         return (*row[: self.axis], Coord(column, int(lanes > 1)), *row[self.axis + 1 :]) if row else ()
 
-    def _band_height(self) -> int:
-        """Memory serves several distant rows at once nearly twice as fast as one after another."""
-        nest, strided = self.nest, [Strided.of(load.operands[0]) for load in self.nest.loads]
-        if len(nest.shape) != 2 or self.axis != 1 or self.slopes:
-            return 1
-        if not all(action.takes_bands for action in self._actions) or any(k.buffer.panel for k in nest.keeps):
-            return 1
-        along = all(each and constant_of(each.strides[1]) == 1 for each in strided)
-        distant = any(each and constant_of(each.strides[0]) not in (0, self.size) for each in strided)
-        starts = (constant_of(bound.start) for bound in self._bounds if bound.axis == self.axis)
-        if not (along and distant) or any(start != 0 for start in starts):
-            return 1
-        if self.size < _SHORTEST_BAND_LINES * self._line_lanes():
-            return 1
-        most = next((height for limit, height in _BANDS if len(nest.computed) <= limit), 1)
-        return min(most, nest.shape[0] & -nest.shape[0])
-
-    def _line_lanes(self) -> int:
-        return LINE // min(load.result.dtype.bytes for load in self.nest.loads)
-
-    def _emit_band(self, first: Reg, height: int) -> Reg:
-        """Take these rows side by side for as long as all are fast, and return how many columns that was."""
-        w, rows = self.w, [(Coord(self.w.op(ops.add, first, k)), ORIGIN) for k in range(height)]
-        stop = w.op(ops.minimum, self._fast_range(rows[0])[1], self._fast_range(rows[-1])[1])
-        pitches = [
-            w.op(ops.mul, w.op(ops.abs_, self.context.scalars[strided.strides[0]]), load.result.dtype.bytes)
-            for load in self.nest.loads
-            if (strided := Strided.of(load.operands[0]))
-        ]
-        distant = w.op(
-            ops.le, _DISTANT_BYTES, functools.reduce(functools.partial(w.op, ops.maximum), pitches)
-        )
-        stop = w.op(ops.select, distant, w.op(ops.and_, stop, -self.fast_lanes), 0)
-        step = max(min(self._line_lanes(), self.fast_lanes), self.lanes)
-        for action in self._actions:
-            action.begin_band(height)
-        with w.count(0, stop, step) as column:
-            columns = [w.op(ops.add, column, lane) for lane in range(0, step, self.lanes)]
-            for k, row in enumerate(rows):
-                for action in self._actions:
-                    action.turn_to(k)
-                for each in columns:
-                    self._fast_body(self.at(row, each, self.lanes), self.lanes, {})
-        for action in self._actions:
-            action.end_band()
-        return stop
-
     def _emit_row(self, row: Index, first_column: Reg) -> None:
         w = self.w
         if self.size == 1:
             self._body(row, Evaluator(self.context, 1, self.nest.computed))
             return
         column = w.variable(i64, initial=first_column)
-        if not all(action.has_fast_body for action in self._actions):
+        if not all(action.has_fast_body for action in self.actions):
             self._careful_steps(row, column, self.extent)
             return
-        start, stop = self._fast_range(row)
+        start, stop = self.fast_range(row)
         live = self._live_extent(row)
         if start.known == 0 and not self.slopes:
             self._fast_steps(row, column, stop, {})
@@ -229,7 +174,7 @@ class NestEmitter:
         """The column from which no access has a live lane, if there can be many such columns."""
         w, masks = self.w, [MaskBounds.of(access.operands[-1]).bounds for access in self._accesses]
         bounded = self.nest.tail and all(isinstance(limit, Bound) for limit in self.nest.tail)
-        skipped = bounded and all(bound.axis == self.axis for bound in self._bounds)
+        skipped = bounded and all(bound.axis == self.axis for bound in self.bounds)
         if (
             skipped
             or self._only_stores
@@ -248,12 +193,12 @@ class NestEmitter:
             live = w.op(ops.maximum, live, end)
         return live
 
-    def _fast_range(self, row: Index) -> tuple[Reg, Reg]:
+    def fast_range(self, row: Index) -> tuple[Reg, Reg]:
         """The columns of this row for which the assumptions hold."""
         w, scalars = self.w, self.context.scalars
-        holds = w.both(*(a.may_be_fast() for a in self._actions), *(scalars[c] for c in self._conditions))
+        holds = w.both(*(a.may_be_fast() for a in self.actions), *(scalars[c] for c in self._conditions))
         start, stop = index(0), self.limit or index(self.size)
-        for bound in self._bounds:
+        for bound in self.bounds:
             first, end = w.cast(scalars[bound.start], i64), w.cast(scalars[bound.stop], i64)
             if bound.axis == self.axis:
                 start, stop = w.op(ops.maximum, start, first), w.op(ops.minimum, stop, end)
@@ -269,12 +214,12 @@ class NestEmitter:
         last, ahead = w.op(ops.sub, stop, lanes), prefetch.rows_ahead(self, row)
         with w.repeat_rotated(lambda: w.op(ops.le, column.get(), last)):
             prefetch.fetch(self, ahead, current := column.get())
-            self._fast_body(self.at(row, current, lanes), lanes, origins)
+            self.fast_body(self.at(row, current, lanes), lanes, origins)
             column.set(w.op(ops.add, current, lanes))
 
-    def _fast_body(self, at: Index, lanes: int, origins: dict[Value, Reg]) -> None:
+    def fast_body(self, at: Index, lanes: int, origins: dict[Value, Reg]) -> None:
         w = self.w
-        assumed = Assumptions(set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self._bounds})
+        assumed = Assumptions(set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self.bounds})
         for pointer, origin in origins.items():
             slope = self.slopes[pointer]
             assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, slope)), slope
@@ -301,7 +246,6 @@ class NestEmitter:
         for action in self._stores:
             action.act(evaluator, at, fast)
         for (_, buffer, origin), reg in zip(self.nest.keeps, kept, strict=True):
-            within = (Coord(self.w.op(ops.sub, at[0].first, self._first_row)), *at[1:]) if buffer.rows else at
-            place = self.context.place(buffer, within)
+            place = self.context.place(buffer, at)
             place = place._replace(pointer=self.w.offset(place.pointer, origin))
             self.context.write(place, reg, evaluator.lanes, evaluator.valid)

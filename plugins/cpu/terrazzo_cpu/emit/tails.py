@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable
 
@@ -42,7 +41,7 @@ class TailTracker:
                 context.stop_of(each, step.shape[-1]) if isinstance(each, Bound) else self._carried[each]
                 for each in step.tail
             ]
-            limit = functools.reduce(functools.partial(context.w.op, ops.maximum), limits or [index(0)])
+            limit = context.w.greatest(limits or [index(0)])
         for buffer, whole in step.extends.items():
             self._extend(buffer, index(buffer.type.shape[-1]) if whole or limit is None else limit)
         kept = [keep.buffer for keep in step.keeps] if isinstance(step, Nest) else []

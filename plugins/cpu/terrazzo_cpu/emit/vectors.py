@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 
 from terrazzo.codegen.llvm import ArithmeticWriter, Reg, Variable, constant, constants, type_name, type_suffix
 from terrazzo.ir import DType, ops
@@ -27,6 +28,7 @@ class VectorWriter(ArithmeticWriter):
     def __init__(self, chip: Chip, contract: bool) -> None:
         super().__init__(contract)
         self.chip = chip
+        self._sums: dict[Reg, tuple[Reg, int]] = {}
 
     def native_lanes(self, dtype: DType) -> int:
         return self.chip.vector_bytes // dtype.bytes
@@ -34,6 +36,14 @@ class VectorWriter(ArithmeticWriter):
     def row_lanes(self, size: int) -> int:
         """The lanes of the shortest step along a row, whatever its type."""
         return min(self.native_lanes(f32), 1 << size.bit_length() - 1)
+
+    def plus(self, first: Reg, number: int) -> Reg:
+        """A sum that `terms` can take apart again, so that addresses differ only in a constant."""
+        self._sums[total := self.op(ops.add, first, number)] = first, number
+        return total
+
+    def terms(self, total: Reg) -> tuple[Reg, int]:
+        return self._sums.get(total, (total, 0))
 
     def ramp(self, first: Reg, step: int, lanes: int) -> Reg:
         """`first`, `first + step`, and so on."""
@@ -52,6 +62,9 @@ class VectorWriter(ArithmeticWriter):
         for condition in conditions:
             result = self.op(ops.and_, result, condition)
         return result
+
+    def greatest(self, numbers: Iterable[Reg]) -> Reg:
+        return functools.reduce(functools.partial(self.op, ops.maximum), numbers)
 
     def offset(self, pointer: Reg, elements: Reg | int) -> Reg:
         elements = index(elements) if isinstance(elements, int) else elements

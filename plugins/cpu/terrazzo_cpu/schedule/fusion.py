@@ -1,14 +1,13 @@
 """Join steps that follow one another, so that their reads, arithmetic and writes overlap in time.
 
-The planner gives each store, reduction and scan a nest. Here neighbours of one shape become one nest, and a
-`dot` or a transposition takes in the nests that only prepare its operands.
+The planner gives each store, reduction and scan a nest. Here neighbours of one shape become one nest, a
+`dot` computes the value that it adds to, and a transposition loads its own tile.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
 
 from terrazzo.ir import Block, constant_of, ops
 from terrazzo.passes import MaskBounds, Strided
@@ -45,7 +44,7 @@ class _Fuser:
         lean: list[Step] = []
         for step in steps:
             if isinstance(step, Dot):
-                self._absorb_operands(lean, step)
+                self._absorb_start(lean, step)
             elif isinstance(step, Transpose):
                 self._absorb_load(lean, step)
             lean.append(step)
@@ -139,48 +138,38 @@ class _Fuser:
         testable = all(can_share_nest(*pair, self.schedule.recomputed) for pair in pairs)
         return testable and len(pairs) <= _MOST_OVERLAP_TESTS
 
-    def _makers(self, done: list[Step]) -> Iterator[tuple[Nest, Buffer]]:
-        """The last nests that only fill a buffer for one reader, and may wait for it. Last first."""
-        for step in done[: -_MOST_STEPS_BACK - 1 : -1]:
+    def _maker(self, done: list[Step], buffer: Buffer | None) -> Nest | None:
+        """The nest that only fills `buffer`, if that has one reader and the nest may wait for it."""
+        for step in done[: -_MOST_STEPS_BACK - 1 : -1] if buffer and self.readers[buffer] == 1 else ():
             if isinstance(step, Control) or (isinstance(step, Nest) and not _is_quiet(step)):
-                return
-            if isinstance(step, Nest) and not step.actions and len(step.keeps) == 1:
-                value, buffer, _ = step.keeps[0]
-                if self.schedule.buffers.get(value) is buffer and self.readers[buffer] == 1:
-                    yield step, buffer
+                break
+            if isinstance(step, Nest) and step.writes == [buffer] and not step.actions:
+                return step if self.schedule.buffers.get(step.keeps[0].value) is buffer else None
+        return None
 
     def _absorb(self, done: list[Step], host: Step, nest: Nest, least: Reach) -> None:
         self.readers.subtract(buffer for buffer in nest.reads if buffer in host.reads)
         for buffer, reach in nest.reads.items():
             host.note_read(buffer, max(reach, least))
-        del done[~done[: -_MOST_STEPS_BACK - 1 : -1].index(nest)]
+        del done[done.index(nest, -_MOST_STEPS_BACK)]
 
-    def _absorb_operands(self, done: list[Step], dot: Dot) -> None:
+    def _absorb_start(self, done: list[Step], dot: Dot) -> None:
         start = self.schedule.buffers.get(dot.op.operands[2])
-        for nest, buffer in self._makers(done):
-            if buffer is dot.left and nest.loads and dot.takes_strips:
-                dot.left_nest, buffer.rows = nest, dot.block_rows
-                dot.writes.append(buffer)
-                self._absorb(done, dot, nest, Reach.ANYWHERE)
-            elif buffer is start and dot.reads[buffer] == Reach.SAME_ELEMENT and _is_brief(nest):
-                dot.computed = nest.computed
-                dot.starts_from_left |= dot.left in nest.reads
-                del dot.reads[buffer]
-                self._absorb(done, dot, nest, Reach.SAME_ELEMENT)
+        nest = self._maker(done, start) if start and dot.reads.get(start) == Reach.SAME_ELEMENT else None
+        if nest and start and 0 < len(nest.computed) <= _MOST_STARTING_OPS and not nest.loads:
+            dot.computed = nest.computed
+            del dot.reads[start]
+            self._absorb(done, dot, nest, Reach.SAME_ELEMENT)
 
     def _absorb_load(self, done: list[Step], step: Transpose) -> None:
-        for nest, buffer in self._makers(done):
-            if buffer is step.source and len(nest.computed) == 1 and nest.loads:
-                pointer, _, mask = nest.loads[0].operands
-                strided = Strided.of(pointer)
-                if strided and constant_of(strided.strides[-1]) == 1 and MaskBounds.of(mask).complete:
-                    step.load_nest = nest
-                    step.writes.append(buffer)
-                    self._absorb(done, step, nest, Reach.ANYWHERE)
-
-
-def _is_brief(nest: Nest) -> bool:
-    return 0 < len(nest.computed) <= _MOST_STARTING_OPS and not nest.loads
+        nest = self._maker(done, step.source)
+        if nest and len(nest.computed) == 1 and nest.loads:
+            pointer, _, mask = nest.loads[0].operands
+            strided = Strided.of(pointer)
+            if strided and constant_of(strided.strides[-1]) == 1 and MaskBounds.of(mask).complete:
+                step.load_nest = nest
+                step.writes.append(step.source)
+                self._absorb(done, step, nest, Reach.ANYWHERE)
 
 
 def _is_quiet(nest: Nest) -> bool:

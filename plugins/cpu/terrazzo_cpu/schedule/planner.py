@@ -241,10 +241,9 @@ class Planner:
         if op.kind is ops.dot and (permute := left.defined_by(ops.permute)):
             (left,) = permute.operands
             strides = [dense_strides(left.shape)[axis] for axis in permute.attrs["order"]]
-        home, registers = self._owners.get(right, block), RegisterBlock.choose(self._chip, op.result.type)
-        panels = Buffer(right.type, home, panel=registers.columns)
-        operands = {"left": self._buffer(left), "left_strides": strides, "panels": panels}
-        step = self._add(Dot, block, op=op, block_rows=registers.rows, **operands)
+        home = self._owners.get(right, block)
+        panels = Buffer(right.type, home, panel=RegisterBlock.choose(self._chip, op.result.type).columns)
+        step = self._add(Dot, block, op=op, left=self._buffer(left), left_strides=strides, panels=panels)
         step.writes.append(self._buffer(op.result))
         self._demand(left, step)
         self._demand(acc, step)

@@ -29,7 +29,6 @@ def record_accesses(schedule: Schedule, block: Block) -> None:
             _note_regions(step, step.op)
         elif isinstance(step, Dot):
             _follow(schedule, step, [(step.op.operands[2], Reach.SAME_ELEMENT)])
-            step.starts_from_left = step.left in step.reads
             step.note_read(step.left, Reach.ANYWHERE)
             step.note_read(step.panels, Reach.ANYWHERE)
         elif isinstance(step, Transpose):

@@ -24,8 +24,6 @@ class Buffer:
     owner: Block
     #: If not zero, each matrix is cut into panels of this many columns, which lie one after another.
     panel: int = 0
-    #: If not zero, it holds a strip of only this many rows of its matrix.
-    rows: int = 0
     #: The buffer whose memory this one uses, if it is updated in place.
     home: Buffer | None = None
     offset: int = -1
@@ -39,8 +37,6 @@ class Buffer:
         shape = self.type.shape
         if self.panel:
             shape = (*shape[:-1], -(-shape[-1] // self.panel) * self.panel)
-        if self.rows:
-            shape = (self.rows, shape[-1])
         return math.prod(shape) * self.type.dtype.bytes
 
 
@@ -139,18 +135,6 @@ class Dot(Step):
     left: Buffer
     left_strides: list[int]
     panels: Buffer
-    #: The most rows of the left operand that the micro-kernel takes at once.
-    block_rows: int
-    #: The nest that makes those rows just before they are used, if the left operand is not made whole.
-    left_nest: Nest | None = None
-    #: Whether the value that the product is added to is made from the left operand.
-    starts_from_left: bool = False
-
-    @property
-    def takes_strips(self) -> bool:
-        *batch, rows, depth = self.left.type.shape
-        row_major = not batch and depth > 1 and self.left_strides == [depth, 1]
-        return row_major and rows > self.block_rows and not self.starts_from_left
 
 
 @dataclass(eq=False, kw_only=True)
