@@ -76,13 +76,16 @@ def tune():
 
 
 def thread_gain():
+    from run import seconds_per_call
     from terrazzo import knobs
 
-    launch, times = matmul_launch(1024, (256, 256, 64)), {1: [], 2: []}
-    for _ in range(20):
-        for knobs.runtime.num_threads, samples in times.items():
-            samples.append(elapsed(launch))
-    return statistics.median(times[1]) / statistics.median(times[2])
+    def on(threads):
+        knobs.runtime.num_threads = threads
+        launch()
+
+    launch = matmul_launch(1024, (256, 256, 64))
+    times = seconds_per_call({1: lambda: on(1), 2: lambda: on(2)}, duration=0.3)
+    return times[1] / times[2]
 
 
 def launch_cost(tuned=False):

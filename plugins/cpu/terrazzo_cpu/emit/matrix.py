@@ -80,7 +80,9 @@ def _multiply_block(
                 operands = element, w.splat(rights[j], lanes), sums[i, j].get()
                 sums[i, j].set(w.multiply_packed(packed, *operands) if packed else w.multiply_add(*operands))
 
-    unrolling = math.gcd(right.shape[-2], 1 << max(_UNROLLED_PRODUCTS // len(sums), 1).bit_length() - 1)
+    # LLVM regroups a chain of integer additions, and then runs out of registers.
+    most = _UNROLLED_PRODUCTS // len(sums) if (packed.accumulates if packed else dtype.is_float) else 1
+    unrolling = math.gcd(right.shape[-2], 1 << max(most, 1).bit_length() - 1)
     with w.count(0, right.shape[-2], unrolling) as k:
         left_column = w.offset(strip, w.op(ops.mul, k, depth_stride))
         right_row = w.offset(panel, w.op(ops.mul, k, dot.panels.panel))
