@@ -14,7 +14,7 @@ for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 RATIO_CAP = 4
 
 
-def seconds_per_call(contenders, rounds=5, duration=0.12):
+def seconds_per_call(contenders, rounds=8, duration=0.1):
     """The best of several medians for each. They take turns, so that drift falls on all alike."""
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):

@@ -95,7 +95,7 @@ class StoreEmitter(ActionEmitter):
                     nest = Nest(
                         position=first.position, block=first.block, shape=first.shape, actions=[store]
                     )
-                    NestEmitter(self.context, nest, lambda *_: _StagedStore).emit()
+                    NestEmitter(self.context, nest, lambda _: _StagedStore, self.loops.limit).emit()
 
 
 class _StagedStore(ActionEmitter):
