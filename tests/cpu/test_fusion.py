@@ -222,6 +222,26 @@ def test_distant_rows_are_reduced_side_by_side(level, rows, width):
     np.testing.assert_array_equal(out, [*sums, *peaks])
 
 
+@pytest.mark.parametrize("n", [0, 100, 128, 700])
+def test_an_accumulator_that_is_only_reduced(level, n):
+    @terrazzo.jit
+    def kernel(x, out, n):
+        i, j = tl.arange(0, 4), tl.arange(0, 128)
+        rows, columns, peaks = tl.full((4, 128), 2, tl.int32), i[:, None] * j, j - 200
+        for start in range(0, n, 128):
+            tile = tl.load(x + i[:, None] * 768 + start + j, start + j < n, other=1)
+            rows, columns, peaks = rows + tile, tile + columns, tl.maximum(peaks, tl.min(tile, 0))
+        tl.store(out + i, tl.sum(rows, 1))
+        tl.store(out + 4 + j, tl.sum(columns, 0))
+        tl.store(out + 132, tl.max(peaks))
+
+    x, out = np.random.default_rng(0).integers(-99, 99, (4, 768), np.int32), np.zeros(133, np.int32)
+    kernel[(1,)](x, out, n)
+    tiles = np.where(np.arange(768) < n, x, 1).reshape(4, 6, 128)[:, : -(-n // 128)]
+    columns, peak = tiles.sum((0, 1)) + 6 * np.arange(128), tiles.min(0).max(initial=-73)
+    np.testing.assert_array_equal(out, [*(tiles.sum((1, 2)) + 256), *columns, peak])
+
+
 def test_a_long_chain_of_ops(level):
     @terrazzo.jit
     def kernel(x):

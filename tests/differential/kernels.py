@@ -221,6 +221,10 @@ class _Statements(Expressions):
             self.line(f"{name} += tl.load({self.pointers(dtype, shape, False)}, {mask}, {self.pick([0, 2])})")
             self.statements(self.pick([0, 0, 1]))
         total.used = False
+        if self.chance(0.5):
+            axis = self.random.randrange(len(shape))
+            self.variables[-1] = Variable(f"{name}_sum", dtype, shape[:axis] + shape[axis + 1 :])
+            self.line(f"{name}_sum = tl.sum({name}, {axis}).to(tl.{dtype})")
 
     def while_loop(self):
         index = f"i{next(self._names)}"

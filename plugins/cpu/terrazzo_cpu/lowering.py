@@ -12,6 +12,7 @@ from terrazzo.ir.types import f16, f32, f64, i32
 from terrazzo.passes import DECOMPOSITIONS, Rule, Strided
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.early_reductions import reduce_early
 from terrazzo_cpu.products import pack_operands
 from terrazzo_cpu.schedule.steps import lane_axis
 from terrazzo_cpu.schedule.tails import single_combiner
@@ -20,7 +21,8 @@ from terrazzo_cpu.schedule.tails import single_combiner
 def structure(function: Function) -> Function:
     """Straight-line combiners, and accesses with a base, strides and bounds wherever they have them."""
     function = passes.decompose(passes.flatten_combiners(function), _GENERIC)
-    function = passes.recover_accesses(passes.carry_offsets(passes.fuse_dot_sums(function)))
+    function = reduce_early(passes.fuse_dot_sums(function))
+    function = passes.recover_accesses(passes.carry_offsets(function))
     return passes.remove_dead_code(function)
 
 

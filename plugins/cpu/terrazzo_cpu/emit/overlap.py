@@ -67,8 +67,12 @@ class _Footprint:
         w, lowest, highest = self._w, index(0), index(1)
         for stride, extent in zip(strides, extents, strict=True):
             reach = w.op(ops.mul, stride, w.op(ops.sub, extent, 1))
-            lowest = w.op(ops.add, lowest, w.op(ops.minimum, reach, 0))
-            highest = w.op(ops.add, highest, w.op(ops.maximum, reach, 0))
+            if stride.known is None or stride.known < 0:
+                lowest, reach = (
+                    w.op(ops.add, lowest, w.op(ops.minimum, reach, 0)),
+                    w.op(ops.maximum, reach, 0),
+                )
+            highest = w.op(ops.add, highest, reach)
         start, end = (w.op(ops.bitcast, w.offset(first, offset), dtype=i64) for offset in (lowest, highest))
         return start, end
 

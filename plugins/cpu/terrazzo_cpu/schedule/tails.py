@@ -136,7 +136,7 @@ def trim_nests(tails: Tails, schedule: Schedule) -> None:
         tail = None
         if isinstance(step, Nest):
             tail = tails.of_nest(step)
-            if tail == () and not any(keep.buffer.root in carried for keep in step.keeps):
+            if tail == () and step.keeps and not any(keep.buffer.root in carried for keep in step.keeps):
                 tail = None
             if tail is None and all(writers[buffer.root] == 1 for buffer in step.writes):
                 wanted = {each for buffer in step.writes for _, each in readers[buffer.root]}
