@@ -7,7 +7,8 @@ from terrazzo_cpu.chips import CHIPS, host_chip, runs_here
 from terrazzo_cpu.emit.vectors import VectorWriter
 
 WIDEST, LIKE_V4 = "x86-64-v4-bf16", "like-v4"
-LEVELS = [name for name, chip in CHIPS.items() if runs_here(chip)]
+#: The chip with VNNI alone adds nothing to those on either side of it.
+LEVELS = [name for name, chip in CHIPS.items() if runs_here(chip) and not name.endswith("vnni")]
 LEVELS += [LIKE_V4] * (WIDEST not in LEVELS)
 
 
