@@ -133,6 +133,19 @@ def test_a_process_killed_while_writing_leaves_no_entry(start_python, python):
     assert python("misses = count_compilations(); print(filled(3), len(misses))") == "True 1"
 
 
+def test_a_folder_that_is_evicted_as_it_is_made_is_not_taken_for_unwritable(monkeypatch, recwarn):
+    make = os.mkdir
+
+    def found_and_then_evicted(path, mode=0o777):
+        if os.path.basename(os.path.dirname(path)) == "terrazzo":
+            raise FileExistsError(path)
+        make(path, mode)
+
+    monkeypatch.setattr(os, "mkdir", found_and_then_evicted)
+    assert cache.cached_bytes("evicted", lambda: b"built") == b"built"
+    assert not recwarn.list
+
+
 def test_eight_processes_share_a_cache_that_keeps_being_evicted(start_python):
     code = """
     from terrazzo.runtime.cache import cached_bytes

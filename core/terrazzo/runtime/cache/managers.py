@@ -44,7 +44,9 @@ def as_bytes(data: object) -> bytes:
 def write_atomically(path: str, data: bytes) -> str:
     """Readers see the old file or the new one, never a part of either."""
     folder = os.path.dirname(path)
-    os.makedirs(folder, exist_ok=True)
+    # Another process may evict the folder at any moment. If it is not there to write to, `open` says why.
+    with contextlib.suppress(FileExistsError):
+        os.makedirs(folder)
     temporary = os.path.join(folder, f"tmp.{os.urandom(8).hex()}")
     try:
         with open(temporary, "xb") as file:
