@@ -6,8 +6,8 @@ import random
 
 import pytest
 from terrazzo import interpreter, passes
-from terrazzo.codegen.simt.coalescing import ACCESSES
 from terrazzo.ir import ops
+from terrazzo.passes.access import ACCESSES
 
 from ..differential import compare, kernels, oracle
 from . import chains, loops, paper

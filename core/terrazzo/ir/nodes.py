@@ -79,6 +79,15 @@ class Block:
                 yield from region.walk()
 
 
+def used_values(op: Op) -> Iterator[Value]:
+    """The operands of `op` and all that its regions use, their own values included."""
+    yield from op.operands
+    for region in op.regions:
+        yield from region.results
+        for inner in region.ops:
+            yield from used_values(inner)
+
+
 @dataclass(frozen=True)
 class Parameter:
     """What is known of a kernel's argument. `divisibility` counts bytes for a pointer."""

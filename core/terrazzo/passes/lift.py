@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from terrazzo.ir import Block, Builder, Expr, Op, Shape, Type, Value, constant_of, is_pure, ops, types
+from terrazzo.ir.nodes import used_values
 from terrazzo.passes.dce import must_run
 from terrazzo.passes.idioms import index_along, reduce_all, take, trip_count
 from terrazzo.passes.rewrite import Copier
@@ -122,7 +123,7 @@ class _Lifter(Copier):
 
     def _lane_by_lane(self, op: Op) -> Sequence[Value]:
         b, count = self.b, math.prod(self.lanes)
-        inputs = {value: self.copies[value] for value in _uses(op) if value in self.copies}
+        inputs = {value: self.copies[value] for value in used_values(op) if value in self.copies}
 
         def in_lane(copy: Value, shape: Shape, lane: Value) -> Value:
             if copy.shape == shape:
@@ -170,13 +171,3 @@ def _widens(op: Op) -> bool:
     """Whether `op` does its work for every lane if it is given tiles, and does no harm in masked ones."""
     each = op.kind.elementwise or op.kind in _FOREIGN
     return each and bool(op.operands) and not (op.regions or op.kind.reads or must_run(op))
-
-
-def _uses(op: Op) -> list[Value]:
-    """The operands of `op` and all that its regions use, their own values included."""
-    used = list(op.operands)
-    for region in op.regions:
-        used += region.results
-        for inner in region.ops:
-            used += _uses(inner)
-    return used

@@ -12,9 +12,7 @@ from terrazzo.plugin import Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_cpu.chips import Chip, chip_named
-from terrazzo_cpu.pool import POLL
-
-_PAGE = 4096
+from terrazzo_cpu.pool import POLL, kernel_fields
 
 #: For each machine, a function that gives the running processor's features, and the bit of each.
 _FEATURES = {
@@ -105,10 +103,8 @@ def _shared(runtime: str, prefix: str) -> str:
 
 def _described(metadata: Metadata, chip: Chip, runtime: str) -> str:
     """The runtime, with all that it must know of this kernel."""
-    symbol, scratch = quoted(metadata["symbol"]), -(-metadata["scratch"] // _PAGE) * _PAGE
-    fields = (
-        f"i64 {1 << 40}, i64 {scratch}, i64 {int(metadata['cooperative'])}, i64 {int(metadata['ordered'])}"
-    )
+    symbol = quoted(metadata["symbol"])
+    fields = ", ".join(f"i64 {word}" for word in kernel_fields(metadata))
     features, bits = _FEATURES[chip.machine]
     needs = sum(1 << bits[name] for name in (chip.features & bits.keys()) | chip.extensions)
     return f"""

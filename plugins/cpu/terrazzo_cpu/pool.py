@@ -35,6 +35,12 @@ _EXPORTS = (
 )
 
 
+def kernel_fields(metadata: Metadata) -> tuple[int, ...]:
+    """The words of a `%Kernel` between its two pointers. Until it has been timed, it counts as slow."""
+    scratch = -(-metadata["scratch"] // _PAGE) * _PAGE
+    return 1 << 40, scratch, int(metadata["cooperative"]), int(metadata["ordered"])
+
+
 def _set_word(address: int, value: int) -> None:
     ctypes.c_size_t.from_address(address).value = value
 
@@ -75,11 +81,8 @@ class LoadedKernel:
             _set_word(self._library[POLL], self._pool.addresses["poll"])
         crashes.watch(self._pool.addresses["crashed"], self._pool.addresses["previous"])
         self._last_words = ctypes.create_string_buffer(crashes.last_words(metadata))
-        scratch = -(-metadata["scratch"] // _PAGE) * _PAGE
-        # A `%Kernel`. Until it has been timed, it counts as slow.
-        entry, flags = self._library[metadata["symbol"]], (metadata["cooperative"], metadata["ordered"])
         self._kernel = (ctypes.c_int64 * 6)(
-            entry, 1 << 40, scratch, *flags, ctypes.addressof(self._last_words)
+            self._library[metadata["symbol"]], *kernel_fields(metadata), ctypes.addressof(self._last_words)
         )
         self._prints = metadata["prints"]
         self._assertions = metadata["assertions"]

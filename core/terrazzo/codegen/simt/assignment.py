@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.boxes.forms import load_box, store_box
-from terrazzo.codegen.simt.coalescing import ACCESSES, Coalescing
+from terrazzo.codegen.simt.coalescing import Coalescing
 from terrazzo.codegen.simt.conversion import ScanBits
 from terrazzo.codegen.simt.groups import GroupPlan, plan_group, turned_loads
 from terrazzo.codegen.simt.hardware import Hardware
@@ -23,6 +23,7 @@ from terrazzo.codegen.simt.matrix import MatrixPlan, plan_matrix, scalar_layout
 from terrazzo.codegen.simt.reductions import broadcast_sizes, folded
 from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.ir import Block, Function, Op, Shape, Value, ops
+from terrazzo.passes.access import ACCESSES
 
 CONTROL = frozenset({ops.for_, ops.while_, ops.if_})
 _ARBITRARY, _COALESCED, _MATRIX = range(3)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms
 from terrazzo.codegen.simt.allocation import shared_bytes
-from terrazzo.codegen.simt.coalescing import ACCESSES, acts_once
+from terrazzo.codegen.simt.coalescing import acts_once
 from terrazzo.codegen.simt.layout import Layout
 from terrazzo.codegen.simt.swizzle import read_transfer
 from terrazzo.ir import Block, Op, Value, ops
+from terrazzo.passes.access import ACCESSES
 
 
 class _Shared(NamedTuple):

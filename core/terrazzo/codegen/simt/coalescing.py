@@ -9,8 +9,8 @@ from terrazzo.codegen.simt.alignment import Facts
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_mask
 from terrazzo.ir import Function, Op, Value, ops
+from terrazzo.passes.access import ACCESSES
 
-ACCESSES = frozenset({ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas})
 _SECTOR_BYTES = 32
 
 

@@ -14,7 +14,7 @@ from terrazzo.codegen.simt.barriers import insert_barriers
 from terrazzo.codegen.simt.boxes import forms as boxes
 from terrazzo.codegen.simt.boxes.lowering import lower_boxes
 from terrazzo.codegen.simt.boxes.producer import release_slots
-from terrazzo.codegen.simt.coalescing import ACCESSES, Coalescing, acts_once
+from terrazzo.codegen.simt.coalescing import Coalescing, acts_once
 from terrazzo.codegen.simt.conversion import staging, stopover
 from terrazzo.codegen.simt.fences import insert_fences
 from terrazzo.codegen.simt.forms import Program
@@ -28,6 +28,7 @@ from terrazzo.codegen.simt.swizzle import row_major, swizzled
 from terrazzo.codegen.simt.views import closing_up, view_of
 from terrazzo.errors import Span
 from terrazzo.ir import Block, Function, Op, OpKind, Value, ops, unbroadcast
+from terrazzo.passes.access import ACCESSES
 from terrazzo.passes.dce import sweep_dead_code
 
 #: An operand that a loop does not change stays in registers, if with the loop's products it takes no more.

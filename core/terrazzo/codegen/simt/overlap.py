@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import fences, forms
 from terrazzo.codegen.simt.assignment import CONTROL
 from terrazzo.codegen.simt.groups import GroupPlan
 from terrazzo.ir import Block, Op, Trait, Value, define, ops
+from terrazzo.ir.nodes import used_values
 from terrazzo.ir.numerics import Array
 
 
@@ -115,7 +116,7 @@ class _Waits:
         # It must take over the registers of the last trip's, since a sum in flight cannot be copied.
         last = body.args[1 + body.results.index(old.sum)]
         later = body.ops[body.ops.index(old.dot) + 1 :]
-        return last not in body.results and not any(last in _uses(op) for op in later)
+        return last not in body.results and not any(last in used_values(op) for op in later)
 
     def _waits_itself(self, op: Op) -> bool:
         plan = self._program.plans.get(op)
@@ -124,7 +125,7 @@ class _Waits:
     def _scheduled(self, block: Block, running: list[_Product]) -> tuple[list[Op], list[_Product]]:
         """The ops of `block` with waits among them, and the products that still run after the last."""
         scheduled: list[Op] = []
-        uses = Counter([*block.results, *(value for op in block.ops for value in _uses(op))])
+        uses = Counter([*block.results, *(value for op in block.ops for value in used_values(op))])
         for op in block.ops:
             continues = op.kind is product and uses[op.operands[2]] == 1
             count = max((k + 1 for k, x in enumerate(running) if self._needs(op, x, continues)), default=0)
@@ -152,14 +153,6 @@ class _Waits:
         refills = any(x in self._program.buffers and forms.owner(x).result in old.buffers for x in filled)
         a = old.dot.operands[0]
         return refills or (a in op.results and a not in self._program.buffers)
-
-
-def _uses(op: Op) -> Iterator[Value]:
-    yield from op.operands
-    for region in op.regions:
-        yield from region.results
-        for inner in region.ops:
-            yield from _uses(inner)
 
 
 def _finishing(running: Sequence[_Product], count: int) -> list[Op]:

@@ -21,9 +21,7 @@ def are_independent(loops: NestEmitter) -> Reg:
     stores = [store.op for store in loops.nest.stores]
     footprints = {access: _Footprint(loops, access) for access in (*loops.nest.loads, *stores)}
     tests = [footprint.is_known for footprint in footprints.values()]
-    for position, store in enumerate(stores):
-        others = (*loops.nest.loads, *stores[:position])
-        tests += [footprints[store].is_independent_of(footprints[other]) for other in others]
+    tests += [footprints[store].is_independent_of(footprints[other]) for other, store in loops.nest.hazards]
     return loops.w.both(*tests)
 
 

@@ -17,8 +17,7 @@ from terrazzo.passes import Strided
 from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.vectors import LINE
-from terrazzo_cpu.schedule.slopes import argument_of, lane_step
-from terrazzo_cpu.schedule.steps import Nest
+from terrazzo_cpu.schedule.slopes import lane_step
 
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
@@ -28,15 +27,14 @@ _STORE_LEAD_BYTES = 2048
 
 def rows_ahead(loops: NestEmitter, row: Index) -> list[Reg]:
     """The rows that the fast body should fetch as it goes along `row`: the address of each one's column 0."""
-    nest, recomputed = loops.nest, loops.context.schedule.recomputed
+    nest, schedule = loops.nest, loops.context.schedule
 
     def moving(accesses: Iterable[Op]) -> list[Op]:
-        return [op for op in accesses if lane_step(op.operands[0], recomputed) == 1 and _moves(op)]
+        return [op for op in accesses if lane_step(op.operands[0], schedule.recomputed) == 1 and _moves(op)]
 
     addresses = [_ahead_of_store(loops, op, row) for op in moving(store.op for store in nest.stores)]
     addresses += [_next_looked_up(loops, op, row) for op in moving(nest.loads)]
-    if len(nest.shape) == 1:
-        addresses += [_after_row(loops, op) for op in moving(_read_earlier(loops))]
+    addresses += [_after_row(loops, op) for op in moving(schedule.read_earlier.get(nest, ()))]
     return [address for address in addresses if address]
 
 
@@ -79,18 +77,3 @@ def _next_looked_up(loops: NestEmitter, load: Op, row: Index) -> Reg | None:
 def _after_row(loops: NestEmitter, load: Op) -> Reg | None:
     strided = Strided.of(load.operands[0])
     return loops.w.offset(loops.context.scalars[strided.base], loops.extent) if strided else None
-
-
-def _read_earlier(loops: NestEmitter) -> list[Op]:
-    """For the last nest over a row, the loads whose data was fetched before it began."""
-    nest, schedule = loops.nest, loops.context.schedule
-    alike = [
-        step for step in schedule.steps[nest.block] if isinstance(step, Nest) and step.shape == nest.shape
-    ]
-    alike = [step for step in alike if step.actions or step.computed]
-    if not alike or nest is not alike[-1]:
-        return []
-    again = [
-        load for load in nest.loads if schedule.first_read[argument_of(load.operands[0])] < alike[0].position
-    ]
-    return [load for step in alike[:-1] for load in step.loads] + again

@@ -9,9 +9,9 @@ from terrazzo_cpu.schedule.fusion import fuse_steps
 from terrazzo_cpu.schedule.in_place import update_in_place
 from terrazzo_cpu.schedule.planner import Planner
 from terrazzo_cpu.schedule.reads import record_accesses
+from terrazzo_cpu.schedule.rereads import note_earlier_reads
 from terrazzo_cpu.schedule.scratch import allocate
-from terrazzo_cpu.schedule.slopes import argument_of
-from terrazzo_cpu.schedule.steps import Nest, Schedule
+from terrazzo_cpu.schedule.steps import Schedule
 from terrazzo_cpu.schedule.tails import Tails, trim_nests
 
 
@@ -21,8 +21,6 @@ def make_schedule(function: Function, chip: Chip) -> Schedule:
     fuse_steps(schedule, tails)
     update_in_place(schedule)
     trim_nests(tails, schedule)
-    nests = [step for steps in schedule.steps.values() for step in steps if isinstance(step, Nest)]
-    for nest in sorted(nests, key=lambda nest: -nest.position):
-        schedule.first_read.update((argument_of(load.operands[0]), nest.position) for load in nest.loads)
+    note_earlier_reads(schedule)
     allocate(schedule, function.body)
     return schedule

@@ -26,8 +26,7 @@ _MOST_STEPS_BACK = 300
 
 
 def fuse_steps(schedule: Schedule, tails: Tails) -> None:
-    steps = [step for block in schedule.steps.values() for step in block if not isinstance(step, Control)]
-    fuser = _Fuser(schedule, tails, Counter(buffer for step in steps for buffer in step.reads))
+    fuser = _Fuser(schedule, tails, Counter(buffer for step in schedule.leaves() for buffer in step.reads))
     for block in schedule.steps:
         fuser.fuse_block(block)
 
@@ -128,13 +127,12 @@ class _Fuser:
     def _is_joinable(nest: Nest) -> bool:
         """Plain copies are left for `in_place` to remove."""
         kinds = all(action.op.kind in (ops.store, ops.reduce, ops.scan) for action in nest.actions)
-        whole = all(keep.buffer.type.shape == nest.shape and not keep.buffer.panel for keep in nest.keeps)
+        whole = nest.keeps_whole_tiles
         volatile = any(load.attrs["volatile"] for load in nest.loads)
         return bool(nest.shape and (nest.actions or nest.computed)) and kinds and whole and not volatile
 
     def _can_test_overlap(self, nest: Nest) -> bool:
-        stores = [action.op for action in nest.stores]
-        pairs = [(other, store) for k, store in enumerate(stores) for other in (*nest.loads, *stores[:k])]
+        pairs = nest.hazards
         testable = all(can_share_nest(*pair, self.schedule.recomputed) for pair in pairs)
         return testable and len(pairs) <= _MOST_OVERLAP_TESTS
 

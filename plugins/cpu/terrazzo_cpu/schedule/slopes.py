@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from terrazzo.ir import Op, Value, constant_of, ops, unbroadcast
+from terrazzo.ir import Op, Value, constant_of, ops
 from terrazzo.ir.types import i1
 from terrazzo.passes import Strided, source_axes
 
@@ -75,7 +75,7 @@ def _combined(op: Op, slopes: list[int]) -> int | None:
         return slopes[0] - slopes[1]
     if op.kind is ops.neg:
         return -slopes[0]
-    numbers = [constant_of(unbroadcast(operand)) for operand in op.operands]
+    numbers = [constant_of(operand) for operand in op.operands]
     if op.kind is ops.mul:
         return next((int(number) * sum(slopes) for number in numbers if number is not None), None)
     divides = op.kind in (ops.div, ops.rem) and slopes[0] > 0 and not slopes[1]

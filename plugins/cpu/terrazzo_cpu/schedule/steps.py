@@ -120,6 +120,16 @@ class Nest(Step):
     def stores(self) -> list[Action]:
         return [action for action in self.actions if action.op.kind is ops.store]
 
+    @property
+    def hazards(self) -> list[tuple[Op, Op]]:
+        """Each load or earlier store, with each store that must not overlap it."""
+        loads, stores = self.loads, [action.op for action in self.stores]
+        return [(other, store) for k, store in enumerate(stores) for other in (*loads, *stores[:k])]
+
+    @property
+    def keeps_whole_tiles(self) -> bool:
+        return all(keep.buffer.type.shape == self.shape and not keep.buffer.panel for keep in self.keeps)
+
 
 @dataclass(eq=False, kw_only=True)
 class Scalar(Step):
@@ -164,6 +174,10 @@ class Schedule:
     #: The tiles that a `Tail` may name, and the buffers whose written extent is tracked at run time.
     carried_tails: set[Value] = field(default_factory=set)
     short: list[Buffer] = field(default_factory=list)
-    #: For each argument, the position of the first nest that loads through it.
-    first_read: dict[Value, int] = field(default_factory=dict)
+    #: For the last nest over a row, the loads whose data was fetched before it began.
+    read_earlier: dict[Nest, list[Op]] = field(default_factory=dict)
     scratch_bytes: int = 0
+
+    def leaves(self) -> list[Step]:
+        """The steps of every block, but for loops and branches."""
+        return [step for block in self.steps.values() for step in block if not isinstance(step, Control)]

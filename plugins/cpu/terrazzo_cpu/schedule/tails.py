@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from terrazzo.ir import Block, Function, Op, Value, ops
 from terrazzo.passes import Bound, MaskBounds
 
-from terrazzo_cpu.schedule.steps import Action, Buffer, Control, Nest, Reach, Schedule, Step, Tail
+from terrazzo_cpu.schedule.steps import Action, Buffer, Nest, Reach, Schedule, Step, Tail
 
 _COUNTABLE = (ops.add, ops.maximum, ops.minimum, ops.and_, ops.or_)
 _MOST_LIMITS = 4
@@ -122,12 +122,11 @@ def _last_axis_bounds(mask: Value) -> list[Bound]:
 
 
 def _has_plain_rows(nest: Nest) -> bool:
-    whole = all(keep.buffer.type.shape == nest.shape and not keep.buffer.panel for keep in nest.keeps)
-    return whole and bool(nest.shape) and nest.shape[-1] > 1
+    return nest.keeps_whole_tiles and bool(nest.shape) and nest.shape[-1] > 1
 
 
 def trim_nests(tails: Tails, schedule: Schedule) -> None:
-    steps = [step for block in schedule.steps.values() for step in block if not isinstance(step, Control)]
+    steps = schedule.leaves()
     schedule.carried_tails = set(tails.carried)
     carried = dict.fromkeys(schedule.buffers[tile].root for tile in tails.carried)
     writers = Counter(buffer.root for step in steps for buffer in step.writes)

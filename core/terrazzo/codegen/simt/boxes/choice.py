@@ -12,13 +12,13 @@ from terrazzo import passes
 from terrazzo.codegen.simt.alignment import analyse
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.codegen.simt.boxes.walks import find_windows, unclamped
-from terrazzo.codegen.simt.coalescing import ACCESSES
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.padding import padded
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constant_of, ops
 from terrazzo.ir.types import Kind, i32, i64
 from terrazzo.passes import Copier, copy_function
+from terrazzo.passes.access import ACCESSES
 
 #: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
 ALIGNMENT = 16

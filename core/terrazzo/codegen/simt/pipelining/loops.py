@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from terrazzo.codegen.simt import forms
-from terrazzo.codegen.simt.coalescing import ACCESSES
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.ir import Block, Op, Value, ops, types
+from terrazzo.ir.nodes import used_values
+from terrazzo.passes.access import ACCESSES
 from terrazzo.passes.dce import must_run
 
 #: No load overtakes these: they may be what makes its address valid, or its data ready.
@@ -21,12 +22,6 @@ def _within(op: Op) -> Iterator[Op]:
     yield op
     for region in op.regions:
         yield from region.walk()
-
-
-def _uses(op: Op) -> Iterator[Value]:
-    for inner in _within(op):
-        yield from inner.operands
-        yield from (value for region in inner.regions for value in region.results)
 
 
 class Loop:
@@ -46,7 +41,7 @@ class Loop:
         self._yields = dict(zip(self.body.args[1:], self.body.results, strict=True))
         self.users: dict[Value, list[Op]] = defaultdict(list)
         for op in self.body.ops:
-            for value in dict.fromkeys(_uses(op)):
+            for value in dict.fromkeys(used_values(op)):
                 self.users[value].append(op)
 
     def _is_fence(self, op: Op) -> bool:
@@ -71,7 +66,7 @@ class Loop:
                 pending.append(self._yields[value])
             elif value.op is not None and value.op in self.positions and value.op not in found:
                 found.add(value.op)
-                pending += _uses(value.op)
+                pending += used_values(value.op)
         return found, carried
 
     def feeding_products(self) -> set[Op]:
@@ -162,7 +157,7 @@ class Trip:
             value = pending.pop()
             if value not in self._copies and value.op in positions and value.op and value.op not in needed:
                 needed.add(value.op)
-                pending += _uses(value.op)
+                pending += used_values(value.op)
         for op in sorted(needed, key=positions.__getitem__):
             new = self._guarded(op)
             self._copies.update(zip(op.results, new.results, strict=True))
