@@ -5,8 +5,11 @@ import collections
 import contextlib
 import sys
 
-from .compare import examine, minimised
+from .compare import examine_each, minimised
 from .kernels import generate
+
+#: How many kernels one process judges.
+BATCH = 250
 
 parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
 parser.add_argument("first", type=int, help="the first seed")
@@ -16,14 +19,16 @@ parser.add_argument("--only", nargs="+", default=(), metavar="STAGE", help="try 
 arguments = parser.parse_args()
 
 tally = collections.Counter()
+seeds = range(arguments.first, arguments.first + arguments.count)
 with contextlib.suppress(KeyboardInterrupt):
-    for seed in range(arguments.first, arguments.first + arguments.count):
-        case = generate(seed)
-        verdict = examine(case, only=arguments.only)
-        tally["faults" if verdict.is_fault else verdict.outcome] += 1
-        if verdict.is_fault:
-            print(f"seed {seed}: {verdict.stage} {verdict.outcome}", flush=True)
-            if not arguments.no_shrink:
-                print(minimised(case, verdict), end="\n\n", flush=True)
+    for start in range(0, len(seeds), BATCH):
+        cases = [generate(seed) for seed in seeds[start : start + BATCH]]
+        for case, verdict in zip(cases, examine_each(cases, only=arguments.only), strict=True):
+            tally["faults" if verdict.is_fault else verdict.outcome] += 1
+            if verdict.is_fault:
+                print(f"seed {case.seed}: {verdict.stage} {verdict.outcome}", flush=True)
+                if not arguments.no_shrink:
+                    print(minimised(case, verdict), end="\n\n", flush=True)
+        print(f"to seed {cases[-1].seed}: {dict(tally)}", file=sys.stderr, flush=True)
 print(dict(tally))
 sys.exit(bool(tally["faults"]))

@@ -1,5 +1,6 @@
 """Runs a case in the interpreter, after each pass, on the CPU and on simulated GPUs, and compares."""
 
+import contextlib
 import functools
 import multiprocessing
 import traceback
@@ -58,28 +59,55 @@ def minimised(case, verdict, rewrites=PASSES):
 
 def examine(case, rewrites=PASSES, only=()):
     """Judge `case` in a child process, which may crash or hang. `only` names the stages to try."""
+    (verdict,) = examine_each([case], rewrites, only)
+    return verdict
+
+
+def examine_each(cases, rewrites=PASSES, only=()):
+    """The verdict on each case. A new process is slow to start, so one serves until it meets a fault."""
     _warm_up(not only or not SIMULATORS.keys().isdisjoint(only))
+    waiting = list(cases)
+    while waiting:
+        with _judge(waiting, rewrites, only) as receiver:
+            while waiting:
+                del waiting[0]
+                yield (verdict := _next_verdict(receiver))
+                if verdict.is_fault:
+                    break
+
+
+@contextlib.contextmanager
+def _judge(cases, rewrites, only):
+    def judge():
+        add_like_v4(pytest.MonkeyPatch())
+        for case in cases:
+            _report(sender, case, rewrites, only)
+
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_report, args=(sender, case, rewrites, only))
+    child = multiprocessing.get_context("fork").Process(target=judge)
     child.start()
     sender.close()
-    verdict = Verdict("crashed")
     try:
-        while receiver.poll(PATIENCE_SECONDS):
-            verdict = receiver.recv()
-        return verdict._replace(outcome="hung")
-    except EOFError:
-        return verdict
+        yield receiver
     finally:
         child.kill()
         child.join()
         receiver.close()
 
 
+def _next_verdict(receiver):
+    verdict = Verdict("crashed")
+    with contextlib.suppress(EOFError):
+        while verdict.outcome == "crashed":
+            if not receiver.poll(PATIENCE_SECONDS):
+                return verdict._replace(outcome="hung")
+            verdict = receiver.recv()
+    return verdict
+
+
 def _report(sender, case, rewrites, only):
     """Before each stage, send the verdict that stands if nothing follows."""
     stage = "the front end"
-    add_like_v4(pytest.MonkeyPatch())
     try:
         sender.send(Verdict("crashed", stage))
         function = _build(case)

@@ -8,7 +8,7 @@ from terrazzo.ir import ops
 
 from . import planted
 from .cases import Case, Pointer
-from .compare import FOREIGN, LEVELS, PASSES, examine, minimised
+from .compare import FOREIGN, LEVELS, PASSES, examine, examine_each, minimised
 from .gpus import SIMULATORS
 from .kernels import generate
 
@@ -45,9 +45,13 @@ def test_a_planted_fault_is_found_and_shrunk():
     assert report.startswith("def kernel(x, n):\n    i = tl.arange(0, 8)\n    tl.store(x + i, i, i < n)\n")
 
 
-def test_a_crash_is_a_verdict():
-    verdict = examine(Case(0, "tl.store(x, 1)", ARGUMENTS), {"planted": lambda function: os._exit(1)})
-    assert verdict[:2] == ("crashed", "planted")
+def test_a_crash_is_the_verdict_on_one_kernel():
+    def dies_of_a_load(function):
+        return os._exit(1) if any(op.kind is ops.load for op in function.body.walk()) else function
+
+    cases = [Case(0, f"tl.store(x, {value})", ARGUMENTS) for value in ("1", "tl.load(y)", "2")]
+    verdicts = examine_each(cases, {"planted": dies_of_a_load}, only=["planted"])
+    assert [verdict[:2] for verdict in verdicts] == [("agreed", ""), ("crashed", "planted"), ("agreed", "")]
 
 
 @pytest.mark.parametrize(
