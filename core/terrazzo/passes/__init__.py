@@ -1,18 +1,21 @@
 """Target-neutral analyses and rewrites. A pass is a function from a `Function` to a `Function`."""
 
-from terrazzo.passes.access import Bound, MaskBounds, Strided, source_axes
-from terrazzo.passes.combiners import flatten_combiners
+from terrazzo.passes.access import ACCESSES, Bound, MaskBounds, Strided, source_axes
+from terrazzo.passes.combiners import flatten_combiners, identity_of, single_combiner
 from terrazzo.passes.dce import remove_dead_code
 from terrazzo.passes.decompose import chain_rules, decompose
 from terrazzo.passes.decompositions import DECOMPOSITIONS, PRIMITIVES
 from terrazzo.passes.dot_sums import fuse_dot_sums
 from terrazzo.passes.hoist import hoist_invariants
+from terrazzo.passes.idioms import index_along
 from terrazzo.passes.lift import lift
 from terrazzo.passes.loop_offsets import carry_offsets
 from terrazzo.passes.recover import recover_accesses
 from terrazzo.passes.rewrite import Copier, Pass, Rule, copy_function, rewrite
+from terrazzo.passes.users import find_users
 
 __all__ = [
+    "ACCESSES",
     "DECOMPOSITIONS",
     "PRIMITIVES",
     "Bound",
@@ -25,12 +28,16 @@ __all__ = [
     "chain_rules",
     "copy_function",
     "decompose",
+    "find_users",
     "flatten_combiners",
     "fuse_dot_sums",
     "hoist_invariants",
+    "identity_of",
+    "index_along",
     "lift",
     "recover_accesses",
     "remove_dead_code",
     "rewrite",
+    "single_combiner",
     "source_axes",
 ]

@@ -2,12 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from terrazzo.ir import Block, Builder, Function, Op, Value, is_pure, ops
+from terrazzo.ir.numerics import Number
 from terrazzo.passes.decompose import decompose
 from terrazzo.passes.lift import lift
 from terrazzo.passes.rewrite import Copier
+
+
+def single_combiner(op: Op) -> Op | None:
+    """The commutative op that a `reduce` or `scan` combines with, if that is all its region does."""
+    (region,) = op.regions
+    if len(region.ops) != 1 or region.results != list(region.ops[0].results):
+        return None
+    (combiner,) = region.ops
+    return combiner if combiner.kind.commutative and set(combiner.operands) == set(region.args) else None
+
+
+def identity_of(combiner: Op) -> Number | None:
+    """The element that combining with changes nothing, for the ops that have an obvious one."""
+    kind, dtype = combiner.kind, combiner.result.dtype
+    if dtype.is_float:
+        lowest, highest = (-math.inf, math.inf) if combiner.attrs.get("propagate_nan") else (math.nan,) * 2
+        return {ops.add: -0.0, ops.mul: 1.0, ops.maximum: lowest, ops.minimum: highest}.get(kind)
+    neutral = {ops.add: 0, ops.or_: 0, ops.xor: 0, ops.mul: 1, ops.and_: -1}
+    return (neutral | {ops.maximum: dtype.lowest, ops.minimum: dtype.highest}).get(kind)
 
 
 def flatten_combiners(function: Function) -> Function:

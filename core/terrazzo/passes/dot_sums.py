@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from terrazzo.ir import Block, Builder, Function, Op, Value, constant_of, ops
 from terrazzo.passes.rewrite import Copier, copy_function
+from terrazzo.passes.users import find_users
 
 
 def fuse_dot_sums(function: Function) -> Function:
     """Leaves the first product unused; remove dead code afterwards."""
     blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)]
-    uses = Counter(value for op in function.body.walk() for value in op.operands)
-    uses.update(value for block in blocks for value in block.results)
-    sums = {total: dot for block in blocks for total, dot in _sums_of_products(block, uses)}
+    users = find_users(function.body)
+    sums = {total: dot for block in blocks for total, dot in _sums_of_products(block, users)}
     return copy_function(function, lambda builder: _Fuser(builder, sums)) if sums else function
 
 
-def _sums_of_products(block: Block, uses: Counter[Value]) -> list[tuple[Op, Op]]:
+def _sums_of_products(block: Block, users: dict[Value, list[Op | None]]) -> list[tuple[Op, Op]]:
     products = {
         op.result: op
         for op in block.ops
-        if op.kind is ops.dot and uses[op.result] == 1 and constant_of(op.operands[2]) == 0
+        if op.kind is ops.dot and len(users[op.result]) == 1 and constant_of(op.operands[2]) == 0
         if not op.attrs["max_imprecise"]
     }
     return [(op, products[v]) for op in block.ops if op.kind is ops.add for v in op.operands if v in products]

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from terrazzo.ir import Block, Builder, Expr, Op, Shape, Type, Value, constant_of, is_pure, ops, types
 from terrazzo.ir.nodes import used_values
+from terrazzo.passes.access import ACCESSES
 from terrazzo.passes.dce import must_run
 from terrazzo.passes.idioms import index_along, reduce_all, take, trip_count
 from terrazzo.passes.rewrite import Copier
 
-_MASKED = {ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas}
 _FOREIGN = {ops.extern, ops.inline_asm}
 
 
@@ -59,7 +59,7 @@ class _Lifter(Copier):
         if kind is ops.barrier or (not op.regions and is_pure(op) and self._uniform(op.operands)):
             return super().copy_op(op)
         operands = self._per_lane(op.operands)
-        if kind in _MASKED:
+        if kind in ACCESSES:
             operands[-1] = b.emit(ops.and_, operands[-1], self._stretch(self.mask, operands[-1]))
         elif kind is ops.assert_ or kind is ops.assume:
             operands[0] = b.emit(ops.or_, operands[0], self._stretch(~self.mask, operands[0]))

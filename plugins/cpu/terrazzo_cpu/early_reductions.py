@@ -5,14 +5,11 @@ On a GPU the tile stays in registers and a reduction is dear. Here it is the oth
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.ir import Builder, Function, Op, Value, ops
-from terrazzo.passes import Copier, copy_function
-
-from terrazzo_cpu.schedule.tails import single_combiner
+from terrazzo.passes import Copier, copy_function, find_users, single_combiner
 
 #: Folding the lanes of a shorter row costs more than adding it to a tile.
 _SHORTEST_ROW = 128
@@ -26,12 +23,7 @@ class _Accumulation(NamedTuple):
 
 
 def reduce_early(function: Function) -> Function:
-    users: dict[Value, list[Op | None]] = defaultdict(list)
-    for op in function.body.walk():
-        for value in op.operands:
-            users[value].append(op)
-        for value in (value for region in op.regions for value in region.results):
-            users[value].append(None)
+    users = find_users(function.body)
     loops = {op: _accumulations(op, users) for op in function.body.walk() if op.kind is ops.for_}
     return copy_function(function, lambda b: _Reducer(b, loops)) if any(loops.values()) else function
 

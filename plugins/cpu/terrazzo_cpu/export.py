@@ -12,7 +12,7 @@ from terrazzo.plugin import Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_cpu.chips import Chip, chip_named
-from terrazzo_cpu.pool import POLL, kernel_fields
+from terrazzo_cpu.pool import NO_MEMORY, POLL, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, kernel_fields
 
 #: For each machine, a function that gives the running processor's features, and the bit of each.
 _FEATURES = {
@@ -50,6 +50,9 @@ _FEATURES = {
         {"lse": 8, "dotprod": 20, "sve2": 33},
     ),
 }
+
+#: The status that `export.ll` adds to those of the pool.
+_OTHER_PROCESSOR = -100
 
 _NOTES = (
     "Runs the grid on `threads` threads, or on every core that the process may use if that is 0, and returns "
@@ -120,10 +123,10 @@ def _described(metadata: Metadata, chip: Chip, runtime: str) -> str:
 
 def _messages(metadata: Metadata, chip: Chip) -> dict[int, str]:
     messages = {
-        -1: "the grid has 2^62 programs or more",
-        -2: "a cooperative launch needs a thread for each program",
-        -3: "there is not enough memory for the threads' scratch",
-        -100: f"the kernel is compiled for {chip.name}, which this processor cannot run",
+        TOO_MANY_PROGRAMS: "the grid has 2^62 programs or more",
+        TOO_FEW_THREADS: "a cooperative launch needs a thread for each program",
+        NO_MEMORY: "there is not enough memory for the threads' scratch",
+        _OTHER_PROCESSOR: f"the kernel is compiled for {chip.name}, which this processor cannot run",
     }
     for status, (message, fields) in enumerate(metadata["assertions"], start=1):
         span = Span._from_json(fields)

@@ -9,13 +9,12 @@ from terrazzo.codegen import math
 from terrazzo.errors import CompilationError
 from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Type, Value, constant_of, ops, types
 from terrazzo.ir.types import f16, f32, f64, i32
-from terrazzo.passes import DECOMPOSITIONS, Rule, Strided
+from terrazzo.passes import DECOMPOSITIONS, Rule, Strided, single_combiner
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.early_reductions import reduce_early
 from terrazzo_cpu.products import pack_operands
 from terrazzo_cpu.schedule.steps import lane_axis
-from terrazzo_cpu.schedule.tails import single_combiner
 
 
 def structure(function: Function) -> Function:

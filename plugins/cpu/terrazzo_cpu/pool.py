@@ -23,11 +23,12 @@ from terrazzo_cpu import crashes, threads
 
 #: The variable through which a kernel's long loops ask whether to stop.
 POLL = "terrazzo.poll"
+#: How `pool.ll` says that a launch failed. A positive status is the number of an assertion.
+TOO_MANY_PROGRAMS, TOO_FEW_THREADS, NO_MEMORY, INTERRUPTED = -1, -2, -3, -4
 
 _RECORD_HEADER = "=5q"
 _ARGUMENT_FORMATS = {"i1": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 _NARROW_FLOATS = ("f8", "f16", "bf16")
-_TOO_MANY_PROGRAMS, _TOO_FEW_THREADS, _NO_MEMORY, _INTERRUPTED = -1, -2, -3, -4
 _PAGE = 4096
 _EXPORTS = (
     *("launch", "openmp", "start", "reset", "poll", "on_poll"),
@@ -113,13 +114,13 @@ class LoadedKernel:
         return None if self._prints else entry
 
     def _fail(self, status: int, detail: int, grid: Grid) -> None:
-        if status == _INTERRUPTED:
+        if status == INTERRUPTED:
             self._pool.reraise()
-        if status == _TOO_MANY_PROGRAMS:
+        if status == TOO_MANY_PROGRAMS:
             raise ValueError(f"the grid {grid} has 2^62 programs or more")
-        if status == _TOO_FEW_THREADS:
+        if status == TOO_FEW_THREADS:
             raise OutOfResources(math.prod(grid), detail, "threads for a cooperative launch")
-        if status == _NO_MEMORY:
+        if status == NO_MEMORY:
             raise MemoryError(
                 f"cannot allocate {detail} bytes of scratch memory; use smaller blocks or fewer threads"
             )

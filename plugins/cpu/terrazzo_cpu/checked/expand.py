@@ -165,9 +165,8 @@ class _Tests:
     def _report(self, number: int) -> Expr:
         b, shape = self.b, self._site.shape
         lane = self._number(0)
-        for axis, size in enumerate(shape):
-            index = Expr(b, b.spread(b.emit(ops.iota, size=size), axis, shape))
-            lane += index.cast(i64) * math.prod(shape[axis + 1 :])
+        for axis in range(len(shape)):
+            lane += passes.index_along(b, axis, shape).cast(i64) * math.prod(shape[axis + 1 :])
         program = [Expr(b, b.emit(ops.program_id, axis=axis)) for axis in range(3)]
         passed = self._call(
             "terrazzo.admits", self._mask, *self._addresses(), self._number(number), lane, *program

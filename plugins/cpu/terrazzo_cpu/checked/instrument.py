@@ -18,7 +18,6 @@ from terrazzo.ir.types import i32, i64, pointer_to
 
 from terrazzo_cpu.checked.ranges import range_of
 
-_ACCESSES = (ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas)
 _ALL = slice(None)
 _ADVANCES = (ops.addptr, ops.strided, ops.bitcast)
 #: Ops that only move elements about, and which of their operands the elements come from.
@@ -65,7 +64,7 @@ class _Instrumenter(passes.Copier):
     def copy_op(self, op: Op) -> Sequence[Value]:
         if op.kind in (ops.if_, ops.for_, ops.while_):
             return self._copy_control(op)
-        if op.kind in _ACCESSES:
+        if op.kind in passes.ACCESSES:
             self._check(op)
         if len(op.results) == 1 and op.result.dtype.is_pointer:
             self._follow_origin(op)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable, constant, constants
-from terrazzo.ir import Op, ops
+from terrazzo.ir import ops
 from terrazzo.ir.types import i1
+from terrazzo.passes import identity_of, single_combiner
 
 from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.schedule.steps import Action, lane_axis
-from terrazzo_cpu.schedule.tails import single_combiner
 
 
 def combining_emitter(action: Action) -> type[ActionEmitter]:
@@ -22,25 +22,12 @@ def combining_emitter(action: Action) -> type[ActionEmitter]:
     return _RowScan if action.scans_rows else _RowReduction
 
 
-def _identity(combiner: Op | None) -> Reg | None:
-    """The element that combining with changes nothing, for the combiners that have an obvious one."""
-    if combiner is None:
-        return None
-    kind, dtype = combiner.kind, combiner.result.dtype
-    if kind not in (ops.maximum, ops.minimum):
-        number = {ops.add: -0.0, ops.mul: 1, ops.and_: -1, ops.or_: 0, ops.xor: 0}.get(kind)
-        return None if number is None else constant(number, dtype)
-    if not dtype.is_float:
-        return constant(dtype.lowest if kind is ops.maximum else dtype.highest, dtype)
-    infinity = "-inf" if kind is ops.maximum else "inf"
-    return constant(float(infinity if combiner.attrs["propagate_nan"] else "nan"), dtype)
-
-
 class _Combining(ActionEmitter):
     def __init__(self, loops: NestEmitter, action: Action) -> None:
         super().__init__(loops, action)
         self.combiner = single_combiner(self.op)
-        self.identity = _identity(self.combiner)
+        number = identity_of(self.combiner) if self.combiner else None
+        self.identity = None if number is None else constant(number, action.inputs[0].dtype)
 
     def combine(self, earlier: Sequence[Reg], later: Sequence[Reg]) -> list[Reg]:
         return self.context.combine(self.op, earlier, later)

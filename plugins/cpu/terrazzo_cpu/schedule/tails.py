@@ -14,22 +14,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from terrazzo.ir import Block, Function, Op, Value, ops
-from terrazzo.passes import Bound, MaskBounds
+from terrazzo.passes import Bound, MaskBounds, single_combiner
 
 from terrazzo_cpu.schedule.steps import Action, Buffer, Nest, Reach, Schedule, Step, Tail
 
 _COUNTABLE = (ops.add, ops.maximum, ops.minimum, ops.and_, ops.or_)
 _MOST_LIMITS = 4
 _MOST_ROUNDS = 4
-
-
-def single_combiner(op: Op) -> Op | None:
-    """The one op that a `reduce` or `scan` combines with, if that is all its region does."""
-    (region,) = op.regions
-    if len(region.ops) != 1 or region.results != list(region.ops[0].results):
-        return None
-    (combiner,) = region.ops
-    return combiner if combiner.kind.commutative and set(combiner.operands) == set(region.args) else None
 
 
 class Tails:
