@@ -177,6 +177,10 @@ def test_copies_of_an_element_act_once_and_all_see_the_result(hardware):
         ("tl.store(Y + i, 1.0)\ntl.atomic_xchg(X, 1.0, sem='relaxed')", 0),
         ("tl.atomic_xchg(X, 1.0, sem='acquire')\ntl.store(Y + i, 1.0)", 1),
         ("tl.store(X + i, 1.0)\nfor k in range(n):\n    tl.store(Y + i, tl.load(X + k + i))", 1),
+        ("tl.store(tl.where(n > 5, X, Y) + i, 1.0)\ntl.store(X + i, tl.load(Y + 511 - i))", 1),
+        ("for k in range(n):\n    tl.store(Y + i, tl.load(X + 511 - i))\n    X, Y = Y, X", 6),
+        ("for k in range(n):\n    p = X + k * 128 + i\n    tl.store(p, tl.load(p) + 1)", 3),
+        ("p = X + i\nfor k in range(n):\n    tl.store(p, tl.load(p) + 1)", 0),
     ],
 )
 def test_global_accesses_get_a_barrier_only_if_threads_could_cross(code, barriers):

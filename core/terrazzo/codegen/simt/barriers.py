@@ -9,6 +9,7 @@ from terrazzo.codegen.simt import forms
 from terrazzo.codegen.simt.allocation import shared_bytes
 from terrazzo.codegen.simt.coalescing import acts_once
 from terrazzo.codegen.simt.layout import Layout
+from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.swizzle import read_transfer
 from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.passes.access import ACCESSES
@@ -23,9 +24,10 @@ class _Shared(NamedTuple):
 
 
 class _Global(NamedTuple):
-    #: The argument that the pointers derive from. Different arguments are taken not to overlap.
-    root: Value
-    pointers: Value
+    #: What the pointers may derive from. Different roots are taken not to overlap.
+    roots: frozenset[Value]
+    #: None once a loop has gone round, and may have given them other values.
+    pointers: Value | None
     layout: Layout
     writes: bool
     #: Whether each element has one thread, which then sees its own earlier accesses to it.
@@ -50,12 +52,21 @@ def _conflict(earlier: _Shared | _Global, later: _Shared | _Global) -> bool:
         return False  # The first thread makes both.
     if earlier.acquires or later.releases:
         return True
-    if earlier.root is not later.root or (earlier.atomic and later.atomic):
+    if earlier.roots.isdisjoint(later.roots) or (earlier.atomic and later.atomic):
         return False
     if earlier.writes and later.writes and not (earlier.atomic or later.atomic):
         return earlier.layout != later.layout  # Like tiles are taken to be the same or disjoint.
     same_thread = earlier.pointers is later.pointers and earlier.exclusive and later.exclusive
     return (earlier.writes or later.writes) and not same_thread
+
+
+def _in_next_trip(pending: _Pending, loop: Op) -> _Pending:
+    """Pointers that the loop makes or carries may then give a thread what another had in this trip."""
+    local = {x for region in loop.regions for x in region.args}
+    local.update(x for region in loop.regions for op in region.walk() for x in op.results)
+    return frozenset(
+        x._replace(pointers=None) if isinstance(x, _Global) and x.pointers in local else x for x in pending
+    )
 
 
 def _reads_own(fetch: Op, program: forms.Program) -> bool:
@@ -83,12 +94,10 @@ def insert_barriers(program: forms.Program) -> None:
 class _Hazards:
     def __init__(self, program: forms.Program) -> None:
         self._program = program
-        self._roots: dict[Value, Value] = {}
+        self._origins = Origins(program.function)
         self._around: dict[Op, _Pending] = {}
         #: The ops that get a barrier before them.
         self.fenced: set[Op] = set()
-        for op in program.function.body.walk():
-            self._trace_roots(op)
         #: For each ring, the copies into it.
         self._copies: dict[Op, list[Op]] = defaultdict(list)
         self._private = self._find_private()
@@ -135,17 +144,8 @@ class _Hazards:
         for _ in range(1 if op in self._around else 2):
             state = pending | self._around.get(op, frozenset())
             states = [state := self.run(region, state) for region in op.regions]
-            self._around[op] = states[-1]
+            self._around[op] = _in_next_trip(states[-1], op)
         return states[0] if op.kind is ops.while_ else pending | states[0]
-
-    def _trace_roots(self, op: Op) -> None:
-        if op.kind is ops.for_ or op.kind is ops.while_:
-            for carriers in (op.results, *(region.args for region in op.regions)):
-                for carrier, initial in zip(reversed(carriers), reversed(op.operands), strict=False):
-                    self._roots[carrier] = self._roots.get(initial, initial)
-        elif op.results and op.results[0].dtype.is_pointer:
-            source = next((value for value in op.operands if value.dtype.is_pointer), op.results[0])
-            self._roots[op.results[0]] = self._roots.get(source, source)
 
     def _region_of(self, op: Op, writes: bool) -> _Shared:
         start = self._program.offsets[op]
@@ -170,8 +170,8 @@ class _Hazards:
 
     def _source_of(self, copy: Op) -> _Global:
         pointers = copy.operands[0]
-        root, layout = self._roots.get(pointers, pointers), self._program.layouts[pointers]
-        return _Global(root, pointers, layout, False, False, False, False, False)
+        roots, layout = self._origins.roots(pointers), self._program.layouts[pointers]
+        return _Global(roots, pointers, layout, False, False, False, False, False)
 
     def _touched(self, op: Op) -> list[_Shared | _Global]:
         """What must wait for other threads' earlier accesses."""
@@ -181,10 +181,12 @@ class _Hazards:
             return [*shared, self._source_of(op)] if op.kind is forms.copy else shared
         if op.kind in ACCESSES:
             pointers, ordering = op.operands[0], op.attrs.get("ordering")
-            layout, root = program.layouts[pointers], self._roots.get(pointers, pointers)
+            layout, roots = program.layouts[pointers], self._origins.roots(pointers)
             exclusive = acts_once(op) or not layout.copy_mask
             orders = [layout.size == 1 and ordering in (name, "acq_rel") for name in ("acquire", "release")]
-            return [_Global(root, pointers, layout, op.kind.writes, exclusive, ordering is not None, *orders)]
+            return [
+                _Global(roots, pointers, layout, op.kind.writes, exclusive, ordering is not None, *orders)
+            ]
         if op in program.offsets:
             return [self._region_of(op, writes=True)]
         return self._shared(op, "read")

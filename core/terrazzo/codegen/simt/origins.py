@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Iterator
 
 from terrazzo.ir import Function, Op, Value, ops
 
@@ -11,8 +11,8 @@ class Origins:
     def __init__(self, function: Function) -> None:
         self._arguments = set(function.body.args)
         #: For a result of a branch or a value that a loop carries, all that it may be.
-        self._joined: dict[Value, list[Value]] = defaultdict(list)
-        self._known: dict[Value, frozenset[Value] | None] = {}
+        self._joined: dict[Value, list[Value]] = {}
+        self._known: dict[Value, frozenset[Value]] = {}
         for op in function.body.walk():
             if op.kind in (ops.for_, ops.while_, ops.if_):
                 self.record(op)
@@ -26,27 +26,29 @@ class Origins:
                 for carrier in (result, *(region.args[k] for region in op.regions)):
                     self._joined[carrier] = [op.operands[k], op.regions[-1].results[k]]
 
-    def of(self, pointer: Value) -> frozenset[Value] | None:
-        """None if it may have been loaded, or made from an integer."""
+    def roots(self, pointer: Value) -> frozenset[Value]:
+        """The arguments that it may derive from, and the pointers that were loaded or made from integers."""
         if pointer not in self._known:
-            self._known[pointer] = self._trace(pointer)
+            self._known[pointer] = frozenset(self._trace(pointer))
         return self._known[pointer]
+
+    def of(self, pointer: Value) -> frozenset[Value] | None:
+        """Its `roots`, if all are arguments."""
+        roots = self.roots(pointer)
+        return roots if roots <= self._arguments else None
 
     def may_overlap(self, one: Value, other: Value) -> bool:
         first, second = self.of(one), self.of(other)
         return first is None or second is None or not first.isdisjoint(second)
 
-    def _trace(self, pointer: Value) -> frozenset[Value] | None:
+    def _trace(self, pointer: Value) -> Iterator[Value]:
         seen, pending = {pointer}, [pointer]
         while pending:
             value = pending.pop()
-            if value in self._arguments:
-                continue
-            sources = self._joined.get(value)
-            if sources is None and value.op is not None and not value.op.kind.reads:
+            sources = self._joined.get(value, [])
+            if not sources and value.op is not None and not value.op.kind.reads:
                 sources = [operand for operand in value.op.operands if operand.dtype.is_pointer]
             if not sources:
-                return None
+                yield value
             pending += [source for source in sources if source not in seen]
             seen.update(sources)
-        return frozenset(seen & self._arguments)
