@@ -248,6 +248,41 @@ def test_the_engine_and_the_producer_take_only_what_they_get_right(how, loads, s
 
 
 @terrazzo.jit
+def stepping(x, step, HOW: tl.constexpr):
+    target, program = tl.make_tensor_descriptor(x, [16, 32], [32, 1], [8, 32]), tl.program_id(0)
+    if HOW == "assumed":
+        tl.assume(step > 0)
+    row = program * 9 // step if HOW == "quotient" else program * step * (8 if HOW == "blocks" else 1)
+    if program == 1:
+        target.store([row, 0], tl.full((8, 32), 1, tl.float32))
+
+
+@pytest.mark.parametrize(
+    ("how", "step", "row", "by_engine"),
+    [
+        ("product", -3, -3, False),
+        ("quotient", -3, -3, False),
+        ("assumed", 3, 3, True),
+        ("blocks", -1, -8, True),
+    ],
+)
+def test_a_store_may_start_before_its_tensor(how, step, row, by_engine):
+    x, expected = np.zeros((2, 16, 32), np.float32)
+    kernel = stepping[(2,)](x, step, how)
+    expected[max(row, 0) : row + 8] = 1
+    np.testing.assert_array_equal(x, expected)
+    assert (STORE in kernel.asm["ptx"]) == by_engine
+
+
+def test_a_long_box_is_not_stored_to_an_empty_tensor():
+    @terrazzo.jit
+    def fill(x, n):
+        tl.make_tensor_descriptor(x, [n], [1], [2048]).store([0], tl.arange(0, 2048))
+
+    assert STORE in fill[(1,)](x := np.zeros(2048, np.int32), 0).asm["ptx"] and not x.any()
+
+
+@terrazzo.jit
 def walking(a, b, c, M, N, K, a_row, a_column, b_row, HOW: tl.constexpr):
     rows, columns, depth = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 64), tl.arange(0, 32)
     left = a + (rows % M if HOW == "wrapped" else rows)[:, None] * a_row + depth[None, :] * a_column

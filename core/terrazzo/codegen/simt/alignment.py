@@ -5,7 +5,7 @@ The facts are about the bits of the index, not about axes, so they pass through 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import gf2
@@ -34,7 +34,7 @@ class Facts(NamedTuple):
     doubtful: int = 0
     #: If set, every element is from zero to this.
     limit: int | None = None
-    #: Made from program ids and counters in ways that give a negative number only by overflow or abuse.
+    #: Not negative, unless it overflowed. `analyse` also guesses that of a program id times any scalar.
     natural: bool = False
     #: Divisions whose dividend must not be negative, or these facts are wrong. That is tested at run time.
     presumes: frozenset[Op] = frozenset()
@@ -79,12 +79,14 @@ class Facts(NamedTuple):
         return found
 
 
-def analyse(function: Function, tiles: bool = True) -> dict[Value, Facts]:
-    """Without `tiles` it finds facts of scalars only, and the function need not be `prepare`d."""
-    analysis = _Analysis(tiles)
-    known = [Facts((), _divisor(parameter.divisibility)) for parameter in function.parameters]
-    analysis.run(function.body, known)
-    return analysis.facts
+def analyse(function: Function) -> dict[Value, Facts]:
+    """For a function that is `prepare`d."""
+    return _Analysis(function).facts
+
+
+def analyse_scalars(function: Function) -> dict[Value, Facts]:
+    """For any function. It knows nothing of tiles, and guesses no sign."""
+    return _ScalarAnalysis(function).facts
 
 
 def _meet(a: Facts, b: Facts) -> Facts:
@@ -112,10 +114,10 @@ def _fitted(facts: Facts, dtype: DType) -> Facts:
 
 
 class _Analysis:
-    def __init__(self, tiles: bool) -> None:
-        self._tiles = tiles
+    def __init__(self, function: Function) -> None:
         self.facts: dict[Value, Facts] = {}
         self._carried: dict[Op, list[Facts]] = {}
+        self.run(function.body, [Facts((), _divisor(each.divisibility)) for each in function.parameters])
 
     def run(self, block: Block, args: Iterable[Facts]) -> list[Facts]:
         self._record(block.args, args)
@@ -136,8 +138,9 @@ class _Analysis:
             return self._loop(op, [index._replace(presumes=start.presumes | step.presumes)], initial)
         if op.kind is ops.while_:
             return self._loop(op, [], operands)
-        if not self._tiles and any(value.shape for value in (*op.operands, *op.results)):
-            return map(_unknown, op.results)
+        return self._computed(op, operands)
+
+    def _computed(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
         if op.kind in VIEWS:
             facts = _view(op, operands)
         elif op.kind in _RULES and (op.kind is ops.hint or not _has_floats(op)):
@@ -160,6 +163,35 @@ class _Analysis:
                 self._carried[op] = carried
                 return carried
             carried = weaker
+
+
+class _ScalarAnalysis(_Analysis):
+    def __init__(self, function: Function) -> None:
+        promises = (op.operands[0] for op in function.body.ops if op.kind is ops.assume)
+        self._assumed = {value for condition in promises for value in _bounded(condition)}
+        super().__init__(function)
+
+    def _record(self, values: Sequence[Value], facts: Iterable[Facts]) -> None:
+        super()._record(values, facts)
+        for value in self._assumed.intersection(values):
+            self.facts[value] = self.facts[value]._replace(natural=True)
+
+    def _computed(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
+        if any(value.shape for value in (*op.operands, *op.results)):
+            return map(_unknown, op.results)
+        results = super()._computed(op, operands)
+        is_guess = op.kind in (ops.mul, ops.div) and not all(each.natural for each in operands)
+        return [each._replace(natural=False) for each in results] if is_guess else results
+
+
+def _bounded(condition: Value) -> Iterator[Value]:
+    """The values that are not negative if `condition` holds."""
+    op = condition.op
+    if op is not None and op.kind is ops.and_:
+        yield from (value for term in op.operands for value in _bounded(term))
+    elif op is not None and op.kind in (ops.lt, ops.le):
+        bound = constant_of(op.operands[0])
+        yield from op.operands[1:] if bound is not None and bound >= 0 else ()
 
 
 def _has_floats(op: Op) -> bool:

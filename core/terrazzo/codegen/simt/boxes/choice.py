@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from terrazzo import passes
-from terrazzo.codegen.simt.alignment import analyse
+from terrazzo.codegen.simt.alignment import analyse_scalars
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.codegen.simt.boxes.walks import find_windows, unclamped
 from terrazzo.codegen.simt.hardware import Hardware
@@ -72,14 +72,10 @@ def use_boxes(function: Function, hardware: Hardware) -> Function:
 class _Choice:
     def __init__(self, function: Function) -> None:
         self._function, self._origins = function, Origins(function)
-        self._facts = analyse(function, tiles=False)
+        self._facts = analyse_scalars(function)
         self._uses: dict[_Tensor, _Uses] = defaultdict(_Uses)
         self._visit(function.body, [], {})
-        everything = list(function.body.walk())
-        self._assumed = {
-            x for op in function.body.ops if op.kind is ops.assume for x in _bounded(*op.operands)
-        }
-        self._accesses = [op for op in everything if op.kind in ACCESSES]
+        self._accesses = [op for op in function.body.walk() if op.kind in ACCESSES]
         self.chosen = {tensor: uses for tensor, uses in self._uses.items() if self._suits(tensor, uses)}
         while mixed := [tensor for tensor, uses in self.chosen.items() if self._meets_threads(uses)]:
             self.chosen = {tensor: uses for tensor, uses in self.chosen.items() if tensor not in mixed}
@@ -113,19 +109,28 @@ class _Choice:
         if constant_of(strides[-1]) != 1 or (tile.dtype.kind is Kind.FLOAT8 and constant_of(pads) != 0):
             return False
         # Where a size is negative the tensor is empty, and its strides make no difference.
-        known = self._assumed.union(unclamped(size, forms.FAR) for size in sizes)
-        fit = (self._is_aligned(x, unit) and _is_never_negative(x, known) for x in strides[:-1])
+        known = {unclamped(size, forms.FAR) for size in sizes}
+        fit = (self._is_aligned(x, unit) and self._is_never_negative(x, known) for x in strides[:-1])
         return self._is_aligned(base, 1) and all(fit)
 
     def _is_aligned(self, value: Value, unit: int) -> bool:
         return self._facts[value].divisor * unit >= ALIGNMENT
 
+    def _is_never_negative(self, value: Value, known: set[Value]) -> bool:
+        if value in known or self._facts[value].natural:
+            return True
+        if (op := value.op) is None or op.kind not in (ops.cast, ops.hint, ops.mul, ops.add):
+            return False
+        return all(self._is_never_negative(x, known) for x in op.operands)
+
     def _has_fit_corner(self, access: Op) -> bool:
+        """A box that is stored must not straddle the start of an axis."""
         pointers = access.operands[0]
         assert pointers.op is not None
         corner = pointers.op.operands[-len(pointers.shape) :]
-        is_natural = access.kind is ops.load or all(self._facts[x].natural for x in corner)
-        return is_natural and self._is_aligned(corner[-1], access.operands[1].dtype.bytes)
+        known = zip(map(self._facts.__getitem__, corner), pointers.shape, strict=True)
+        fits = access.kind is ops.load or all(x.natural or x.divisor >= size for x, size in known)
+        return fits and self._is_aligned(corner[-1], access.operands[1].dtype.bytes)
 
     def _meets_threads(self, uses: _Uses) -> bool:
         """Whether threads access the same tensor, in an order that would need fences to keep."""
@@ -134,16 +139,9 @@ class _Choice:
 
     def rivals(self, access: Op) -> list[Op]:
         """The other accesses through the same argument or loaded pointer, where one of the two writes."""
-        own = self._roots(access.operands[0])
+        own = self._origins.roots(access.operands[0])
         others = (op for op in self._accesses if op is not access and (op.kind.writes or access.kind.writes))
-        return [op for op in others if own & self._roots(op.operands[0])]
-
-    def _roots(self, pointer: Value) -> frozenset[Value]:
-        if (arguments := self._origins.of(pointer)) is not None:
-            return arguments
-        while (op := pointer.op) and not op.kind.reads and op.operands and op.operands[0].dtype.is_pointer:
-            pointer = op.operands[0]
-        return frozenset([pointer])
+        return [op for op in others if own & self._origins.roots(op.operands[0])]
 
 
 class _Rewriter(Copier):
@@ -206,27 +204,6 @@ class _Rewriter(Copier):
         attrs = {"update": op.attrs.get("update", ""), "completes": bool(self._choice.rivals(op))}
         b.create(forms.store_box, [self._map(tensor), value, *corner], **attrs)
         return [value][: len(op.results)]  # a descriptor's atomic gives the kernel no result
-
-
-def _bounded(condition: Value) -> Iterator[Value]:
-    """The values that are not negative if `condition` holds."""
-    op = condition.op
-    if op is not None and op.kind is ops.and_:
-        yield from (value for term in op.operands for value in _bounded(term))
-    elif op is not None and op.kind in (ops.lt, ops.le):
-        bound = constant_of(op.operands[0])
-        yield from op.operands[1:] if bound is not None and bound >= 0 else ()
-
-
-def _is_never_negative(value: Value, known: set[Value]) -> bool:
-    if (number := constant_of(value)) is not None:
-        return number >= 0
-    op = value.op
-    if value in known:
-        return True
-    if op is None or op.kind not in (ops.cast, ops.hint, ops.mul, ops.add):
-        return False
-    return all(_is_never_negative(x, known) for x in op.operands)
 
 
 def _orders_program(op: Op) -> bool:

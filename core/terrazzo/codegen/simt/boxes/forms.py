@@ -110,7 +110,7 @@ def load_box(map: Array, *corner: Array, tile: Type, machine: Machine) -> Array:
 def store_box(
     map: Array, value: Array, *corner: Array, update: str, completes: bool, op: Op, machine: Machine
 ) -> None:
-    """A store, or an atomic `update`, at a corner that is not negative.
+    """A store, or an atomic `update`. Where the corner is negative, the whole box lies before the tensor.
 
     Unless it `completes`, not even the program's own later boxes need see it before a `flush`.
     """

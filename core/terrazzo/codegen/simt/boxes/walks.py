@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo import passes
-from terrazzo.codegen.simt.alignment import analyse
+from terrazzo.codegen.simt.alignment import analyse_scalars
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Value, constant_of, ops
 from terrazzo.ir.types import i1, i32, i64
@@ -34,7 +34,7 @@ def find_windows(function: Function) -> Function:
         return function
     recovered = passes.recover_accesses(passes.carry_offsets(function))
     recovered = passes.hoist_invariants(passes.remove_dead_code(recovered))
-    natural = {value for value, facts in analyse(recovered, tiles=False).items() if facts.natural}
+    natural = {value for value, facts in analyse_scalars(recovered).items() if facts.natural}
     walks = {
         op: walk
         for loop in _asking_loops(recovered.body, False)

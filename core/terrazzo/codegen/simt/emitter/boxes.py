@@ -114,7 +114,9 @@ def _store_box(context: Context, op: Op) -> Sequence[Tile]:
     w, (map, buffer, *corner) = engines(context), op.operands
     with _as_leader(context):
         for offset, at in _corners(context, corner, buffer.type):
-            w.store_box(_address(context, buffer, offset), context.tiles[map][0], at, op.attrs["update"])
+            # The engine clips a box at the end of an axis, but faults on one before its start.
+            with w.when(context.all_of(w.op(ops.le, 0, x) for x in at)):
+                w.store_box(_address(context, buffer, offset), context.tiles[map][0], at, op.attrs["update"])
         w.await_stores(op.attrs["completes"])
     return ()
 
