@@ -158,6 +158,24 @@ def test_what_has_no_derivative_is_an_error():
         torch.vmap(flip)(torch.ones(2, 2))
 
 
+def test_a_float_that_is_converted_to_an_integer_has_no_slope():
+    @terrazzo.ufunc
+    def gate(keep: tl.int1, x, times: tl.int32):
+        return tl.where(keep, x * times, 0)
+
+    x = torch.tensor([0.0, 1.5, -2.5], requires_grad=True)
+    assert torch.autograd.grad(gate(x, x, x).sum(), x)[0].tolist() == [0, 1, -2]
+    assert torch.autograd.grad(gate(x, 1.0, x).sum(), x)[0].tolist() == [0, 0, 0]
+
+
+def test_sparse_and_batched_gradients():
+    table = leaf(3, 2)
+    rows = torch.nn.functional.embedding(torch.tensor([2, 0, 2]), lerp(table, 0, 0.5), sparse=True)
+    assert torch.autograd.grad(rows.sum(), table)[0][:, 0].tolist() == [0.5, 0, 1]
+    with pytest.raises(TypeError, match="vectorize=False"):
+        torch.autograd.functional.jacobian(lambda x: lerp(x, 0, 0.5), table, vectorize=True)
+
+
 def test_out_and_autograd():
     x, y = leaf(3), torch.ones(3, dtype=torch.float64)
     with pytest.raises(RuntimeError, match="while autograd is recording"):

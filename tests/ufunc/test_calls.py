@@ -266,6 +266,27 @@ def test_bad_calls():
             call()
 
 
+def test_annotated_and_positional_only_parameters():
+    @terrazzo.ufunc
+    def repeat(x, /, times: tl.int32):
+        return x * times
+
+    assert repeat(np.ones(1), times=2.9).tolist() == [2]
+    with pytest.raises(ValueError, match="argument 'times' of repeat: nan does not fit in int32"):
+        repeat(1.0, np.nan)
+    for times in (1j, np.array(None), np.array("3")):
+        with pytest.raises(TypeError, match=r"cannot convert an operand of \w+ to int32"):
+            repeat(1.0, times)
+
+
+def test_a_complex_difference_keeps_numpys_side_of_the_branch_cut():
+    @terrazzo.ufunc
+    def complement(z):
+        return 1 - z
+
+    assert np.angle(complement(np.array([2 + 0j]))).tolist() == [np.pi]
+
+
 def test_errors_point_at_the_body():
     @terrazzo.ufunc
     def wrong(x):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from terrazzo._ufunc import launch
-from terrazzo._ufunc.elements import ELEMENTS, element_of
+from terrazzo._ufunc.elements import ELEMENTS, Element, element_of
 from terrazzo._ufunc.formula import Formula
 from terrazzo._ufunc.geometry import ShapeError
 from terrazzo._ufunc.tensors import TENSORS, torch_dtype
@@ -60,21 +60,20 @@ def _gradients(ctx: Any, seeds: Sequence[Any], needed: Sequence[bool]) -> list[A
     given = tuple(seed is not None and result.is_inexact for seed, result in pairs)
     if not any(given):
         return [None] * len(operands)
-    seeds = list(compress(seeds, given))
-    wanted = tuple(
-        None
-        if not is_needed
-        else element_of(x.dtype)
-        if x.shape == seeds[0].shape
-        else element_of(x.dtype).computed
-        for x, is_needed in zip(operands, needed, strict=True)
-    )
-    gradient, inputs = formula.gradient(wanted, given), [*operands, *seeds]
-    results = iter(TENSORS.intercept(gradient, inputs, ()) or _launch(gradient, inputs))
-    return [
-        next(results).sum_to_size(x.shape).to(x.device, x.dtype) if element else None
-        for x, element in zip(operands, wanted, strict=True)
-    ]
+    seeds = [TENSORS.operand(x.to_dense() if x.is_sparse else x) for x in compress(seeds, given)]
+    wanted: list[Element | None] = [None] * len(operands)
+    gradients: list[Any] = [None] * len(operands)
+    for k, x in compress(enumerate(operands), needed):
+        if not formula.inputs[k].is_inexact:  # the body is given it as an integer, which is a step function
+            gradients[k] = torch.zeros_like(x)
+        else:
+            wanted[k] = element_of(x.dtype) if x.shape == seeds[0].shape else element_of(x.dtype).computed
+    if any(wanted):
+        gradient, inputs = formula.gradient(tuple(wanted), given), [*operands, *seeds]
+        results = TENSORS.intercept(gradient, inputs, ()) or _launch(gradient, inputs)
+        for (k, x), result in zip(compress(enumerate(operands), wanted), results, strict=True):
+            gradients[k] = result.sum_to_size(x.shape).to(x.device, x.dtype)
+    return gradients
 
 
 class Differentiable(torch.autograd.Function):

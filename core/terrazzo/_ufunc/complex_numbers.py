@@ -55,7 +55,8 @@ class Complex(composite):
         return Complex.of(self.real - other, self.imag)
 
     def __rsub__(self, other: Any) -> Complex:
-        return -self + other
+        real, imag = parts_of(other)  # negating would put `1 - z` on the other side of a branch cut
+        return Complex.of(real - self.real, imag - self.imag)
 
     def __mul__(self, other: Any) -> Complex:
         if is_complex(other):

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 #: Each ufunc by a name that changes with its bodies, which is what torch.compile guards on.
 revisions: weakref.WeakValueDictionary[str, Ufunc] = weakref.WeakValueDictionary()
 _serial = itertools.count()
+#: How the names of dtypes start whose elements are not real numbers.
+_NOT_REAL = ("complex", "object", "str", "bytes", "void", "datetime", "timedelta")
 
 
 class _Body(NamedTuple):
@@ -138,8 +140,8 @@ class Ufunc(SourceFunction):
         for operand, fixed in zip(operands, self._fixed, strict=True):
             if not fixed:
                 free.append(operand)
-            elif rule([operand]).common.startswith("complex"):
-                raise TypeError(f"{self.__name__} cannot convert a complex operand to {fixed}")
+            elif (name := rule([operand]).common).startswith(_NOT_REAL):
+                raise TypeError(f"{self.__name__} cannot convert an operand of {name} to {fixed}")
         return rule(free or operands)
 
     def _call(self, args: Sequence[Any], out: Any) -> Any:

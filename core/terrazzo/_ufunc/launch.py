@@ -159,21 +159,12 @@ class Plan:
         kernel.launch(self.grid, self._at, values + self.integers, arguments + self.integers)
 
     def _by_value(self, position: int, number: Any) -> list[Any]:
-        element: Element = self.formula.inputs[position].computed
-        if element.kind == "bool":
-            return [bool(number)]
-        if element.kind == "integral":
-            number, wrapped = int(number), wrap(int(number), element.part.ir)
-            if wrapped != number and not (self.library.wraps_integers and -(2**63) <= number < 2**64):
-                name = self.formula.names[position]
-                raise OverflowError(
-                    f"argument {name!r} of {self.formula.name}: {number} does not fit in {element}"
-                )
-            return [wrapped]
-        parts: list[Any] = []
-        for part in (number.real, number.imag)[: element.parts]:
-            readers(element.part.name)[float](part, parts)
-        return parts
+        element = self.formula.inputs[position].computed
+        try:
+            return _parts(number, element, self.library.wraps_integers)
+        except (OverflowError, ValueError) as error:  # the second is for a NaN
+            where = f"argument {self.formula.names[position]!r} of {self.formula.name}"
+            raise type(error)(f"{where}: {number} does not fit in {element}") from None
 
     def is_in_place(self, out: int, other: int) -> bool:
         """Whether these two may have one address."""
@@ -208,3 +199,18 @@ class Plan:
 
 
 _plan = functools.lru_cache(maxsize=4096)(Plan)
+
+
+def _parts(number: Any, element: Element, wraps: bool) -> list[Any]:
+    """A number as a kernel is given it."""
+    if element.kind == "bool":
+        return [bool(number)]
+    if element.kind == "integral":
+        number, wrapped = int(number), wrap(int(number), element.part.ir)
+        if wrapped != number and not (wraps and -(2**63) <= number < 2**64):
+            raise OverflowError
+        return [wrapped]
+    parts: list[Any] = []
+    for part in (number.real, number.imag)[: element.parts]:
+        readers(element.part.name)[float](part, parts)
+    return parts

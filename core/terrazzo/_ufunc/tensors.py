@@ -100,6 +100,8 @@ class _Tensors(Library):
                 raise TypeError("expected a dense tensor, not a sparse or a nested one")
             if torch._C._functorch.is_functorch_wrapped_tensor(value):
                 raise TypeError("a ufunc cannot be used inside the transforms of torch.func")
+            if torch._C._functorch.is_legacy_batchedtensor(value):
+                raise TypeError("a ufunc cannot take a batch of gradients; pass vectorize=False")
             return value
         value = value.item() if isinstance(value, np.generic) else value
         for kind in NUMBERS:
@@ -146,10 +148,8 @@ class _Tensors(Library):
         )
 
     def guards(self, tensors: Mapping[int, Any]) -> list[Guard]:
-        default, needs_no_grad = (
-            _default_dtype(),
-            any(getattr(x, "requires_grad", False) for x in tensors.values()),
-        )
+        default = _default_dtype()
+        needs_no_grad = any(getattr(x, "requires_grad", False) for x in tensors.values())
 
         def same_state(_: Any) -> bool:
             would_record = needs_no_grad and torch.is_grad_enabled()

@@ -178,7 +178,9 @@ def trace(instance: Instance, caller: Semantic) -> Traced:
         computed = [element.computed for element in instance.inputs]
         operands = map(in_language, grouped(body.args, computed), computed)
         arguments = dict(zip(instance.names, operands, strict=True)) | dict(instance.constants)
-        returned = unwrap(semantic.call(instance.body, [], arguments))
+        parameters = instance.body.signature.parameters.values()
+        positional = [arguments.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        returned = unwrap(semantic.call(instance.body, positional, arguments))
         is_tuple = isinstance(returned, tuple) and len(returned) > 0
         results = [_result(semantic, instance, value) for value in (returned if is_tuple else [returned])]
     body.results = [part.handle for _, parts in results for part in parts]
