@@ -120,7 +120,7 @@ def test_edited_source_is_what_compiles(mode):
 
 
 LIBRARY = """
-import terrazzo, terrazzo.language as tl, types
+import dataclasses, enum, functools, numpy, terrazzo, terrazzo.language as tl, types
 SCALE = tl.constexpr(2)
 settings = types.ModuleType("settings")
 settings.SHIFT = 3
@@ -137,6 +137,12 @@ class Box:
     def get(self):
         return self.value + 5
 
+    WIDTHS = [7]
+
+    @property
+    def width(self):
+        return self.WIDTHS[0] + 8
+
 @terrazzo.jit
 def ping(x, N: tl.constexpr):
     return x * SCALE + settings.SHIFT if N == 0 else pong(x, N - 1)
@@ -146,10 +152,38 @@ def pong(x, N: tl.constexpr, extra=6):
     return ping(Box(x).get() + size() + extra, N)
 
 CHOICES = tl.constexpr((pong,))
+BIAS = 9
+
+def helper(x, depth=11):
+    return helper(x, depth - 1) if depth else x + BIAS
+
+def make_builtin(factor):
+    return tl.core.builtin(lambda x, _semantic: helper(x) * factor)
+
+@terrazzo.jit
+def in_dataclass(x):
+    return x + 12
+
+@terrazzo.jit
+def in_enum(x):
+    return x + 13
+
+@dataclasses.dataclass(slots=True)
+class Layer:
+    activation: object
+
+class Choice(enum.Enum):
+    ONLY = in_enum
+
+scaled = make_builtin(14)
+table = numpy.zeros(2000)
+table[1000] = 15
+held = Layer(in_dataclass), Choice.ONLY, functools.partial(helper, depth=16), {"a", "b"}
+HELD = tl.constexpr(types.SimpleNamespace(table=table, others=held))
 
 @terrazzo.jit
 def kernel(Out):
-    tl.store(Out, CHOICES[0](tl.load(Out), 1))
+    tl.store(Out, CHOICES[0](scaled(tl.load(Out)), 1) + HELD.table[1000])
 """
 
 
@@ -158,7 +192,11 @@ def key_of(tmp_path, text):
     return runpy.run_path(str(path))["kernel"].cache_key
 
 
-@pytest.mark.parametrize("edited", ["constexpr(2", "SHIFT = 3", "return 4", "value + 5", "extra=6"])
+EDITS = ["constexpr(2", "SHIFT = 3", "return 4", "value + 5", "extra=6", "WIDTHS = [7", "[0] + 8", "BIAS = 9"]
+EDITS += ["depth=11", "x + 12", "x + 13", "make_builtin(14", "[1000] = 15", "depth=16"]
+
+
+@pytest.mark.parametrize("edited", EDITS)
 def test_the_key_follows_all_that_a_kernel_reaches(tmp_path, edited):
     assert key_of(tmp_path, LIBRARY) == key_of(tmp_path, LIBRARY)
     assert key_of(tmp_path, LIBRARY) != key_of(tmp_path, LIBRARY.replace(edited, f"{edited}0"))

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
+import dis
 import enum
+import functools
 import hashlib
 import marshal
 import sys
-from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType
+from dataclasses import dataclass, field, is_dataclass
+from inspect import ismemberdescriptor, unwrap
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.builtins.core import is_builtin
@@ -24,6 +30,7 @@ UsedGlobals = dict[tuple[str, int], tuple[Any, dict[str, Any]]]
 TOO_DEEP = "the kernel's calls, branches and expressions nest too deeply to compile"
 
 _DATA = (constexpr, base_type, int, float, str, tuple, enum.Enum, type(None))
+_CONTAINERS = (list, dict, set, frozenset)
 
 
 @dataclass
@@ -37,9 +44,13 @@ class References:
 
 def is_stable(value: object) -> bool:
     """Whether a module, class or function is part of Python or of terrazzo, and so needs no hashing."""
+    package = _package_of(value)
+    return package in sys.stdlib_module_names or package == "terrazzo"
+
+
+def _package_of(value: object) -> str:
     module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
-    root = module.partition(".")[0]
-    return root in sys.stdlib_module_names or root == "terrazzo"
+    return module.partition(".")[0]
 
 
 def refresh(root: SourceFunction) -> None:
@@ -87,7 +98,10 @@ class _Scanner(ast.NodeVisitor):
         self.found = References()
         self.parameters = set(function.arg_names)
         self.assigned: set[str] = set()
-        self.described: set[int] = set()
+        #: It keeps the objects, so that their ids are not used again.
+        self.described: dict[int, object] = {}
+        #: Where the function and its builtins are from. Other code is not followed: it may be all of torch.
+        self.packages = {_package_of(function)}
 
     def scan(self) -> References:
         function = self.function
@@ -168,37 +182,91 @@ class _Scanner(ast.NodeVisitor):
             return f"function {value.__module__}.{value.__qualname__} #{self.found.functions.index(value)}"
         if isinstance(value, MethodType | staticmethod | classmethod):
             return self.describe(value.__func__)
+        if isinstance(value, property):
+            return self.describe(value.fget)
         if isinstance(value, tuple | list):
             return f"{getattr(value, '_fields', '')}({', '.join(map(self.describe, value))})"
         if isinstance(value, dict):
             return self.describe(list(value.items()))
+        if isinstance(value, set | frozenset):
+            return self.describe(sorted(value, key=repr))
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, FunctionType | type):
-            body = "" if is_stable(value) else self.describe_definition(value)
-            return f"{value.__module__}.{value.__qualname__}{body}"
+            name = f"{value.__module__}.{value.__qualname__}"
+            if is_stable(value):
+                return name
+            return name + (
+                self.describe_class(value) if isinstance(value, type) else self.describe_function(value)
+            )
         if hasattr(value, "_parts"):
             return self.describe([type(value), *value._parts()])
-        if type(value).__repr__ is not object.__repr__:
+        return self.describe_object(value)
+
+    def describe_object(self, value: Any) -> str:
+        """A repr rounds and elides, and shows a function only by its name, so the contents count too."""
+        if hasattr(value, "__dlpack__"):
+            with contextlib.suppress(TypeError, RuntimeError):  # NumPy cannot read it
+                array = np.asarray(value)
+                return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+        if isinstance(value, functools.partial):
+            return self.describe([value.func, value.args, value.keywords])
+        if isinstance(value, enum.Enum):
+            plain = isinstance(value.value, int | float | str)
+            return repr(value) + ("" if plain else self.describe(value.value))
+        kind: Any = type(value)
+        is_users = kind.__new__ is object.__new__ and _package_of(kind) in self.packages
+        is_record = kind is SimpleNamespace or (not is_stable(kind) and (is_users or is_dataclass(kind)))
+        if not is_record and kind.__repr__ is not object.__repr__:
             return repr(value)
-        return self.describe([type(value), getattr(value, "__dict__", None)]) if self.is_new(value) else ""
+        slots = [getattr(value, name, None) for name, slot in _members(kind) if ismemberdescriptor(slot)]
+        return self.describe([kind, getattr(value, "__dict__", None), *slots]) if self.is_new(value) else ""
 
     def is_new(self, value: object) -> bool:
-        """Objects and classes may refer to themselves, so each is described only once."""
+        """Objects, classes and functions may refer to themselves, so each is looked into only once."""
         new = id(value) not in self.described
-        self.described.add(id(value))
+        self.described[id(value)] = value
         return new
 
-    def describe_definition(self, value: Any) -> str:
-        if isinstance(value, FunctionType):
-            while hasattr(value, "__wrapped__"):
-                value = value.__wrapped__
-            code = value.__code__.replace(co_filename="")
-            return hashlib.sha256(marshal.dumps(code, 2)).hexdigest()
-        if not self.is_new(value):
+    def describe_function(self, function: FunctionType) -> str:
+        if is_builtin(function):
+            self.packages.add(_package_of(function))
+        function = unwrap(function)
+        digest = hashlib.sha256(marshal.dumps(function.__code__.replace(co_filename=""), 2)).hexdigest()
+        reached = (
+            _reached_by(function) if _package_of(function) in self.packages and self.is_new(function) else []
+        )
+        return digest + (self.describe(reached) if any(value is not None for value in reached) else "")
+
+    def describe_class(self, cls: type) -> str:
+        if not self.is_new(cls):
             return ""
-        bases = [base for base in value.__mro__ if not is_stable(base)]
-        members = [(name, member) for base in bases for name, member in vars(base).items()]
-        kinds = (*_DATA, SourceFunction, FunctionType, staticmethod, classmethod)
-        members = [(name, getattr(member, "device_function", member)) for name, member in members]
-        return self.describe([pair for pair in members if isinstance(pair[1], kinds)])
+        kinds = (*_DATA, SourceFunction, FunctionType, staticmethod, classmethod, property)
+        members = [(name, getattr(member, "device_function", member)) for name, member in _members(cls)]
+        return self.describe(
+            [
+                (name, member)
+                for name, member in members
+                if isinstance(member, kinds) or (isinstance(member, _CONTAINERS) and not name.startswith("_"))
+            ]
+        )
+
+
+def _members(cls: type) -> list[tuple[str, Any]]:
+    return [member for base in cls.__mro__ if not is_stable(base) for member in vars(base).items()]
+
+
+def _reached_by(function: FunctionType) -> list[Any]:
+    """What the result of a plain Python function rests on besides its code: defaults, closure and globals."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            values.append(cell.cell_contents)
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+        names = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+        values += [function.__globals__[name] for name in names if name in function.__globals__]
+    # Python's other objects, such as locks, have an address in their text and no say in the result.
+    kinds = (*_DATA, *_CONTAINERS, SourceFunction, FunctionType, type, functools.partial, SimpleNamespace)
+    return [value for value in values if isinstance(value, kinds) or not is_stable(type(value))]
