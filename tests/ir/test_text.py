@@ -5,6 +5,7 @@ import pytest
 from terrazzo import ir
 from terrazzo.errors import IRError, Span
 from terrazzo.ir import Block, Builder, Function, Parameter, Type, ops, types
+from terrazzo.passes import copy_function
 
 SAMPLE = """\
 version 1
@@ -168,3 +169,8 @@ def test_damaged_text_is_valid_or_refused():
         else:
             round_trip(function)
     assert 500 < refused < 1500
+
+
+def test_a_pass_copies_an_op_whose_attribute_is_a_list():
+    function = ir.parse("version 1 kernel f(%x: i32) { %y = test.tagged(%x, tag=[1, {2: 3}]) }")
+    assert ir.to_text(copy_function(function)) == ir.to_text(function)

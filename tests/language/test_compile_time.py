@@ -28,6 +28,7 @@ def test_python_runs_on_constexprs(build):
         PAIR: tl.constexpr = (N, 1)
         tl.static_assert(KIND == Kind.DOUBLE and PAIR.type == tl.constexpr_type((7, 1)))
         tl.static_assert([k * k for k in range(4) if k != 2] == [0, 1, 9] and isinstance(N, int))
+        tl.static_assert(max(-9, N, key=abs) == -9 and min((), default=N) == 7)
         if N < 0:
             raise tl.no_such_name
     """

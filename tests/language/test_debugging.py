@@ -1,8 +1,10 @@
 import sys
 
 import numpy as np
+import pytest
 import terrazzo
 import terrazzo.language as tl
+from terrazzo.errors import DeviceAssertionError
 
 X = np.int32([1, 2, 0])
 
@@ -10,6 +12,15 @@ X = np.int32([1, 2, 0])
 def test_static_print(build, capsys):
     build("tl.static_print(tl.zeros((2, 3), tl.float16), N, f'{n}', sep='|')", N=4, n="i32")
     assert capsys.readouterr().out == "fp16[2, 3]|4|int32[]\n"
+
+
+def test_debug_mode_lets_libdevice_wrap_but_not_its_caller(subject):
+    inputs = {"lib": tl.extra.libdevice, "n": np.int32([-1, -(2**31)]), "x": np.float32(-0.0)}
+    code = "lib.popc(n), lib.ffs(n), lib.nextafter(x, 1.0)"
+    expected = np.int32([32, 1]), np.int32([1, 32]), np.nextafter(np.float32(0), np.float32(1))
+    subject.check(code, expected, options={"debug": True}, **inputs)
+    with pytest.raises(DeviceAssertionError, match="overflow detected"):
+        subject.check("n - lib.popc(n)", np.int32([0, 0]), options={"debug": True}, **inputs)
 
 
 @terrazzo.jit

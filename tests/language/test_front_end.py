@@ -1,5 +1,6 @@
-"""What the front end builds and says, seen without running anything."""
+"""What the front end builds and says."""
 
+import numpy as np
 import pytest
 import terrazzo.language as tl
 from terrazzo.ir import ops
@@ -69,3 +70,19 @@ def test_an_early_return_is_one_branch(build):
     function = build("if n > 3:\n  return\nx = tl.load(p)\ntl.store(p, x + 1)", p="*i32", n="i32")
     (branch,) = (op for op in function.body.walk() if op.regions)
     assert (branch.kind, branch.results, branch.regions[0].ops) == (ops.if_, (), [])
+
+
+def test_a_loop_may_give_its_index_another_type(subject):
+    code = """
+        k, total = 0, n.to(tl.int64)
+        for k in range(n):
+            k = k.to(tl.int64) << 32
+            total += k
+        total
+    """
+    subject.check(code, np.int64(3 + (3 << 32)), n=np.int32(3))
+
+
+def test_a_hint_of_zero_promises_nothing(build):
+    (hint,) = build("tl.multiple_of(n, 16 // 32)", n="i32").body.ops
+    assert hint.attrs["per_axis"] == (1,)

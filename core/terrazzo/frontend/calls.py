@@ -130,14 +130,15 @@ def _extreme(python: Callable[..., Any], elementwise: Callable[..., Any]) -> Cal
     def extreme(semantic: Semantic, *args: Any, **options: Any) -> Any:
         operands = list(args[0]) if len(args) == 1 and not isinstance(args[0], tl.tensor) else args
         if any(isinstance(operand, tl.tensor) for operand in operands):
-            if len(args) == 1 and len(operands) == 1:
+            if len(args) == 1 and args[0] is operands[0]:
                 raise TypeError(
                     f"{python.__name__} needs two or more values; tl.{python.__name__} reduces a tile"
                 )
             return functools.reduce(functools.partial(elementwise, **options), operands)
         if any(isinstance(x, float) and (math.isnan(x) or repr(x) == "-0.0") for x in operands):
             raise ValueError(f"{python.__name__} of constexprs is ambiguous for NaN and for negative zero")
-        return python(operands)
+        options.pop("propagate_nan", None)
+        return python(operands, **options)
 
     return extreme
 

@@ -84,7 +84,8 @@ class ExpressionVisitor:
         """Attribute the ops and errors that follow to `node`."""
         start, end = node.col_offset, (node.end_lineno == node.lineno and node.end_col_offset) or 999
         if self._wide_lines:  # the tree counts bytes
-            start, end = (len(self._wide_lines[node.lineno - 1][:offset].decode()) for offset in (start, end))
+            line = self._wide_lines[node.lineno - 1]
+            start, end = (len(line[:offset].decode(errors="ignore")) for offset in (start, end))
         _, file, first, indent = self.source
         span = Span(
             file, first + node.lineno - 1, start + indent, end + indent, self.function.__name__, self.caller

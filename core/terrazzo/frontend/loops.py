@@ -42,8 +42,10 @@ class _ConstexprChanged(Exception):
 class _Loop:
     """A body, and the values that pass from each iteration to the next."""
 
-    def __init__(self, semantic: Semantic, variables: dict[str, Any]) -> None:
+    def __init__(self, semantic: Semantic, variables: dict[str, Any], index: str) -> None:
         self.semantic = semantic
+        #: The name of a range's index.
+        self.index = index
         self.body = Block()
         #: The arguments that are not known to change, with their values before the loop.
         self.unchanged: dict[Value, tensor] = {}
@@ -62,7 +64,9 @@ class _Loop:
     def close_variable(self, name: str, argument: Any) -> bool:
         """Carry the parts of a variable that the body changed. False if one of them is a constexpr."""
         following = argument if self.end.has_returned else self.end.variables.get(name, ABSENT)
-        if following is ABSENT:
+        # Each iteration sets the index anew, so the body may retype it. It then ends with the loop.
+        retyped = name == self.index and not is_number(following) and type_of(following) != type_of(argument)
+        if following is ABSENT or retyped:
             del self.variables[name]
         elif isinstance(following, Unusable) and isinstance(argument, tensor):
             raise TypeError(following.reason)
@@ -174,7 +178,7 @@ class FunctionVisitor(StatementVisitor):
         def enter() -> None:
             self.scope.variables[name] = self.semantic.cast(index, type)
 
-        loop = self._compile_body(node, node.body, enter)
+        loop = self._compile_body(node, node.body, enter, name)
         if loop.exits:
             self._count_until_exit(loop, index, start, stop, step)
             return
@@ -247,14 +251,17 @@ class FunctionVisitor(StatementVisitor):
         loop.bind_outputs(self.builder.create(ops.while_, loop.initial, [condition, loop.body]))
         self.scope = after
 
-    def _compile_body(self, node: ast.stmt, body: Sequence[ast.stmt], enter: Callable[[], None]) -> _Loop:
+    def _compile_body(
+        self, node: ast.stmt, body: Sequence[ast.stmt], enter: Callable[[], None], index: str = ""
+    ) -> _Loop:
         """Constexprs are taken to be constant. If one changes after all, the body is compiled again."""
         before, outer = self.scope.variables, self.loop_variables
         self.loop_variables = names = [name for name in assigned_names([node]) if name in before]
         varying = self._varying.setdefault(node, set())
         while True:
             self.at(node)
-            loop = _Loop(self.semantic, before | {x: self._vary(x, before[x]) for x in names if x in varying})
+            varied = {name: self._vary(name, before[name]) for name in names if name in varying}
+            loop = _Loop(self.semantic, before | varied, index)
             entry = {name: map_tensors(loop.variables[name], loop.add_argument) for name in names}
             self.scope = Scope(loop.variables | entry)
             with self.builder.inside(loop.body):

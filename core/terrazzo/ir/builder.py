@@ -52,9 +52,12 @@ class Builder:
         if not (kind.reads or kind.writes or regions):
             # repr tells 0.0 from -0.0, and makes NaN equal to itself.
             key = kind, operands, repr(attrs) if kind is ops.const else tuple(attrs.values())
-            for scope in reversed(self._scopes):
-                if key in scope:
-                    return scope[key].results
+            try:
+                for scope in reversed(self._scopes):
+                    if key in scope:
+                        return scope[key].results
+            except TypeError:  # a plugin's op with a list or a dict among its attributes
+                key = None
         op = Op(kind, operands, attrs, tuple(regions), self.span)
         if (replacement := simplify(self, op)) is not None:
             return (replacement,)

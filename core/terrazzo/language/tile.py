@@ -30,9 +30,10 @@ def _both_ways(rule: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def _unary(rule: str) -> Callable[..., Any]:
-    return lambda self, _semantic=None: getattr(_semantic or current_semantic("a tensor's operator"), rule)(
-        self
-    )
+    def method(self: tensor, _semantic: Any = None) -> Any:
+        return getattr(_semantic or current_semantic("a tensor's operator"), rule)(self)
+
+    return method
 
 
 class tensor(base_value):

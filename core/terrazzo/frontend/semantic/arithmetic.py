@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from terrazzo.frontend.semantic.conversion import Operand, literal_type
@@ -22,6 +24,17 @@ def _is_pointer(operand: Any) -> bool:
 
 
 class ArithmeticRules(DebugRules):
+    _overflow_is_meant = False
+
+    @contextlib.contextmanager
+    def _meaning_to_overflow(self) -> Iterator[None]:
+        """For library code, which computes on bits and counts on integers to wrap."""
+        outer, self._overflow_is_meant = self._overflow_is_meant, True
+        try:
+            yield
+        finally:
+            self._overflow_is_meant = outer
+
     def integer_type(self, lhs: dtype, rhs: dtype) -> dtype:
         """C's rule without its widening to int: the wider type, and of equal widths the unsigned one."""
         return max(lhs, rhs, key=lambda type: (type.int_bitwidth, type.is_int_unsigned()))
@@ -87,7 +100,7 @@ class ArithmeticRules(DebugRules):
         lhs, rhs = self.promote(lhs, rhs)
         type, options = lhs.dtype, self.options
         checked = sanitize_overflow and options.debug and options.sanitize_overflow
-        if checked and type.is_int() and 1 < type.int_bitwidth < 64:
+        if checked and not self._overflow_is_meant and type.is_int() and 1 < type.int_bitwidth < 64:
             exact = self.emit(kind, tl.int64, self.cast(lhs, tl.int64), self.cast(rhs, tl.int64))
             fits = self.equal(self.cast(self.cast(exact, type), tl.int64), exact)
             self.check(fits, f"{type} overflow detected for operation {kind.name}")

@@ -6,15 +6,12 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from terrazzo.frontend.semantic.conversion import listed
 from terrazzo.frontend.semantic.shapes import ShapeRules
 from terrazzo.ir import Block, OpKind, Type, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import dtype, tensor
 from terrazzo.language.values import unwrap
-
-
-def _several(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _like(given: Any, results: Sequence[tensor]) -> Any:
@@ -28,7 +25,7 @@ class CollectiveRules(ShapeRules):
     ) -> tuple[Block, list[dtype]]:
         """A region that calls `fn` on scalars, and the types that it yields."""
         with self.builder.inside(Block([Type(type.ir) for type in types])) as block:
-            returned = _several(unwrap(self.call(fn, list(map(tensor, block.args, types)))))
+            returned = listed(unwrap(self.call(fn, list(map(tensor, block.args, types)))))
             for position, type in enumerate(literal_types[: len(returned)]):
                 if isinstance(returned[position], int | float):
                     returned[position] = self.constant(returned[position], type)
@@ -42,13 +39,13 @@ class CollectiveRules(ShapeRules):
         types = [tile.dtype for tile in tiles]
         region, returned = self._scalar_region(combine_fn, types * 2, types)
         if returned != types:
-            expected, found = (", ".join(map(str, listed)) for listed in (types, returned))
+            expected, found = (", ".join(map(str, each)) for each in (types, returned))
             raise TypeError(f"combine_fn must return the types that it combines, ({expected}), not ({found})")
         results = self.builder.create(kind, [tile.handle for tile in tiles], [region], axis=axis)
         return list(map(tensor, results, types))
 
     def reduce(self, input: Any, axis: Any, combine_fn: Any, keep_dims: bool = False) -> Any:
-        tiles = self.broadcast(*_several(input))
+        tiles = self.broadcast(*listed(input))
         kept = list(tiles[0].handle.shape)
         if axis is None:
             tiles, axis, kept = [self.reshape(tile, [tile.numel]) for tile in tiles], 0, [1] * len(kept)
@@ -59,7 +56,7 @@ class CollectiveRules(ShapeRules):
         return _like(input, [self.reshape(result, kept) for result in results] if keep_dims else results)
 
     def associative_scan(self, input: Any, axis: Any, combine_fn: Any, reverse: bool = False) -> Any:
-        tiles = self.broadcast(*_several(input))
+        tiles = self.broadcast(*listed(input))
         axis = self.axis(axis, len(tiles[0].handle.shape))
 
         def in_order(tiles: list[tensor]) -> list[tensor]:
@@ -104,7 +101,7 @@ class CollectiveRules(ShapeRules):
         return results[0] if len(results) == 1 else tuple(results)
 
     def inline_asm(self, text: str, constraints: str, args: Any, type: Any, pure: bool, pack: Any) -> Any:
-        types = [self.element_type(each) for each in _several(type)]
+        types = [self.element_type(each) for each in listed(type)]
         results = self.builder.create(
             ops.inline_asm,
             [tile.handle for tile in self.broadcast(*args)] if args else [],

@@ -22,6 +22,11 @@ Operand = tensor | int | float
 _FLOAT32_NORMAL = (2.0**-126, float.fromhex("0x1.fffffep127"))
 
 
+def listed(items: Any) -> list[Any]:
+    """Where a sequence is expected, one item may stand alone."""
+    return list(items) if isinstance(items, list | tuple) else [items]
+
+
 def literal_type(number: float) -> dtype:
     """The type of a Python number that stands alone."""
     if isinstance(number, bool):
@@ -180,6 +185,6 @@ class ConversionRules:
         rank = max(map(len, shapes))
         columns = list(zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True))
         if any(len({*sizes, 1}) > 2 for sizes in columns):
-            listed = " and ".join(str(list(shape)) for shape in shapes)
-            raise ValueError(f"cannot broadcast the incompatible shapes {listed} to a common one")
+            given = " and ".join(str(list(shape)) for shape in shapes)
+            raise ValueError(f"cannot broadcast the incompatible shapes {given} to a common one")
         return [self.broadcast_to(operand, tuple(map(max, columns))) for operand in tensors]

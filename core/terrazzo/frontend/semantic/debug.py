@@ -9,7 +9,7 @@ from typing import Any
 
 from terrazzo.errors import Span
 from terrazzo.frontend.host import RuntimeText
-from terrazzo.frontend.semantic.conversion import ConversionRules
+from terrazzo.frontend.semantic.conversion import ConversionRules, listed
 from terrazzo.ir import constant_of, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import tensor
@@ -58,7 +58,7 @@ class DebugRules(ConversionRules):
         self.builder.create(ops.assume, [self.to_bool(condition).handle])
 
     def hint(self, input: Any, fact: str, values: Any) -> Any:
-        per_axis = tuple(map(operator.index, values if isinstance(values, list | tuple) else [values]))
+        per_axis = tuple(operator.index(value) or 1 for value in listed(values))  # zero promises nothing
         if not isinstance(self.operand(input), tensor):
             return input
         if len(per_axis) != max(len(input.shape), 1) or min(per_axis) < 1:

@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 from terrazzo.frontend.semantic.arithmetic import ArithmeticRules
+from terrazzo.frontend.semantic.conversion import listed
 from terrazzo.ir import OpKind, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import tensor
@@ -48,7 +49,7 @@ class ShapeRules(ArithmeticRules):
 
     def expand_dims(self, input: Any, axis: Any) -> tensor:
         input = self.to_tensor(input)
-        given = axis if isinstance(axis, list | tuple) else [axis]
+        given = listed(axis)
         rank = len(input.handle.shape) + len(given)
         axes = [self.axis(axis, rank) for axis in given]
         if len(set(axes)) < len(axes):

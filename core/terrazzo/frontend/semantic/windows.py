@@ -8,6 +8,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from terrazzo.frontend.semantic.conversion import listed
 from terrazzo.frontend.semantic.memory import MemoryRules, choice
 from terrazzo.ir import Value, constant_of, ops
 from terrazzo.language import core as tl
@@ -15,13 +16,9 @@ from terrazzo.language.core import dtype, tensor, tensor_descriptor
 from terrazzo.language.windows import block_pointer, window
 
 
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, list | tuple) else [items]
-
-
 class WindowRules(MemoryRules):
     def _scalars(self, name: str, items: Any, rank: int, type: dtype) -> tl.tuple:
-        scalars = [self.to_tensor(item) for item in _listed(items)]
+        scalars = [self.to_tensor(item) for item in listed(items)]
         if len(scalars) != rank or not all(x.dtype.is_int() and x.handle.type.size == 1 for x in scalars):
             raise ValueError(f"{name} must be {rank} integer scalars, one for each axis, not {scalars}")
         return tl.tuple([self.cast(self.reshape(scalar, ()), type) for scalar in scalars])
@@ -30,7 +27,7 @@ class WindowRules(MemoryRules):
         self.pointee(base)
         if base.handle.shape:
             raise ValueError(f"base must be a single pointer, not {base}")
-        block = self.shape(_listed(block_shape))
+        block = self.shape(listed(block_shape))
         shape = self._scalars("shape", shape, len(block), size_type)
         strides = self._scalars("strides", strides, len(block), tl.int64)
         return [base, shape, strides, tl.tuple(map(tl.constexpr, block))]
@@ -59,7 +56,7 @@ class WindowRules(MemoryRules):
         self, base: Any, shape: Any, strides: Any, offsets: Any, block_shape: Any, order: Any
     ) -> block_pointer:
         base, shape, strides, block = self._window(base, shape, strides, block_shape, tl.int64)
-        if sorted(map(operator.index, _listed(order))) != list(range(len(block))):
+        if sorted(map(operator.index, listed(order))) != list(range(len(block))):
             raise ValueError(f"order must be a permutation of the {len(block)} axes, not {order}")
         return block_pointer(
             base, shape, strides, block, self._scalars("offsets", offsets, len(block), tl.int64)
@@ -72,7 +69,7 @@ class WindowRules(MemoryRules):
         return dataclasses.replace(pointer, offsets=tl.tuple(map(self.add, pointer.offsets, steps)))
 
     def _checked_block(self, pointer: block_pointer, boundary_check: Any) -> tuple[tensor, tensor]:
-        given = () if boundary_check is None else _listed(boundary_check)
+        given = () if boundary_check is None else listed(boundary_check)
         axes = {self.axis(axis, len(pointer.offsets)) for axis in given}
         return self._block(pointer, pointer.offsets, sorted(axes))
 
