@@ -79,6 +79,11 @@ class Block:
                 yield from region.walk()
 
 
+def all_blocks(block: Block) -> list[Block]:
+    """`block` and every region within it, outermost first."""
+    return [block, *(region for op in block.walk() for region in op.regions)]
+
+
 def used_values(op: Op) -> Iterator[Value]:
     """The operands of `op` and all that its regions use, their own values included."""
     yield from op.operands
