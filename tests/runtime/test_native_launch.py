@@ -58,6 +58,19 @@ def test_other_arguments_get_the_kernel_that_python_gives_them(kernel, zeros):
         assert compiled is kernel.warmup(target, number, scale, EXTRA=extra, grid=(1,))
 
 
+def test_a_tensor_that_an_annotation_makes_a_number_is_not_passed_by_address(zeros):
+    @terrazzo.jit
+    def put(out, scale: tl.float32, count: int):
+        tl.store(out, scale + count)
+
+    out, scale, count = zeros(1), zeros((), "float32"), zeros((), "int32")
+    scale += 2.5
+    count += 7
+    for _ in range(LAUNCHES_PER_RECORDING + 1):
+        put[(1,)](out, scale, count)
+    assert out[0] == 9.5
+
+
 def test_grids_of_every_form(kernel, zeros):
     out, seen = zeros(12), []
     warm(kernel, lambda: kernel[(1,)](out, 5, flag=False, scale=1.0, num_warps=2))

@@ -193,6 +193,8 @@ class Recipe:
                 raise Unsupported
             self._add(Code.INTEGER)
             self._push(value, Fact.FITS_I32 | aligned | (Fact(0) if param.do_not_specialize else Fact.IS_ONE))
+        elif not part.element:  # a tensor that an annotation has made a number is no address
+            raise Unsupported
         elif torch and kind in (torch.Tensor, torch.nn.Parameter) and value.data_ptr():
             self._attribute(value, "dtype", of_argument=True)
             self._device(value)
