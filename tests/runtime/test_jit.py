@@ -4,6 +4,7 @@ import enum
 import gc
 import json
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -113,6 +114,65 @@ def test_keys_of_constants_rest_on_content():
     first, second = values(), values()
     assert list(map(constant_key, first)) == list(map(constant_key, second))
     assert len(set(map(constant_key, first))) == len(first)
+
+
+def test_torchs_types_are_different_constants():
+    torch = pytest.importorskip("torch")
+
+    @terrazzo.jit
+    def width(out, TYPE: tl.constexpr):
+        tl.store(out, TYPE.itemsize)
+
+    for dtype, size in ((torch.float16, 2), (torch.float32, 4)):
+        width[(1,)](out := np.zeros(1), dtype)
+        assert out[0] == size
+
+
+def holding(holder, value):
+    holder.SIZES = (value,)
+    return holder
+
+
+def reading(code, value):
+    exec(code, names := {"__name__": "settings", "VALUE": (value,)})
+    return names["result"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: type("Class", (), {"SIZES": (value,)}),
+        lambda value: type("Instance", (), {"SIZES": [value]})(),
+        lambda value: type("Property", (), {"SIZES": property(lambda _: (value,))})(),
+        lambda value: holding(type("Slot", (), {"__slots__": "SIZES"})(), value),
+        lambda value: holding(type("Dict", (dict,), {})(), value),
+        lambda value: holding(types.ModuleType("settings"), value),
+    ],
+)
+def test_all_that_a_kernel_reads_through_a_constant_is_in_its_key(make):
+    @terrazzo.jit
+    def first(out, SETTINGS: tl.constexpr):
+        tl.store(out, SETTINGS.SIZES[0])
+
+    for value in (2, 3):
+        first[(1,)](out := np.zeros(1), make(value))
+        assert out[0] == value
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def result(*, sizes=VALUE): return sizes",
+        "def result(): return [VALUE for _ in 'a']",
+        "def helper(): return VALUE or result()\ndef result(): return helper()",
+        "class result:\n SIZES = VALUE\nresult.ALL = {result}",
+        "import threading\nclass result: LOCKS, SIZES = [threading.Lock()], VALUE",
+        "import enum\nclass E(enum.Enum):\n A = 1\n def sizes(self): return VALUE\nresult = E.A",
+    ],
+)
+def test_the_key_of_a_constant_follows_the_code_behind_it(code):
+    first, same, other = (constant_key(reading(code, value)) for value in (2, 2, 3))
+    assert first == same != other
 
 
 def test_a_changed_global_is_an_error_and_does_not_poison_the_cache(mode, monkeypatch):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from terrazzo.language.core import constexpr, dtype
@@ -11,37 +14,52 @@ from terrazzo.language.dependencies import is_stable
 from terrazzo.language.function import SourceFunction
 
 _LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
-#: The members of a class, and the globals of a function, that count as a part of it.
-_FOLLOWED = int | float | str | constexpr | dtype | SourceFunction
+_DATA = int | float | str | bytes | None | tuple | enum.Enum | constexpr | dtype | SourceFunction
+_CONTAINERS = list | dict | set | frozenset
+_METHODS = types.FunctionType | staticmethod | classmethod | property | functools.cached_property
+_IMMUTABLE_TYPE = 1 << 8
 
 
-def constant_key(value: Any, within: tuple[int, ...] = ()) -> str:
-    """Text that differs for values that a kernel could tell apart, as 2 and 2.0, and has no `id` in it."""
+def constant_key(value: Any, seen: list[int] | None = None) -> str:
+    """Text that differs for values that a kernel could tell apart, as 2 and 2.0, and has no `id` in it.
+
+    `seen` has the ids of the objects that hold this one, and of the definitions that are spelt out already.
+    """
     kind = type(value)
     if kind in _LITERALS:
         return repr(value)
     if kind is dtype:
         return value.name
     if isinstance(value, constexpr):
-        return constant_key(value.value, within)
+        return constant_key(value.value, seen)
     if isinstance(value, dtype):
         return f"dtype {value!r}"
     if isinstance(value, SourceFunction):
         return f"function {function_key(value)}"
-    if id(value) in within:
-        return f"cycle {within.index(id(value))}"
-    within = (*within, id(value))
-    return f"{kind.__qualname__}({', '.join([constant_key(part, within) for part in _parts(value)])})"
+    seen = [] if seen is None else seen
+    if id(value) in seen:
+        return f"cycle {seen.index(id(value))}"
+    seen.append(id(value))
+    try:
+        if isinstance(value, set | frozenset):  # its order differs between processes
+            keys = sorted(constant_key(item, seen.copy()) for item in value)
+        else:
+            keys = [constant_key(part, seen) for part in _parts(value)]
+        for name, item in () if kind in (tuple, list, dict) else _surroundings(value):
+            with contextlib.suppress(TypeError):  # it merely lies near the constant, so it is no error
+                keys.append(f"{name}={constant_key(item, seen)}")
+    finally:
+        if not isinstance(value, type | types.FunctionType) or is_stable(value):
+            seen.remove(id(value))
+    return f"{kind.__qualname__}({', '.join(keys)})"
 
 
 def _parts(value: Any) -> Any:
-    """What an object's meaning rests on."""
+    """What an object holds. Each part must have a key."""
     if isinstance(value, tuple | list):
         return [*getattr(value, "_fields", ()), *value]
     if isinstance(value, dict):
         return value.items()
-    if isinstance(value, set | frozenset):
-        return sorted(map(constant_key, value))
     if isinstance(value, enum.Enum):
         return value.name, value.value
     if isinstance(value, types.ModuleType):
@@ -49,7 +67,10 @@ def _parts(value: Any) -> Any:
     if isinstance(value, types.BuiltinFunctionType):
         return value.__module__, value.__qualname__
     if isinstance(value, type | types.FunctionType):
-        return value.__module__, value.__qualname__, value.__name__, is_stable(value) or _definition(value)
+        has_code = isinstance(value, types.FunctionType) and not is_stable(value)
+        return value.__module__, value.__qualname__, value.__name__, not has_code or _code(value)
+    if isinstance(value, property | functools.cached_property):
+        return [value.fget if isinstance(value, property) else value.func]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, types.CodeType):
@@ -61,25 +82,75 @@ def _parts(value: Any) -> Any:
             raise TypeError("a tensor cannot be a compile-time constant; remove `tl.constexpr`")
         return str(value.dtype), value.item()
     # A repr may leave things out or hold an address, so it counts only where there is nothing else.
-    slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ())]
-    state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    members = [item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items()]
+    slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+    state = {name: getattr(value, name, None) for name in slots}
     state |= getattr(value, "__dict__", {})
-    is_python_class = type(value).__new__ is object.__new__ and type(value) is not object
-    text = "" if is_python_class else repr(value)
+    text = "" if _is_written_in_python(type(value)) else repr(value)
     if " at 0x" in text:
         raise TypeError(f"{value!r} cannot be a compile-time constant: it has no content to key on")
     return [type(value), text, *state.items()]
 
 
-def _definition(value: type | types.FunctionType) -> list[Any]:
+def _is_written_in_python(kind: type) -> bool:
+    """A class in C that cannot be called, such as `torch.dtype`, has no `__new__` of its own either."""
+    bases = kind.__mro__[:-1] or [object]
+    return kind.__new__ is object.__new__ and not any(base.__flags__ & _IMMUTABLE_TYPE for base in bases)
+
+
+def _code(function: Any) -> list[Any]:
+    cells = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # its variable is not bound yet
+            cells.append(cell.cell_contents)
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, cells]
+
+
+def _surroundings(value: Any) -> Iterable[tuple[str, Any]]:
+    """What else a kernel can reach through an object, by name: members, and the globals of a function."""
+    if isinstance(value, tuple | enum.Enum | _CONTAINERS):
+        state = {} if isinstance(value, enum.Enum) else getattr(value, "__dict__", {})
+        return [*_added_members(type(value)), *state.items()]
+    if not isinstance(value, type | types.FunctionType | types.ModuleType) or is_stable(value):
+        return ()
     if isinstance(value, type):
-        members = [item for base in value.__mro__ if not is_stable(base) for item in vars(base).items()]
-        members = [(name, getattr(member, "device_function", member)) for name, member in members]
-        kinds = _FOLLOWED | types.FunctionType | staticmethod | classmethod
-        return [item for item in members if isinstance(item[1], kinds)]
-    cells = [cell.cell_contents for cell in value.__closure__ or ()]
-    read = [value.__globals__.get(name) for name in value.__code__.co_names]
-    return [value.__code__, value.__defaults__, cells, [item for item in read if isinstance(item, _FOLLOWED)]]
+        return _members(value)
+    if isinstance(value, types.ModuleType):
+        return [item for item in vars(value).items() if item[0][:2] != "__" and isinstance(item[1], _DATA)]
+    read = [name for name in dict.fromkeys(_names(value.__code__)) if name in value.__globals__]
+    return [(name, item) for name in read if _is_followed(item := value.__globals__[name], value.__module__)]
+
+
+def _is_followed(item: Any, module: str) -> bool:
+    """Objects from other modules are not, or a key would take in whole libraries."""
+    return isinstance(item, _DATA | _CONTAINERS) or getattr(item, "__module__", None) == module
+
+
+def _members(kind: type) -> Iterator[tuple[str, Any]]:
+    for base in kind.__mro__:
+        for name, member in () if is_stable(base) else list(vars(base).items()):
+            member = getattr(member, "device_function", member)
+            is_code = isinstance(member, _METHODS | SourceFunction)
+            if is_code or (not name.startswith("__") and _is_followed(member, base.__module__)):
+                yield name, member
+
+
+@functools.lru_cache(maxsize=256)
+def _added_members(kind: type) -> list[tuple[str, Any]]:
+    """What its author gave to a class of tuples or an enum, as opposed to what Python generates."""
+    return [
+        (name, member)
+        for name, member in _members(kind)
+        if not isinstance(member, kind)
+        and (name[0] != "_" or getattr(member, "__module__", None) == kind.__module__)
+    ]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
 
 
 def check_globals(fn: SourceFunction) -> None:
