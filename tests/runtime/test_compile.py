@@ -144,6 +144,7 @@ def test_a_stage_that_raises_is_named(source):
         (SIGNATURE | {"n": "constexpr"}, {}, "'n' of add needs a value"),
         (SIGNATURE | {"x": "*float128"}, {}, "'x' of add has no type"),
         (SIGNATURE, {"SIZE": 4}, "no parameter named 'SIZE'"),
+        (SIGNATURE, {(4,): 4}, r"no parameter at \(4,\)"),
     ],
 )
 def test_a_bad_signature(add, signature, constants, message):
@@ -195,6 +196,23 @@ def test_a_compiled_kernel_refuses_what_it_was_not_compiled_for(add):
     with pytest.raises(ValueError, match=r"'n' of add.*the value 1"):
         add[(1,)](x, x, 1)[(1,)](x, x, 2)
     assert x[:17].tolist() == [2] + [1] * 15 + [0]
+
+
+@pytest.mark.parametrize("divisor", [8, 32])
+def test_any_stated_divisor_is_checked(add, divisor):
+    kernel = terrazzo.compile(ASTSource(add, SIGNATURE, attrs={"n": [["tt.divisibility", divisor]]}))
+    kernel[(2,)](x := np.zeros(64, np.float32), x, divisor)
+    with pytest.raises(ValueError, match=f"'n' of add.*multiple of {divisor}"):
+        kernel[(2,)](x, x, divisor // 2)
+    assert x.sum() == divisor
+
+
+def test_malformed_attrs_and_libraries_are_named(add, source):
+    for attrs in ({"n": 16}, {"n": ["tt.divisibility", 16]}, [16]):
+        with pytest.raises(TypeError, match="attrs of add must be"):
+            terrazzo.compile(ASTSource(add, SIGNATURE, attrs=attrs))
+    with pytest.raises(ValueError, match="extern_libs must map names to paths"):
+        terrazzo.compile(source, options={"extern_libs": "library.bc"})
 
 
 def test_a_compiled_kernel_runs_in_a_process_that_lacks_its_source(source, python, tmp_path):

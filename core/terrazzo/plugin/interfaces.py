@@ -53,7 +53,10 @@ class Options:
         values["debug"] = bool(values.get("debug") or knobs.runtime.debug)
         fuse = values.get("enable_fp_fusion", knobs.language.default_fp_fusion)
         values["enable_fp_fusion"] = bool(fuse) and not knobs.language.force_disable_fp_fusion
-        libraries = dict(values.get("extern_libs", ()))
+        try:
+            libraries = dict(values.get("extern_libs", ()))
+        except (TypeError, ValueError):
+            raise OptionError(f"extern_libs must map names to paths, not {values['extern_libs']!r}") from None
         values["extern_libs"] = tuple((name, str(path)) for name, path in libraries.items())
         for name in values.keys() & _COUNTS:
             values[name] = _count(name, values[name])

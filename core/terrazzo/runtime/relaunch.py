@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, readers, views
+from terrazzo.runtime.arguments import Path, Readers, Spec, readers, views
 from terrazzo.runtime.constants import constant_key
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.placement import Placement, argument_name
@@ -36,6 +36,8 @@ class Relauncher:
         #: The values that the kernel was specialised on although its author did not ask for it.
         self._assumed = [(path, value) for path, value in src.constants.items() if path[0] not in declared]
         self._placements: dict[tuple[Any, ...], Placement] = {}
+        #: The position among the flat values of each that must be a multiple, its divisor, and its path.
+        self._multiples: list[tuple[int, int, Path]] = []
 
     def bind(self, args: Sequence[Any], checked: bool) -> tuple[Placement, list[Any], Sequence[Any]]:
         """The placement, the flat values, and an argument for each parameter."""
@@ -56,6 +58,11 @@ class Relauncher:
         key = tuple(parts)
         if key not in self._placements:
             self._placements[key] = self._place(args, parts[1:], checked)
+        for position, divisor, path in self._multiples if checked else ():
+            if values[position] % divisor:
+                is_pointer = self._types[path][0] == "*"
+                what = f"an address aligned to {divisor} bytes" if is_pointer else f"a multiple of {divisor}"
+                raise self._misfit(path, what)
         return self._placements[key], values, args
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
@@ -73,11 +80,14 @@ class Relauncher:
                 raise self._misfit(path, f"the type {type}")
             if checked and part.element and not _can_hold(part.element, type.lstrip("*k")):
                 raise self._misfit(path, f"the type {type}, not *{part.element}")
-            needs_alignment = self._divisibility.get(path, 1) % ALIGNMENT == 0 and type[0] in "*iu"
-            if checked and needs_alignment and type != "u1" and not part.divisible:
-                raise self._misfit(path, "an aligned address" if type[0] == "*" else "a multiple of 16")
         names = [argument_name(self._names, path) for path in self._types]
         flat = [follow(args, path) for path in self._types]
+        multiples, position = [], 0
+        for (path, type), argument, part in zip(self._types.items(), flat, parts, strict=True):
+            if (divisor := self._divisibility.get(path, 1)) > 1 and type[0] in "*iu" and type != "u1":
+                multiples.append((position, divisor, path))
+            position += len(views(argument, part))
+        self._multiples = multiples
         placement = Placement(self._name, names, flat, parts, interpret=self._default_device is None)
         placement.settle_on(placement.device or self._default_device)
         return placement

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -45,7 +46,12 @@ class ASTSource:
         if not isinstance(signature, Mapping) or not all(isinstance(name, str) for name in signature):
             raise TypeError(f"the signature of {self.name} must be a dict whose keys are parameters' names")
         self.signature = dict(signature)
+        if not isinstance(constexprs or {}, Mapping) or not isinstance(attrs or {}, Mapping):
+            raise TypeError(f"the constexprs and attrs of {self.name} must be dicts, by name or by path")
         self.constants = {self._path(key): value for key, value in (constexprs or {}).items()}
+        for path in self.constants:
+            if not path or path[0] not in range(len(fn.arg_names)):
+                raise ValueError(f"{self.name} has no parameter at {path}, which constexprs names")
         self.attrs = {self._path(key): facts for key, facts in (attrs or {}).items()}
         for index, (name, parameter) in enumerate(fn.signature.parameters.items()):
             is_open = self.signature.get(name, "constexpr") == "constexpr" and (index,) not in self.constants
@@ -83,10 +89,13 @@ class ASTSource:
         return [resolve(self.signature.get(name), (index,)) for index, name in enumerate(self.arg_names)]
 
     def divisibility(self) -> dict[Path, int]:
-        facts = [(path, fact) for path, facts in sorted(self.attrs.items()) for fact in facts]
-        return {
-            path: fact[1] for path, fact in facts if fact[0] == DIVISIBILITY and path not in self.constants
-        }
+        try:
+            facts = [(path, fact) for path, facts in sorted(self.attrs.items()) for fact in facts]
+            stated = {path: operator.index(fact[1]) for path, fact in facts if fact[0] == DIVISIBILITY}
+        except (TypeError, LookupError):
+            example = {(0,): [[DIVISIBILITY, 16]]}
+            raise TypeError(f"the attrs of {self.name} must be like {example}, not {self.attrs}") from None
+        return {path: divisor for path, divisor in stated.items() if path not in self.constants}
 
     def kernel_name(self) -> str:
         """The name of the compiled kernel, which `@jit(repr=...)` may make from the specialisation."""
