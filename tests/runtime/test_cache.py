@@ -123,6 +123,17 @@ def test_a_read_only_or_full_cache_is_still_read(add, compiled, monkeypatch, cac
     assert len(compiled) == 1 and not list(cache_dir.rglob("tmp.*"))
 
 
+def test_a_disk_that_fills_in_the_middle_of_a_file(python, cache_dir):
+    code = """
+    import resource, warnings
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+    with warnings.catch_warnings(record=True) as caught:
+        print(filled(3), filled(4), sum("cannot be cached" in str(each.message) for each in caught))
+    """
+    assert python(code, PYTHONDONTWRITEBYTECODE=1) == "True True 1"
+    assert not list(cache_dir.rglob("tmp.*")) and not list(cache_dir.rglob("__grp__fill*"))
+
+
 def test_a_process_killed_while_writing_leaves_no_entry(start_python, python):
     code = """
     replace = os.replace
@@ -173,6 +184,14 @@ def test_eviction_keeps_the_cap_and_what_was_used_last(cache_dir):
     assert cache.get_bytes("0") is None and cache.get_bytes("39") and cache.info().entries > 5
     cache.clear()
     assert cache.info()[1:3] == (0, 0) and foreign.exists()
+
+
+def test_only_entries_are_ever_removed(cache_dir, write):
+    clone = write("cache/terrazzo/docs/page.md", "text" * 1000)
+    knobs.cache.max_size = 1000
+    cache.put_bytes("key", bytes(2000))
+    cache.clear()
+    assert entry_folders(cache_dir) == [clone.parent] and clone.exists()
 
 
 def test_a_cache_can_be_moved(add, compiled, cache_dir, tmp_path):

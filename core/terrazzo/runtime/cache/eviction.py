@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ _TALLY = "tally"
 _UNIT = 1024
 #: Eviction goes down to this share of the cap, so that the next is not due at once.
 _HEADROOM = 0.8
+#: The name of an entry's folder. The user may have other things under the name `terrazzo`, such as a clone.
+_ENTRY = r"[A-Z2-7]{26,}"
 
 
 class CacheInfo(NamedTuple):
@@ -75,7 +78,7 @@ def _folders() -> list[_Folder]:
     with contextlib.suppress(OSError), os.scandir(root()) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):  # another process may be evicting too
-                if entry.is_dir(follow_symlinks=False):
+                if re.fullmatch(_ENTRY, entry.name) and entry.is_dir(follow_symlinks=False):
                     with os.scandir(entry) as files:
                         size = sum(file.stat().st_size for file in files)
                     folders.append(_Folder(entry.stat().st_mtime, size, entry.path))
