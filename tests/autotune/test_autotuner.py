@@ -289,6 +289,18 @@ def test_mistakes_are_named():
         launch(autotune(blocks(4, 8), ["n"], restore_value=["n"])(add_block))
     with pytest.raises(ValueError, match="BLOCK must come either from the launch or from a config"):
         tuned(blocks(4, 8), 1)[grid](np.zeros(4), 4, BLOCK=4)
+    with pytest.raises(TypeError, match="num_warps must come either from the launch or from a config"):
+        tuned(blocks(4), 1)[grid](np.zeros(4), 4, num_warps=2)
+
+
+def test_a_config_may_hold_what_cannot_be_hashed():
+    @terrazzo.jit
+    def put(x, SIZES: tl.constexpr):
+        tl.store(x, SIZES["block"])
+
+    configs = [Config({"SIZES": {"block": size}}) for size in (4, 8)]
+    tuned(configs, 2, 1, kernel=put)[(1,)](x := np.zeros(1))
+    assert x[0] == 8
 
 
 def test_a_hot_kernel_keeps_following_its_key():

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from terrazzo.errors import TerrazzoError
+from terrazzo.runtime.constants import constant_key
 
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
 
@@ -75,4 +76,4 @@ def hashable(value: Any) -> Any:
         return tuple(map(hashable, value))
     if getattr(value, "ndim", 0):
         return tuple(value.shape)
-    return value
+    return value if isinstance(value, Hashable) else constant_key(value)

@@ -6,22 +6,18 @@ import contextlib
 import functools
 import math
 import threading
-import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from terrazzo import knobs
-from terrazzo.errors import CompileTimeAssertionFailure, OutOfResources
-from terrazzo.plugin.tools import ToolError
+from terrazzo.errors import OutOfResources
 from terrazzo.runtime import autotune_buffers as buffers
 from terrazzo.runtime import timing
-from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
+from terrazzo.runtime.autotune_choice import UNFIT, Choice
 from terrazzo.runtime.autotune_config import AutotunerError, Config, hashable
-from terrazzo.runtime.autotune_results import StoredTimings, Timings, any_ran, fastest
-from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
-from terrazzo.runtime.constants import constant_key, function_key
-from terrazzo.runtime.heuristics import Heuristics, argument_names, forward, heuristics
+from terrazzo.runtime.autotune_search import Site, Stopwatch
+from terrazzo.runtime.heuristics import Heuristics, argument_names, forward, heuristics, layers
 from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, _traceable
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.mode import launch_mode
@@ -29,13 +25,13 @@ from terrazzo.runtime.native import Shortcut
 
 __all__ = ["Autotuner", "AutotunerError", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
 
-#: These rule out one config. Any other error is the kernel's, and ends the tuning.
-_UNFIT = (OutOfResources, CompileTimeAssertionFailure, ToolError)
 _QUANTILES = (0.5, 0.2, 0.8)
-#: Compiling fewer kernels than this takes less time than starting worker processes.
-_WORTH_WORKERS = 4
 
 _dtype_name = functools.lru_cache(maxsize=None, typed=True)(str)
+
+
+class _GivenTwice(ValueError, TypeError):
+    """Triton raises ValueError while it tunes, and TypeError otherwise."""
 
 
 class _PerThread:
@@ -60,6 +56,9 @@ class Autotuner(KernelInterface):
     `cache` maps each key to its config. `best_config` is the config of the latest launch, and
     `configs_timings` and `bench_time` tell of the latest tuning.
     """
+
+    configs_timings: dict[Config, Any]
+    bench_time: float
 
     #: The positional arguments of the launch being tuned, by name.
     nargs = _PerThread()
@@ -103,7 +102,7 @@ class Autotuner(KernelInterface):
         self.configs_top_k = pruning.get("top_k", 1.0)
         self.num_warmups, self.num_reps, self.use_cuda_graph = warmup, rep, use_cuda_graph
         self._do_bench = do_bench
-        self.base_fn = [*_layers(fn)][-1]
+        self.base_fn = [*layers(fn)][-1]
         self._first_place: object = None
 
     @functools.cached_property
@@ -126,7 +125,7 @@ class Autotuner(KernelInterface):
         self.best_config = config
         if config.pre_hook is not None:
             config.pre_hook(self._named(args, kwargs, config))
-        kernel = forward(self.fn, args, dict(**kwargs, **config.all_kwargs()))
+        kernel = forward(self.fn, args, _with_config(kwargs, config))
         is_plain = type(self) is Autotuner and type(config) is Config and Autotuner.run is _RUN
         if self._shortcut.is_due() and is_plain and kwargs.get("warmup") is False:
             self._shortcut.record_tuned((self, config, key), kernel, args, kwargs)
@@ -175,19 +174,14 @@ class Autotuner(KernelInterface):
 
     def _bench(self, *args: Any, config: Config, **meta: Any) -> Any:
         """What `do_bench` says of `config`, or infinities if it does not fit the device."""
-        settings = config.all_kwargs()
-        if twice := sorted(meta.keys() & settings.keys()):
-            raise ValueError(
-                f"{', '.join(twice)} must come either from the launch or from a config, not both"
-            )
-        named = self._named(args, meta, config)
+        keywords, named = _with_config(meta, config), self._named(args, meta, config)
 
         def trial() -> None:
             if config.pre_hook is not None:
                 config.pre_hook(named)
             self.pre_hook(named)
             try:
-                self.fn.run(*args, **meta, **settings)
+                self.fn.run(*args, **keywords)
             except BaseException as error:
                 self.post_hook(named, exception=error)
                 raise
@@ -195,7 +189,7 @@ class Autotuner(KernelInterface):
 
         try:
             return self.do_bench(trial, quantiles=_QUANTILES)
-        except _UNFIT as error:
+        except UNFIT as error:
             if knobs.autotuning.print:
                 print(f"Autotuning of {self._name} skips the config {config}: {error}")
             return [math.inf] * len(_QUANTILES)
@@ -220,141 +214,21 @@ class Autotuner(KernelInterface):
             if key in self.cache:
                 return self.cache[key]
             configs = self.prune_configs(kwargs)
+            choice = Choice(self, key, args, kwargs)
             if kwargs.get("warmup"):  # nothing may run, so the choice is left to the first launch
-                return self._first_fit(configs, args, kwargs)
+                return choice.first_fit(configs)
             if len(configs) == 1:
                 return self.cache.setdefault(key, configs[0])
-            site = Site.of(self.nargs | kwargs)
-            configs = site.distinct(configs, self.arg_names)
-            if len(configs) == 1 or (site.device is None and self.do_bench == self._race):
-                best = self._first_fit(configs, args, kwargs)  # the interpreter's times would mean nothing
-            elif any_ran(timings := self._timings(key, site, configs, args, kwargs)):
-                best = fastest(timings)
-            else:
+            if (best := choice.best(configs)) is None:
                 return configs[0]  # its launch raises the error that they all had
             # Also when no trial ran: a result must not depend on what the cache holds.
             self.pre_hook(self._named(args, kwargs, best), reset_only=True)
             return self.cache.setdefault(key, best)
 
-    def _timings(
-        self,
-        key: tuple[Any, ...],
-        site: Site,
-        configs: list[Config],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Timings:
-        """Read the configs' times from the cache or measure them, and tell those who asked."""
-        stored = self._stored(key, site, configs, self.nargs | kwargs)
-        timings, duration = stored and stored.load(), None
-        # The release that stored them may have needed fewer resources for its choice.
-        if not timings or (self._is_plain() and not self._fits(fastest(timings), args, kwargs)):
-            start = time.perf_counter()
-            timings = self._measure(site, configs, args, kwargs)
-            self.bench_time = duration = time.perf_counter() - start
-        self.configs_timings = timings
-        if not any_ran(timings):
-            return timings
-        best = fastest(timings)
-        if duration is not None and stored:
-            stored.save(timings)
-        if duration is not None and knobs.autotuning.print:
-            print(
-                f"Autotuning of {self._name} for the key {key} tried {len(timings)} of {len(configs)} "
-                f"configs in {duration:.2f} s; best config selected: {best}"
-            )
-        knobs.autotuning.listener(
-            fn=self._kernel or self.fn,
-            key=key,
-            best_config=best,
-            configs_timings=timings,
-            duration=duration,
-            cache_hit=duration is None,
-        )
-        return timings
-
-    def _stored(
-        self, key: tuple[Any, ...], site: Site, configs: list[Config], named: dict[str, Any]
-    ) -> StoredTimings | None:
-        kernel = self._kernel
-        if kernel is None or not (self.cache_results or knobs.autotuning.cache):
-            return None
-        # Other constexprs make another kernel, which this result may not even fit.
-        constants = [named.get(param.name) for param in kernel.params if param.is_constexpr]
-        measure = getattr(self.do_bench, "__qualname__", type(self.do_bench).__qualname__)
-        measure = "" if self.do_bench == self._race else measure
-        try:
-            conditions = [function_key(kernel), constant_key([key, constants]), measure, site.identity()]
-            return StoredTimings(configs, conditions)
-        except TypeError:  # some value has no name that another process would know it by
-            return None
-
-    def _measure(
-        self, site: Site, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Timings:
-        """Compile and time in turns, so that compiling does not disturb the times."""
-        deadline = time.perf_counter() + site.budget()
-        waiting = spread(configs) if self.do_bench == self._race else configs
-        timings: Timings = {}
-        self._stopwatch = Stopwatch(site)
-
-        def is_out_of_time() -> bool:
-            return time.perf_counter() > deadline and any_ran(timings)
-
-        with Progress(self._name, len(configs)) as progress:
-            for batch in site.batches(waiting):
-                if is_out_of_time():
-                    break
-                if site.device is not None:
-                    compiling = time.perf_counter()
-                    self._compile_ahead(batch, args, kwargs, lambda: progress.show(len(timings)))
-                    if time.perf_counter() > deadline:  # these are paid for, so they get a chance to run
-                        deadline = time.perf_counter() + (time.perf_counter() - compiling) / 4
-                for config in batch:
-                    if is_out_of_time():
-                        break
-                    timings[config] = self._bench(*args, config=config, **kwargs)
-                    progress.show(len(timings))
-        return timings
-
-    def _compile_ahead(
-        self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], tick: Callable[[], None]
-    ) -> None:
-        """This only fills the cache. A config that fails here fails again in its trial, which reports it."""
-        from terrazzo.runtime.workers import compile_workers
-
-        if not self._is_plain():
-            return
-        parallel = len(configs) >= _WORTH_WORKERS and compile_workers().max_workers > 1
-        with (
-            AsyncCompileMode(compile_workers(), ignore_errors=True) if parallel else contextlib.nullcontext()
-        ):
-            kernels = []
-            for config in configs if parallel or self.do_bench == self._race else ():
-                with contextlib.suppress(Exception):
-                    kernels.append(self._compile(args, kwargs, config))
-            for kernel in kernels:
-                if isinstance(kernel, FutureKernel):
-                    kernel.result(ignore_errors=True)
-                tick()
-
-    def _is_plain(self) -> bool:
-        """A wrapper of another kind might launch the kernel even when asked only to compile it."""
-        return all(isinstance(fn, Heuristics | JITFunction) for fn in [*_layers(self.fn)][:-1])
-
-    def _first_fit(self, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any]) -> Config:
-        return next((config for config in configs[:-1] if self._fits(config, args, kwargs)), configs[-1])
-
-    def _fits(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        with contextlib.suppress(*_UNFIT):
-            self._compile(args, kwargs, config)
-            return True
-        return False
-
     def _compile(self, args: Sequence[Any], kwargs: dict[str, Any], config: Config) -> Any:
         if config.pre_hook is not None:  # it may set a descriptor's block shape, which is part of its type
             config.pre_hook(self._named(args, kwargs, config))
-        return self.fn.run(*args, **kwargs | {"warmup": True}, **config.all_kwargs())
+        return self.fn.run(*args, **_with_config(kwargs, config) | {"warmup": True})
 
     def _prepare_buffers(self, named: dict[str, Any], reset_only: bool = False) -> None:
         for name in (*self.reset_to_zero, *self.restore_value):
@@ -383,7 +257,7 @@ class Autotuner(KernelInterface):
 
     @property
     def _kernel(self) -> JITFunction | None:
-        return next((fn for fn in _layers(self.fn) if isinstance(fn, JITFunction)), None)
+        return next((fn for fn in layers(self.fn) if isinstance(fn, JITFunction)), None)
 
     @property
     def _name(self) -> str:
@@ -393,11 +267,12 @@ class Autotuner(KernelInterface):
 _RUN = Autotuner.run
 
 
-def _layers(fn: Any) -> Iterator[Any]:
-    """A kernel's wrappers from the outside in, then the kernel, then its Python function."""
-    while fn is not None:
-        yield fn
-        fn = getattr(fn, "fn", None)
+def _with_config(kwargs: dict[str, Any], config: Config) -> dict[str, Any]:
+    keywords = kwargs | (settings := config.all_kwargs())
+    if len(keywords) < len(kwargs) + len(settings):
+        twice = ", ".join(sorted(kwargs.keys() & settings.keys()))
+        raise _GivenTwice(f"{twice} must come either from the launch or from a config, not both")
+    return keywords
 
 
 def autotune(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from terrazzo.runtime.jit import JITFunction, KernelInterface
@@ -38,6 +38,13 @@ def argument_names(kernel: Any, decorator: str) -> list[str]:
         return kernel.arg_names
     except AttributeError:
         raise TypeError(f"@{decorator} needs a kernel, not {kernel!r}: put @jit below it") from None
+
+
+def layers(fn: Any) -> Iterator[Any]:
+    """A kernel's wrappers from the outside in, then the kernel, then its Python function."""
+    while fn is not None:
+        yield fn
+        fn = getattr(fn, "fn", None)
 
 
 def forward(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
