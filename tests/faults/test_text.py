@@ -1,10 +1,12 @@
-"""Names, messages and paths stay text on their way through LLVM IR, PTX, assembly and tools' commands."""
+"""Names, messages and paths stay text on their way through LLVM IR, PTX, assembly, C and tools' commands."""
 
 import runpy
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
-from terrazzo import knobs
+from terrazzo import aot, knobs
 
 AWKWARD = "a \"b\" 'c' 100%s %n \\0A {d} $(e) `f`; // */ é😀\n\t.entry g"
 SOURCE = f"""\
@@ -42,3 +44,23 @@ def test_awkward_text(arch, tmp_path, write, simulate, monkeypatch, capfd):
             capfd.readouterr()
     assert hits == [False, True]
     assert compiled.kernel.startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+def test_awkward_text_in_c(tmp_path, write):
+    folder = AWKWARD.replace("/", "")
+    kernel = runpy.run_path(str(write(f"{folder}*/{folder}.py", SOURCE)))["größe"]
+    aot.export_c(kernel.warmup(np.int32, 3, grid=(1,)), tmp_path / f"{folder}*" / "kernel.h")
+    main = """
+        #include <stdio.h>
+        #include "kernel.h"
+        int main(void) {
+          static __attribute__((aligned(16))) int32_t x[1];
+          return kernel_launch(1, 1, 1, 1, x, 3) || puts(kernel_error(kernel_launch(1, 1, 1, 1, x, 9))) < 0;
+        }"""
+    place = write(f"{folder}*/main.c", main).parent
+    subprocess.run(
+        ["gcc", "-Wall", "-Werror", "main.c", "kernel.o", "-pthread", "-lm"], cwd=place, check=True
+    )
+    said = subprocess.check_output([place / "a.out"], encoding="utf-8", timeout=60)
+    assert said.count(AWKWARD) >= 3  # two prints and the assertion

@@ -123,6 +123,19 @@ def test_many_threads_on_a_cold_kernel_compile_and_load_it_once(add, compiled):
     assert len(compiled) == len(loads) == 2
 
 
+def test_many_threads_make_the_first_launch_of_a_process(python):
+    code = """
+    import threading
+    from concurrent.futures import ThreadPoolExecutor
+
+    sys.setswitchinterval(1e-5)
+    barrier, misses = threading.Barrier(8), count_compilations()
+    with ThreadPoolExecutor(8) as pool:
+        print(all(pool.map(lambda index: barrier.wait() + 1 and filled(index % 2), range(8))), len(misses))
+    """
+    assert python(code) == "True 2"
+
+
 @needs_fork
 def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     code = """

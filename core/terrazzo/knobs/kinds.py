@@ -14,6 +14,9 @@ from terrazzo.knobs.base import base_knobs, env_base
 
 T = TypeVar("T")
 
+#: In seconds: 23 days. The system counts a wait in milliseconds, in 32 bits.
+_LONGEST_WAIT = 2e6
+
 _TRUTH = dict.fromkeys(["1", "true", "yes", "y", "on"], True) | dict.fromkeys(
     ["0", "false", "no", "n", "off"], False
 )
@@ -104,7 +107,7 @@ class _Seconds(env_base[T]):
         seconds = float(value)
         if not 0 <= seconds < math.inf:
             raise ValueError
-        return seconds
+        return min(seconds, _LONGEST_WAIT)
 
 
 class env_seconds(_Seconds[float]):

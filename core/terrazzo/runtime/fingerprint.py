@@ -11,8 +11,9 @@ from terrazzo.runtime.cache.keys import compiler_key, digest, source_digest
 
 def toolchain_key(backend: Backend) -> str:
     """Covers the target, its tools, and the code of the core and of each plugin that has a say."""
-    family = registry().family_of(backend.target)
-    involved = [p for p in registry().plugins.values() if p.family is family or p.extends_others]
+    installed = registry()  # once: threads that start a process together may each make one
+    family = installed.family_of(backend.target)
+    involved = [p for p in installed.plugins.values() if p.family is family or p.extends_others]
     sources = sorted((plugin.name, source_digest(plugin.module_name)) for plugin in involved)
     return digest(compiler_key(), sources, backend.target, backend.hash())
 

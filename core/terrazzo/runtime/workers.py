@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import json
 import os
 import pickle
 import subprocess
@@ -26,9 +25,7 @@ from terrazzo import knobs
 from terrazzo.errors import CompilationError
 from terrazzo.runtime.system import DETACHED, describe_exit, kill_detached, on_fork, usable_cores
 
-_MAIN = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import terrazzo.runtime.workers as w; w.serve()"
-)
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; import terrazzo.runtime.workers as w; w.serve()"
 _MOST_BY_DEFAULT = 8
 _is_worker = False
 
@@ -84,7 +81,7 @@ class _Worker:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # The pipes have no buffers, and so no locks that a fork could inherit.
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-c", _MAIN, json.dumps([os.path.abspath(path) for path in sys.path])],
+            [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
