@@ -192,6 +192,23 @@ def test_functions_of_one_name_are_not_guessed_between(bundled):
         kernel[(1,)](three, (x, 7), x, *rest)
 
 
+def test_a_default_that_cannot_be_a_constant(bundled):
+    @terrazzo.jit
+    def put(out, VALUE: tl.constexpr = object()):  # noqa: B008
+        tl.store(out, VALUE)
+
+    kernel, out = bundled(build(put, "*i64", VALUE=3))[(1,)], np.zeros(1, np.int64)
+    kernel(out, 3)
+    assert out.tolist() == [3]
+    with pytest.raises(ValueError, match="'VALUE' is <object>, not the constant 3"):
+        kernel(out)
+
+
+def test_the_longest_file_name(tmp_path):
+    aot.save(path := tmp_path / ("k" * 255), [build(scale, "*fp32", "*fp32", "i32", "fp32", BLOCK=16)])
+    assert list(aot.load(path)) == ["scale"] and list(tmp_path.iterdir()) == [path]
+
+
 def test_an_integer_is_widened_before_it_is_made_a_float(bundled):
     kernel, out = bundled(*[build(put, "*i64", type) for type in ("fp32", "i64")]), np.zeros(1, np.int64)
     kernel[(1,)](out, 2**24 + 1)

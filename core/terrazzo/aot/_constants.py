@@ -31,7 +31,10 @@ def storable(value: Any) -> Any:
         return tuple(map(storable, value))
     if type(value) in (bool, int, float, str, type(None), dtype):
         return value
-    return Opaque(_name_of(value), digest(constant_key(value))[:16])
+    try:
+        return Opaque(_name_of(value), digest(constant_key(value))[:16])
+    except TypeError:  # a default that no kernel can be compiled for, such as a sentinel
+        return Opaque(None, "")
 
 
 def is_same(stored: Any, given: Any) -> bool:

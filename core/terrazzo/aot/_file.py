@@ -10,6 +10,7 @@ Readers pass over keys that they do not know. What they must not pass over needs
 from __future__ import annotations
 
 import base64
+import contextlib
 import gzip
 import hashlib
 import json
@@ -51,14 +52,15 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
         path.write_bytes(data)
         return
     target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    partial = target.with_name(f".bundle.{os.urandom(8).hex()}")
     try:
         partial.write_bytes(data)
         partial.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def read(data: bytes, name: str) -> list[Entry]:
