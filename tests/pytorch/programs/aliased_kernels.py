@@ -1,5 +1,7 @@
 """What only PyTorch's own support for Triton kernels does, which needs the alias."""
 
+import collections
+
 import pytest
 import torch
 import triton
@@ -65,6 +67,26 @@ def test_pytorch_learns_exactly_what_any_config_writes():
     arguments = {"index": torch.zeros(1, dtype=torch.int32), **tensors, "n": 5}
     accesses = triton_kernel_wrap.identify_accessed_tensors(tangled, arguments, {})
     assert [write.name for write in accesses.read_writes.writes] == ["even", "odd", "partial"]
+
+
+LIMITS = tl.constexpr(collections.namedtuple("Limits", "low high")(1.0, 2.0))
+POINTER, NANS = tl.constexpr(tl.pointer_type(tl.float32)), tl.constexpr(tl.PropagateNan.ALL)
+
+
+@triton.jit
+def confine(x):
+    at = x.to(POINTER) + tl.arange(0, 4)
+    tl.store(at, tl.clamp(tl.load(at), LIMITS.low, LIMITS.high, NANS))
+
+
+def test_named_tuples_pointer_types_and_enums_are_copied_with_a_kernel():
+    def function(x):
+        confine[(1,)](x)
+
+    x = torch.tensor([0, 1.5, 3, torch.nan])
+    expected = x.clamp(1, 2)
+    torch.compile(function, fullgraph=True, options={"cpu_backend": "triton"})(x)
+    torch.testing.assert_close(x, expected, equal_nan=True)
 
 
 def offsetter(amount):

@@ -112,6 +112,14 @@ def test_streams_events_and_generators():
         torch.cuda.CUDAGraph()
 
 
+def test_forking_the_gpus_generator():
+    torch.cuda.manual_seed(7)
+    with torch.random.fork_rng(devices=[0]), torch.cuda.Stream() as stream:
+        drawn = torch.randn(3, device="cuda")
+        stream.synchronize()
+    assert torch.equal(drawn, torch.randn(3, device="cuda")) and torch.cuda.initial_seed() == 7
+
+
 def test_occupancy_can_be_worked_out_as_on_a_gpu():
     driver = triton.runtime.driver.active
     device = driver.get_active_torch_device()

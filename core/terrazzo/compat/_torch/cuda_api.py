@@ -17,6 +17,7 @@ from terrazzo.compat._torch.cuda_driver import CAPABILITY, called_by_program
 from terrazzo.compat._torch.cuda_tensors import CPU, GPU, names_cuda, redirect_tensors, restore_storage
 
 _NAME = "CPU (terrazzo --cuda-as-cpu)"
+_fork_rng = torch.random.fork_rng
 
 
 def redirect(_: ModuleType) -> None:
@@ -91,12 +92,12 @@ class Event:
     synchronize = wait = _constant(None)
 
 
-class Stream(contextlib.nullcontext[None]):
+class Stream(contextlib.nullcontext["Stream"]):
     cuda_stream = 0
     device = GPU
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
+        super().__init__(self)
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -170,7 +171,11 @@ _ACCELERATOR = {
 _CUDA = {
     **_SHARED,
     **_each("is_initialized is_bf16_supported", _constant(True)),
-    **_each("init set_device reset_max_memory_allocated ipc_collect", _constant(None)),
+    **_each("init set_device ipc_collect set_per_process_memory_fraction", _constant(None)),
+    **_each("reset_max_memory_allocated reset_max_memory_cached", _constant(None)),
+    "reset_accumulated_memory_stats": _constant(None),
+    "memory_summary": _constant(f"{_NAME} keeps no statistics of memory"),
+    "initial_seed": lambda: torch.initial_seed(),
     **_each("manual_seed manual_seed_all", lambda seed: torch.default_generator.manual_seed(seed)),
     **_each("make_graphed_callables graph_pool_handle", _no_graphs),
     "current_device": _constant(0),
@@ -188,6 +193,7 @@ _ANSWERS: dict[ModuleType, dict[str, Any]] = {
     torch.cuda: _CUDA,
     torch.cuda.nvtx: {**_each("range_push range_pop mark", _constant(None)), "range": _no_context},
     torch.accelerator: _ACCELERATOR,
+    torch.random: {"fork_rng": lambda devices=None, *args, **kwargs: _fork_rng([], *args, **kwargs)},
 }
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import enum
 import inspect
 import math
 import sys
@@ -80,6 +81,8 @@ def _spell(value: Any) -> str | None:
     """An expression for a constant, or for something that can be imported."""
     if isinstance(value, tl.constexpr):
         return (inner := _spell(value.value)) and f"tl.constexpr({inner})"
+    if isinstance(value, tl.pointer_type):
+        return f"tl.pointer_type({_spell(value.element_ty)}, {value.address_space!r}, {value.const})"
     if isinstance(value, tl.dtype):
         return repr(value)
     if type(value) is float and not math.isfinite(value):
@@ -90,6 +93,11 @@ def _spell(value: Any) -> str | None:
         items = [_spell(item) for item in value]
         listed = "".join(f"{item}, " for item in items)
         return None if None in items else f"[{listed}]" if type(value) is list else f"({listed})"
+    if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
+        kind = f"{_importing('collections')}.namedtuple({type(value).__name__!r}, {fields!r})"
+        return (inner := _spell(tuple(value))) and f"{kind}._make({inner})"
+    if isinstance(value, enum.Enum):
+        return (inner := _spell(type(value))) and f"{inner}[{value.name!r}]"
     if isinstance(value, ModuleType):
         return _importing(value.__name__)
     home = getattr(value, "__module__", None)
