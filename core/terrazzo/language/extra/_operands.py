@@ -50,12 +50,14 @@ def mismatch(signature: str, args: Sequence[Any]) -> str | None:
     return None
 
 
-def convert(signature: str, args: Sequence[Any]) -> list[tl.tensor]:
+def convert(signature: str, args: Sequence[Any], semantic: Any) -> list[tl.tensor]:
     """Tensors of one shape, with the types that the library computes in."""
     tensors = []
     for letter, arg in zip(signature, args, strict=True):
         rule = _RULES[letter]
         peers = _tile_types(signature, args, letter) if letter.isupper() else set()
+        if letter in "FW" and not peers:  # a ufunc's literals may be wider than a kernel's
+            peers = {semantic.result_type([0.5])}.intersection(rule.accepted)
         dtype = max({rule.default, *peers}, key=rule.accepted.index)
         tensors.append(arg.to(dtype) if isinstance(arg, tl.tensor) else tl.full((), arg, dtype))
     whole = tensors[0]

@@ -110,7 +110,7 @@ def _builtin(name: str, overloads: list[_Overload]) -> Callable[..., tl.tensor]:
             if not _operands.mismatch(signature, args):
                 compute = getattr(importlib.import_module(f"{__package__}._library.{topic}"), implementation)
                 with _semantic._meaning_to_overflow():
-                    result = compute(*_operands.convert(signature, args), *constants)
+                    result = compute(*_operands.convert(signature, args, _semantic), *constants)
                 return _operands.narrowed(result, signature, args)
         problem = _operands.mismatch(overloads[0].signature, args)
         raise TypeError(f"libdevice.{name} {problem}. Convert it with .to().")
