@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import terrazzo
+import terrazzo.language as tl
 from terrazzo import knobs, testing
 from terrazzo.testing import _targets
 
@@ -69,6 +70,16 @@ def test_fp8_data_comes_back_as_its_values():
     codes = testing.numpy_random(20, "float8e5")
     values = testing.to_numpy(testing.to_triton(codes, "cpu", "float8e5"))
     np.testing.assert_array_equal(values, codes.view(ml_dtypes.float8_e5m2).astype(np.float32))
+
+
+def test_a_reinterpreted_tensor_is_read_from_its_bits():
+    torch = pytest.importorskip("torch")
+    halves = torch.tensor([1.0, -2.0], dtype=torch.bfloat16)
+    assert testing.to_numpy(terrazzo.reinterpret(halves, tl.uint16)).tolist() == [0x3F80, 0xC000]
+    assert testing.to_numpy(testing.to_triton(np.int8([0x78, -0x04]), "cpu", "float8e4b15")).tolist() == [
+        1,
+        -1.5,
+    ]
 
 
 def test_assert_close():

@@ -10,6 +10,8 @@ import numpy as np
 
 import terrazzo.language as tl
 from terrazzo import TensorWrapper, reinterpret
+from terrazzo.ir import numerics, types
+from terrazzo.runtime.tensors import element_name
 
 int_dtypes = [f"int{bits}" for bits in (8, 16, 32, 64)]
 uint_dtypes = [f"u{name}" for name in int_dtypes]
@@ -78,40 +80,29 @@ def to_triton(x: np.ndarray, device: Any, dst_type: str | None = None) -> Any:
 
 def to_numpy(x: Any) -> np.ndarray:
     """The values of a torch tensor, or of what `to_triton` made. Narrow floats but fp16 come as float32."""
-    if isinstance(x, TensorWrapper):
-        return _widen(_view(to_numpy(x.base), torch_dtype_name(x.dtype)))
+    if not isinstance(x, TensorWrapper):
+        array = _stored(x)
+        return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+    dtype = tl.str_to_ty(element_name(x.dtype)).ir
+    array = _stored(x.base).view(numerics.numpy_dtype(dtype))
+    narrow = dtype.is_float and dtype.bits < 32 and dtype is not types.f16
+    return numerics.convert(array, dtype, types.f32) if narrow else array
+
+
+def _stored(x: Any) -> np.ndarray:
+    """The elements in their own type."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         x = x.detach().cpu()
-        return (
-            x.float() if x.is_floating_point() and x.itemsize < 4 and x.dtype != torch.half else x
-        ).numpy()
+        if x.is_floating_point() and x.itemsize < 4 and x.dtype != torch.half:
+            bits = x.view(torch.int8 if x.itemsize == 1 else torch.int16)
+            return bits.numpy().view(getattr(ml_dtypes, torch_dtype_name(x.dtype)))
+        return x.numpy()
     if isinstance(x, np.ndarray):
-        return _widen(x)
+        return x
     raise TypeError(
         f"expected a torch tensor, a NumPy array or a reinterpreted tensor, not {type(x).__name__}"
     )
-
-
-_NUMPY_TYPES = {
-    "int1": np.bool_,
-    "fp8e4nv": ml_dtypes.float8_e4m3fn,
-    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
-    "fp8e5": ml_dtypes.float8_e5m2,
-    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
-    "bf16": ml_dtypes.bfloat16,
-    "fp16": np.float16,
-    "fp32": np.float32,
-    "fp64": np.float64,
-}
-
-
-def _view(array: np.ndarray, name: str) -> np.ndarray:
-    return array.view(_NUMPY_TYPES.get(name, name))
-
-
-def _widen(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
 def unwrap_tensor(t: Any) -> Any:

@@ -150,7 +150,3 @@ def serve() -> None:
         faulthandler.cancel_dump_traceback_later()
         sys.stdout.flush()
         print(json.dumps(reply), file=replies, flush=True)
-
-
-if __name__ == "__main__":
-    serve()

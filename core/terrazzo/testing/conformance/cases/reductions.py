@@ -6,7 +6,7 @@ import numpy as np
 import terrazzo
 from terrazzo.testing.conformance.catalog import parametrize
 
-bf16, e5m2, e4m3 = ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn
+bf16 = ml_dtypes.bfloat16
 
 
 @parametrize("axis", [None, 0, -1])

@@ -5,7 +5,7 @@ import numpy as np
 
 from terrazzo.testing.conformance.catalog import parametrize
 
-bf16, e5m2, e4m3 = ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn
+bf16 = ml_dtypes.bfloat16
 
 
 @parametrize(("type", "size"), [(np.float32, 16), (np.uint8, 11), (bf16, 5), (np.int64, 1), (bool, 3)])
