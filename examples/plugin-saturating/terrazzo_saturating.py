@@ -23,7 +23,7 @@ def add_op(lhs: Any, rhs: Any) -> Any:
 @tl.core.builtin
 def add(x: Any, y: Any, _semantic: Any = None) -> tl.tensor:
     """The sum of two integers, which stops at the limits of their type instead of wrapping."""
-    x, y = _semantic.broadcast(*_semantic.promote(x, y))
+    x, y = _semantic.promote(x, y)
     if not x.dtype.ir.is_integer:
         raise TypeError(f"saturating.add needs integers, not {x.dtype}")
     return _semantic.emit(add_op, x.dtype, x, y)

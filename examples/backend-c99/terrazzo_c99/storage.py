@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from terrazzo.ir import Block, Op, Value, ops
+from terrazzo.passes import find_users
 
 #: These cost no more to work out than to read.
 _VIEWS = {ops.iota, ops.broadcast, ops.reshape}
@@ -16,7 +15,7 @@ def inlined_values(body: Block) -> set[Value]:
     """Constants, views, and the tiles that only one loop nearby wants, which is thereby fused with theirs."""
     everything = list(body.walk())
     blocks = [body, *(region for op in everything for region in op.regions)]
-    uses = Counter(value for op in everything for value in op.operands)
+    users = find_users(body)
     # A reshape reads its source by position, and a loop must have all that it yields before it assigns any.
     stored = {op.operands[0] for op in everything if op.kind is ops.reshape}
     stored.update(value for block in blocks for value in block.results)
@@ -28,7 +27,9 @@ def inlined_values(body: Block) -> set[Value]:
         for op in block.ops:
             fused = []
             if op.kind.elementwise or op.kind in (ops.load, ops.store):
-                fused = [x for x in op.operands if uses[x] == 1 and depths.get(x, _MAX_DEPTH) < _MAX_DEPTH]
+                fused = [
+                    x for x in op.operands if users[x] == [op] and depths.get(x, _MAX_DEPTH) < _MAX_DEPTH
+                ]
                 inlined.update(fused)
             if (op.kind.elementwise or op.kind is ops.gather) and _is_free_tile(op, stored):
                 depths[op.result] = 1 + max((depths[value] for value in fused), default=0)
