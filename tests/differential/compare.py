@@ -119,7 +119,12 @@ def _report(sender, case, rewrites, only):
         runs = {name: functools.partial(_after_pass, rewrite) for name, rewrite in rewrites.items()}
         runs |= {chip: functools.partial(_on_cpu, chip) for chip in LEVELS}
         runs |= {vendor: functools.partial(simulated, vendor) for vendor in SIMULATORS}
-        for stage in [stage for stage in runs if stage in only or not only]:
+        stages = [stage for stage in runs if stage in only or not only]
+        if SIMULATORS.keys() & stages and not _is_aligned(case, function):
+            stages = [stage for stage in stages if stage not in SIMULATORS]
+            if not stages:
+                return sender.send(Verdict("rejected", detail="a misaligned access"))
+        for stage in stages:
             sender.send(Verdict("crashed", stage))
             if difference := _difference(runs[stage](case, function), expected):
                 return sender.send(Verdict("differed", stage, difference))
@@ -166,6 +171,14 @@ def _interpret(case, function):
     buffers, values, extents = case.memory()
     interpreter.run(function, (case.programs, 1, 1), values, extents)
     return buffers
+
+
+def _is_aligned(case, function):
+    try:
+        _interpret(case, with_checks(function, aligned=True))
+    except Unspecified:
+        return False
+    return True
 
 
 def _after_pass(rewrite, case, function):

@@ -88,7 +88,7 @@ class _Statements(Expressions):
         """Indices in a variable, which loops and branches may go on to change."""
         size = self.pick(self.sizes)
         self.variables.append(Variable(f"v{next(self._names)}", "int32", (size,)))
-        self.line(f"{self.variables[-1].name} = {self.index(size, False)}")
+        self.line(f"{self.variables[-1].name} = {self.index(size, False).removesuffix('.to(tl.int64)')}")
 
     def swap(self):
         for u, v in itertools.combinations(self.random.sample(self.variables, len(self.variables)), 2):

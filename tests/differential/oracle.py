@@ -8,20 +8,26 @@ import functools
 
 import numpy as np
 from terrazzo.ir import ops
-from terrazzo.passes import Copier, copy_function
+from terrazzo.passes import ACCESSES, Copier, copy_function
 
 
 class Unspecified(Exception):
     """Correct back ends could disagree."""
 
 
-def with_checks(function):
+def with_checks(function, aligned=False):
+    """A GPU also needs each address to be `aligned` to the size of its element."""
     used = {value for op in function.body.walk() for value in op.operands}
     used.update(value for op in function.body.walk() for region in op.regions for value in region.results)
 
     class Checker(Copier):
         def copy_op(self, op):
             results = super().copy_op(op)
+            if aligned and op.kind in ACCESSES:
+                function = functools.partial(_check_alignment, op.operands[0].dtype.pointee.bytes)
+                self.b.create(
+                    ops.host_call, self.lookup([op.operands[0], op.operands[-1]]), function=function
+                )
             if check := _CHECKS.get(op.kind):
                 function = functools.partial(check, op, not used.isdisjoint(op.results))
                 self.b.create(ops.host_call, [*self.lookup(op.operands), *results], function=function)
@@ -61,6 +67,11 @@ def _check_dot(op, _, lhs, rhs, acc, result):
     if op.result.dtype.is_float:
         unit = min(_unit(lhs) * _unit(rhs), _unit(acc))
         _require_exact(_finite(lhs) @ _finite(rhs) + _finite(acc), unit, op.result.dtype)
+
+
+def _check_alignment(size, pointers, mask):
+    if np.any(np.asarray(pointers)[mask] % size):
+        raise Unspecified("a misaligned access")
 
 
 def _collides(pointers, mask):

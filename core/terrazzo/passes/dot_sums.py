@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from terrazzo.ir import Block, Builder, Function, Op, Value, constant_of, ops
+from terrazzo.ir.nodes import all_blocks
 from terrazzo.passes.rewrite import Copier, copy_function
 from terrazzo.passes.users import find_users
 
 
 def fuse_dot_sums(function: Function) -> Function:
     """Leaves the first product unused; remove dead code afterwards."""
-    blocks = [function.body, *(region for op in function.body.walk() for region in op.regions)]
     users = find_users(function.body)
-    sums = {total: dot for block in blocks for total, dot in _sums_of_products(block, users)}
+    sums = {
+        total: dot for block in all_blocks(function.body) for total, dot in _sums_of_products(block, users)
+    }
     return copy_function(function, lambda builder: _Fuser(builder, sums)) if sums else function
 
 

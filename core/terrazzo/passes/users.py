@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 
 from terrazzo.ir import Block, Op, Value
+from terrazzo.ir.nodes import all_blocks
 
 
 def find_users(block: Block) -> dict[Value, list[Op | None]]:
     """For any value, an entry for each use of it within `block`: the op, or None where it is yielded."""
     users: dict[Value, list[Op | None]] = defaultdict(list)
-    yielded = list(block.results)
     for op in block.walk():
         for value in op.operands:
             users[value].append(op)
-        for region in op.regions:
-            yielded += region.results
-    for value in yielded:
-        users[value].append(None)
+    for each in all_blocks(block):
+        for value in each.results:
+            users[value].append(None)
     return users
