@@ -213,6 +213,20 @@ def test_code_for_an_older_chip_goes_as_ptx_that_the_driver_reads(cuda, copy, mo
         copy[(1,)](Tensor(), Tensor())
 
 
+def test_a_later_device_refuses_only_what_hopper_alone_runs(cuda, copy, monkeypatch):
+    @terrazzo.jit
+    def square(x):
+        tile = x + tl.arange(0, 4096).reshape(64, 64)
+        tl.store(tile, tl.dot(tl.load(tile), tl.load(tile)))
+
+    cuda["capabilities"] = 100
+    monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", "sm90")
+    copy[(1,)](Tensor(), Tensor())
+    assert re.search(rb"\.target sm_90\s", cuda.text("image"))
+    with pytest.raises(TargetError, match=r"sm90 cannot run on cuda:0 \(Stand-in, sm100"):
+        square[(1,)](Tensor())
+
+
 @pytest.mark.parametrize(("capability", "start"), [(87, b"\x7fELF"), (110, b"//")])
 def test_a_device_that_is_not_listed_runs_an_older_chips_code(cuda, copy, capability, start):
     cuda["capabilities"] = capability

@@ -134,7 +134,7 @@ class CUDADriver(GPUDriver):
         chip, capability = chip_for(target.arch), self.capability(device)
         if chip.runs_on(capability):
             return None
-        if capability < chip.capability or "ptx" not in outputs:
+        if capability < chip.capability or "ptx" not in outputs or not ptx.is_portable(outputs["ptx"]):
             raise TargetError(
                 f"code for sm{chip.capability} cannot run on {self.describe(device)}; "
                 "unset TERRAZZO_OVERRIDE_ARCH, or only compile the kernel, with warmup()"

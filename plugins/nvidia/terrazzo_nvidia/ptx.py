@@ -35,6 +35,11 @@ def _in_octal(escape: re.Match[str]) -> str:
     return f"\\{ord(escape[1]):03o}"
 
 
+def is_portable(ptx: str) -> bool:
+    """Whether it has none of the instructions that only the chip it was made for has."""
+    return not re.search(r"^\s*(wgmma\.|setmaxnreg\.|tensormap\.replace)", ptx, re.M)
+
+
 def version_of(ptx: str) -> int:
     match = re.search(r"^\.version (\d+)\.(\d)", ptx, re.M)
     return int(match[1] + match[2]) if match else 0
