@@ -30,8 +30,6 @@ class Status(enum.IntEnum):
     """The members of these classes have the names that the header gives them."""
 
     hipErrorInvalidValue = 1
-    hipErrorNotInitialized = 3
-    hipErrorNoDevice = 100
     hipErrorInvalidImage = 200
     hipErrorNoBinaryForGpu = 209
     hipErrorCooperativeLaunchTooLarge = 720

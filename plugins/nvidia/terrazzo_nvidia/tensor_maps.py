@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+#: As in `simt.engines`, which a launch must not have to import.
 MAP_BYTES = 128
 
 

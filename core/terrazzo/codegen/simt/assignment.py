@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms, gf2
@@ -23,7 +23,8 @@ from terrazzo.codegen.simt.matrix import MatrixPlan, plan_matrix, scalar_layout
 from terrazzo.codegen.simt.reductions import broadcast_sizes, folded
 from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.ir import Block, Function, Op, Shape, Value, ops
-from terrazzo.passes.access import ACCESSES
+from terrazzo.ir.nodes import used_values
+from terrazzo.passes import ACCESSES
 
 CONTROL = frozenset({ops.for_, ops.while_, ops.if_})
 _ARBITRARY, _COALESCED, _MATRIX = range(3)
@@ -274,16 +275,8 @@ class Assignment:
                 continue
             for layout in self.runs_in(op):
                 self._want(op.operands, self.operand_layouts(op, layout))
-            self._want(_captured(op), itertools.repeat(scalar))
-
-
-def _captured(op: Op) -> Iterator[Value]:
-    """Every value that the regions of `op` use. They work on scalars, and may take some from outside."""
-    for region in op.regions:
-        yield from region.results
-        for inner in region.ops:
-            yield from inner.operands
-            yield from _captured(inner)
+            # Its regions work on scalars, and may take some from outside.
+            self._want(itertools.islice(used_values(op), len(op.operands), None), itertools.repeat(scalar))
 
 
 def _depth_bits(function: Function) -> dict[Value, Sequence[int]]:

@@ -12,7 +12,8 @@ from terrazzo.codegen.simt.layout import Layout
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.swizzle import read_transfer
 from terrazzo.ir import Block, Op, Value, ops
-from terrazzo.passes.access import ACCESSES
+from terrazzo.ir.nodes import all_blocks
+from terrazzo.passes import ACCESSES
 
 
 class _Shared(NamedTuple):
@@ -79,11 +80,7 @@ def _reads_own(fetch: Op, program: forms.Program) -> bool:
 def insert_barriers(program: forms.Program) -> None:
     hazards = _Hazards(program)
     hazards.run(program.function.body, frozenset())
-    blocks = [
-        program.function.body,
-        *(region for op in program.function.body.walk() for region in op.regions),
-    ]
-    for block in blocks:
+    for block in all_blocks(program.function.body):
         block.ops = [
             each
             for op in block.ops

@@ -9,7 +9,7 @@ from terrazzo.codegen.simt.alignment import Facts
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_mask
 from terrazzo.ir import Function, Op, Value, ops
-from terrazzo.passes.access import ACCESSES
+from terrazzo.passes import ACCESSES
 
 _SECTOR_BYTES = 32
 

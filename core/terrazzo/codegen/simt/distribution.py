@@ -28,7 +28,7 @@ from terrazzo.codegen.simt.swizzle import row_major, swizzled
 from terrazzo.codegen.simt.views import closing_up, view_of
 from terrazzo.errors import Span
 from terrazzo.ir import Block, Function, Op, OpKind, Value, ops, unbroadcast
-from terrazzo.passes.access import ACCESSES
+from terrazzo.passes import ACCESSES, find_users
 from terrazzo.passes.dce import sweep_dead_code
 
 #: An operand that a loop does not change stays in registers, if with the loop's products it takes no more.
@@ -59,7 +59,7 @@ class _Distributor:
         self._coalescing = Coalescing(function, self._facts, hardware)
         self._assignment = Assignment(function, hardware, self._coalescing)
         self._scalar = self._assignment.plain(1)
-        self._used = _used_values(function.body)
+        self._users = find_users(function.body)
         #: For each old value, its new ones by layout. The first was computed, and is what others convert.
         self._copies: dict[Value, dict[Layout, Value]] = {}
         self._buffers: dict[tuple[Value, SharedLayout], Value] = {}
@@ -237,7 +237,7 @@ class _Distributor:
             self.program.ragged.add(new)
         if vector:
             self._presumed |= self._facts[old.operands[0]].presumes | self._facts[old.operands[-1]].presumes
-        if new.results and acts_once(new) and layout.copy_mask and old.result in self._used:
+        if new.results and acts_once(new) and layout.copy_mask and self._users[old.result]:
             return self._pass_through(new.results, layout)
         return new.results
 
@@ -327,8 +327,3 @@ class _Distributor:
         if resident:
             self._copies[value][use.layout] = fetch.result
         return fetch.result
-
-
-def _used_values(block: Block) -> set[Value]:
-    yielded = {value for op in block.walk() for region in op.regions for value in region.results}
-    return yielded | {value for op in block.walk() for value in op.operands}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from terrazzo.codegen.simt import forms
 from terrazzo.codegen.simt.allocation import shared_bytes
 from terrazzo.ir import Block, Op, OpKind, Trait, define, ops
+from terrazzo.ir.nodes import all_blocks
 
 #: The ops by which an engine starts on their buffers, and whether it writes them.
 ENGINES: dict[OpKind, bool] = {}
@@ -63,7 +64,7 @@ def insert_fences(program: forms.Program) -> None:
         for old, new in itertools.product(touched, by_engines)
         if (old.writes or new.writes) and old.start < new.end and new.start < old.end and old.time < new.time
     }
-    for block in [body, *(region for op in body.walk() for region in op.regions)]:
+    for block in all_blocks(body):
         block.ops = _with_fences(block.ops, fenced, program)
 
 

@@ -18,23 +18,23 @@ if TYPE_CHECKING:
     from terrazzo.codegen.simt.matrix import MatrixPlan
 
 
-def _same_type(op: Op) -> Type:
+def first_type(op: Op) -> Type:
     return op.operands[0].type
 
 
-@define(_same_type, name="simt.convert")
+@define(first_type, name="simt.convert")
 def convert(value: Array, *, flip: int = 0) -> Array:
     """The tile in another layout. Element `i` of the result is element `i ^ flip` of the operand."""
     return np.ravel(value)[np.arange(np.size(value)) ^ flip].reshape(np.shape(value))
 
 
-@define(_same_type, name="simt.share")
+@define(first_type, name="simt.share")
 def share(value: Array) -> Array:
     """The tile in a buffer of shared memory, which lives for as long as the result is used."""
     return value
 
 
-@define(_same_type, name="simt.fetch")
+@define(first_type, name="simt.fetch")
 def fetch(buffer: Array, *, order: tuple[int, ...]) -> Array:
     """A shared tile in registers. `order` lists their bits, first those that are best packed together."""
     return np.array(buffer)
@@ -69,7 +69,11 @@ def ring(*, dtype: DType, shape: Shape, slots: int) -> Array:
     return np.zeros((slots, *shape), numpy_dtype(dtype))
 
 
-@define(lambda op: Type(op.operands[0].dtype, op.operands[0].shape[1:]), Trait.READS, name="simt.slot")
+def slot_type(op: Op) -> Type:
+    return Type(op.operands[0].dtype, op.operands[0].shape[1:])
+
+
+@define(slot_type, Trait.READS, name="simt.slot")
 def slot(ring: Array, number: Array) -> Array:
     """One tile of a ring, as a buffer. It is no snapshot: its readers see what the slot holds by then."""
     return ring[int(number), ...]

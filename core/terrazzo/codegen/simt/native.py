@@ -9,16 +9,15 @@ from typing import Any
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.math import MATH_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.codegen.math.conversions import Cast
-from terrazzo.codegen.simt.writer import ThreadWriter
+from terrazzo.codegen.simt.writer import HALF_TYPES, ThreadWriter
 from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.numerics import Number
-from terrazzo.ir.types import bf16, f8e5, f16, f32, i8, i32, u8
+from terrazzo.ir.types import f8e5, f16, f32, i8, i32, u8
 from terrazzo.passes import Rule, chain_rules
 
 _HALF_ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.fma)
 #: The types that become f16 by being put in one of its bytes.
 _BYTES = (f8e5, i8, u8)
-_LLVM_NAMES = {f16: "half", bf16: "bfloat"}
 
 
 def gpu_rules(
@@ -55,7 +54,7 @@ class HalfArithmetic(ThreadWriter):
 
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
         dtype = next(operand.dtype for operand in operands if isinstance(operand, Reg))
-        if kind in _HALF_ARITHMETIC and dtype in _LLVM_NAMES:
+        if kind in _HALF_ARITHMETIC and dtype in HALF_TYPES:
             return self._on_halves(kind, [x if isinstance(x, Reg) else constant(x, dtype) for x in operands])
         if kind is ops.cast and dtype in _BYTES and attrs["dtype"] is f16:
             return self._widened_bytes(2 * [x for x in operands if isinstance(x, Reg)])[0]
@@ -64,7 +63,7 @@ class HalfArithmetic(ThreadWriter):
     def op_on_pairs(self, op: Op) -> bool:
         if op.kind is ops.cast:
             return op.operands[0].dtype in _BYTES and op.result.dtype is f16
-        return op.kind in _HALF_ARITHMETIC and op.result.dtype in _LLVM_NAMES
+        return op.kind in _HALF_ARITHMETIC and op.result.dtype in HALF_TYPES
 
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
         if op.kind is ops.cast:
@@ -87,7 +86,7 @@ class HalfArithmetic(ThreadWriter):
 
     def as_halves(self, value: Reg) -> tuple[str, str]:
         """LLVM's own type for a scalar or vector of f16 or bf16, and the value in it."""
-        name = _LLVM_NAMES[value.dtype]
+        name = HALF_TYPES[value.dtype]
         type = name if value.lanes == 1 else f"<{value.lanes} x {name}>"
         return type, self.raw(f"bitcast {value} to {type}")
 

@@ -6,11 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from terrazzo.codegen.simt import forms
-from terrazzo.ir import Block, Builder, DType, Expr, Function, Op, OpKind, Shape, Type, Value, ops
-from terrazzo.ir.numerics import Number
+from terrazzo.ir import Block, Builder, Expr, Function, Op, OpKind, Shape, Type, Value, ops
 from terrazzo.ir.types import i1, i32, i64
-from terrazzo.passes import Copier, copy_function
-from terrazzo.passes.idioms import index_along
+from terrazzo.passes import Copier, copy_function, identity_of, index_along, single_combiner
 
 
 def padded_size(size: int) -> int:
@@ -24,24 +22,6 @@ def padded(shape: Shape) -> Shape:
 def pad(function: Function) -> Function:
     shapes = {value.shape for op in function.body.walk() for value in op.results}
     return function if all(shape == padded(shape) for shape in shapes) else copy_function(function, _Padder)
-
-
-def binary_combiner(region: Block) -> Op | None:
-    """The commutative op that is all that a reduction's region does, if there is one."""
-    if len(region.ops) != 1 or len(region.args) != 2:
-        return None
-    (op,) = region.ops
-    whole = set(op.operands) == set(region.args) and list(op.results) == region.results
-    return op if whole and op.kind.commutative else None
-
-
-def _identity(combiner: Op, dtype: DType) -> Number | None:
-    if dtype.is_float:
-        skips_nan = not combiner.attrs.get("propagate_nan")
-        lowest, highest = (math.nan, math.nan) if skips_nan else (-math.inf, math.inf)
-        return {ops.add: -0.0, ops.mul: 1.0, ops.maximum: lowest, ops.minimum: highest}.get(combiner.kind)
-    neutral = {ops.add: 0, ops.or_: 0, ops.xor: 0, ops.mul: 1, ops.and_: -1}
-    return (neutral | {ops.maximum: dtype.lowest, ops.minimum: dtype.highest}).get(combiner.kind)
 
 
 def _runs(shape: Shape) -> list[int]:
@@ -155,8 +135,8 @@ def _reduce(padder: _Padder, op: Op, operands: list[Value]) -> Sequence[Value] |
     b, (region,), shape, axis = padder.b, op.regions, op.operands[0].shape, op.attrs["axis"]
     if shape[axis] == padded_size(shape[axis]):
         return None
-    inside, combiner = padder.inside(shape, [axis]), binary_combiner(region)
-    if combiner and (identity := _identity(combiner, operands[0].dtype)) is not None:
+    inside, combiner = padder.inside(shape, [axis]), single_combiner(op)
+    if combiner and (identity := identity_of(combiner)) is not None:
         operands[0] = inside.where(operands[0], identity).value
         return None
     element_types = [Type(value.dtype) for value in (*operands, inside.value)]

@@ -22,7 +22,8 @@ from terrazzo.ir.types import bf16, f16, i1, i8, i32
 
 _SHARED, _GLOBAL = "@shared_memory", "ptr addrspace(1)"
 _ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
-_HALVES = {f16: "half", bf16: "bfloat"}
+#: LLVM's own types for these, which are otherwise carried as their bits.
+HALF_TYPES = {f16: "half", bf16: "bfloat"}
 
 
 class ThreadWriter(KernelText, abc.ABC):
@@ -147,8 +148,8 @@ class ThreadWriter(KernelText, abc.ABC):
         def run() -> list[Reg]:
             value = self.vector(values)
             type, operand = value.type, value.ref
-            if dtype in _HALVES and update != "xchg":
-                type = _HALVES[dtype] if count == 1 else f"<{count} x {_HALVES[dtype]}>"
+            if dtype in HALF_TYPES and update != "xchg":
+                type = HALF_TYPES[dtype] if count == 1 else f"<{count} x {HALF_TYPES[dtype]}>"
                 operand = self.raw(f"bitcast {value} to {type}")
             operands = f"{self.in_global_space(pointer)}, {type} {operand} {self._ordering(op)}"
             old = self.raw(f"atomicrmw {update} {operands}, align {_size(values)}{self.atomic_metadata(op)}")

@@ -17,8 +17,7 @@ from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.padding import padded
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constant_of, ops
 from terrazzo.ir.types import Kind, i32, i64
-from terrazzo.passes import Copier, copy_function
-from terrazzo.passes.access import ACCESSES
+from terrazzo.passes import ACCESSES, Copier, copy_function
 
 #: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
 ALIGNMENT = 16

@@ -53,15 +53,11 @@ def halves(items: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
     return items[: len(items) // 2], items[len(items) // 2 :]
 
 
-def _first_type(op: Op) -> Type:
-    return op.operands[0].type
-
-
 def _nothing(op: Op) -> Sequence[Type]:
     return ()
 
 
-@define(_first_type, name="simt.window")
+@define(forms.first_type, name="simt.window")
 def window(pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_corner: Array) -> Array:
     """`pointers`, which are those of a box. Their access is masked to the tensor."""
     return pointers
@@ -73,7 +69,7 @@ class _Map(np.ndarray):
     fields: Sequence[Array]
 
 
-@define(_first_type, name="simt.tensor_map")
+@define(forms.first_type, name="simt.tensor_map")
 def tensor_map(
     base: Array, pads_with_nan: Array, *sizes_strides: Array, block: Shape, machine: Machine
 ) -> Array:

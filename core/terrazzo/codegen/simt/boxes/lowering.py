@@ -5,17 +5,21 @@ There each `load_box` is followed by a `share` in the layout of its box, which i
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 from terrazzo.codegen.simt import forms as core
+from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.codegen.simt.boxes.choice import is_argument
 from terrazzo.codegen.simt.layout import SharedLayout
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.codegen.simt.pipelining.transports import Channel, Transport
 from terrazzo.ir import Block, Op, Type, Value
+from terrazzo.ir.nodes import all_blocks
 from terrazzo.ir.types import i1, u8, u64
+from terrazzo.passes import find_users
+
+_Users = dict[Value, list[Op | None]]
 
 
 def signals(e: Editor, slots: int, arrivals: int) -> Value:
@@ -53,20 +57,18 @@ class BoxCopies(Transport):
 def lower_boxes(program: core.Program) -> None:
     """Make the loads that are in no pipeline where they stand, and build the maps that are not given."""
     body = program.function.body
-    uses = Counter(value for op in body.walk() for value in op.operands)
-    blocks = [body, *(region for op in body.walk() for region in op.regions)]
-    uses.update(value for block in blocks for value in block.results)
-    for block in blocks:
+    users = find_users(body)
+    for block in all_blocks(body):
         if any(op.kind in (forms.load_box, forms.tensor_map) for op in block.ops):
-            _lower(program, block, uses)
+            _lower(program, block, users)
 
 
-def _lower(program: core.Program, block: Block, uses: Counter[Value]) -> None:
+def _lower(program: core.Program, block: Block, users: _Users) -> None:
     e, transport = Editor(program, None), BoxCopies()
     for op in block.ops:
         e.span = op.span
         if op.kind is forms.tensor_map:
-            _provide_map(e, op, uses)
+            _provide_map(e, op, users)
         elif op.kind is core.share and (load := op.operands[0].defined_by(forms.load_box)):
             channel, zero = Channel([e.ring(op.result.type, program.buffers[op.result], 1)], 1), e.const(0)
             transport.open(e, channel)
@@ -79,15 +81,15 @@ def _lower(program: core.Program, block: Block, uses: Counter[Value]) -> None:
     block.ops = e.ops
 
 
-def _provide_map(e: Editor, op: Op, uses: Counter[Value]) -> None:
+def _provide_map(e: Editor, op: Op, users: _Users) -> None:
     """The launcher passes a map in place of a descriptor's address, if nothing else needs that."""
     program, (base, pads, *_) = e.program, op.operands
     args = program.function.body.args
-    if is_argument(program.function, op.operands) and uses[base] == uses[pads] == 1:
+    if is_argument(program.function, op.operands) and len(users[base]) == len(users[pads]) == 1:
         program.given_maps[args.index(base)] = op
         e.ops.append(op)
         return
-    staging = e.ring(Type(u8, (forms.MAP_BYTES,)), SharedLayout(tuple(1 << k for k in range(7))), 1)
+    staging = e.ring(Type(u8, (forms.MAP_BYTES,)), SharedLayout(tuple(gf2.bits(forms.MAP_BYTES - 1))), 1)
     built = e.add(forms.build_map, [staging, *op.operands], **op.attrs, number=program.built_maps)
     program.built_maps += 1
     e.redefine(op.result, built.result)

@@ -19,15 +19,12 @@ from terrazzo.codegen.simt.boxes.walks import asks_for_producer
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.ir import Block, Machine, Op, Trait, Type, Value, define, ops
+from terrazzo.ir.nodes import all_blocks, used_values
 from terrazzo.ir.numerics import Array
 from terrazzo.passes.dce import must_run, sweep_dead_code
 
 
-def _slot_type(op: Op) -> Type:
-    return Type(op.operands[0].dtype, op.operands[0].shape[1:])
-
-
-@define(lambda op: op.operands[0].type, Trait.READS, name="simt.queue")
+@define(core.first_type, Trait.READS, name="simt.queue")
 def queue(ring: Array, full: Array, empty: Array) -> Any:
     """A ring with its signals. Each side counts its own way round."""
     return deque[Array]()
@@ -36,7 +33,7 @@ def queue(ring: Array, full: Array, empty: Array) -> Any:
 @define(lambda op: (), Trait.READS | Trait.WRITES, name="simt.send")
 def send(queue: Any, map: Array, *corner: Array, op: Op, machine: Machine) -> None:
     """Wait for the next slot to be empty, and start to load a box into it."""
-    queue.append(forms.load_box.meaning(map, *corner, tile=_slot_type(op), machine=machine))
+    queue.append(forms.load_box.meaning(map, *corner, tile=core.slot_type(op), machine=machine))
 
 
 @define(lambda op: (), Trait.WRITES, name="simt.drain")
@@ -44,7 +41,7 @@ def drain(queue: Any) -> None:
     """Wait until all that was sent has arrived, and so no longer needs its map."""
 
 
-@define(_slot_type, Trait.READS | Trait.WRITES, name="simt.receive")
+@define(core.slot_type, Trait.READS | Trait.WRITES, name="simt.receive")
 def receive(queue: Any) -> Array:
     """The next slot, once it is full."""
     return queue.popleft()
@@ -195,7 +192,7 @@ def release_slots(program: core.Program) -> None:
     position = next(k for k, op in enumerate(body.ops) if op.kind is fork)
     (region,) = body.ops[position].regions
     own = [op for op in region.walk() if op.kind is core.ring]
-    for block in (region, *(inner for op in region.walk() for inner in op.regions)):
+    for block in all_blocks(region):
         block.ops = [op for op in block.ops if op not in own]
     rings = [op.result for op in (*own, *body.ops[:position]) if op.kind is core.ring]
     body.ops = [*own, *body.ops, Op(hold, tuple(rings), {})]
@@ -222,5 +219,4 @@ def _release_in(program: core.Program, block: Block, after: Op | None) -> list[O
 
 
 def _touches(program: core.Program, op: Op, ring: Op) -> bool:
-    within = [op, *(inner for region in op.regions for inner in region.walk())]
-    return any(x in program.buffers and core.owner(x) is ring for each in within for x in each.operands)
+    return any(x in program.buffers and core.owner(x) is ring for x in used_values(op))

@@ -12,7 +12,7 @@ from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.emitter.groups import engines, warp_number
 from terrazzo.codegen.simt.engines import EngineWriter, MapShape
-from terrazzo.codegen.simt.forms import Program
+from terrazzo.codegen.simt.forms import Program, slot_type
 from terrazzo.ir import Op, OpKind, Type, Value, ops
 from terrazzo.ir.types import i32
 
@@ -158,7 +158,7 @@ def _signal(context: Context, queue: Value, which: str, slot: Reg) -> str:
 def _send(context: Context, op: Op) -> Sequence[Tile]:
     """A signal that is new counts as having ended the phase before its first."""
     w, (queue, map, *corner) = engines(context), op.operands
-    tile, (slot, phase) = Type(queue.dtype, queue.shape[1:]), _next_slot(context, queue)
+    tile, (slot, phase) = slot_type(op), _next_slot(context, queue)
     w.await_signal(_signal(context, queue, "empty", slot), w.op(ops.xor, phase, 1))
     full, moved = _signal(context, queue, "full", slot), w.op(ops.mul, slot, _bytes(tile))
     with _as_leader(context):

@@ -11,11 +11,11 @@ from terrazzo.codegen.simt.conversion import ScanBits, aligned
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.layout import axis_bits
-from terrazzo.codegen.simt.padding import binary_combiner
 from terrazzo.codegen.simt.swizzle import row_major
 from terrazzo.codegen.simt.views import closing_up
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i1, i32, u32, u64
+from terrazzo.passes import single_combiner
 
 #: One element of each of an op's tiles.
 _Item = list[Reg]
@@ -26,7 +26,7 @@ class _Combiner:
         self.context = context
         self.w = context.w
         self.region = op.regions[0]
-        self.binary = binary_combiner(self.region)
+        self.binary = single_combiner(op)
         self.layout = context.layout(op.operands[0])
         self.items = {k: [tile[k] for tile in context.operands(op)] for k in self.layout.offsets}
 

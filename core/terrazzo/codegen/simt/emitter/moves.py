@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
@@ -54,7 +53,7 @@ def _shuffle(context: Context, tile: Tile, source: Layout, target: Layout, flip:
             return elements
         base = context.of_thread([lane_of(bit) for bit in target.threads])
         number = w.remember((base, lane), lambda: w.op(ops.xor, base, lane))
-        return context.shuffled(elements, functools.partial(_read_lane, context, number))
+        return context.shuffled(elements, lambda word: w.read_lane(word, number))
 
     result = Tile()
     for first in gf2.span(gf2.bits(target.register_mask & ~sum(packed))):
@@ -66,10 +65,6 @@ def _shuffle(context: Context, tile: Tile, source: Layout, target: Layout, flip:
             found = [w.unpack(words, tile[0].dtype)]
         result.update(zip([first | k for k in within], found[0], strict=True))
     return result
-
-
-def _read_lane(context: Context, lane: Reg, word: Reg) -> Reg:
-    return context.w.read_lane(word, lane)
 
 
 def _share(context: Context, op: Op) -> Sequence[Tile]:

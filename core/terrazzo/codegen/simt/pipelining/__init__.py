@@ -11,6 +11,7 @@ from terrazzo.codegen.simt.pipelining.registers import prefetch
 from terrazzo.codegen.simt.pipelining.rings import feed_through_rings, find_feeds
 from terrazzo.codegen.simt.pipelining.transports import AsyncCopies, Transport
 from terrazzo.ir import Op, ops
+from terrazzo.ir.nodes import all_blocks
 from terrazzo.passes.dce import sweep_dead_code
 
 #: How many loads deep an indirect access is still run ahead, each a trip before the next.
@@ -29,14 +30,13 @@ def pipeline(
     more for readers that stay in flight for so many trips. Other loads run one trip ahead, into registers.
     """
     body = program.function.body
-    blocks = [body, *(region for op in body.walk() for region in op.regions)]
-    loops = [(block, op) for block in blocks for op in block.ops if _stages_of(op, stages) > 1]
-    origins = Origins(program.function) if loops else None
+    loops = [(block, op) for block in all_blocks(body) for op in block.ops if _stages_of(op, stages) > 1]
+    if not loops:
+        return
+    origins = Origins(program.function)
     for block, op in loops:
-        assert origins is not None
         _pipeline_loop(Loop(program, origins, block, op), _stages_of(op, stages), transports, spare_slots)
-    if loops:
-        sweep_dead_code(body)
+    sweep_dead_code(body)
 
 
 def _stages_of(op: Op, default: int) -> int:

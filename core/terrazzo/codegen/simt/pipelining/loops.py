@@ -10,7 +10,7 @@ from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.ir import Block, Op, Value, ops, types
 from terrazzo.ir.nodes import used_values
-from terrazzo.passes.access import ACCESSES
+from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run
 
 #: No load overtakes these: they may be what makes its address valid, or its data ready.
