@@ -1,5 +1,6 @@
 """Gradients against finite differences and against torch's own, eagerly and under torch.compile."""
 
+import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
@@ -204,6 +205,25 @@ def test_compiles_with_no_graph_break():
         torch.testing.assert_close(actual, expected, check_stride=True)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, bias)) for y in (actual, expected)))
     assert counter.frame_count == 2  # once as it is, and once for any size and weight
+
+
+def test_numbers_of_every_kind_in_a_graph():
+    def scaled(x, scale):
+        return lerp(0, x, 1 / np.sqrt(4)), lerp(0, x, scale), lerp(0, x.float(), 2**63)
+
+    x = torch.arange(3, dtype=torch.int32)
+    actual = torch.compile(scaled, backend="eager", fullgraph=True)(x, np.int64(3))
+    torch.testing.assert_close(actual, (x * 0.5, x * 3, x * 2.0**63))
+
+
+def test_dynamic_sizes_as_operands():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def by_size(x):
+        return lerp(x.shape[0] > 4, x.shape[0], x), lerp(0, x, 1 / x.shape[0])
+
+    graph, x = make_fx(by_size, tracing_mode="symbolic")(torch.ones(3)), torch.arange(5.0)
+    torch.testing.assert_close(graph(x), (1 + 4 * x, x / 5))
 
 
 def test_tracers_see_an_operator():

@@ -8,6 +8,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import CompilationError
+from terrazzo.language.extra import libdevice
 
 
 @terrazzo.ufunc
@@ -125,6 +126,14 @@ def test_precision(mode):
         assert kept.dtype == dtype and kept.tolist() == [1, 1]
     for ones in (np.ones(1), np.ones(1, np.int16)):
         assert [each.item() for each in cancel(ones, 0)] == [1, 0.1, 1 / 3]
+
+
+def test_libdevice_is_given_literals_as_wide_as_the_operands(mode):
+    @terrazzo.ufunc
+    def scaled(x):
+        return x * libdevice.exp(1), x * libdevice.atan(0.3)
+
+    np.testing.assert_allclose(scaled(np.ones(1)), [[np.e], [np.arctan(0.3)]], rtol=1e-15)
 
 
 def test_complex_arithmetic(mode):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -122,10 +123,15 @@ def _as_tensor(operand: Any) -> torch.Tensor:
     """As a product, a number stays an input of the graph, and a new one does not recompile it."""
     if isinstance(operand, torch.Tensor):
         return operand
-    if isinstance(operand, bool | complex):
-        dtype = torch.bool if isinstance(operand, bool) else torch.complex128
+    if isinstance(operand, (bool, torch.SymBool, complex)):
+        dtype = torch.complex128 if isinstance(operand, complex) else torch.bool
         return torch.full((), operand, dtype=dtype, device="cpu")
-    dtype = torch.float64 if isinstance(operand, float) else torch.int64
+    if isinstance(operand, int) and not -(2**63) <= operand < 2**63:
+        operand = operator.index(operand)  # makes it a constant, since a graph's integers are int64
+        if 0 < operand < 2**64:
+            return torch.full((), operand - 2**64, dtype=torch.int64, device="cpu").view(torch.uint64)
+        operand = float(operand)
+    dtype = torch.float64 if isinstance(operand, (float, torch.SymFloat)) else torch.int64
     return torch.ones((), dtype=dtype, device="cpu") * operand
 
 

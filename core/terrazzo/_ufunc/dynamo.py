@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from terrazzo._ufunc import autograd, function
@@ -15,19 +16,29 @@ from terrazzo._ufunc.tensors import TENSORS, common_location, promote_kinds
 def traced_call(ufunc: function.Ufunc, args: Sequence[Any], out: Any) -> Any:
     outs = () if out is None else out if isinstance(out, tuple) else (out,)
     operands, constants = ufunc._split(args)
-    values = [*operands, *(each for each in outs if each is not None)]
-    tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    if not tensors or not all(isinstance(x, (torch.Tensor, *NUMBERS)) for x in values):
+    tensors = [x for x in operands if not (isinstance(x, NUMBERS) or _is_scalar(x))]
+    tensors += [each for each in outs if each is not None]
+    if not tensors or not all(isinstance(x, torch.Tensor) for x in tensors):
         return torch.compiler.disable(ufunc._call)(args, out)
     kinds = tuple((x.dtype, x.dim() > 0) if isinstance(x, torch.Tensor) else _number(x) for x in operands)
     devices = tuple(x.device for x in tensors if x.dim() > 0 or x.device.type != "cpu")
     out_dtypes = tuple(None if each is None else each.dtype for each in outs)
     key, is_tuple = _settle(ufunc._revision, kinds, devices, out_dtypes, *constants)
+    operands = tuple(torch.as_tensor(x) if _is_scalar(x) else x for x in operands)
     results = autograd.copy_out(ufunc.__name__, autograd.call_operator(key, operands), outs)
     return tuple(results) if is_tuple else results[0]
 
 
+def _is_scalar(value: Any) -> bool:
+    """Whether it is one of NumPy's scalars, which the tracer holds as arrays with no axes."""
+    return isinstance(value, np.ndarray) and value.ndim == 0
+
+
 def _number(number: Any) -> tuple[type, bool]:
+    if _is_scalar(number):
+        dtype = torch.as_tensor(number).dtype
+        whole = bool if dtype is torch.bool else int
+        return complex if dtype.is_complex else float if dtype.is_floating_point else whole, False
     return next(kind for kind in NUMBERS if isinstance(number, kind)), False
 
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Formula
 
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+#: What a number counts as. In a trace, one that comes from a dynamic size is symbolic.
+_NUMBERS = {kind: kind for kind in NUMBERS} | {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _default_dtype = torch.get_default_dtype
 
@@ -103,6 +105,8 @@ class _Tensors(Library):
             if torch._C._functorch.is_legacy_batchedtensor(value):
                 raise TypeError("a ufunc cannot take a batch of gradients; pass vectorize=False")
             return value
+        if type(value) in _NUMBERS:
+            return value
         value = value.item() if isinstance(value, np.generic) else value
         for kind in NUMBERS:
             if isinstance(value, kind):
@@ -116,8 +120,9 @@ class _Tensors(Library):
         self.operand(out)
 
     def promote(self, operands: Sequence[Any]) -> Promotion:
-        kinds = [(type(x), False) if type(x) in NUMBERS else (x.dtype, x.dim() > 0) for x in operands]
-        return promote_kinds(kinds)
+        return promote_kinds(
+            [(_NUMBERS[type(x)], False) if type(x) in _NUMBERS else (x.dtype, x.dim() > 0) for x in operands]
+        )
 
     def can_cast(self, result: Element, out: Element) -> bool:
         return torch.can_cast(torch_dtype(result), torch_dtype(out))
@@ -126,7 +131,7 @@ class _Tensors(Library):
         return common_location(name, [x.device for x in values if isinstance(x, torch.Tensor)])
 
     def is_by_value(self, tensor: Any) -> bool:
-        return not tensor.dim() and tensor.is_cpu
+        return type(tensor) in _NUMBERS or (not tensor.dim() and tensor.is_cpu)
 
     def is_plain(self, tensor: Any) -> bool:
         return not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
@@ -159,7 +164,7 @@ class _Tensors(Library):
 
     def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
         given = [out for out in outs if out is not None]
-        tensors = [x for x in (*operands, *given) if type(x) not in NUMBERS]
+        tensors = [x for x in (*operands, *given) if type(x) not in _NUMBERS]
         recorded, watched = is_recorded(tensors), _is_watched(tensors)
         if not (recorded or watched):
             return None
