@@ -238,13 +238,12 @@ class Block:
         if space != GENERIC:
             return [(self._launch.memory, threads, pointers.astype(np.uint64, copy=False))]
         shared, local = addresses.in_window(pointers, SHARED), addresses.in_window(pointers, LOCAL)
-        return [
-            self._split(space, threads[chosen], addresses.convert_pointers(pointers[chosen], GENERIC, space))[
-                0
-            ]
-            for space, chosen in ((SHARED, shared), (LOCAL, local), (GLOBAL, ~(shared | local)))
-            if chosen.any()
-        ]
+        parts = []
+        for space, chosen in ((SHARED, shared), (LOCAL, local), (GLOBAL, ~(shared | local))):
+            if chosen.any():
+                inside = addresses.convert_pointers(pointers[chosen], GENERIC, space)
+                parts += self._split(space, threads[chosen], inside)
+        return parts
 
     def sync_warps(self) -> None:
         """Order the accesses of the lanes within each active warp."""

@@ -69,13 +69,8 @@ class Frame:
     def __init__(
         self, function: Function, constants: Constants, chip: Chip, rank: Rank = (), depth: int = 0
     ) -> None:
-        self.function, self.constants, self.chip, self.rank, self.depth = (
-            function,
-            constants,
-            chip,
-            rank,
-            depth,
-        )
+        self.function, self.constants, self.chip = function, constants, chip
+        self.rank, self.depth = rank, depth
         self.suffix = f" {rank}" if rank else ""
         #: Where `ret` goes, and the register that takes its value.
         self.continuation: Stretch | None = None

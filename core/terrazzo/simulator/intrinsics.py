@@ -58,7 +58,7 @@ def _frexp(block: Block, x: Array) -> Value:
 
 
 @INTRINSICS.model(r"llvm\.is\.fpclass\..*")
-def classify(block: Block, x: Array, classes: Array) -> Array:
+def _classify(block: Block, x: Array, classes: Array) -> Array:
     """Whether `x` is in a class whose bit is set: NaNs, then from minus infinity up to plus infinity."""
     format, size = ml_dtypes.finfo(x.dtype), np.abs(x.astype(np.float64))
     rank = (size > 0).astype(np.int64) + (size >= float(format.tiny)) + np.isinf(size)
@@ -68,7 +68,7 @@ def classify(block: Block, x: Array, classes: Array) -> Array:
 
 
 @INTRINSICS.factory(r"llvm\.fptrunc\.round\..*")
-def _rounded_truncation(call: Call) -> Model | None:
+def _rounded_truncation(call: Call) -> Model:
     modes = {"round.tonearest": "rn", "round.towardzero": "rz", "round.downward": "rm", "round.upward": "rp"}
     mode = modes[str(call.constants[1])]
     return lambda block, x: floats.round_to(x.astype(np.float64), call.result.dtype, mode)
@@ -99,10 +99,8 @@ def _absolute(call: Call) -> Model:
 
 @INTRINSICS.factory(r"llvm\.([su])cmp\..*")
 def _three_way_comparison(call: Call, sign: str) -> Model:
-    less, wrap = (
-        arithmetic.compare_integers(sign + "lt", call.parameters[0]),
-        arithmetic.truncator(call.result),
-    )
+    less = arithmetic.compare_integers(sign + "lt", call.parameters[0])
+    wrap = arithmetic.truncator(call.result)
     return lambda block, a, b: wrap(less(b, a).astype(np.int8) - less(a, b))
 
 
@@ -110,10 +108,8 @@ def _three_way_comparison(call: Call, sign: str) -> Model:
 def _checked_arithmetic(call: Call, sign: str, name: str, form: str) -> Model:
     type = call.parameters[0]
     extend = arithmetic.sign_extender(type) if sign == "s" else np.asarray
-    operation, wrap = (
-        {"add": np.add, "sub": np.subtract, "mul": np.multiply}[name],
-        arithmetic.truncator(type),
-    )
+    operation = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[name]
+    wrap = arithmetic.truncator(type)
     low = -(1 << type.bits - 1) if sign == "s" else 0
 
     def run(block: Block, a: Array, b: Array) -> Value:
@@ -126,18 +122,16 @@ def _checked_arithmetic(call: Call, sign: str, name: str, form: str) -> Model:
 
 @INTRINSICS.factory(r"llvm\.(ctpop|ctlz|cttz|bitreverse|bswap)\..*")
 def _bit_function(call: Call, name: str) -> Model:
-    return lambda block, x, *_: bit_function(name, x, call.result.bits)
+    def run(block: Block, x: Array, *_: Array) -> Array:
+        places = np.arange(call.result.bits).astype(x.dtype)
+        bits = x[..., None] >> places & 1
+        if name in ("ctlz", "cttz"):
+            bits = np.cumprod(bits[..., :: -1 if name == "ctlz" else 1] == 0, axis=-1)
+        elif name != "ctpop":
+            bits = bits << (places[::-1] if name == "bitreverse" else places.reshape(-1, 8)[::-1].ravel())
+        return bits.sum(axis=-1).astype(x.dtype)
 
-
-def bit_function(name: str, x: Array, width: int) -> Array:
-    """One of LLVM's "ctpop", "ctlz", "cttz", "bitreverse" and "bswap"."""
-    places = np.arange(width).astype(x.dtype)
-    bits = x[..., None] >> places & 1
-    if name in ("ctlz", "cttz"):
-        bits = np.cumprod(bits[..., :: -1 if name == "ctlz" else 1] == 0, axis=-1)
-    elif name != "ctpop":
-        bits = bits << (places[::-1] if name == "bitreverse" else places.reshape(-1, 8)[::-1].ravel())
-    return bits.sum(axis=-1).astype(x.dtype)
+    return run
 
 
 @INTRINSICS.factory(r"llvm\.fsh([lr])\..*")
@@ -209,5 +203,5 @@ def _hint(block: Block, *_: Value) -> None:
 
 
 @INTRINSICS.model(r"llvm\.(?:debug)?trap")
-def trap(block: Block, *_: Value) -> None:
+def _trap(block: Block, *_: Value) -> None:
     raise SimulationError(f"thread {block.active.argmax()} trapped")

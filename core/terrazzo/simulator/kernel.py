@@ -95,8 +95,7 @@ class Kernel:
             for k, j, i in ((k, j, i) for k in range(z) for j in range(y) for i in range(x)):
                 registers = Registers(Block(launch, (i, j, k)), self._constants)
                 registers.update(arguments)
-                resident.append(Scheduler(self._frame.entry(), registers))
-                _take_turn(resident, resident.pop())
+                _take_turn(resident, Scheduler(self._frame.entry(), registers))
                 while len(resident) >= _MAX_RESIDENT:
                     _take_turn(resident, resident.popleft())
                 if resident:

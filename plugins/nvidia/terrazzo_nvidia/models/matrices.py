@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from terrazzo.simulator import Array, Block, floats, reinterpret
 
+from terrazzo_nvidia.models.arithmetic import ROUNDINGS
 from terrazzo_nvidia.models.conversions import decode, nibbles
 from terrazzo_nvidia.models.instruction import DTYPES, NARROW, RAW, Instruction, Meaning, define
 
@@ -102,7 +103,7 @@ def _multiply(instruction: Instruction) -> Meaning:
     given = instruction.pick([f"scale_vec::{count}X" for count in "124"])
     scales = int(given[-2]) if given else 2 if kind == "kind::mxf4" else 1
     padded, saturates = kind.endswith("f8f6f4"), instruction.has("satfinite")
-    mode = instruction.pick(("rn", "rz", "rm", "rp"), "rn")
+    mode = instruction.pick(ROUNDINGS, "rn")
     if instruction.pick(("row", "col")) != "row" or not instruction.has("col") or (m, a_type) == (8, "f16"):
         raise ValueError("only row.col, and not Volta's shape")
     instruction.ignore("sync", "aligned", shape, "block_scale")

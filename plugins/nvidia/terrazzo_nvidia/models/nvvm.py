@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 
@@ -24,28 +25,22 @@ def _type(suffix: str) -> str:
     return _SUFFIXES.get(suffix) or (f"{suffix[2:]}x2" if suffix.startswith("v2") else suffix)
 
 
-def _as_ptx(pattern: str) -> Callable[[Callable[..., str]], None]:
-    """The function is given the groups of `pattern`, and returns PTX.
+def _as_ptx(spell: Callable[..., str], call: Call, *groups: str | None) -> Model:
+    """`spell` is given the groups of the intrinsic's pattern, and returns PTX.
 
     In that, `{d}` stands for the results, `{0}`, `{1}` for the operands, and `{all}` and `{rest}` for all of
     them and all but the first.
     """
-
-    def register(spell: Callable[..., str]) -> None:
-        @MODELS.factory(rf"llvm\.nvvm\.{pattern}")
-        def model(call: Call, *groups: str | None) -> Model:
-            count = len(call.result.fields) if call.result.kind == "aggregate" else call.result.kind != "void"
-            names = [f"${index}" for index in range(count + len(call.parameters))]
-            results, operands = names[:count], names[count:]
-            text = spell(*[group or "" for group in groups]).format(
-                *operands,
-                d="{" + ",".join(results) + "}" if count > 1 else "".join(results),
-                all=",".join(operands),
-                rest=",".join(operands[1:]),
-            )
-            return assemble(text, ",".join(["=r"] * count + ["r"] * len(operands)), call.result)
-
-    return register
+    count = len(call.result.fields) if call.result.kind == "aggregate" else call.result.kind != "void"
+    names = [f"${index}" for index in range(count + len(call.parameters))]
+    results, operands = names[:count], names[count:]
+    text = spell(*[group or "" for group in groups]).format(
+        *operands,
+        d="{" + ",".join(results) + "}" if count > 1 else "".join(results),
+        all=",".join(operands),
+        rest=",".join(operands[1:]),
+    )
+    return assemble(text, ",".join(["=r"] * count + ["r"] * len(operands)), call.result)
 
 
 def _conversion(source: str, target: str, modifiers: str) -> str:
@@ -124,7 +119,7 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
     rf"(ff|\w+x2)\.to\.(\w+x2){_MODIFIERS}": _narrow_conversion,
 }
 for _pattern, _spell in _SPELLINGS.items():
-    _as_ptx(_pattern)(_spell)
+    MODELS.factory(rf"llvm\.nvvm\.{_pattern}")(functools.partial(_as_ptx, _spell))
 
 
 @MODELS.model(r"__nvvm_reflect|llvm\.nvvm\.reflect")

@@ -131,10 +131,10 @@ def _multiply(instruction: Instruction) -> Meaning:
         queue.reads.append((warps, queue.committed[warps] + 1, offsets))
         for warp in warps.tolist():
             queue.history[warp] = hash((queue.history[warp], block.site, *descriptors))
-        lhs = (
-            a[warps] if in_registers else _operand(data[2 * n :], a_type, 64, a_transposed).reshape(4, 16, k)
-        )
-        lhs = lhs if in_registers else lhs[warps % 4]
+        if in_registers:
+            lhs = a[warps]
+        else:
+            lhs = _operand(data[2 * n :], a_type, 64, a_transposed).reshape(4, 16, k)[warps % 4]
         return lhs @ _operand(data[: 2 * n], b_type, n, b_transposed).T * np.prod(flags[:2])
 
     def multiply(block: Block, d: list[Any], a: Any, b: Array, adds: Array, *immediates: Array) -> list[Any]:

@@ -117,12 +117,8 @@ def _reduce(instruction: Instruction) -> Meaning:
         _check_members(block, members, "a reduction")
         values, present = _whole_warp(block, np.abs(value) if absolute else value, members)
         while half := values.shape[1] // 2:
-            low, high, has_low, has_high = (
-                values[:, :half],
-                values[:, half:],
-                present[:, :half],
-                present[:, half:],
-            )
+            low, high = values[:, :half], values[:, half:]
+            has_low, has_high = present[:, :half], present[:, half:]
             values = np.where(has_low & has_high, combine(low, high), np.where(has_low, low, high))
             present = has_low | has_high
         return values[:, 0]
