@@ -13,7 +13,7 @@ SOURCE = f"""\
 import terrazzo, terrazzo.language as tl
 
 @terrazzo.jit(repr=lambda _: {AWKWARD.replace(".", "")!r}, debug=True)
-def größe(données, é):
+def größe(données, é, NOTE: tl.constexpr = {AWKWARD!r}):
     tl.device_print({AWKWARD!r}, tl.load(données))
     tl.device_assert(é < 5, {AWKWARD!r})
     tl.store(données, é)

@@ -143,13 +143,14 @@ def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     from terrazzo.runtime import compile_workers
 
     parents_worker = compile_workers().submit(os.getpid).result()
-    compiling = threading.Event()
+    compiling, misses = threading.Event(), count_compilations()
     knobs.runtime.jit_cache_hook = lambda **_: compiling.set() or time.sleep(0.3)
     thread = threading.Thread(target=filled, args=[1])
     thread.start()
     compiling.wait()
     if os.fork() == 0:
         signal.alarm(60)
+        assert misses, "the fork did not wait"
         with terrazzo.AsyncCompileMode(compile_workers()):
             assert filled(1) and filled(2)
         assert compile_workers().submit(os.getppid).result() == os.getpid()
@@ -157,6 +158,27 @@ def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     print(os.wait()[1], compile_workers().submit(os.getpid).result() == parents_worker, filled(3))
     """
     assert python(code) == "0 True True"
+
+
+@needs_fork
+def test_a_child_forked_after_a_launch_has_threads_of_its_own(python):
+    code = """
+    import signal
+
+    @terrazzo.jit
+    def meet(arrived):
+        tl.atomic_add(arrived, 1)
+        while tl.atomic_add(arrived, 0) < 3:
+            pass
+
+    meet[(3,)](np.int32([0]), launch_cooperative_grid=True)
+    if os.fork() == 0:
+        signal.alarm(30)
+        meet[(3,)](np.int32([0]), launch_cooperative_grid=True)
+        os._exit(0)
+    print(os.wait()[1])
+    """
+    assert python(code, TERRAZZO_NUM_THREADS=3) == "0"
 
 
 @needs_fork
