@@ -136,6 +136,27 @@ def test_many_threads_make_the_first_launch_of_a_process(python):
     assert python(code) == "True 2"
 
 
+def test_a_driver_loads_one_kernel_at_a_time(python):
+    code = """
+    import threading, time
+    from concurrent.futures import ThreadPoolExecutor
+    from terrazzo_cpu.driver import CPUDriver
+
+    load, inside = CPUDriver.load, threading.Lock()
+
+    def slowly(*args):
+        assert inside.acquire(blocking=False)
+        time.sleep(0.5)
+        inside.release()
+        return load(*args)
+
+    CPUDriver.load = slowly
+    with ThreadPoolExecutor(2) as pool:
+        print(all(pool.map(filled, range(2))))
+    """
+    assert python(code) == "True"
+
+
 @needs_fork
 def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     code = """

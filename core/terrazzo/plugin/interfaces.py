@@ -206,6 +206,7 @@ class Driver(abc.ABC):
 
         `metadata["name"]` is the IR function's name, and `metadata["parameters"]` names the type of each
         of its parameters, as in `["*f32", "i32"]`. The code is unloaded when the launcher is dropped.
+        One thread at a time calls this for a device.
         """
 
     def target_of(self, device: int) -> Target:

@@ -191,7 +191,8 @@ class CompiledKernel:
             return SimulatedLauncher(self)
         target = self.metadata.target
         binary = device.driver.binary_for(self.asm, target, device.index) or self.kernel
-        return device.driver.load(binary, self._recorded, target, device.index)
+        with exclusive(device):  # a driver sets itself up during its first load
+            return device.driver.load(binary, self._recorded, target, device.index)
 
     def _hook_arguments(self) -> tuple[Any, ...]:
         return self.module, self.function, self.name, self.metadata_group, self.hash

@@ -38,13 +38,14 @@ def load(code: bytes, symbols: Sequence[str], permanent: bool = False) -> Any:
 
     `permanent` code stays even through the interpreter's clean-up, during which it may still run.
     """
+    jit = _jit()
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for symbol in symbols:
         builder.export_symbol(symbol)
     try:
-        library = builder.link(_jit(), f"terrazzo{next(_library_numbers)}")
+        library = builder.link(jit, f"terrazzo{next(_library_numbers)}")
     except RuntimeError as error:
         raise TargetError(f"cannot load the compiled code: {error}") from None
-    for kept in (library, _jit()) if permanent else ():
+    for kept in (library, jit) if permanent else ():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
     return library
