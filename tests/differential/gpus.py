@@ -51,5 +51,7 @@ def simulated(vendor, case, function):
     kernel = SimpleNamespace(
         metadata=SimpleNamespace(**metadata, target=target), asm={"llir": output}, src=None
     )
-    SimulatedLauncher(kernel)((case.programs, 1, 1), 0, values)
+    # Generated programs read what earlier ones wrote, so none may give way to the next.
+    with mock.patch("terrazzo.simulator.kernel._MAX_RESIDENT", 1):
+        SimulatedLauncher(kernel)((case.programs, 1, 1), 0, values)
     return buffers
