@@ -3,6 +3,8 @@
 A cache entry has its sample in tests/runtime, and a bundle in tests/aot.
 """
 
+import collections
+import enum
 import importlib
 import pickle
 import platform
@@ -16,6 +18,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import knobs
 from terrazzo.cli import _profile
+from terrazzo.runtime.constants import constant_key
 
 STORED = Path(__file__).with_name("stored")
 FORM = (tl.float32, 2.5)
@@ -69,6 +72,24 @@ def test_the_result_of_a_tuning(monkeypatch, tmp_path):
         knobs.autotuning.listener = lambda cache_hit, **_: events.append(cache_hit)
         tuner[(2,)](np.ones(400, np.float32), out := np.zeros(2, np.float32), 20)
     assert events == [True] and out.tolist() == [50, 50]
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+@pytest.mark.parametrize(
+    ("constant", "key"),
+    [
+        ((2, 2.0, True, None, "a"), "tuple(2, 2.0, True, None, 'a')"),
+        ({"a": [tl.float16]}, "dict(tuple('a', list(fp16)))"),
+        (Mode.FAST, "Mode('FAST', 1)"),
+        (collections.namedtuple("Tile", "m n")(1, 2), "Tile('m', 'n', 1, 2)"),
+        (np.float32, "type('numpy', 'float32', 'float32', True)"),
+    ],
+)
+def test_the_keys_that_tunings_are_stored_under(constant, key):
+    assert constant_key(constant) == key
 
 
 def test_a_profiles_records():
