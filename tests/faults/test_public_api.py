@@ -5,6 +5,7 @@
 
 import argparse
 import ast
+import enum
 import importlib
 import inspect
 import re
@@ -26,6 +27,8 @@ LITERALS = (type(None), bool, int, str)
 
 def spelling(function):
     """The parameters, without annotations, and with `...` for a default that is no plain literal."""
+    if isinstance(function, enum.EnumMeta):  # the rest of its signature is Python's, and varies
+        return "(value)"
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
