@@ -120,10 +120,10 @@ def _report(sender, case, rewrites, only):
         runs |= {chip: functools.partial(_on_cpu, chip) for chip in LEVELS}
         runs |= {vendor: functools.partial(simulated, vendor) for vendor in SIMULATORS}
         stages = [stage for stage in runs if stage in only or not only]
-        if SIMULATORS.keys() & stages and not _is_aligned(case, function):
+        if SIMULATORS.keys() & stages and not _suits_a_gpu(case, function):
             stages = [stage for stage in stages if stage not in SIMULATORS]
             if not stages:
-                return sender.send(Verdict("rejected", detail="a misaligned access"))
+                return sender.send(Verdict("rejected", detail="it does not suit a GPU"))
         for stage in stages:
             sender.send(Verdict("crashed", stage))
             if difference := _difference(runs[stage](case, function), expected):
@@ -173,9 +173,9 @@ def _interpret(case, function):
     return buffers
 
 
-def _is_aligned(case, function):
+def _suits_a_gpu(case, function):
     try:
-        _interpret(case, with_checks(function, aligned=True))
+        _interpret(case, with_checks(function, on_gpu=True))
     except Unspecified:
         return False
     return True

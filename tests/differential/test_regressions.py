@@ -17,6 +17,10 @@ tl.store(out + i[None, :], tl.dot(tl.load(x + i[None, :]), right))
 masked = tl.load(x + tl.arange(0, 64), tl.arange(0, 64) < n, 7)
 tl.store(out + tl.arange(0, 71), tl.cat(masked, tl.load(y + tl.arange(0, 7))))
 """,
+    "indices are divided by a constant zero": """
+i = tl.arange(0, 1024)
+tl.store(out + i, tl.load(x + i % 0) + i // 0)
+""",
 }
 
 

@@ -319,12 +319,13 @@ def _and(op: Op, a: Facts, b: Facts) -> Facts:
 def _divide(op: Op, a: Facts, b: Facts) -> Facts:
     """A block of natural numbers shares its quotient. One of negative numbers does not, as it rounds up.
 
-    As in the language, a divisor of zero is the kernel's fault and gives any result.
+    Zero passes for a multiple of anything but divides as one does, so a divisor that turns out to be zero
+    at run time may give any result. The language leaves that undefined.
     """
     a, divisor = a.proven(), constant_of(op.operands[1])
     natural = a.natural and (op.kind is ops.rem or divisor is None or divisor > 0)
     certain = a.limit is not None or not op.result.dtype.is_signed
-    _, inner = a.block(b.alignment() if certain or a.natural else 1)
+    _, inner = a.block(b.alignment() if (certain or a.natural) and divisor != 0 else 1)
     inner &= b.constant_bits
     presumes = frozenset([op] if inner & ~a.constant_bits and not certain else [])
     if op.kind is ops.div:
