@@ -47,6 +47,7 @@ class _Statements(Expressions):
                     self.product_loop: 0.5 * (self.nesting < 2),
                     self.define_offsets: 0.4,
                     self.summing_loop: 0.6 * (self.nesting < 2),
+                    self.walking_loop: 1.2 * (self.nesting < 2),
                 }
             )()
 
@@ -110,13 +111,15 @@ class _Statements(Expressions):
         pointers = [v for v in self.variables if v.is_pointer]
         if not pointers or self.chance(0.15):
             return self.line(f"y_{self.pick(self.dtypes)} += {self.scalar()}")
-        v = self.pick(pointers)
+        self.move(self.pick(pointers))
+
+    def move(self, v):
         step = self.weighted(
             {self.scalar(): 2, self.pick(self.sizes): 2, f"{self.scalar()} * {self.pick(self.sizes)}": 1}
         )
-        if v.shape and not v.distinct and self.chance(0.3):
+        if v.is_pointer and v.shape and not v.distinct and self.chance(0.3):
             step = along(self.index(v.shape[0], False), 0, v.shape)
-        self.line(f"{v.name} {self.pick(['+=', '+=', '-='])} {step}")
+        self.line(f"{v.name} {self.pick(['+=', '-='])} {step}")
 
     def _target(self):
         """A type and a shape to write, mostly those of a tile of pointers if there is one."""
@@ -225,6 +228,19 @@ class _Statements(Expressions):
             axis = self.random.randrange(len(shape))
             self.variables[-1] = Variable(f"{name}_sum", dtype, shape[:axis] + shape[axis + 1 :])
             self.line(f"{name}_sum = tl.sum({name}, {axis}).to(tl.{dtype})")
+
+    def walking_loop(self):
+        """Offsets or pointers that move in each trip, as those of a matrix product do."""
+        self.pick([self.define_offsets, self.define_pointers])()
+        v = self.variables[-1]
+        dtype = v.dtype if v.is_pointer else self.pick(self.dtypes)
+        pointers, total = v.name if v.is_pointer else f"x_{dtype} + {v.name}", f"v{next(self._names)}"
+        self.line(f"{total} = tl.full({v.shape}, 0, tl.{dtype})")
+        with self.counting():
+            self.line(f"{total} += tl.load({pointers}, {v.mask or self.mask(v.shape)})")
+            self.statements(self.pick([0, 0, 1]))
+            self.move(v)
+        self.variables.append(Variable(total, dtype, v.shape))
 
     def while_loop(self):
         index = f"i{next(self._names)}"
