@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 from terrazzo.ir import constant_of, ops, unbroadcast
-from terrazzo.passes import ACCESSES, Copier, copy_function
+from terrazzo.passes import ACCESSES, Copier, copy_function, find_users
 
 
 class Unspecified(Exception):
@@ -17,8 +17,7 @@ class Unspecified(Exception):
 
 
 def with_checks(function, on_gpu=False):
-    used = {value for op in function.body.walk() for value in op.operands}
-    used.update(value for op in function.body.walk() for region in op.regions for value in region.results)
+    users = find_users(function.body)
 
     class Checker(Copier):
         def copy_op(self, op):
@@ -31,7 +30,7 @@ def with_checks(function, on_gpu=False):
             if on_gpu and _divides_tile_by_scalar(op):
                 self.b.create(ops.host_call, self.lookup(op.operands[1:]), function=_check_divisor)
             if check := _CHECKS.get(op.kind):
-                function = functools.partial(check, op, not used.isdisjoint(op.results))
+                function = functools.partial(check, op, any(users[result] for result in op.results))
                 self.b.create(ops.host_call, [*self.lookup(op.operands), *results], function=function)
             return results
 
