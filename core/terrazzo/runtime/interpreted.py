@@ -12,7 +12,7 @@ from terrazzo.runtime.kernel import CompiledKernel, Handles
 from terrazzo.runtime.pipeline import FIRST_STAGE, clean
 from terrazzo.runtime.relaunch import named_extents
 from terrazzo.runtime.sources import ASTSource
-from terrazzo.runtime.writes import written_parameters
+from terrazzo.runtime.writes import Footprint, written_parameters
 
 
 class InterpretedKernel(CompiledKernel):
@@ -22,6 +22,7 @@ class InterpretedKernel(CompiledKernel):
         if knobs.compilation.verify:
             ir.verify(function)
         recorded = {**vars(parsed), "name": function.name, "written": written_parameters(function)}
+        recorded["footprint"] = Footprint.of(function)
         self.metadata_group = {}
         self._describe(src, src.hash(), None, recorded, {FIRST_STAGE: ir.to_text(function)})
 

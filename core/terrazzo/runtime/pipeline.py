@@ -15,7 +15,7 @@ from terrazzo.plugin.registry import registry
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.fingerprint import toolchain_key
 from terrazzo.runtime.locks import unforked
-from terrazzo.runtime.writes import written_parameters
+from terrazzo.runtime.writes import Footprint, written_parameters
 
 FIRST_STAGE = "ttir"
 
@@ -68,8 +68,10 @@ def lower(job: Job, visit: Visitor | None = None) -> Lowered:
                 if visit and (replacement := visit(stage.name, outputs[stage.name])):
                     value = _read_like(value, *replacement)
                     outputs[stage.name] = as_kept(value)
+                    if stage is not stages[0]:
+                        metadata["footprint"] = metadata["footprint"].widened(metadata["parameters"])
             if stage is stages[0]:
-                metadata["written"] = written_parameters(value)
+                metadata |= {"written": written_parameters(value), "footprint": Footprint.of(value)}
             times.append((stage.name, -(start - time.perf_counter_ns()) // 1000))
     try:
         # What the driver is given must not depend on whether the kernel came from the cache.
