@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 
 class Span(NamedTuple):
@@ -105,16 +105,23 @@ class TargetError(TerrazzoError, RuntimeError):
 
 
 class OutOfResources(TerrazzoError):
-    """The kernel needs more of something than the device has. The autotuner skips such configs."""
+    """The kernel needs more of something than the device has. The autotuner skips such configs.
 
-    def __init__(self, required: int, limit: int, name: str) -> None:
+    `advice` says how to need less. The resources that several targets have come with their own.
+    """
+
+    _ADVICE: ClassVar = {
+        "shared memory": "Use smaller blocks or fewer stages.",
+        "threads": "Use a smaller num_warps.",
+    }
+
+    def __init__(self, required: int, limit: int, name: str, advice: str = "") -> None:
         super().__init__(required, limit, name)
         self.required = required
         self.limit = limit
         self.name = name
+        self.advice = advice or self._ADVICE.get(name, "")
 
     def __str__(self) -> str:
-        return (
-            f"out of resource: {self.name}: the kernel needs {self.required} and the limit is "
-            f"{self.limit}. Use smaller blocks or fewer stages."
-        )
+        shortage = f"the kernel needs {self.required} and the limit is {self.limit}"
+        return f"out of resource: {self.name}: {shortage}. {self.advice}".rstrip()

@@ -87,7 +87,7 @@ def test_a_program_may_wait_for_earlier_ones_and_a_cooperative_one_for_all(run):
         try:
             meet[(5,)](count, launch_cooperative_grid=True)
         except terrazzo.OutOfResources as error:
-            assert "cooperative" in str(error)
+            assert "smaller grid, or raise TERRAZZO_NUM_THREADS" in str(error) and "stages" not in str(error)
         else:
             raise AssertionError("five programs cannot meet on four threads")
     """)

@@ -54,7 +54,7 @@ class _LoadedKernel:
 
     def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
         if self._is_cooperative and math.prod(grid) > 1:
-            raise OutOfResources(math.prod(grid), 1, "programs that run at once")
+            raise OutOfResources(math.prod(grid), 1, "programs that run at once", "Use a smaller grid.")
         run_program, packed, extents = self._library.run_program, self._packer.pack(args), _Triple(*grid)
         scratch = np.empty(self._scratch_bytes, np.uint8).ctypes
         program = 0, 0, 0

@@ -57,7 +57,7 @@ class CPUBackend(Backend):
         emitter = KernelEmitter(function, self._chip, contract=options.enable_fp_fusion)
         scratch = emitter.context.schedule.scratch_bytes
         if scratch > MAX_SCRATCH_BYTES:
-            raise OutOfResources(scratch, MAX_SCRATCH_BYTES, "scratch memory")
+            raise OutOfResources(scratch, MAX_SCRATCH_BYTES, "scratch memory", "Use smaller blocks.")
         # The prefix keeps a kernel named `memcpy` from being taken for the C library's.
         symbol = "terrazzo_" + function.name.replace("\0", "_")
         text = emitter.emit(symbol)

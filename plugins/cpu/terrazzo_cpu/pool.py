@@ -119,7 +119,8 @@ class LoadedKernel:
         if status == TOO_MANY_PROGRAMS:
             raise ValueError(f"the grid {grid} has 2^62 programs or more")
         if status == TOO_FEW_THREADS:
-            raise OutOfResources(math.prod(grid), detail, "threads for a cooperative launch")
+            advice = "Each program needs its own thread: use a smaller grid, or raise TERRAZZO_NUM_THREADS."
+            raise OutOfResources(math.prod(grid), detail, "threads for a cooperative launch", advice)
         if status == NO_MEMORY:
             raise MemoryError(
                 f"cannot allocate {detail} bytes of scratch memory; use smaller blocks or fewer threads"

@@ -35,7 +35,7 @@ class DeviceDriver(Driver):
 
         def launch(grid: Grid, stream: int, args: Sequence[Any]) -> None:
             if metadata["launch_cooperative_grid"] and math.prod(grid) > 1:
-                raise OutOfResources(math.prod(grid), 1, "programs that run at once")
+                raise OutOfResources(math.prod(grid), 1, "programs that run at once", "Use a smaller grid.")
             values = list(map(machine.constant, args, metadata["parameters"]))
             with _device, np.errstate(all="ignore"):
                 for z, y, x in np.ndindex(grid[::-1]):
