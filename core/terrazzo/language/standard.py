@@ -108,7 +108,9 @@ def _extreme(input: Any, axis: Any, choose: Any, with_index: bool, keep_dims: bo
     best = core.reduce(input, axis, choose, keep_dims=True)
     size = input.shape[axis]
     index = core.arange(0, size).reshape(size, *[1] * len(input.shape[axis:][1:]))
-    first = core.reduce(core.where(input == best, index, size - 1), axis, core.minimum, keep_dims)
+    first = core.reduce(core.where(input == best, index, size), axis, core.minimum, keep_dims)
+    if input.dtype.is_floating():  # if all are NaN, none equals `best`, and all tie
+        first = core.where(first < size, first, 0)
     return best if keep_dims else squeeze(best, axis), first
 
 
