@@ -6,7 +6,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo.compiler import ASTSource
 from terrazzo.plugin import Options
-from terrazzo.runtime.writes import Footprint
+from terrazzo.runtime.writes import AddressTracer, Footprint
 
 INT32 = tl.constexpr(tl.pointer_type(tl.int32))
 
@@ -44,6 +44,8 @@ def access(a, b, table, n, HOW: tl.constexpr):
         tl.store(a, tl.load(tl.load(table).to(INT32)))
     elif HOW == "store to table":
         tl.store(tl.load(table).to(INT32), 1)
+    elif HOW == "fill table":
+        tl.store(table, (a + n).to(tl.int64))
     elif HOW == "integer":
         tl.store(n.to(INT32), 1)
     elif HOW == "integer or pointer":
@@ -74,6 +76,7 @@ EXPECTED = {
     "alignment as offset": ("", "a"),
     "load from table": ("t?", "a"),
     "store to table": ("t", "?"),
+    "fill table": ("", "t"),
     "integer": ("", "?"),
     "integer or pointer": ("", "a?"),
     "difference": ("", "ab?"),
@@ -96,6 +99,7 @@ def test_footprint(how):
     signature = {"a": "*i32", "b": "*i32", "table": "*i64", "n": "i64", "HOW": "constexpr"}
     function = ASTSource(access, signature, {"HOW": how}).build(Options(), None)
     assert spelled(Footprint.of(function)) == EXPECTED[how]
+    assert AddressTracer(function).stores_an_address() == (how == "fill table")
 
 
 def test_a_compiled_kernel_records_its_footprint():

@@ -108,6 +108,11 @@ class AddressTracer:
             map(self._is_traced, reached)
         )
 
+    def stores_an_address(self) -> bool:
+        """Whether the kernel may put a parameter's address in memory, as in filling a pointer table."""
+        stores = (op for op in self._function.body.walk() if op.kind in STORES)
+        return any(op.operands[-2] in self._anchored for op in stores)
+
     def _may_be_address(self, value: Value) -> bool:
         is_wide = value.dtype.is_integer and value.dtype.bits == 64
         return is_wide or value.dtype.is_pointer or value in self._addresses
