@@ -10,8 +10,8 @@ from terrazzo.ir import Value
 
 
 class HopperSemantic(Semantic):
-    # As in Triton: the tensor cores keep the whole sum of fp8 products, unless a dot says otherwise.
-    usual_max_imprecise = 1 << 30
+    # The tensor cores sum fp8 products in about 14 bits, so a long sum in them would lose whole terms.
+    usual_max_imprecise = 128
 
     def described(self, pointers: Value, fields: Sequence[Value]) -> Value:
         return self.builder.emit(window, pointers, *fields)

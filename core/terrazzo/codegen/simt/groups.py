@@ -20,10 +20,15 @@ from terrazzo.ir import Function, Kind, Op, ops
 _OTHER_REGISTERS = 32
 
 
+def _is_imprecise(instruction: GroupInstruction) -> bool:
+    """Products of 8-bit floats are summed with fewer bits than f32 has, and so apart from the total."""
+    return instruction.part.a_dtype.kind is Kind.FLOAT8
+
+
 def _most_columns(instruction: GroupInstruction, hardware: Hardware) -> int:
-    """An instruction's sums cannot be spilled."""
+    """An instruction's sums cannot be spilled, and imprecise ones must leave room for the total."""
     part = instruction.part
-    column_words = part.m * part.c_dtype.bytes / 4 / hardware.warp_size
+    column_words = part.m * part.c_dtype.bytes / 4 / hardware.warp_size * (1 + _is_imprecise(instruction))
     return min(int((hardware.registers - _OTHER_REGISTERS) / column_words), instruction.most_columns)
 
 
@@ -34,8 +39,7 @@ def choose_group_instruction(dot: Op, hardware: Hardware) -> GroupInstruction | 
         if (part.a_dtype, part.b_dtype, part.c_dtype) != (a.dtype, b.dtype, c.dtype):
             continue
         fills = c.shape[-2] >= part.m * each.warps and c.shape[-1] >= part.n and a.shape[-1] >= part.k
-        # Products of 8-bit floats are summed with fewer bits than f32 has, which the dot must allow.
-        exact_enough = a.dtype.kind is not Kind.FLOAT8 or dot.attrs["max_imprecise"] >= part.k
+        exact_enough = not _is_imprecise(each) or dot.attrs["max_imprecise"] >= part.k
         allowed = exact_enough and part.precision in ("ieee", dot.attrs["precision"])
         fills = fills and _most_columns(each, hardware) >= part.n
         if fills and allowed and hardware.num_warps >= each.warps and math.prod(c.shape[:-2]) == 1:
@@ -143,8 +147,6 @@ def plan_group(dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | No
 
     a, c = operand(0, part.a, axes.k, ()), operand(2, part.c, axes.n, columns[:widest])
     held = a_layout is not None and not staging(a_layout, a.layout, 0, part.a_dtype.bytes, hardware)
-    imprecise = dot.attrs["max_imprecise"]
-    is_limited = part.a_dtype.kind is Kind.FLOAT8 and imprecise <= dot.operands[0].shape[-1]
     return GroupPlan(
         instruction,
         part.n << len(columns[:widest]),
@@ -153,5 +155,5 @@ def plan_group(dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | No
         tuple(warps[members:]),
         (*columns[widest:], *rows),
         tuple(axes.k[gf2.log2(part.k) :]),
-        imprecise // part.k if is_limited else None,
+        dot.attrs["max_imprecise"] // part.k if _is_imprecise(instruction) else None,
     )
