@@ -107,9 +107,11 @@ def test_types(dtype, sums, orders, name):
     assert f"m64n64{name}" in multiply((64, 64, 64), 208, dtype, orders, sums)
 
 
-@pytest.mark.parametrize(("imprecise", "fresh"), [(None, 0), (128, 1), (32, 4)])
-def test_imprecise_sums_are_as_long_as_asked(imprecise, fresh):
-    ptx = multiply((64, 64, 128), 256, E4M3, "CF", IMPRECISE=imprecise)
+@pytest.mark.parametrize(
+    ("depth", "imprecise", "fresh"), [(64, None, 1), (256, None, 2), (256, 256, 1), (128, 32, 4)]
+)
+def test_imprecise_sums_are_short_or_as_long_as_asked(depth, imprecise, fresh):
+    ptx = multiply((64, 64, depth), 512, E4M3, "CF", IMPRECISE=imprecise)
     assert len(re.findall(r"wgmma.mma_async.*, 0, 1, 1;", ptx)) == fresh
 
 
@@ -200,6 +202,70 @@ def test_sums_are_awaited_before_any_use(how, monkeypatch):
     monkeypatch.setenv("TERRAZZO_INTERPRET", "1")
     entangled[(1,)](x, y, interpreted, 5, how)
     np.testing.assert_array_equal(simulated, interpreted)
+
+
+@terrazzo.jit
+def reusing(x, y, out, trips, HOW: tl.constexpr):
+    """Registers that the next trip fills again, while the last trip's product might still have them."""
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    other, total = tl.zeros((64, 64), tl.float32), tl.full((64, 64), 1, tl.float32)
+    start = tl.dot(tl.load(x + square), tl.load(y + square))
+    left = start.to(tl.float16)
+    for _ in range(2 if HOW == "nested" else 1):
+        for trip in range(trips):
+            a, b = tl.load(x + trip * 4096 + square), tl.load(y + trip * 4096 + square)
+            if HOW == "second" or HOW == "restarted second":
+                other = tl.dot(a, b, other)
+            if HOW == "restarted" or HOW == "restarted second":
+                total = tl.dot(a, b, start + trip)
+            elif HOW == "restarted chain":
+                total = tl.dot(b, a, tl.dot(a, b, start + trip))
+            elif HOW == "crossed":
+                other, total = tl.dot(a, b, total), tl.dot(b, a, other)
+            elif HOW == "computed":
+                total = tl.dot((start + trip).to(tl.float16).reshape(4096).reshape(64, 64), b, total)
+            else:
+                total = tl.dot(left, b, total)
+                if HOW != "invariant":
+                    left = -left
+    tl.store(out + square, total)
+    tl.store(out + 4096 + square, other)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        *("carried", "second", "nested", "computed", "invariant"),
+        *("restarted", "restarted second", "restarted chain", "crossed"),
+    ],
+)
+def test_registers_are_not_refilled_under_a_running_product(how, monkeypatch):
+    x, y = whole_numbers((2, 3, 64, 64), np.float16)
+    simulated, interpreted = np.zeros((2, 2, 64, 64), np.float32)
+    assert "wgmma.mma" in reusing[(1,)](x, y, simulated, 3, how).asm["ptx"]
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "1")
+    reusing[(1,)](x, y, interpreted, 3, how)
+    np.testing.assert_array_equal(simulated, interpreted)
+
+
+@terrazzo.jit
+def taps(x, y, out, TAPS: tl.constexpr, DESCRIBED: tl.constexpr, APART: tl.constexpr):
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    rows = tl.make_tensor_descriptor(y, [64 * TAPS, 64], [64, 1], [64, 64])
+    sums = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
+    for tap in tl.static_range(TAPS):
+        b = rows.load([tap * 64, 0]) if DESCRIBED else tl.load(y + tap * 4096 + square)
+        total = tl.dot(tl.load(x + tap * 4096 + square), b, sums[0])
+        sums = (sums[1], total) if APART else (total, sums[1])
+    tl.store(out + square, sums[0] + sums[1])
+
+
+@pytest.mark.parametrize(("described", "apart"), [(False, False), (False, True), (True, False)])
+def test_products_in_a_row_reuse_shared_memory(described, apart):
+    (x, y), out = whole_numbers((2, 6, 64, 64), np.float16), np.ones((64, 64), np.float32)
+    kernel = taps[(1,)](x, y, out, 6, described, apart)
+    np.testing.assert_array_equal(out, (x.astype(np.float64) @ y).sum(0))
+    assert kernel.metadata.shared < 5 * x[0].nbytes
 
 
 def test_an_epilogue_stores_matrices():

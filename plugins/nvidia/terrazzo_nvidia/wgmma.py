@@ -19,18 +19,23 @@ class GroupInstructions(AssemblyWriter, EngineWriter):
     def fence(self) -> None:
         self.perform("fence.proxy.async.shared::cta;")
 
-    def begin_products(self, regs: Sequence[Reg]) -> list[Reg]:
-        return self._passing(regs, "wgmma.fence.sync.aligned;")
+    def begin_products(self, factors: Sequence[Reg], sums: Sequence[Reg]) -> list[Reg]:
+        """If they only passed through, LLVM might give `factors` and a loop's next ones the same names."""
+        regs = [*factors, *sums]
+        letters = _updated(regs)
+        letters[: len(factors)] = [f"=&{constraint(reg.dtype)}" for reg in factors]
+        letters[len(regs) : len(regs) + len(factors)] = [constraint(reg.dtype) for reg in factors]
+        copies = [f"mov.b32 ${k}, ${len(regs) + k};" for k in range(len(factors))]
+        text = "\n".join([*copies, "wgmma.fence.sync.aligned;"])
+        return self.assemble(text, ",".join(letters), [reg.dtype for reg in regs], regs, "")
 
     def commit_products(self) -> None:
         self.perform("wgmma.commit_group.sync.aligned;")
 
     def await_products(self, sums: Sequence[Reg], pending: int) -> list[Reg]:
-        return self._passing(sums, f"wgmma.wait_group.sync.aligned {pending};")
-
-    def _passing(self, regs: Sequence[Reg], text: str) -> list[Reg]:
-        """`regs` pass through the instruction, so that LLVM moves no work on them across it."""
-        return self.assemble(text, ",".join(_updated(regs)), [reg.dtype for reg in regs], regs, "")
+        """`sums` pass through the instruction, so that LLVM moves no work on them across it."""
+        text = f"wgmma.wait_group.sync.aligned {pending};"
+        return self.assemble(text, ",".join(_updated(sums)), [reg.dtype for reg in sums], sums, "")
 
     def start_product(
         self,

@@ -55,8 +55,11 @@ class EngineWriter(ThreadWriter):
     # Products, if there are `Hardware.group_instructions`
 
     @abc.abstractmethod
-    def begin_products(self, regs: Sequence[Reg]) -> list[Reg]:
-        """Order what was done to registers before the products that follow. `regs` come back ordered."""
+    def begin_products(self, factors: Sequence[Reg], sums: Sequence[Reg]) -> list[Reg]:
+        """Order what was done to registers before the products that follow, and give these back ordered.
+
+        `factors` come back in registers that nothing else writes.
+        """
 
     @abc.abstractmethod
     def start_product(

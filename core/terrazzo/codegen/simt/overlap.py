@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import fences, forms
+from terrazzo.codegen.simt.allocation import shared_bytes
 from terrazzo.codegen.simt.assignment import CONTROL
 from terrazzo.codegen.simt.groups import GroupPlan
 from terrazzo.ir import Block, Op, Trait, Value, define, ops
-from terrazzo.ir.nodes import used_values
+from terrazzo.ir.nodes import all_blocks, used_values
 from terrazzo.ir.numerics import Array
 
 
 @define(lambda op: op.operands[2].type, Trait.READS, name="simt.product")
-def product(a: Array, b: Array, acc: Array, *, op: Op) -> Array:
-    """A `dot` that runs in the background. Before a `finish`, its result can only be another's `acc`."""
+def product(a: Array, b: Array, acc: Array, *, in_place: bool, op: Op) -> Array:
+    """A `dot` that runs in the background. Before a `finish`, its result can only be another's `acc`.
+
+    It works on a copy of `a`, if that is in registers, and unless it is `in_place` on a copy of `acc`.
+    """
     return ops.dot.meaning(a, b, acc, op=op)
 
 
@@ -45,11 +49,16 @@ class _Product(NamedTuple):
 
 
 def await_products(program: forms.Program) -> None:
-    dots = [op for op in program.function.body.walk() if isinstance(program.plans.get(op), GroupPlan)]
-    for dot in dots:
-        dot.kind, dot.attrs = product, {}
-    if dots:
-        _Waits(program).settle(program.function.body)
+    if not any(isinstance(plan, GroupPlan) for plan in program.plans.values()):
+        return
+    for block in all_blocks(program.function.body):
+        own = {*block.args, *(value for op in block.ops for value in op.results)}
+        uses = Counter([*block.results, *(value for op in block.ops for value in used_values(op))])
+        for op in block.ops:
+            if isinstance(program.plans.get(op), GroupPlan):
+                acc = op.operands[2]
+                op.kind, op.attrs = product, {"in_place": acc in own and uses[acc] == 1}
+    _Waits(program).settle(program.function.body)
 
 
 class _Waits:
@@ -111,12 +120,16 @@ class _Waits:
         owners = [forms.owner(buffer) for buffer in old.buffers]
         if any(x in local or x.attrs.get("slots") == 1 for x in owners):
             return False
+        a = old.dot.operands[0]
+        if a not in self._program.buffers and not _follows_product(a, local):
+            return False
         if old.sum is None or body.results.count(old.sum) != 1:
             return old.sum is None
         # It must take over the registers of the last trip's, since a sum in flight cannot be copied.
         last = body.args[1 + body.results.index(old.sum)]
         later = body.ops[body.ops.index(old.dot) + 1 :]
-        return last not in body.results and not any(last in used_values(op) for op in later)
+        is_read_later = last in body.results or any(last in used_values(op) for op in later)
+        return not is_read_later and _starts_from(old.dot, last, local)
 
     def _waits_itself(self, op: Op) -> bool:
         plan = self._program.plans.get(op)
@@ -125,10 +138,10 @@ class _Waits:
     def _scheduled(self, block: Block, running: list[_Product]) -> tuple[list[Op], list[_Product]]:
         """The ops of `block` with waits among them, and the products that still run after the last."""
         scheduled: list[Op] = []
-        uses = Counter([*block.results, *(value for op in block.ops for value in used_values(op))])
+        last_uses, spent = self._last_uses(block), set[Op]()
         for op in block.ops:
-            continues = op.kind is product and uses[op.operands[2]] == 1
-            count = max((k + 1 for k, x in enumerate(running) if self._needs(op, x, continues)), default=0)
+            count = max((k + 1 for k, x in enumerate(running) if self._needs(op, x, spent)), default=0)
+            spent.update(last_uses[op])
             scheduled += [*_finishing(running, count), op]
             running = running[count:]
             if op.kind is product:
@@ -140,19 +153,56 @@ class _Waits:
                     running = []
         return scheduled, running
 
-    def _needs(self, op: Op, old: _Product, continues: bool) -> bool:
-        """Whether `op` must wait for `old`. One that `continues` a sum is its only user."""
-        plans = self._program.plans
-        if op.kind in CONTROL or self._waits_itself(op):
+    def _last_uses(self, block: Block) -> dict[Op, list[Op]]:
+        """For each op, the owners of the block's own buffers that no later op uses."""
+        local, buffers, found = set(block.ops), self._program.buffers, defaultdict(list)
+        last = {forms.owner(x): op for op in block.ops for x in used_values(op) if x in buffers}
+        for owner in local.intersection(last):
+            found[last[owner]].append(owner)
+        return found
+
+    def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
+        """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
+        if op.kind in CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
-        if old.sum in op.operands:
-            return not (continues and old.sum is op.operands[2] and plans[op].c == plans[old.dot].c)
-        if not old.inherited:
-            return False  # Its buffers stay alive until the wait, and a trip fills other slots than it reads.
+        if old.inherited:
+            return self._refills_buffer(op, old)
+        # A trip fills other slots than it reads, and `old` keeps its buffers alive: so room is all it costs.
+        return not spent.isdisjoint(map(forms.owner, old.buffers)) and shared_bytes(op, self._program) > 0
+
+    def _takes_sum(self, op: Op, old: _Product) -> bool:
+        """Only a product that continues a running sum, in the same registers, need not wait for it."""
+        if old.sum not in op.operands:
+            return False
+        plans, in_place = self._program.plans, op.kind is product and op.attrs["in_place"]
+        return not (in_place and old.sum is op.operands[2] and plans[op].c == plans[old.dot].c)
+
+    def _refills_buffer(self, op: Op, old: _Product) -> bool:
         filled = op.operands if forms.ROLES.get(op.kind, forms.Role()).starts == "write" else ()
-        refills = any(x in self._program.buffers and forms.owner(x).result in old.buffers for x in filled)
-        a = old.dot.operands[0]
-        return refills or (a in op.results and a not in self._program.buffers)
+        return any(x in self._program.buffers and forms.owner(x).result in old.buffers for x in filled)
+
+
+def _sources(value: Value, local: set[Op]) -> set[Value]:
+    """`value`, and all that the `local` ops make it from."""
+    seen, pending = {value}, [value]
+    while pending:
+        if (op := pending.pop().op) is not None and op in local:
+            found = set(used_values(op)) - seen
+            seen |= found
+            pending += found
+    return seen
+
+
+def _follows_product(a: Value, local: set[Op]) -> bool:
+    """Whether it is made from a sum of the same trip. The wait for that ends all earlier trips' products."""
+    return any(x.defined_by(product) in local for x in _sources(a, local))
+
+
+def _starts_from(dot: Op, last: Value, local: set[Op]) -> bool:
+    """Whether the first `acc` of its chain is made from `last`, and so only after the wait for that."""
+    while (earlier := dot.operands[2].defined_by(product)) is not None and earlier in local:
+        dot = earlier
+    return last in _sources(dot.operands[2], local)
 
 
 def _finishing(running: Sequence[_Product], count: int) -> list[Op]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,22 @@ class _Queue:
         self.history = [0] * warps
         #: The warps, the group of each and the chunks, of every product that some warp has not waited for.
         self.reads: list[tuple[Array, Array, Array]] = []
+        #: For each instruction, the group in which each warp last ran it, and the registers of its `a` then.
+        self._last_runs: dict[Hashable, tuple[Array, Array]] = {}
         block.at_end.append(self._check_agreement)
 
     def is_due(self, tickets: Array) -> bool:
         block = self._block
         return not (block.active & (tickets > self.finished[block.warp])).any()
+
+    def take_registers(self, instruction: Hashable, warps: Array, a: Array, is_new_sum: bool) -> None:
+        """An instruction names the same registers each time, so its last run must have let go of them."""
+        groups, held = self._last_runs.setdefault(instruction, (np.zeros_like(self.committed), a.copy()))
+        running = warps[groups[warps] > self.finished[warps]]
+        if len(running) and (is_new_sum or (held[running] != a[running]).any()):
+            what = "accumulator" if is_new_sum else "left operand"
+            raise RaceError(f"the registers of a wgmma's {what} are overwritten before the wait for it")
+        groups[warps], held[warps] = self.committed[warps] + 1, a[warps]
 
     def wait(self, warps: Array, pending: int) -> None:
         self.finished[warps] = np.maximum(self.finished[warps], self.committed[warps] - pending)
@@ -141,8 +153,12 @@ def _multiply(instruction: Instruction) -> Meaning:
         queue, warps = block.own(_Queue), block.require_whole_warps("wgmma")
         if (in_registers or type(d[0]) is not InFlight) and not queue.is_fenced[warps].all():
             raise RaceError("wgmma takes registers that no wgmma.fence has ordered")
+        a_words = [*map(_word, a)] if in_registers else []
+        is_new_sum = type(d[0]) is not InFlight and (adds & block.active).any()
+        held = np.array(a_words).T.reshape(block.threads // 32, 32 * len(a_words))
+        queue.take_registers((block.site, multiply), warps, held, is_new_sum)
         if in_registers:
-            a = fragment_matrix(fragment_elements([*map(_word, a)], a_type), 16, k // 8)
+            a = fragment_matrix(fragment_elements(a_words, a_type), 16, k // 8)
         total, flags = np.zeros((block.threads // 32, 16, n)), [int(x[0]) for x in immediates]
         for group in set((warps // 4).tolist()):
             members = warps[warps // 4 == group]

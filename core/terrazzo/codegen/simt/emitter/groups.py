@@ -59,6 +59,11 @@ def _through(step: Callable[[list[Reg]], list[Reg]], parts: Sequence[list[Reg]])
         part[:] = [next(passed) for _ in part]
 
 
+def _begin(w: EngineWriter, fragments: Sequence[list[Reg]], sums: Sequence[list[Reg]]) -> None:
+    count = sum(map(len, fragments))
+    _through(lambda regs: w.begin_products(regs[:count], regs[count:]), [*fragments, *sums])
+
+
 def _product(context: Context, op: Op) -> Sequence[Tile]:
     w, plan, dtype = engines(context), context.program.plans[op], op.result.dtype
     assert isinstance(plan, GroupPlan)
@@ -79,15 +84,15 @@ def _product(context: Context, op: Op) -> Sequence[Tile]:
     if plan.exact_every is None:
         initial = [[] if all(x.known == 0 for x in old) else _packed(context, old) for old in blocks.values()]
         source = op.operands[2].op
-        may_be_running = source is None or source.kind is overlap.product
-        _through(w.begin_products, [*fragments.values(), *([] if may_be_running else initial)])
+        may_be_running = op.attrs["in_place"] and (source is None or source.kind is overlap.product)
+        _begin(w, list(fragments.values()), [] if may_be_running else initial)
         for (i, j, k), sums in zip(blocks, initial, strict=True):
             blocks[i, j, k] = _unpacked(context, chain(i, j, depths, sums), dtype)
         w.commit_products()
     else:
         for (i, j, _), totals in blocks.items():
             for first in range(0, len(depths), plan.exact_every):
-                _through(w.begin_products, list(fragments.values()))
+                _begin(w, list(fragments.values()), [])
                 partial = chain(i, j, depths[first : first + plan.exact_every], [])
                 w.commit_products()
                 pairs = zip(totals, w.await_products(partial, 0), strict=True)
