@@ -99,7 +99,7 @@ def test_footprint(how):
     signature = {"a": "*i32", "b": "*i32", "table": "*i64", "n": "i64", "HOW": "constexpr"}
     function = ASTSource(access, signature, {"HOW": how}).build(Options(), None)
     assert spelled(Footprint.of(function)) == EXPECTED[how]
-    assert AddressTracer(function).stores_an_address() == (how == "fill table")
+    assert AddressTracer(function).stores_an_address() == (how in ("fill table", "pure assembly"))
 
 
 def test_a_compiled_kernel_records_its_footprint():
