@@ -159,3 +159,20 @@ def test_atomics_that_llvm_may_have_to_make_loops_of(mode, scope):
     for array in arrays:
         rest = [1, 1, 1, 2, -1, 0, 1, 1, -1, 0, 1, 2] if array.itemsize >= 4 else [1] * 12
         assert array.astype(int).tolist() == [0, 1, 2, 3, *rest], array.dtype
+
+
+@terrazzo.jit
+def count_programs(counts, AXIS: tl.constexpr):
+    tl.atomic_add(counts + tl.program_id(AXIS), 1)
+    tl.store(counts + 4, tl.num_programs(AXIS))
+
+
+@pytest.mark.archs("gfx1100", "gfx1201", "gfx1250")
+@pytest.mark.parametrize("axis", range(3))
+def test_one_id_of_a_grid_with_three_axes(mode, axis):
+    grid, counts = (2, 3, 4), np.zeros(5, np.int32)
+    assembly = count_programs[grid](counts, axis).asm["amdgcn"]
+    size = grid[axis]
+    assert counts.tolist() == [24 // size] * size + [0] * (4 - size) + [size]
+    if axis == 1 and mode != "gfx1100":  # LLVM has kept the mask
+        assert re.search(r"s_and_b32 .*, 0xffff$", assembly, re.M)

@@ -1,11 +1,14 @@
 """The models of AMD's intrinsics, held against code that another compiler wrote for the real chips."""
 
+import base64
+import io
 import re
 
 import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from elftools.elf.elffile import ELFFile
 from terrazzo import simulator
 from terrazzo_amd.chips import CHIPS
 
@@ -92,3 +95,16 @@ def test_without_its_barriers_the_code_has_a_race(peer, example, arch):
         pytest.raises((simulator.RaceError, simulator.UninitializedReadError)),
     ):
         example("matmul").matmul(a, a, a.copy(), tile=(64, 64, 32))
+
+
+def test_kernels_for_gfx1250_start_with_the_same_machine_code(peer, simulate, copy):
+    simulate("gfx1250")
+    x = np.zeros(1, np.float32)
+    with peer.compiling() as launched:
+        copy[(1,)](x, x)
+    ours, theirs = (
+        ELFFile(io.BytesIO(binary)).get_section_by_name(".text").data()
+        for binary in (copy[(1,)](x, x).kernel, base64.b64decode(launched[0].binary))
+    )
+    assert re.search(r"v_nop\s+global_prefetch_b8", launched[0].amdgcn)
+    assert ours[:28] == theirs[:28]

@@ -69,10 +69,10 @@ class Module:
         return kernels[0]
 
     def attributes(self, function: str) -> dict[str, str]:
-        """A function's attributes that are strings with values."""
+        """A function's attributes that are strings. One that has no value has an empty one."""
         header = self.functions[function].header
         groups = (self._attributes.get(f"attributes {name}", "") for name in re.findall(r"#\d+", header))
-        return dict(re.findall(r'"([^"]*)"="([^"]*)"', " ".join([header, *groups])))
+        return dict(re.findall(r'"([^"]*)"(?:="([^"]*)")?', " ".join([header, *groups])))
 
     def span(self, line: str) -> Span | None:
         """Where in the kernel's source an instruction comes from, by its debug information."""

@@ -25,6 +25,11 @@ class Chip(NamedTuple):
     def is_cdna(self) -> bool:
         return self.warp_size == 64
 
+    @property
+    def packs_program_ids(self) -> bool:
+        """Whether one register has a workgroup's Y id in its low half, and its Z id in its high half."""
+        return self.isa.startswith("gfx12")
+
 
 _FNUZ, _OCP = ("f8e4b8", "f8e5b16"), ("f8e4nv", "f8e5")
 

@@ -31,6 +31,15 @@ _ROW_XOR = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}
 #: RDNA has one for any mask.
 _ROW_XMASK = 0x160
 
+#: On gfx1250, a wave's first vector instruction must be a safe one, and its first access to memory must be in
+#: no clause. LLVM 22 does not see to that, so kernels start with the machine code that later releases write.
+_GFX1250_ENTRY = (
+    *(0xB980_0641, 1),  # s_setreg_imm32_b32 hwreg(HW_REG_WAVE_MODE, 25, 1), 1
+    0xBEC0_0180,  # s_mov_b64 s[64:65], 0
+    0x7E00_0000,  # v_nop
+    *(0xEE17_4040, 0x0004_0000, 0),  # global_prefetch_b8 v0, s[64:65] scope:SCOPE_SE
+)
+
 _GET_REALTIME = 0x83
 #: The fields that tell a compute unit apart, most significant first, as (hardware register, offset, bits).
 _UNIT_FIELDS = {
@@ -67,6 +76,9 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
             "uniform-work-group-size": "true",
         }
         listed = " ".join(f'"{key}"="{value}"' for key, value in attributes.items() if value)
+        if self.chip.isa == "gfx1250":
+            words = ", ".join(f"i32 {word}" for word in _GFX1250_ENTRY)
+            listed += f" prologue [{len(_GFX1250_ENTRY)} x i32] [{words}]"
         return f"define amdgpu_kernel void @{symbol_for(name)}({', '.join(parameters)}) nounwind {listed}"
 
     def finish(self, function: Function) -> str:
@@ -82,7 +94,9 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return self._gcn("workitem.id.x", i32)
 
     def program_id(self, axis: int) -> Reg:
-        return self._gcn(f"workgroup.id.{'xyz'[axis]}", i32)
+        number = self._gcn(f"workgroup.id.{'xyz'[axis]}", i32)
+        # LLVM masks the Z id off only in a kernel that reads it, but any kernel's grid may have three axes.
+        return self.op(ops.and_, number, 0xFFFF) if axis == 1 and self.chip.packs_program_ids else number
 
     def num_programs(self, axis: int) -> Reg:
         """They are the first of the hidden arguments."""

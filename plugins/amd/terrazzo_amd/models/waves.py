@@ -19,7 +19,14 @@ def register(models: Models, chip: Chip) -> None:
 
     @models.factory(r"llvm\.amdgcn\.workgroup\.id\.([xyz])")
     def program_id(call: Call, axis: str) -> Model:
-        return lambda block: block.uniform(block.program_id["xyz".index(axis)])
+        def read(block: Block) -> Array:
+            x, y, z = block.program_id
+            # gfx12 has Y and Z in one register, which LLVM reads whole if the kernel never asks for Z.
+            if chip.name.startswith("gfx12") and "amdgpu-no-workgroup-id-z" in block.attributes:
+                y |= z << 16
+            return block.uniform((x, y, z)["xyz".index(axis)])
+
+        return read
 
     @models.model(r"llvm\.amdgcn\.wave\.id")
     def wave_id(block: Block) -> Array:
