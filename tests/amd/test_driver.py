@@ -42,13 +42,28 @@ def without_another_vendors_torch(monkeypatch):
 
 @pytest.mark.parametrize(
     ("variable", "value", "found"),
-    [("HIP", "2,0", True), ("HIP", "", True), ("HIP", "-1", False), ("CUDA", "3", False), ("ROCR", "", False),
-     ("ROCR", "GPU-1f", True)],
+    [("HIP", "2,0", True), ("HIP", "", False), ("CUDA", "", False), ("HIP", "-1", False), ("CUDA", "3", False),
+     ("ROCR", "", False), ("ROCR", "GPU-1f", True)],
 )  # fmt: skip
 def test_detection_does_not_initialise(hip, monkeypatch, variable, value, found):
     monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", value)
     assert HIPDriver.is_active() == found
     assert not hip["initialised"]
+
+
+@pytest.mark.parametrize(
+    ("lists", "found"),
+    [
+        ({"HIP": "", "CUDA": "0"}, False),
+        ({"HIP": "0", "CUDA": ""}, True),
+        ({"ROCR": "2", "HIP": "1"}, False),
+        ({"ROCR": "2,0", "HIP": "1"}, True),
+    ],
+)
+def test_hip_chooses_among_the_devices_that_rocr_leaves(hip, monkeypatch, lists, found):
+    for variable, value in lists.items():
+        monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", value)
+    assert HIPDriver.is_active() == found
 
 
 def test_without_the_kernels_list_the_library_is_asked(hip, tmp_path):
@@ -58,9 +73,11 @@ def test_without_the_kernels_list_the_library_is_asked(hip, tmp_path):
     assert not HIPDriver.is_active()
 
 
-def test_the_tensors_of_a_cuda_torch_are_not_ours(hip, torch):
+def test_the_tensors_of_a_cuda_torch_are_not_ours(hip, torch, copy):
     torch.version = SimpleNamespace(cuda="13.0", hip=None)
-    assert not HIPDriver.is_active()
+    assert not isinstance(terrazzo.driver.active, HIPDriver)
+    with pytest.raises(TargetError, match="no plugin runs kernels on 'cuda' tensors"):
+        copy[(1,)](Tensor(), Tensor())
 
 
 def test_a_missing_library(hip, monkeypatch, tmp_path):

@@ -19,17 +19,23 @@ size_t scratch_bytes;
 char image[1 << 16], symbol[256];
 float clock_ms;
 
-struct CUctx_st { int device; };
+struct CUctx_st { int device, is_green; };
 struct CUmod_st { CUcontext context; int most_dynamic_shared; };
 struct CUevent_st { float time; };
 
-static struct CUctx_st primary[2] = {{0}, {1}};
+static struct CUctx_st primary[2] = {{0}, {1}}, green[2] = {{0, 1}, {1, 1}}, separate = {0};
 static __thread CUcontext current;
 
 #define REQUIRE(condition, status) if (!(condition)) return CUDA_ERROR_##status
 #define INITIALIZED REQUIRE(initialized_by == getpid(), NOT_INITIALIZED)
 #define IN_CONTEXT INITIALIZED; REQUIRE(current, INVALID_CONTEXT)
 #define GIVE(place, value) return *(place) = (value), CUDA_SUCCESS
+
+/* A green context is the primary one with fewer multiprocessors, so the two share their modules. */
+static CUcontext owner(void) { return current && current->is_green ? &primary[current->device] : current; }
+void enter_green(int device) { current = &green[device]; }
+void enter_separate(void) { current = &separate; }
+int is_in_green(void) { return current && current->is_green; }
 
 int nvmlInit_v2(void) { return 0; }
 int nvmlShutdown(void) { return 0; }
@@ -71,6 +77,11 @@ CUresult cuCtxSetCurrent(CUcontext context) { INITIALIZED; GIVE(&current, contex
 CUresult cuCtxGetDevice(CUdevice *device) { IN_CONTEXT; GIVE(device, current->device); }
 CUresult cuCtxSynchronize(void) { IN_CONTEXT; REQUIRE(!capturing, STREAM_CAPTURE_UNSUPPORTED); return 0; }
 
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx *context) {
+  IN_CONTEXT;
+  GIVE(context, current->is_green ? (CUgreenCtx)current : NULL);
+}
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   GIVE(status, capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
@@ -85,7 +96,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *data) {
 }
 
 CUresult cuModuleUnload(CUmodule module) {
-  REQUIRE(module->context == current, INVALID_HANDLE);
+  REQUIRE(module->context == owner(), INVALID_HANDLE);
   live_modules--, free(module);
   return CUDA_SUCCESS;
 }
@@ -113,7 +124,7 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
   CUmodule module = (CUmodule)function;
   IN_CONTEXT;
-  REQUIRE(module->context == current, INVALID_HANDLE);
+  REQUIRE(module->context == owner(), INVALID_HANDLE);
   REQUIRE(config->gridDimX && config->gridDimY - 1 < 65535 && config->gridDimZ - 1 < 65535, INVALID_VALUE);
   REQUIRE(config->sharedMemBytes <= module->most_dynamic_shared && !extra, INVALID_VALUE);
   if (launch_status) return launch_status;
@@ -155,7 +166,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   REQUIRE((size_t)map % 64 == 0 && (size_t)address % 16 == 0 && rank - 1 < 3 && !interleave, INVALID_VALUE);
   REQUIRE(row % 16 == 0 && (!swizzle || row <= 16 << swizzle), INVALID_VALUE);
   REQUIRE(!fill || type >= CU_TENSOR_MAP_DATA_TYPE_FLOAT16, INVALID_VALUE);
-  cuuint64_t words[16] = {(size_t)address, type, swizzle, fill};
+  cuuint64_t words[16] = {(size_t)address, type | 1 << 21, swizzle, fill};
   for (unsigned k = 0; k < rank; k++) {
     REQUIRE(shape[k] - 1 < 1ULL << 32 && box[k] - 1 < 256 && gaps[k] == 1, INVALID_VALUE);
     REQUIRE(!k || (strides[k - 1] % 16 == 0 && strides[k - 1] < 1ULL << 40), INVALID_VALUE);

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
-from stand_ins import ADDRESS, STREAM, NativeLaunches, Tensor, pretend_torch
+from stand_ins import ADDRESS, STREAM, Exporter, NativeLaunches, Tensor, pretend_torch
 from terrazzo.errors import OutOfResources, TargetError
-from terrazzo.runtime import dlpack
+from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
 from terrazzo.testing import do_bench
 from terrazzo_nvidia.driver import CUDADriver
 
@@ -39,6 +39,27 @@ class TestNativeLaunches(NativeLaunches):
     @pytest.fixture
     def gpu(self, cuda):
         return cuda
+
+    @pytest.mark.parametrize("is_native", [False, True])
+    def test_a_green_context_stays_current_for_its_own_device(self, cuda, scale, is_native):
+        def launch(device):
+            scale[(1,)](Tensor(f"cuda:{device}"), 3, 1.0, False)
+
+        def in_other_contexts():
+            cuda.library.enter_green(1)
+            cuda.run = lambda launch: seen.append((launch.device, cuda.library.is_in_green()))
+            for device in (1, 0, 1):
+                launch(device)
+            cuda.library.enter_separate()
+            launch(0)
+
+        for device in range(2 * is_native):
+            self.warm(scale, Tensor(f"cuda:{device}"), 3, 1.0, False)
+        seen = []
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(in_other_contexts).result()
+        assert seen == [(1, True), (0, False), (1, True), (0, False)]
+        assert not is_native or scale._shortcut._launches == 2 * LAUNCHES_PER_RECORDING
 
 
 @pytest.mark.parametrize(
@@ -146,16 +167,31 @@ def test_a_graph_can_capture_a_first_launch_but_not_a_tuning(cuda, copy, torch):
 
 
 def test_dlpack_arrays(cuda, copy):
-    class Exporter:
-        def __dlpack__(self, **_):
-            capsule = np.zeros(4, np.float32).__dlpack__()
-            tensor = dlpack._Tensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
-            tensor.data, tensor.device_type, tensor.device_id = ADDRESS, 2, 1
-            return capsule
+    cuda.widths, source = [8], Exporter(2, 1, byte_offset=32)
+    copy[(1,)](source, Tensor("cuda:1"))
+    assert [(x.device, x.parameters) for x in cuda.launches] == [(1, [struct.pack("Q", ADDRESS + 32)])]
+    assert {*source.streams} == {None}
+    with pytest.raises(ValueError, match="must be on one device"):
+        copy[(1,)](source, Tensor("cuda:0"))
+    with pytest.raises(TypeError, match="1-bit elements"):
+        copy[(1,)](Exporter(2, code=1, bits=1), Tensor())
 
-    cuda.widths = [8]
-    copy[(1,)](Exporter(), Exporter())
-    assert [(each.device, each.parameters) for each in cuda.launches] == [(1, [struct.pack("Q", ADDRESS)])]
+
+def test_a_dlpack_array_is_told_the_stream_of_the_launch(cuda, copy, torch):
+    class Old(Exporter):
+        def __dlpack__(self, stream=None):
+            return super().__dlpack__(stream)
+
+    source, target = Exporter(2, 1), Old(13, 1)
+    copy[(1,)](source, target)
+    assert {*source.streams} == {*target.streams} == {cuda.launches[0].stream} == {STREAM + 1}
+
+
+@pytest.mark.parametrize("device_type", [3, 11])
+def test_a_pinned_dlpack_array_is_on_the_host(copy, device_type):
+    x, y = np.float32([7]), np.float32([0])
+    copy[(1,)](Exporter(device_type, data=x.ctypes.data), y)
+    assert y[0] == 7
 
 
 def test_host_memory_must_be_pinned(cuda, copy):
@@ -227,11 +263,17 @@ def test_a_later_device_refuses_only_what_hopper_alone_runs(cuda, copy, monkeypa
         square[(1,)](Tensor())
 
 
-@pytest.mark.parametrize(("capability", "start"), [(87, b"\x7fELF"), (110, b"//")])
-def test_a_device_that_is_not_listed_runs_an_older_chips_code(cuda, copy, capability, start):
+@pytest.mark.parametrize("capability", [87, 110])
+def test_a_device_that_is_not_listed_is_given_an_older_chips_ptx(cuda, copy, capability):
     cuda["capabilities"] = capability
     copy[(1,)](Tensor(), Tensor())
-    assert cuda.text("image").startswith(start)
+    assert cuda.text("image").startswith(b"//")
+
+
+def test_a_desktop_device_loads_the_cubins_of_an_earlier_one(cuda, copy):
+    cuda["capabilities"] = 89
+    copy[(1,)](Tensor(), Tensor(), arch="sm86")
+    assert cuda.text("image").startswith(b"\x7fELF")
 
 
 def test_old_devices_and_drivers_are_named(cuda, copy):

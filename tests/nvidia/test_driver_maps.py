@@ -14,6 +14,9 @@ from terrazzo.errors import TargetError
 from terrazzo.runtime import _allocation
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
+#: The stand-in sets this bit of every map, and it must be cleared for a tensor of under 128 KiB.
+IS_LARGE = 1 << 21
+
 
 @pytest.fixture
 def move():
@@ -41,7 +44,18 @@ def test_descriptors_reach_the_driver_as_the_ptx_declares_them(cuda, move, dtype
     first, *sizes, second = cuda.launches[0].parameters[:7]
     assert b"".join(sizes) == struct.pack("=iiqqi", 100, 200, 256, 1, 7)
     for map, (address, stride, fill) in {first: (ADDRESS, 256, 1), second: (0x4400, 512, 0)}.items():
-        expected = address, code, 3, fill, 200, 0, 128 // size, 100, stride * size, 32
+        expected = (
+            address,
+            code | IS_LARGE * ((99 * stride + 200) * size >= 1 << 17),
+            3,
+            fill,
+            200,
+            0,
+            128 // size,
+            100,
+            stride * size,
+            32,
+        )
         assert struct.unpack_from("10Q", map) == expected
 
 

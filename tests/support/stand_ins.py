@@ -13,6 +13,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo.errors import TargetError
+from terrazzo.runtime import dlpack
 from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
 
 ADDRESS, STREAM = 0x7F00_1234_5600, 0x5500_0000_0000
@@ -74,6 +75,25 @@ class Tensor:
 
     def get_device(self):
         return int(self.device[5:]) if self.is_cuda else -1
+
+
+class Exporter:
+    """An array that has only DLPack, and says that it is on a device. `streams` are those it was given."""
+
+    def __init__(self, device_type, index=0, **fields):
+        self.fields = {"data": ADDRESS, "device_type": device_type, "device_id": index} | fields
+        self.streams = []
+
+    def __dlpack_device__(self):
+        return self.fields["device_type"], self.fields["device_id"]
+
+    def __dlpack__(self, stream=None, **_):
+        self.streams.append(stream)
+        capsule = np.zeros(4, np.float32).__dlpack__()
+        tensor = dlpack._Tensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
+        for name, value in self.fields.items():
+            setattr(tensor, name, value)
+        return capsule
 
 
 def pretend_torch(monkeypatch, **version):

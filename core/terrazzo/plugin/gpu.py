@@ -6,6 +6,7 @@ import abc
 import contextlib
 import ctypes
 import functools
+import itertools
 import operator
 import os
 import sys
@@ -48,6 +49,17 @@ def grid_error(kernel: str, grid: Grid, limits: Grid) -> ValueError:
     )
 
 
+def count_visible(listed: str | None, installed: int) -> int:
+    """How many devices a variable such as CUDA_VISIBLE_DEVICES leaves. It ends where an entry names none."""
+    if listed is None:
+        return installed
+
+    def names_a_device(entry: str) -> bool:
+        return int(entry) < installed if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
+
+    return min(installed, len({*itertools.takewhile(names_a_device, map(str.strip, listed.split(",")))}))
+
+
 def _raw_stream_reader() -> Callable[[int], int] | None:
     """torch's public way builds a `Stream`, which takes longer than the rest of a launch."""
     return getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
@@ -77,6 +89,13 @@ class GPUDriver(Driver):
     @abc.abstractmethod
     def device_of_thread(self) -> int:
         """The library's current device, or 0 if there is none yet."""
+
+    @classmethod
+    def takes_torch_tensors(cls) -> bool:
+        """torch calls its GPUs `cuda`, whichever vendor it was built for."""
+        version = getattr(sys.modules.get("torch"), "version", None)
+        builds = [build for build in ("cuda", "hip") if getattr(version, build, None)]
+        return not builds or cls.torch_build in builds
 
     def is_in_use(self) -> bool:
         """False if it is known that nothing in this process has touched a device."""

@@ -193,6 +193,11 @@ class Driver(abc.ABC):
     def is_active(cls) -> bool:
         """Whether a device is present. Must not initialise it."""
 
+    @classmethod
+    def takes_torch_tensors(cls) -> bool:
+        """False if the torch that is imported means another vendor's devices by the family's device types."""
+        return True
+
     @abc.abstractmethod
     def get_current_target(self) -> Target: ...
 

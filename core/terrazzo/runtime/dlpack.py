@@ -7,9 +7,11 @@ import math
 from typing import Any
 
 from terrazzo.plugin.registry import registry
+from terrazzo.runtime.driver import device_at
 from terrazzo.runtime.tensors import HOST, Location, View
 
-_HOST_DEVICE = 1
+#: The host's memory: plain, pinned by CUDA, and pinned by ROCm.
+_HOST_DEVICES = (1, 3, 11)
 _READ_ONLY, _COPIED = 1, 2
 _TYPE_NAMES = {
     0: "int{}",
@@ -64,10 +66,11 @@ class _Address(int):
 
 
 def import_view(exporter: Any) -> View:
+    ordering = {"stream": stream} if (stream := _launch_stream(exporter)) else {}
     try:
-        capsule = exporter.__dlpack__(max_version=(1, 0), copy=False)
+        capsule = exporter.__dlpack__(**ordering, max_version=(1, 0), copy=False)
     except TypeError:  # the exporter is older than these keywords
-        capsule = exporter.__dlpack__()
+        capsule = exporter.__dlpack__(**ordering)
     name = _capsule_name(capsule)
     if name == b"dltensor_versioned":
         versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
@@ -80,6 +83,8 @@ def import_view(exporter: Any) -> View:
         raise TypeError(f"__dlpack__ returned a capsule named {name!r}")
 
     dtype = _TYPE_NAMES.get(tensor.code, f"DLPack code {tensor.code}").format(tensor.bits)
+    if tensor.bits < 8:
+        raise TypeError(f"kernels cannot use {tensor.bits}-bit elements ({dtype}); pass their bytes as uint8")
     if tensor.lanes != 1:
         dtype += f"x{tensor.lanes}"
     address = _Address(tensor.data + tensor.byte_offset)
@@ -87,13 +92,24 @@ def import_view(exporter: Any) -> View:
     size, shape = tensor.bits // 8, tensor.shape[: tensor.ndim]
     dense = [math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim)]
     strides = [stride * size for stride in (tensor.strides[: tensor.ndim] if tensor.strides else dense)]
-    return View(address, dtype, _location(tensor), read_only, shape, strides, size)
+    location = _location(tensor.device_type, tensor.device_id)
+    return View(address, dtype, location, read_only, shape, strides, size)
 
 
-def _location(tensor: _Tensor) -> Location:
-    if tensor.device_type == _HOST_DEVICE:
+def _launch_stream(exporter: Any) -> int:
+    """The stream that must wait for the exporter's work. Unless told, it assumes the default stream, 0."""
+    if not hasattr(exporter, "__dlpack_device__"):
+        return 0
+    location = _location(*exporter.__dlpack_device__())
+    device = None if location == HOST else device_at(location)
+    return device.driver.get_current_stream(device.index) if device else 0
+
+
+def _location(device_type: int, index: int) -> Location:
+    """A device goes by its family's name, since torch's `cuda` does not say which vendor's it is."""
+    if device_type in _HOST_DEVICES:
         return HOST
     for family in registry().families:
-        if tensor.device_type in family.dlpack_device_types:
-            return family.device_types[0], tensor.device_id
-    return f"DLPack device type {tensor.device_type}", tensor.device_id
+        if device_type in family.dlpack_device_types:
+            return family.name, index
+    return f"DLPack device type {device_type}", index

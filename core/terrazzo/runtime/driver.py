@@ -151,7 +151,11 @@ def _default_family() -> Family | None:
     def rank(family: Family) -> tuple[bool, ...]:
         return family.backend != preferred, "cpu" in family.device_types, family.backend != "cpu"
 
-    return next(filter(_has_device, sorted(families, key=rank)), None)
+    def is_usable(family: Family) -> bool:
+        is_eligible = family.backend == preferred or family.driver_class().takes_torch_tensors()
+        return is_eligible and _has_device(family)
+
+    return next(filter(is_usable, sorted(families, key=rank)), None)
 
 
 def _families_for(device_type: str) -> list[Family]:
@@ -189,7 +193,7 @@ def active_device() -> Device:
 
 
 def device_holding(device_type: str, index: int) -> Device:
-    """The device that torch calls `device_type:index`."""
+    """The device that torch calls `device_type:index`. A family's name stands for its own devices."""
     if SimulatorDriver.is_active():
         if device_type != "cpu":
             raise TargetError(
@@ -197,9 +201,20 @@ def device_holding(device_type: str, index: int) -> Device:
             )
         return SIMULATED
     for family in _families_for(device_type):
-        if _has_device(family):
+        if family.driver_class().takes_torch_tensors() and _has_device(family):
+            return device_of(driver.of(family), index)
+    for family in registry().families:
+        if family.name == device_type and _has_device(family):
             return device_of(driver.of(family), index)
     raise registry().missing(f"no plugin runs kernels on {device_type!r} tensors", device_type)
+
+
+def device_at(location: tuple[str, int]) -> Device | None:
+    """`device_holding`, or None if no plugin can run kernels there."""
+    try:
+        return device_holding(*location)
+    except TargetError:
+        return None
 
 
 def device_running(target: Target) -> Device:

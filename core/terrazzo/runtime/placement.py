@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from terrazzo.errors import TargetError
 from terrazzo.plugin import Grid
 from terrazzo.runtime.arguments import Path, Spec, leaves, views
-from terrazzo.runtime.driver import Device, device_holding
+from terrazzo.runtime.driver import Device, device_at, device_holding
 from terrazzo.runtime.tensors import HOST, NOWHERE, Location
 
 
@@ -44,6 +43,8 @@ class Placement:
                 position += len(views(argument, part))
         self._without_memory = located.pop(NOWHERE, None)
         self._unplaced = unplaced
+        if not interpret and len(located) > 1:
+            located = _one_for_each_device(located)
         if not interpret and HOST in located and len(located) == 2:
             (other,) = located.keys() - {HOST}
             if _reaches_host_memory(other):  # it may be pinned, which only its address can tell
@@ -87,8 +88,14 @@ class Placement:
                     values[position] = mapped
 
 
+def _one_for_each_device(located: dict[Location, str]) -> dict[Location, str]:
+    """torch and DLPack have different names for one device."""
+    firsts: dict[Device | Location, Location] = {}
+    for location in located:
+        firsts.setdefault(device_at(location) or location, location)
+    return {location: located[location] for location in firsts.values()}
+
+
 def _reaches_host_memory(location: Location) -> bool:
-    try:
-        return device_holding(*location).driver.reaches_host_memory
-    except TargetError:
-        return False
+    device = device_at(location)
+    return device is not None and device.driver.reaches_host_memory

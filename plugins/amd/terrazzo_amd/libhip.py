@@ -17,6 +17,7 @@ from typing import Any
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
+from terrazzo.plugin.gpu import count_visible
 from terrazzo.plugin.native import CLibrary, DriverError
 
 from terrazzo_amd.tools import in_rocm
@@ -148,8 +149,6 @@ def library() -> LibHIP:
 def has_device() -> bool:
     """Where the kernel's driver can tell, HIP is not initialised: a forked child could not use it then."""
     build = getattr(sys.modules.get("torch"), "version", None)
-    if getattr(build, "cuda", None):  # its `cuda` tensors are another vendor's
-        return False
     installed = _installed_devices(TOPOLOGY)
     is_expected = installed or (installed is None and (knobs.amd.libhip_path or getattr(build, "hip", None)))
     if not is_expected or isinstance(_load(knobs.amd.libhip_path), str):
@@ -158,14 +157,9 @@ def has_device() -> bool:
         with contextlib.suppress(TargetError):
             return library().get("device_count") > 0
         return False
-    # Each list is read up to its first entry that names no device.
-    environment = os.environ
-    lists = (
-        environment.get("ROCR_VISIBLE_DEVICES"),
-        (environment.get("HIP_VISIBLE_DEVICES") or environment.get("CUDA_VISIBLE_DEVICES") or None),
-    )
-    firsts = [names.partition(",")[0].strip() for names in lists if names is not None]
-    return all(first.startswith("GPU-") or (first.isdecimal() and int(first) < installed) for first in firsts)
+    # ROCr filters the devices, and HIP then filters those. To both, an empty list hides them all.
+    hip_list = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return count_visible(hip_list, count_visible(os.environ.get("ROCR_VISIBLE_DEVICES"), installed)) > 0
 
 
 @functools.cache

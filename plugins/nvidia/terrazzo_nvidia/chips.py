@@ -47,8 +47,8 @@ class Chip(NamedTuple):
         return limit if blocks <= 3 and has_room and registers <= 1.1 * limit else None
 
     def runs_on(self, capability: int) -> bool:
-        """Whether a device loads this chip's cubins."""
-        if self.name.endswith("a"):
+        """Whether a device loads this chip's cubins. Tegra's, such as sm_87, load no other chip's."""
+        if self.name.endswith("a") or capability not in CHIPS:
             return capability == self.capability
         return capability // 10 == self.capability // 10 and capability >= self.capability
 

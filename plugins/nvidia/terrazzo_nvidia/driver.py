@@ -99,8 +99,20 @@ class CUDADriver(GPUDriver):
             self._contexts[device] = self.api.get("primary_context", self._handle(device))
         return self._contexts[device]
 
+    def using(self, device: int) -> contextlib.AbstractContextManager[object]:
+        """A green context stays current: it is the primary one, on the multiprocessors that were chosen."""
+        return contextlib.nullcontext() if self._is_in_green_context(device) else self._using_primary(device)
+
+    def _is_in_green_context(self, device: int) -> bool:
+        api, green = self.api, ctypes.c_void_p()
+        if not api.has_green_contexts or api.get("current_context") in (None, self.context(device)):
+            return False
+        if api.get("context_device") == device:
+            api.green_context(None, green)
+        return bool(green)
+
     @contextlib.contextmanager
-    def using(self, device: int) -> Iterator[None]:
+    def _using_primary(self, device: int) -> Iterator[None]:
         wanted, before = self.context(device), self.api.get("current_context")
         self.api.set_context(wanted)
         try:
@@ -109,6 +121,17 @@ class CUDADriver(GPUDriver):
             # A thread that had no context keeps this one, unless that would change its current device.
             if before != wanted and (before or device):
                 self.api.set_context(before)
+
+    def synchronize(self) -> None:
+        """The primary context waits for its green contexts too."""
+        if self.is_in_use():
+            with self._using_primary(self.get_current_device()):
+                self.api.synchronize()
+
+    def load_function(self, binary: bytes, symbol: str, device: int, owner: object) -> int:
+        """A kernel must outlive any green context that it is first launched in."""
+        with self._using_primary(device):
+            return super().load_function(binary, symbol, device, owner)
 
     def device_of_thread(self) -> int:
         has_context = self.is_in_use() and self.api.get("current_context")

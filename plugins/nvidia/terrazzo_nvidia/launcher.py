@@ -37,6 +37,7 @@ SHARED_BY_DEFAULT = 48 * 1024
 SCRATCH_POINTERS = 2
 #: Of each kernel, so that launches on the same tensors do not encode them again.
 _MAPS_KEPT = 256
+_SMALL_TENSOR_BYTES = 128 * 1024
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
 _HINTS: dict[int, str] = {
     Status.ASSERT: "An assertion failed in an earlier kernel, which printed its message",
@@ -82,6 +83,11 @@ def _encode(api: LibCUDA, kernel: str, parameter: MapParameter, *numbers: int) -
             f"{[*numbers[1 + rank : -1]]}: {error}. Strides must be from 0 to 2**40 bytes",
             error.status,
         ) from None
+    # Up to CUDA 13.1, the driver may set a bit with which Blackwell reads past a small tensor.
+    steps = parameter.element_bytes, *tensor.stride_bytes
+    last = sum(step * (size - 1) for step, size in zip(steps, tensor.shape, strict=True))
+    if api.get("version") <= 13010 and last + parameter.element_bytes < _SMALL_TENSOR_BYTES:
+        map[1] &= ~(1 << 21)
     return map
 
 
@@ -179,10 +185,14 @@ class LoadedKernel:
 
     @functools.cached_property
     def _native(self) -> NativeKernel:
+        api = self._driver.api
         return NativeKernel(
-            *map(self._driver.api.address, (self._call, "current_context", "set_context")),
+            *map(api.address, (self._call, "current_context", "set_context")),
             *(self._context, self._function, self._threads, self._shared, self._limits, self._argument_count),
             *(ctypes.addressof(self._attributes), len(self._attributes)),
+            device=self._device,
+            get_device=api.address("context_device"),
+            get_partition=api.address("green_context") if api.has_green_contexts else None,
         )
 
     def _failure(self, status: int) -> TargetError:

@@ -12,6 +12,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint,
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
+from terrazzo.plugin.gpu import count_visible
 from terrazzo.plugin.native import CLibrary
 
 # Each member has the name that cuda.h gives it after the class's prefix.
@@ -127,6 +128,7 @@ class LibCUDA(CLibrary):
         "current_context": ("cuCtxGetCurrent", POINTER(_handle)),
         "set_context": ("cuCtxSetCurrent", _handle),
         "context_device": ("cuCtxGetDevice", POINTER(c_int)),
+        "green_context": ("cuStreamGetGreenCtx", _handle, POINTER(_handle)),
         "synchronize": ("cuCtxSynchronize",),
         "module_load": ("cuModuleLoadData", POINTER(_handle), c_void_p),
         "module_function": ("cuModuleGetFunction", POINTER(_handle), _handle, c_char_p),
@@ -162,6 +164,11 @@ class LibCUDA(CLibrary):
         self.unchecked("error_name")(status, ctypes.byref(name))
         self.unchecked("error_text")(status, ctypes.byref(text))
         return f"{(name.value or b'error').decode()} ({status}): {(text.value or b'unknown').decode()}"
+
+    @functools.cached_property
+    def has_green_contexts(self) -> bool:
+        """They came with CUDA 12.4."""
+        return hasattr(self._library, self.signatures["green_context"][0])
 
     def initialized_devices(self) -> int | None:
         """How many devices there are, or None if nothing in this process has initialised CUDA."""
@@ -210,11 +217,7 @@ def has_device() -> bool:
     if (count := library().initialized_devices()) is not None:
         return count > 0
     installed = _installed_devices(_path("libnvidia-ml.so.1", "nvml.dll"))
-    # The driver reads this list up to its first entry that names no device.
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    if first.isdecimal():
-        return int(first) < installed
-    return installed > 0 and first.startswith(("GPU-", "MIG-"))
+    return count_visible(os.environ.get("CUDA_VISIBLE_DEVICES"), installed) > 0
 
 
 @functools.cache

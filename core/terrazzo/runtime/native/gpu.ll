@@ -1,9 +1,39 @@
 ; A `NativeEntry` for any GPU whose library is in the manner of CUDA's. `gpu.py` describes %Kernel.
 
-%Kernel = type {ptr, ptr, ptr, i64, ptr, i32, i32, [3 x i64], i64, ptr, i32}
+%Kernel = type {ptr, ptr, ptr, i64, ptr, i32, i32, [3 x i64], i64, ptr, i32, i32, ptr, ptr}
 %Config = type {[3 x i32], [3 x i32], i32, ptr, ptr, i32}
 ; The grid, the stream, a word that is not used, and the arguments.
 %Record = type {[3 x i64], ptr, i64, [0 x i64]}
+
+; Whether the thread, whose place is %before, must change it to launch the kernel.
+define internal i1 @is.elsewhere(ptr %context, i64 %before) {
+entry:
+  %device.at = alloca i32
+  %partition.at = alloca ptr
+  store i32 -1, ptr %device.at
+  store ptr null, ptr %partition.at
+  %kernel = load %Kernel, ptr %context
+  %place = extractvalue %Kernel %kernel, 3
+  %get.partition = extractvalue %Kernel %kernel, 13
+  %differs = icmp ne i64 %before, %place
+  %has.partitions = icmp ne ptr %get.partition, null
+  %may.stay = and i1 %differs, %has.partitions
+  br i1 %may.stay, label %ask.device, label %done
+ask.device:
+  %get.device = extractvalue %Kernel %kernel, 12
+  call i32 %get.device(ptr %device.at)
+  %current = load i32, ptr %device.at
+  %device = extractvalue %Kernel %kernel, 11
+  %is.same = icmp eq i32 %current, %device
+  br i1 %is.same, label %ask.partition, label %done
+ask.partition:
+  call i32 %get.partition(ptr null, ptr %partition.at)
+  %partition = load ptr, ptr %partition.at
+  %is.outside = icmp eq ptr %partition, null
+  ret i1 %is.outside
+done:
+  ret i1 %differs
+}
 
 define i32 @terrazzo_gpu_launch(ptr %context, ptr %record) {
 entry:
@@ -52,7 +82,7 @@ point:
 locate:
   call i32 %get.place(ptr %before.at)
   %before = load i64, ptr %before.at
-  %is.elsewhere = icmp ne i64 %before, %place
+  %is.elsewhere = call i1 @is.elsewhere(ptr %context, i64 %before)
   br i1 %is.elsewhere, label %enter, label %choose
 enter:
   %entering = call i32 %set.place(i64 %place)

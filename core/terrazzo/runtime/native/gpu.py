@@ -38,6 +38,11 @@ class NativeKernel(ctypes.Structure):
         ("argument_count", c_int64),
         ("attributes", c_void_p),
         ("attribute_count", c_int32),
+        # A thread that is in a partition of the kernel's device stays there. The functions are like
+        # `cuCtxGetDevice` and `cuStreamGetGreenCtx`, and the second is null if there are no partitions.
+        ("device", c_int32),
+        ("get_device", c_void_p),
+        ("get_partition", c_void_p),
     )
 
     def entry(self, name: str, stream: Callable[[], int], failure: Callable[[int], Exception]) -> NativeEntry:
