@@ -42,8 +42,8 @@ def without_another_vendors_torch(monkeypatch):
 
 @pytest.mark.parametrize(
     ("variable", "value", "found"),
-    [("HIP", "2,0", True), ("HIP", "", False), ("CUDA", "", False), ("HIP", "-1", False), ("CUDA", "3", False),
-     ("ROCR", "", False), ("ROCR", "GPU-1f", True)],
+    [("HIP", "2,0", True), ("HIP", "", False), ("CUDA", "", False), ("HIP", "-1", False),
+     ("CUDA", "3", False), ("ROCR", "", False), ("ROCR", "GPU-1f", True)],
 )  # fmt: skip
 def test_detection_does_not_initialise(hip, monkeypatch, variable, value, found):
     monkeypatch.setenv(f"{variable}_VISIBLE_DEVICES", value)

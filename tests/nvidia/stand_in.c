@@ -60,9 +60,6 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
   switch (attribute) {
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: GIVE(value, capabilities[device] / 10);
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: GIVE(value, capabilities[device] % 10);
-  case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: GIVE(value, 0x7FFFFFFF);
-  case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
-  case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: GIVE(value, 65535);
   case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: GIVE(value, most_shared);
   case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: GIVE(value, 65536);
   case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: GIVE(value, 132);

@@ -19,6 +19,8 @@ from terrazzo.errors import TargetError
 from terrazzo.plugin.interfaces import Driver, Grid, OptionError, Options, Timer
 from terrazzo.plugin.native import CLibrary, DriverError
 
+COOPERATIVE_GRID_HINT = "A cooperative grid must fit on the device at once; make it smaller"
+
 
 @dataclass(frozen=True)
 class GPUOptions(Options):

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import ir, simulator
+from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.ir import numerics
 from terrazzo.plugin import Grid, Launcher
+from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.runtime.driver import simulated_chip
 from terrazzo.runtime.relaunch import named_extents
 
@@ -22,13 +26,20 @@ class SimulatedLauncher:
     def __init__(self, kernel: CompiledKernel) -> None:
         metadata = kernel.metadata
         chip = simulated_chip(metadata.target)
-        self._kernel = simulator.Kernel(kernel.asm["llir"], chip, metadata.num_warps, metadata.shared)
+        self._name, self._limits = kernel.name, chip.limits(metadata)
+        if (threads := metadata.num_warps * chip.warp_size) > self._limits.threads:
+            raise OutOfResources(threads, self._limits.threads, "threads")
+        self._is_cooperative = bool(metadata.launch_cooperative_grid)
+        self._kernel = simulator.Kernel(
+            kernel.asm["llir"], chip, metadata.num_warps, metadata.shared, self._is_cooperative
+        )
         self._src = kernel.src
         self._around_launch = functools.partial(chip.around_launch, metadata)
         self._arguments = functools.partial(chip.arguments, metadata)
         self._floats = [_FLOATS.get(name) for name in metadata.parameters]
 
     def __call__(self, grid: Grid, stream: int, values: Sequence[Any], args: Sequence[Any] = ()) -> None:
+        self._check_grid(grid)
         names, extents = named_extents(self._src, args) if args else ([], [])
         numbers = [
             numerics.to_array(value, dtype)[()] if dtype else value
@@ -36,6 +47,16 @@ class SimulatedLauncher:
         ]
         with self._around_launch() as more:
             self._kernel(grid, stream, [*self._arguments(grid, numbers), *more], extents, names)
+
+    def _check_grid(self, grid: Grid) -> None:
+        limits = self._limits
+        if any(map(operator.gt, grid, limits.grid)):
+            raise grid_error(self._name, grid, limits.grid)
+        if self._is_cooperative and limits.resident is not None and math.prod(grid) > limits.resident:
+            raise TargetError(
+                f"cannot launch {self._name} on the grid {tuple(grid)}: no device with this chip runs more "
+                f"than {limits.resident} of its programs together. {COOPERATIVE_GRID_HINT}"
+            )
 
     def within(self, args: Sequence[Any]) -> Launcher:
         """A launcher that holds pointers to the extents of these arguments."""

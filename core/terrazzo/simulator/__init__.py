@@ -19,7 +19,7 @@ from terrazzo.simulator.faults import (
 )
 from terrazzo.simulator.in_flight import InFlight as InFlight
 from terrazzo.simulator.kernel import Kernel
-from terrazzo.simulator.models import Call, Chip, Model, Models
+from terrazzo.simulator.models import Call, Chip, Limits, Model, Models
 from terrazzo.simulator.printing import format_printf
 from terrazzo.simulator.values import Array, Type, choose, from_bytes, reinterpret, signed, to_bytes, unsigned
 
@@ -36,6 +36,7 @@ __all__ = [
     "Counts",
     "DivergenceError",
     "Kernel",
+    "Limits",
     "MisalignedAccessError",
     "Model",
     "Models",

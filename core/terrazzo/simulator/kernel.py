@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,11 +32,14 @@ _ACCIDENTS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 class Kernel:
     """`Kernel(llir, chip, num_warps, shared)` is a plugin's `Launcher`: `kernel(grid, stream, args)`.
 
-    `shared` is the size of the shared variable that the module declares without one.
+    `shared` is the size of the shared variable that the module declares without one. All the programs of a
+    `cooperative` kernel may wait for each other.
     """
 
-    def __init__(self, llir: str, chip: Chip, num_warps: int, shared: int = 0) -> None:
-        self._chip = chip
+    def __init__(
+        self, llir: str, chip: Chip, num_warps: int, shared: int = 0, cooperative: bool = False
+    ) -> None:
+        self._chip, self._max_resident = chip, math.inf if cooperative else _MAX_RESIDENT
         try:
             self._read(llir, chip, num_warps, shared)
         except TerrazzoError:
@@ -96,7 +100,7 @@ class Kernel:
                 registers = Registers(Block(launch, (i, j, k)), self._constants)
                 registers.update(arguments)
                 _take_turn(resident, Scheduler(self._frame.entry(), registers))
-                while len(resident) >= _MAX_RESIDENT:
+                while len(resident) >= self._max_resident:
                     _take_turn(resident, resident.popleft())
                 if resident:
                     _take_turn(resident, resident.popleft())

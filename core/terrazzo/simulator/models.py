@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from terrazzo.simulator.values import Type
 
@@ -73,6 +73,17 @@ class Models:
         return None
 
 
+class Limits(NamedTuple):
+    """The largest launch of one kernel that a chip takes."""
+
+    #: In a program.
+    threads: int = 1024
+    #: Programs along each axis.
+    grid: tuple[int, int, int] = (2**31 - 1,) * 3
+    #: Programs that run at once on the largest device, which bounds a cooperative grid. None if unknown.
+    resident: int | None = None
+
+
 @dataclass(frozen=True)
 class Chip:
     """All that the simulator knows of a GPU."""
@@ -92,3 +103,5 @@ class Chip:
     around_launch: Callable[[Any], AbstractContextManager[Sequence[int]]] = lambda metadata: nullcontext(())
     #: Is given the metadata, the grid and a launch's numbers, and returns them as `Kernel` is to get them.
     arguments: Callable[[Any, Sequence[int], list[Any]], list[Any]] = lambda metadata, grid, numbers: numbers
+    #: Is given a kernel's metadata.
+    limits: Callable[[Any], Limits] = lambda metadata: Limits()

@@ -6,7 +6,9 @@ import re
 from typing import NamedTuple
 
 from terrazzo.errors import TargetError
-from terrazzo.plugin import Target
+from terrazzo.plugin import Grid, Target
+
+_WAVES_OF_A_UNIT = 32
 
 
 class Chip(NamedTuple):
@@ -20,6 +22,8 @@ class Chip(NamedTuple):
     shared_banks: int
     #: The IR's names for what its instructions call `fp8` and `bf8`, if it has any.
     float8: tuple[str, ...] = ()
+    #: Those of the whole die, which no device exceeds, if that is known.
+    compute_units: int | None = None
 
     @property
     def is_cdna(self) -> bool:
@@ -30,18 +34,32 @@ class Chip(NamedTuple):
         """Whether one register has a workgroup's Y id in its low half, and its Z id in its high half."""
         return self.isa.startswith("gfx12")
 
+    def resident_programs(self, waves: int, shared_bytes: int) -> int | None:
+        """How many workgroups the whole die has waves and LDS for. RDNA's compute units work in pairs."""
+        if self.compute_units is None:
+            return None
+        units = 1 if self.is_cdna else 2
+        by_shared = units * self.shared_bytes // max(shared_bytes, 1)
+        return self.compute_units // units * min(units * _WAVES_OF_A_UNIT // waves, by_shared)
+
+
+def grid_limits(threads: int, reported: Grid = (2**31 - 1, 2**16, 2**16)) -> Grid:
+    """`reported` is HIP's `maxGridSize`. A dispatch also counts the threads along an axis in 32 bits."""
+    x, y, z = reported
+    return min(x, (2**32 - 1) // threads), y, z
+
 
 _FNUZ, _OCP = ("f8e4b8", "f8e5b16"), ("f8e4nv", "f8e5")
 
 CHIPS = {
-    name: Chip(name, name, warp_size, kibibytes * 1024, banks, float8)
-    for name, warp_size, kibibytes, banks, float8 in (
-        ("gfx90a", 64, 64, 32, ()),
-        ("gfx942", 64, 64, 32, _FNUZ),
-        ("gfx950", 64, 160, 64, _OCP),
-        ("gfx1100", 32, 64, 32, ()),
-        ("gfx1201", 32, 64, 32, _OCP),
-        ("gfx1250", 32, 320, 64, _OCP),
+    name: Chip(name, name, warp_size, kibibytes * 1024, banks, float8, units)
+    for name, warp_size, kibibytes, banks, float8, units in (
+        ("gfx90a", 64, 64, 32, (), 112),
+        ("gfx942", 64, 64, 32, _FNUZ, 320),
+        ("gfx950", 64, 160, 64, _OCP, 288),
+        ("gfx1100", 32, 64, 32, (), 96),
+        ("gfx1201", 32, 64, 32, _OCP, 64),
+        ("gfx1250", 32, 320, 64, _OCP, None),
     )
 }
 #: Chips that differ from one of those only in ways that LLVM takes care of.

@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
-from terrazzo.plugin.gpu import grid_error
+from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
 from terrazzo.runtime.native.gpu import NativeKernel
 
+from terrazzo_amd.chips import grid_limits
 from terrazzo_amd.libhip import Attribute, Status
 from terrazzo_amd.reports import HEADER_WORDS, LINE_WORDS, USED, Reports
 
 if TYPE_CHECKING:
     from terrazzo_amd.driver import HIPDriver
 
-#: A dispatch counts the threads along each axis in 32 bits.
-_MOST_THREADS_ALONG_AN_AXIS = 2**32 - 1
 _UNFIT = (Status.hipErrorInvalidImage, Status.hipErrorNoBinaryForGpu)
 
 
@@ -46,8 +45,7 @@ class LoadedKernel:
         # HIP reads the image only when a function is first needed, and some releases keep no copy.
         self._binary = binary
         self._function = self._load(metadata, target)
-        x, y, z = driver.properties(device)["maxGridSize"]
-        self._limits = min(x, _MOST_THREADS_ALONG_AN_AXIS // self._threads), y, z
+        self._limits = grid_limits(self._threads, driver.properties(device)["maxGridSize"])
         self._packer = ParameterPacker(metadata["parameters"], null_pointers=2)
         self._argument_count = len(metadata["parameters"])
         cooperative = metadata["launch_cooperative_grid"]
@@ -106,7 +104,7 @@ class LoadedKernel:
 
     def _failure(self, status: int) -> DriverError:
         is_too_large = status == Status.hipErrorCooperativeLaunchTooLarge
-        hint = ". A cooperative grid must fit on the device at once; make it smaller" * is_too_large
+        hint = f". {COOPERATIVE_GRID_HINT}" * is_too_large
         error = self._driver.api.error(self._call, status)
         return DriverError(f"cannot launch {self._name} on cuda:{self._device}: {error}{hint}", status)
 

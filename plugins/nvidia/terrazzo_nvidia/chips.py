@@ -13,6 +13,7 @@ WARP_SIZE = 32
 BLOCK_REGISTERS, _LANE_REGISTERS = 1 << 16, 512
 #: The shared memory that the driver adds to each block's.
 _RESERVED_BYTES = 1024
+MAX_THREADS, MAX_GRID = 1024, (2**31 - 1, 65535, 65535)
 
 
 class Chip(NamedTuple):
@@ -24,6 +25,10 @@ class Chip(NamedTuple):
     oldest_ptx: int
     #: The most shared memory that one block can have.
     shared_bytes: int
+    #: Those of the whole die, which no device exceeds, and the most warps and blocks that each holds.
+    multiprocessors: int
+    resident_warps: int
+    resident_blocks: int
 
     @property
     def has_fp8(self) -> bool:
@@ -41,10 +46,18 @@ class Chip(NamedTuple):
         ptxas takes registers freely, and may pass such a step for no need.
         """
         per_quarter = -(-warps // 4)
-        blocks = _LANE_REGISTERS // (-(-registers // 8) * 8 * per_quarter) + 1
+        blocks = _warps_in_a_quarter(registers) // per_quarter + 1
         limit = _LANE_REGISTERS // (blocks * per_quarter) // 8 * 8
-        has_room = blocks * (shared_bytes + _RESERVED_BYTES) <= self.shared_bytes + _RESERVED_BYTES
+        has_room = blocks <= self._blocks_sharing(shared_bytes)
         return limit if blocks <= 3 and has_room and registers <= 1.1 * limit else None
+
+    def _blocks_sharing(self, shared_bytes: int) -> int:
+        return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+
+    def resident_programs(self, registers: int, warps: int, shared_bytes: int) -> int:
+        """How many blocks with these needs the whole die runs at once."""
+        by_warps = min(self.resident_warps, 4 * _warps_in_a_quarter(registers)) // warps
+        return self.multiprocessors * min(by_warps, self._blocks_sharing(shared_bytes), self.resident_blocks)
 
     def runs_on(self, capability: int) -> bool:
         """Whether a device loads this chip's cubins. Tegra's, such as sm_87, load no other chip's."""
@@ -53,17 +66,27 @@ class Chip(NamedTuple):
         return capability // 10 == self.capability // 10 and capability >= self.capability
 
 
+def _warps_in_a_quarter(registers: int) -> int:
+    """A thread is given its registers in eights."""
+    return _LANE_REGISTERS // (-(-registers // 8) * 8)
+
+
+def most_threads(registers: int) -> int:
+    """Of a block whose threads each have this many registers."""
+    return min(4 * _warps_in_a_quarter(registers) * WARP_SIZE, MAX_THREADS)
+
+
 CHIPS = {
     chip.capability: chip
     for chip in (
-        Chip(80, "sm_80", 78, 163 * 1024),
-        Chip(86, "sm_86", 78, 99 * 1024),
-        Chip(89, "sm_89", 84, 99 * 1024),
-        Chip(90, "sm_90a", 84, 227 * 1024),
-        Chip(100, "sm_100a", 86, 227 * 1024),
-        Chip(103, "sm_103a", 88, 227 * 1024),
-        Chip(120, "sm_120a", 87, 99 * 1024),
-        Chip(121, "sm_121a", 88, 99 * 1024),
+        Chip(80, "sm_80", 78, 163 * 1024, 128, 64, 32),
+        Chip(86, "sm_86", 78, 99 * 1024, 84, 48, 16),
+        Chip(89, "sm_89", 84, 99 * 1024, 144, 48, 24),
+        Chip(90, "sm_90a", 84, 227 * 1024, 144, 64, 32),
+        Chip(100, "sm_100a", 86, 227 * 1024, 160, 64, 32),
+        Chip(103, "sm_103a", 88, 227 * 1024, 160, 64, 32),
+        Chip(120, "sm_120a", 87, 99 * 1024, 192, 48, 32),
+        Chip(121, "sm_121a", 88, 99 * 1024, 48, 48, 32),
     )
 }
 

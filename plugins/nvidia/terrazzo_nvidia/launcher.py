@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
-from terrazzo.plugin.gpu import grid_error
+from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
 from terrazzo.runtime.native.gpu import NativeKernel, scratch
 
-from terrazzo_nvidia.chips import WARP_SIZE, chip_for
+from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, chip_for
 from terrazzo_nvidia.libcuda import (
     DeviceAttribute,
     FunctionAttribute,
@@ -41,7 +41,7 @@ _SMALL_TENSOR_BYTES = 128 * 1024
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
 _HINTS: dict[int, str] = {
     Status.ASSERT: "An assertion failed in an earlier kernel, which printed its message",
-    Status.COOPERATIVE_LAUNCH_TOO_LARGE: "A cooperative grid must fit on the device at once; make it smaller",
+    Status.COOPERATIVE_LAUNCH_TOO_LARGE: COOPERATIVE_GRID_HINT,
 }
 
 
@@ -99,8 +99,6 @@ class LoadedKernel:
         self._threads, self._shared = metadata["num_warps"] * WARP_SIZE, metadata["shared"]
         self._function = self._load(binary, metadata, target)
         self._context = driver.context(device)
-        x, y, z = (driver.attribute(DeviceAttribute[f"MAX_GRID_DIM_{axis}"], device) for axis in "XYZ")
-        self._limits = x, y, z
         self._maps = map_parameters(metadata.get("tensordesc_meta"))
         self._encode = functools.lru_cache(_MAPS_KEPT)(functools.partial(_encode, driver.api, self._name))
         self._scratch_bytes = metadata.get("global_scratch_size", 0)
@@ -140,7 +138,7 @@ class LoadedKernel:
         return function
 
     def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
-        (x, y, z), limits, current = grid, self._limits, _current.handle
+        (x, y, z), limits, current = grid, MAX_GRID, _current.handle
         if x > limits[0] or y > limits[1] or z > limits[2]:
             raise grid_error(self._name, grid, limits)
         self._get_context(current)
@@ -188,7 +186,7 @@ class LoadedKernel:
         api = self._driver.api
         return NativeKernel(
             *map(api.address, (self._call, "current_context", "set_context")),
-            *(self._context, self._function, self._threads, self._shared, self._limits, self._argument_count),
+            *(self._context, self._function, self._threads, self._shared, MAX_GRID, self._argument_count),
             *(ctypes.addressof(self._attributes), len(self._attributes)),
             device=self._device,
             get_device=api.address("context_device"),

@@ -33,9 +33,6 @@ class Status(enum.IntEnum):
 class DeviceAttribute(enum.IntEnum):
     """CU_DEVICE_ATTRIBUTE_"""
 
-    MAX_GRID_DIM_X = 5
-    MAX_GRID_DIM_Y = 6
-    MAX_GRID_DIM_Z = 7
     WARP_SIZE = 10
     MAX_REGISTERS_PER_BLOCK = 12
     CLOCK_RATE = 13

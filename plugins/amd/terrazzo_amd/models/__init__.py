@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from terrazzo import simulator
 
-from terrazzo_amd.chips import Chip
+from terrazzo_amd.chips import Chip, grid_limits
 from terrazzo_amd.models import arithmetic, lanes, matrix, memory, waves
 from terrazzo_amd.reports import Reports
 
@@ -28,6 +28,15 @@ def simulated(chip: Chip) -> simulator.Chip:
         banks=chip.shared_banks,
         sector_bytes=64,
         around_launch=_with_reports,
+        limits=functools.partial(_limits, chip),
+    )
+
+
+def _limits(chip: Chip, metadata: Any) -> simulator.Limits:
+    """LLVM keeps to the registers that the workgroup's size allows."""
+    return simulator.Limits(
+        grid=grid_limits(metadata.num_warps * chip.warp_size),
+        resident=chip.resident_programs(metadata.num_warps, metadata.shared),
     )
 
 

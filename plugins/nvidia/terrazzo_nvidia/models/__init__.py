@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from terrazzo import simulator
 from terrazzo.plugin import Target
 
-from terrazzo_nvidia.chips import WARP_SIZE, chip_for
+from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, Chip, chip_for, most_threads
 from terrazzo_nvidia.models.assembly import inline_assembly
 from terrazzo_nvidia.models.bulk import encode
 from terrazzo_nvidia.models.nvvm import MODELS
@@ -17,8 +18,16 @@ from terrazzo_nvidia.tensor_maps import map_parameters
 
 
 def chip(target: Target) -> simulator.Chip:
-    shared_bytes = chip_for(target.arch).shared_bytes
-    return simulator.Chip(WARP_SIZE, MODELS, inline_assembly, shared_bytes, arguments=_arguments)
+    real = chip_for(target.arch)
+    limits = functools.partial(_limits, real)
+    return simulator.Chip(
+        WARP_SIZE, MODELS, inline_assembly, real.shared_bytes, arguments=_arguments, limits=limits
+    )
+
+
+def _limits(chip: Chip, metadata: Any) -> simulator.Limits:
+    resident = chip.resident_programs(metadata.n_regs, metadata.num_warps, metadata.shared)
+    return simulator.Limits(most_threads(metadata.n_regs), MAX_GRID, resident)
 
 
 def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[Any]:
