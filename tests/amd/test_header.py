@@ -59,11 +59,7 @@ def headers(request):
     if request.param == "installed":
         folders = [os.environ.get("TERRAZZO_HIP_INCLUDE", ""), "/opt/rocm/include", "/usr/include"]
     else:
-        ask = "import importlib.util; print(importlib.util.find_spec('triton').origin)"
-        python = os.environ.get("TERRAZZO_PEER_PYTHON") or pytest.skip("needs TERRAZZO_PEER_PYTHON")
-        folders = [
-            Path(subprocess.check_output([python, "-c", ask], text=True)).parent / "backends/amd/include"
-        ]
+        folders = [request.getfixturevalue("peer").package / "backends/amd/include"]
     found = [Path(folder) for folder in folders if Path(folder, "hip/hip_runtime_api.h").is_file()]
     if not found or not shutil.which("g++"):
         pytest.skip("needs g++, and HIP's headers in TERRAZZO_HIP_INCLUDE")

@@ -82,6 +82,26 @@ def test_float_atomics_need_no_loop(mode, dtype, instruction):
     np.testing.assert_array_equal(out.astype(int), np.arange(512) % 50 + 1)
 
 
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1100"])
+def test_an_instruction_that_fails_on_pinned_memory_is_used_only_on_request(compile_for, arch):
+    x = np.zeros(512, np.float32)
+    safe, unsafe = (compile_for(arch, tally, x, x, "gpu", **o) for o in ({}, {"unsafe_atomics": True}))
+    assert set(re.findall(r"global_atomic_(add_f32|cmpswap)", safe.asm["amdgcn"])) == {"cmpswap"}
+    assert set(re.findall(r"global_atomic_(add_f32|cmpswap)", unsafe.asm["amdgcn"])) == {"add_f32"}
+
+
+@both_kinds
+def test_exp2_keeps_denormals_unless_asked_not_to(mode):
+    @terrazzo.jit
+    def power(x, out):
+        tl.store(out, tl.exp2(tl.load(x)))
+
+    x, out = np.float32([-140]), np.ones(2, np.float32)
+    power[(1,)](x, out)
+    power[(1,)](x, out[1:], allow_flush_denorm=True)
+    assert out.tolist() == [2.0**-140, 0]
+
+
 @pytest.mark.parametrize(("scope", "suffix"), [("cta", "SE"), ("gpu", "DEV"), ("sys", "SYS")])
 def test_atomics_have_their_scope(compile_for, scope, suffix):
     x = np.zeros(512, np.int32)

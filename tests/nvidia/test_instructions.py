@@ -157,11 +157,11 @@ def test_fast_maths(mode, name, reference, instruction, ulp):
 
 
 @pytest.mark.archs("sm80")
-def test_exp_keeps_denormals_and_exp2_does_on_request(mode):
+def test_exp_and_exp2_keep_denormals_unless_asked_not_to(mode):
     x = np.full(1024, -100, np.float32)
     np.testing.assert_allclose(apply(fast, x, np.float32, "exp")[0], np.exp(-100), rtol=0.1)
-    assert (apply(fast, x - 40, np.float32, "exp2")[0] == 0).all()
-    assert (apply(fast, x - 40, np.float32, "exp2", enable_reflect_ftz=False)[0] > 0).all()
+    assert (apply(fast, x - 40, np.float32, "exp2")[0] == 2.0**-140).all()
+    assert (apply(fast, x - 40, np.float32, "exp2", enable_reflect_ftz=True)[0] == 0).all()
 
 
 @terrazzo.jit
@@ -191,6 +191,39 @@ def test_atomics(mode, name, reference, dtype, sem, scope, pattern):
     assert (x == np.where(live, reference(before, y), before)).all() and (old == before * live).all()
     assert re.search(rf"atom\.global\S*({pattern})", compiled.asm["ptx"])
     assert (".v4.f32" in compiled.asm["ptx"]) == ((mode, name, dtype) == ("sm90", "add", np.float32))
+
+
+@pytest.mark.archs("sm80", "gfx942", "gfx1100")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "reference"), [("max", np.fmax), ("min", np.fmin)])
+def test_atomic_extrema_skip_a_nan_on_either_side(mode, name, reference, dtype):
+    specials = np.array([np.nan, -np.nan, np.inf, -np.inf, 2, -2, 1e-40, 0], dtype)
+    before, y = (np.resize(each, 512) for each in np.meshgrid(specials, specials))
+    x, old, live = before.copy(), np.ones_like(y), np.arange(512) < 496
+    update[(1,)](x, y, old, f"atomic_{name}", "acq_rel", "gpu")
+    np.testing.assert_array_equal(x, np.where(live, reference(before, y), before))
+    np.testing.assert_array_equal(old, np.where(live, before, 0))
+
+
+@pytest.mark.archs("sm80")
+def test_of_many_lanes_only_one_finds_the_nan_in_memory(mode):
+    @terrazzo.jit
+    def raise_to(x, old):
+        i = tl.arange(0, 128)
+        tl.store(old + i, tl.atomic_max(x + i * 0, (i * 37 % 128 - 64).to(tl.float32)))
+
+    x, old = np.float32([np.nan]), np.zeros(128, np.float32)
+    raise_to[(1,)](x, old)
+    assert x[0] == 63 and np.isnan(old).sum() == 1
+
+
+@pytest.mark.peer
+def test_atomic_add_keeps_denormals_with_an_assembler_that_can(peer, simulate, monkeypatch):
+    simulate("sm90")
+    monkeypatch.setenv("TERRAZZO_PTXAS_PATH", str(peer.package / "backends/nvidia/bin/ptxas-blackwell"))
+    x, y, old = np.full((3, 512), 2.0**-140, np.float32)
+    update[(1,)](x, y, old, "atomic_add", "relaxed", "gpu")
+    assert (x[:496] == 2.0**-139).all()
 
 
 @terrazzo.jit

@@ -1,6 +1,7 @@
 """Upstream Triton as a peer: it compiles a test's kernels, in a Python of its own, for the simulator."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -30,6 +31,12 @@ class Peer:
 
     def __init__(self, python, folder):
         self._python, self._folder, self._process = python, folder, None
+
+    @functools.cached_property
+    def package(self):
+        """Its folder, which has vendors' headers and tools too."""
+        ask = "import importlib.util; print(importlib.util.find_spec('triton').origin)"
+        return Path(subprocess.check_output([self._python, "-I", "-c", ask], text=True)).parent
 
     def close(self):
         if self._process:

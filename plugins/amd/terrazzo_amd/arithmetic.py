@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt.native import HalfArithmetic, gpu_rules
@@ -15,6 +15,9 @@ from terrazzo.ir.types import bf16, f16, f32, i1, i16, i32
 from terrazzo.passes import Rule
 
 from terrazzo_amd.chips import Chip
+
+if TYPE_CHECKING:
+    from terrazzo_amd.backend import HIPOptions
 
 #: CDNA does these on two f32 at once.
 _PACKED = (ops.add, ops.sub, ops.mul, ops.fma)
@@ -36,6 +39,7 @@ def _fetch_again(b: Builder, op: Op) -> Value | None:
 
 class ArithmeticInstructions(HalfArithmetic):
     chip: Chip
+    options: HIPOptions
 
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
         first = operands[0]
@@ -106,5 +110,5 @@ class ArithmeticInstructions(HalfArithmetic):
         return self.intrinsic("exp2", self.op(ops.mul, value, math.log2(math.e)))
 
     def _op_exp2(self, value: Reg) -> Reg:
-        """One instruction, where denormal results would take five."""
-        return self.intrinsic("amdgcn.exp2", value)
+        """The instruction flushes denormal results. For `exp2`, LLVM scales round it to keep them."""
+        return self.intrinsic("amdgcn.exp2" if self.options.allow_flush_denorm else "exp2", value)

@@ -31,6 +31,8 @@ class HIPOptions(GPUOptions):
     matrix_instr_nonkdim: int = 0
     #: Only checked: operands are always read from LDS as widely as they can be.
     kpack: int = 1
+    allow_flush_denorm: bool = False
+    unsafe_atomics: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,7 +46,7 @@ class HIPOptions(GPUOptions):
 class HIPBackend(GPUBackend):
     options_class = HIPOptions
     ignored_options = frozenset(
-        ["num_ctas", "maxnreg", "launch_pdl", "allow_flush_denorm", "schedule_hint", "wgp_cu_mode"]
+        ["num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz", "schedule_hint", "wgp_cu_mode"]
     )
 
     def __init__(self, target: Target) -> None:

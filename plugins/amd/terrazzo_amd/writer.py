@@ -161,8 +161,9 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return 2 if op.attrs["update"] == "add" and op.result.dtype in (f16, bf16) else 1
 
     def atomic_metadata(self, op: Op) -> str:
-        """Many instructions do not work on memory that the host shares, so without this LLVM writes loops."""
-        if op.attrs["scope"] == "sys":
+        """Without this, LLVM writes a loop where the chip's instruction would lose updates of pinned memory,
+        or flush denormals."""
+        if op.attrs["scope"] == "sys" or not self.options.unsafe_atomics:
             return ""
         return ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}"
 

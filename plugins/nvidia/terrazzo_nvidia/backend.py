@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
@@ -35,7 +35,7 @@ class CUDAOptions(GPUOptions):
     maxnreg: int | None = None
     ptx_version: int | None = None
     ptx_options: str = ""
-    enable_reflect_ftz: bool = True
+    enable_reflect_ftz: bool = False
     launch_pdl: bool = False
 
     def __post_init__(self) -> None:
@@ -51,7 +51,9 @@ class CUDAOptions(GPUOptions):
 class CUDABackend(GPUBackend):
     options_class = CUDAOptions
     # Each program runs on one block, however many it is offered.
-    ignored_options = frozenset(["num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack"])
+    ignored_options = frozenset(
+        ["num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"]
+    )
     capabilities = Capabilities(default_dot_precision="tf32")
 
     def __init__(self, target: Target) -> None:
@@ -88,7 +90,8 @@ class CUDABackend(GPUBackend):
     def writer(self, hardware: Hardware, options: CUDAOptions, line_info: bool) -> ThreadWriter:
         from terrazzo_nvidia.writer import PTXWriter
 
-        return PTXWriter(hardware, self._chip, options, line_info)
+        settled = replace(options, ptx_version=self._ptx_version(options.ptx_version))
+        return PTXWriter(hardware, self._chip, settled, line_info)
 
     def machine(self) -> Machine:
         from terrazzo.codegen.llvm.machine import Machine

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 from terrazzo.codegen.simt import Hardware
 from terrazzo.codegen.simt.native import gpu_rules
-from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops, types
+from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
@@ -59,23 +58,5 @@ def _atomic(chip: Chip, b: Builder, op: Op) -> Value | Sequence[Value] | None:
     dtype, update = op.result.dtype, op.attrs["update"]
     if not dtype.is_float or update == "xchg":
         return None
-    if update == "add":
-        return DECOMPOSITIONS[ops.atomic_rmw](b, op) if dtype is bf16 and chip.capability < 90 else None
-    return DECOMPOSITIONS[ops.atomic_rmw](b, op) if dtype.bits < 32 else _atomic_extremum(b, op)
-
-
-def _atomic_extremum(b: Builder, op: Op) -> Value:
-    """Floats are ordered as their bits are, but backwards where the sign is set."""
-    pointer, value, mask = (Expr(b, operand) for operand in op.operands)
-    dtype, is_max = value.dtype, op.attrs["update"] == "max"
-    value = value.ne(value).where(-math.inf if is_max else math.inf, value)
-    signed, unsigned = types.integer(dtype.bits), types.integer(dtype.bits, signed=False)
-    negative = value.bitcast(signed) < 0
-
-    def update(bits: DType, live: Expr, name: str) -> Expr:
-        operands = pointer.bitcast(types.pointer_to(bits)), value.bitcast(bits), live
-        old = b.emit(ops.atomic_rmw, *(each.value for each in operands), **op.attrs | {"update": name})
-        return Expr(b, old).bitcast(dtype)
-
-    if_positive = update(signed, mask & ~negative, "max" if is_max else "min")
-    return negative.where(update(unsigned, mask & negative, "min" if is_max else "max"), if_positive).value
+    is_missing = dtype is bf16 and chip.capability < 90 if update == "add" else dtype.bits < 32
+    return DECOMPOSITIONS[ops.atomic_rmw](b, op) if is_missing else None

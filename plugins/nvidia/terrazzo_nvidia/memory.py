@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.ir import DType, Op, ops
-from terrazzo.ir.types import bf16, f16, f32, i32, i64, u16
+from terrazzo.ir import DType, Op, ops, types
+from terrazzo.ir.types import bf16, f16, f32, i1, i32, i64, u16
 
 from terrazzo_nvidia.assembly import AssemblyWriter, constraint, operand_list
 
@@ -74,15 +76,50 @@ class MemoryInstructions(AssemblyWriter):
         is_half = dtype in (f16, bf16) and update == "add"
         if dtype.bits < 32 and not is_half:  # LLVM makes a loop on the word that holds it
             return super().atomic_rmw(op, pointer, mask, values)
+        if dtype.is_float and update in ("max", "min"):
+            return [self._atomic_extremum(op, pointer, mask, values[0])]
         if is_half:
             operation, values = f"add.noftz.{dtype.name}{'x2' * (count == 2)}", self.pack(values)
         else:
-            operation = f"{update.replace('xchg', 'exch')}{f'.v{count}' * (count > 1)}.{_type(dtype, update)}"
+            name = "add.noftz" if (dtype, update) == (f32, "add") and self._adds_denormals else update
+            operation = f"{name.replace('xchg', 'exch')}{f'.v{count}' * (count > 1)}.{_type(dtype, update)}"
+        olds = self._atom(op, operation, pointer, mask, values, [self.zero(value.dtype) for value in values])
+        return self.unpack(olds, dtype) if is_half else olds
+
+    @property
+    def _adds_denormals(self) -> bool:
+        return (self.options.ptx_version or 0) >= 94 and self.chip.capability >= 90
+
+    def _atom(
+        self, op: Op, operation: str, pointer: Reg, mask: Reg, values: Sequence[Reg], other: Sequence[Reg]
+    ) -> list[Reg]:
         size = len(values)
         old, new = (operand_list(first, size) if size > 1 else f"${first}" for first in (0, size + 1))
         text = f"atom.global.{op.attrs['scope']}.{op.attrs['ordering']}.{operation} {old}, [${size}], {new};"
-        olds = self._access(text, [self.zero(value.dtype) for value in values], pointer, values, mask)
-        return self.unpack(olds, dtype) if is_half else olds
+        return self._access(text, other, pointer, values, mask)
+
+    def _atomic_extremum(self, op: Op, pointer: Reg, mask: Reg, value: Reg) -> Reg:
+        """Floats are ordered as their bits are, but backwards where the sign is set."""
+        dtype, is_max = value.dtype, op.attrs["update"] == "max"
+        signed, unsigned = types.integer(dtype.bits), types.integer(dtype.bits, signed=False)
+        is_number = self.op(ops.eq, value, value)
+        # In a NaN's place go the bits that lose to all others.
+        loser = constant(-1 if is_max else (1 << dtype.bits - 1) - 1, signed)
+        bits = self.op(ops.select, is_number, self.reinterpret(value, signed), loser)
+        forwards, backwards = ("max", "min") if is_max else ("min", "max")
+        olds = [self.zero(signed)]
+        is_negative = self.op(ops.lt, bits, 0)
+        for name, sign in ((f"{forwards}.s", False), (f"{backwards}.u", True)):
+            live = self.op(ops.and_, mask, self.op(ops.xor, is_negative, not sign))
+            olds = self._atom(op, f"{name}{dtype.bits}", pointer, live, [bits], olds)
+
+        # A NaN in memory whose bits lie beyond the infinity has stayed. LLVM's loop on a CAS replaces it.
+        order = signed if is_max else unsigned
+        infinity = self.reinterpret(constant(math.inf if is_max else -math.inf, dtype), order)
+        has_stayed = self.op(ops.lt, infinity, self.reinterpret(olds[0], order))
+        loop = functools.partial(super().atomic_rmw, op, pointer, constant(True, i1), [value])
+        old = self.reinterpret(olds[0], dtype)
+        return self.choose(self.op(ops.and_, has_stayed, is_number), loop, lambda: [old], likely=False)[0]
 
     def atomic_cas(self, op: Op, pointer: Reg, mask: Reg, expected: Reg, value: Reg) -> Reg:
         if value.dtype.bits == 8:
