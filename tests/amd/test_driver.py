@@ -15,7 +15,7 @@ import terrazzo.language as tl
 from stand_ins import ADDRESS, STREAM, NativeLaunches, Tensor, pretend_torch
 from terrazzo import simulator
 from terrazzo.errors import DeviceAssertionError, OutOfResources, TargetError
-from terrazzo.plugin import Target
+from terrazzo.plugin import Target, reports
 from terrazzo.testing import do_bench
 from terrazzo_amd import libhip
 from terrazzo_amd.chips import CHIPS
@@ -227,6 +227,22 @@ def test_what_a_kernel_reports_reaches_the_host(hip, check, capsys):
         check[(3,)](Tensor(address=x.ctypes.data), True)
     check[(1,)](Tensor(address=x.ctypes.data), True)
     assert capsys.readouterr().out.splitlines() == [f"pid ({i}, 0, 0) idx () x: {i:f}" for i in (0, 1, 2, 0)]
+    assert hip["allocations"] == 0
+
+
+def test_a_wave_does_not_pass_an_assertion_that_another_has_failed(hip):
+    @terrazzo.jit(debug=True)
+    def guarded(x):
+        i = tl.arange(0, 256)
+        tl.device_assert(tl.load(x + i) == 0)
+        tl.store(x + i, 1)
+
+    code = simulator.Kernel(guarded.warmup(Tensor(), grid=(1,)).asm["llir"], simulated(CHIPS["gfx942"]), 4)
+    x, header = np.zeros(256, np.float32), np.zeros(reports.HEADER_WORDS, np.uint64)
+    header[reports.FAILED] = 1
+    with pytest.raises(simulator.SimulationError, match="a wave ended"):
+        code((1,), 0, [x.ctypes.data, header.ctypes.data])
+    assert not x.any()
 
 
 def test_the_compilers_own_checks_make_a_launch_wait_only_when_debugging(hip):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
-from terrazzo.errors import DeviceAssertionError
-from terrazzo_amd import reports
+from terrazzo.errors import DeviceAssertionError, TargetError
+from terrazzo.plugin import print_writer
 from terrazzo_amd.chips import CHIPS
 
 both_kinds = pytest.mark.archs("gfx942", "gfx1100")
@@ -143,17 +143,14 @@ def test_an_assertion_names_its_program_and_line(mode):
         check[(1, 4)](x)
 
 
-def test_lines_that_do_not_fit_are_dropped_with_a_warning(simulate, monkeypatch, capsys):
+def test_lines_that_do_not_fit_are_an_error(simulate, monkeypatch, capsys):
     @terrazzo.jit
     def talk():
         tl.device_print("of which few fit", tl.arange(0, 64))
 
-    from terrazzo_amd import reporting
-
     simulate("gfx942")
-    for module in (reports, reporting):
-        monkeypatch.setattr(module, "LINE_WORDS", 64)
-    with pytest.warns(RuntimeWarning, match="the rest is lost"):
+    monkeypatch.setattr(print_writer, "LINE_WORDS", 64)
+    with pytest.raises(TargetError, match=r"talk has run, but it printed 3072 bytes.* the first 512"):
         talk[(1,)]()
     lines = capsys.readouterr().out.splitlines()
     assert 0 < len(lines) < 64

@@ -9,12 +9,12 @@
 
 /* Tests set these. */
 int version = 13000, device_count = 2, capabilities[2] = {90, 90}, most_shared = 232448, most_threads = 1024;
-int load_status, launch_status, allocation_status, capturing;
+int load_status, launch_status, allocation_status, capturing, fault;
 CUdeviceptr pinned, pinned_on_device;
 void (*on_launch)(const CUlaunchConfig *config, void **parameters, int device);
 
 /* Tests read these. Work that is put on a stream moves the device's clock. */
-int initialized_by, loads, live_modules, live_events, live_allocations, fills, encodings;
+int initialized_by, loads, live_modules, live_events, live_allocations, pinned_allocations, fills, encodings;
 size_t scratch_bytes;
 char image[1 << 16], symbol[256];
 float clock_ms;
@@ -143,6 +143,14 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
   live_allocations++;
   GIVE(address, 1ULL << 40);
 }
+
+CUresult cuMemHostAlloc(void **memory, size_t size, unsigned flags) {
+  IN_CONTEXT;
+  pinned_allocations++;
+  GIVE(memory, memset(malloc(size), 0xAB, size));
+}
+
+CUresult cuStreamSynchronize(CUstream stream) { REQUIRE(!capturing, STREAM_CAPTURE_UNSUPPORTED); return fault; }
 
 CUresult cuMemFree(CUdeviceptr address) { GIVE(&live_allocations, live_allocations - (address == 1ULL << 40)); }
 

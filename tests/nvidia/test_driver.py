@@ -11,7 +11,9 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from stand_ins import ADDRESS, STREAM, Exporter, NativeLaunches, Tensor, pretend_torch
+from terrazzo import simulator
 from terrazzo.errors import OutOfResources, TargetError
+from terrazzo.runtime.driver import simulated_chip
 from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
 from terrazzo.testing import do_bench
 from terrazzo_nvidia.driver import CUDADriver
@@ -203,6 +205,43 @@ def test_host_memory_must_be_pinned(cuda, copy):
     cuda.variable("pinned_on_device", ctypes.c_uint64).value = 0x4400
     copy[(1,)](host, Tensor())
     assert [launch.parameters for launch in cuda.launches] == [[struct.pack("Q", 0x4400)]]
+
+
+@pytest.fixture
+def talk(cuda):
+    """The stand-in hands its launches to the simulator, where the driver's `printf` is an error."""
+
+    @terrazzo.jit
+    def talk(n):
+        tl.device_print("i", tl.arange(0, 128) + n)
+
+    compiled = talk.warmup(7, grid=(1,))
+    llir = re.sub(r".*call i32 @vprintf.*", "  unreachable", compiled.asm["llir"])
+    code = simulator.Kernel(llir, simulated_chip(compiled.metadata.target), 4)
+    cuda.widths = [4, 8, 8]
+    cuda.run = lambda launch: code(launch.grid, 0, [int.from_bytes(x, "little") for x in launch.parameters])
+    return talk
+
+
+def test_every_printed_line_reaches_the_host(cuda, talk, capsys):
+    for programs, n in ((40, 7), (1, 9)):
+        talk[(programs,)](n)
+        lines = [f"pid ({p}, 0, 0) idx ({i:3}) i: {i + n}" for p in range(programs) for i in range(128)]
+        assert capsys.readouterr().out.splitlines() == lines
+    assert cuda["pinned_allocations"] == 1
+
+
+def test_what_was_printed_before_a_fault_is_shown(cuda, talk, capsys):
+    cuda["fault"] = 710
+    with pytest.raises(TargetError, match="An assertion failed"):
+        talk[(1,)](7)
+    assert len(capsys.readouterr().out.splitlines()) == 128
+
+
+def test_a_captured_launch_prints_through_the_driver(cuda, talk, torch):
+    cuda["capturing"], cuda.run = 1, lambda launch: None
+    assert "vprintf" in talk[(1,)](7).asm["ptx"]
+    assert cuda.launches[0].parameters[1:] == [bytes(8)] * 2
 
 
 def test_grid_limits(cuda, copy):

@@ -91,14 +91,12 @@ class HIPBackend(GPUBackend):
         return Machine("amdgcn-amd-amdhsa", self._chip.name)
 
     def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
-        from terrazzo.ir import ops
-
         from terrazzo_amd.writer import symbol_for
 
         # The compiler's own checks are not worth a wait after every launch. With no buffer, they trap.
-        asserts = any(op.kind is ops.assert_ for op in function.body.walk())
-        is_watched = bool(writer.formats or (writer.assertions and (asserts or options.debug)))
-        reports = {"print_formats": list(writer.formats), "assertions": list(writer.assertions)}
+        asserts = writer.assertions and (writer.has_own_assertions or options.debug)
+        is_watched = bool(writer.formats or asserts)
+        reports = {**writer.describe_prints(), "assertions": list(writer.assertions)}
         return {"symbol": symbol_for(function.name), "is_watched": is_watched, **reports}
 
     def binary_stages(self, options: HIPOptions) -> list[Stage]:

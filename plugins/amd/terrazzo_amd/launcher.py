@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
+from terrazzo.plugin.reports import HEADER_WORDS, Reports
 from terrazzo.runtime.native.gpu import NativeKernel
 
 from terrazzo_amd.chips import grid_limits
 from terrazzo_amd.libhip import Attribute, Status
-from terrazzo_amd.reports import HEADER_WORDS, LINE_WORDS, USED, Reports
 
 if TYPE_CHECKING:
     from terrazzo_amd.driver import HIPDriver
@@ -117,35 +118,45 @@ class ReportingKernel(LoadedKernel):
     ) -> None:
         super().__init__(driver, binary, metadata, target, device)
         self._packer = ParameterPacker([*metadata["parameters"], "*u64"], null_pointers=1)
-        self._reports = Reports(metadata["print_formats"], metadata["assertions"])
-        self._buffer, self._lock = 0, threading.Lock()
+        self._reports = Reports(metadata)
+        self._header, self._lock = 0, threading.Lock()
 
     def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
         driver = self._driver
         if driver.is_capturing(stream):
-            if self._reports.words > HEADER_WORDS:
+            if self._reports.line_words:
                 raise TargetError(f"{self._name} prints, so it cannot be launched while a graph is captured")
             super().__call__(grid, stream, [*args, 0])
             return
-        with self._lock, driver.using(self._device):
-            if not self._buffer:
-                self._buffer = driver.api.get("allocate", 8 * self._reports.words)
-                weakref.finalize(self, _free, driver, self._buffer, os.getpid()).atexit = False
-            driver.api.fill_async(self._buffer, 0, 8 * HEADER_WORDS, stream)
-            super().__call__(grid, stream, [*args, self._buffer])
-            words = self._read(HEADER_WORDS, stream)
-            if words[USED]:
-                words = self._read(HEADER_WORDS + min(words[USED], LINE_WORDS), stream)
-        self._reports.deliver(bytes(words))
+        with self._lock, driver.using(self._device), self._lend_buffer() as buffer:
+            driver.api.fill_async(buffer, 0, 8 * HEADER_WORDS, stream)
+            super().__call__(grid, stream, [*args, buffer])
+            self._reports.deliver(functools.partial(self._read, buffer, stream))
+
+    @contextlib.contextmanager
+    def _lend_buffer(self) -> Iterator[int]:
+        """A header alone is kept for the next launch. The room for lines is too large for that."""
+        driver, size = self._driver, 8 * self._reports.words
+        if self._reports.line_words:
+            buffer = driver.api.get("allocate", size)
+            try:
+                yield buffer
+            finally:
+                driver.api.unchecked("free")(buffer)
+            return
+        if not self._header:
+            self._header = driver.api.get("allocate", size)
+            weakref.finalize(self, _free, driver, self._header, os.getpid()).atexit = False
+        yield self._header
 
     def native_entry(self) -> None:
         """Only Python can deliver its reports."""
 
-    def _read(self, count: int, stream: int) -> ctypes.Array[ctypes.c_uint64]:
-        words = (ctypes.c_uint64 * count)()
-        self._driver.api.copy_to_host(words, self._buffer, 8 * count, stream)
+    def _read(self, buffer: int, stream: int, size: int) -> bytes:
+        copy = ctypes.create_string_buffer(size)
+        self._driver.api.copy_to_host(copy, buffer, size, stream)
         self._driver.api.stream_synchronize(stream)
-        return words
+        return copy.raw
 
 
 def _free(driver: HIPDriver, buffer: int, process: int) -> None:

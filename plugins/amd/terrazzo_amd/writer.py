@@ -13,9 +13,9 @@ from terrazzo.ir import DType, Function, Op, ops
 from terrazzo.ir.types import bf16, f16, i1, i32, i64, pointer_to
 
 from terrazzo_amd.arithmetic import ArithmeticInstructions
+from terrazzo_amd.assertions import AssertionWriter
 from terrazzo_amd.chips import Chip
 from terrazzo_amd.matrix import Intrinsic
-from terrazzo_amd.reporting import BUFFER, ReportWriter
 
 if TYPE_CHECKING:
     from terrazzo_amd.backend import HIPOptions
@@ -57,7 +57,7 @@ def symbol_for(name: str) -> str:
     return f"kernel_{plain}" if re.fullmatch(r"|\d.*|shared_memory|__.*|_DYNAMIC", plain) else plain
 
 
-class GCNWriter(ArithmeticInstructions, ReportWriter):
+class GCNWriter(ArithmeticInstructions, AssertionWriter):
     """Only intrinsics are used, since the LLVM at hand cannot parse assembly."""
 
     sync_scopes = {"cta": "workgroup", "gpu": "agent", "sys": ""}  # noqa: RUF012
@@ -69,7 +69,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
 
     def header(self, name: str, parameters: list[str]) -> str:
         # PyTorch launches code objects itself, and always passes two more pointers.
-        parameters = [*parameters, BUFFER, "ptr addrspace(1) %unused"]
+        parameters = [*parameters, self.report_buffer, "ptr addrspace(1) %unused"]
         attributes = {
             "amdgpu-flat-work-group-size": f"1,{self.hardware.threads}",
             "amdgpu-waves-per-eu": self.options.waves_per_eu,
@@ -110,6 +110,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         self.do('fence syncscope("workgroup") release')
         self.call_void("llvm.amdgcn.s.barrier")
         self.do('fence syncscope("workgroup") acquire')
+        self.end_after_a_failure()
 
     def read_lane(self, word: Reg, lane: Reg) -> Reg:
         return self._gcn("ds.bpermute", word.dtype, self.op(ops.mul, lane, 4), word)

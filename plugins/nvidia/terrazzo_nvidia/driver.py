@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,6 +39,8 @@ class CUDADriver(GPUDriver):
 
     def __init__(self) -> None:
         self._contexts: dict[int, int] = {}
+        #: The pinned buffers that no printing kernel is using, by their words. Pinning memory is slow.
+        self.print_buffers: defaultdict[int, list[int]] = defaultdict(list)
 
     @classmethod
     def is_active(cls) -> bool:
@@ -166,9 +169,10 @@ class CUDADriver(GPUDriver):
         return ptx.with_header(outputs["ptx"], version, f"sm_{chip.capability}").encode()
 
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
-        from terrazzo_nvidia.launcher import LoadedKernel
+        from terrazzo_nvidia.launcher import LoadedKernel, PrintingKernel
 
-        return LoadedKernel(self, binary, metadata, target, device)
+        kind = PrintingKernel if metadata.get("print_formats") else LoadedKernel
+        return kind(self, binary, metadata, target, device)
 
 
 def _with_hint(error: DriverError) -> DriverError:

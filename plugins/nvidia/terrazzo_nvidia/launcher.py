@@ -12,6 +12,7 @@ from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
+from terrazzo.plugin.reports import HEADER_WORDS, USED, Reports
 from terrazzo.runtime.native.gpu import NativeKernel, scratch
 
 from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, chip_for
@@ -25,6 +26,7 @@ from terrazzo_nvidia.libcuda import (
     MapOption,
     MapSwizzle,
     MapType,
+    PinnedFlag,
     Status,
 )
 from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, map_parameters
@@ -40,7 +42,7 @@ _MAPS_KEPT = 256
 _SMALL_TENSOR_BYTES = 128 * 1024
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
 _HINTS: dict[int, str] = {
-    Status.ASSERT: "An assertion failed in an earlier kernel, which printed its message",
+    Status.ASSERT: "An assertion failed in this kernel or an earlier one, which printed its message",
     Status.COOPERATIVE_LAUNCH_TOO_LARGE: COOPERATIVE_GRID_HINT,
 }
 
@@ -197,3 +199,40 @@ class LoadedKernel:
         reason = self._driver.api.explain(status)
         hint = f". {_HINTS[status]}" if status in _HINTS else ""
         return DriverError(f"cannot launch {self._name} on cuda:{self._device}: {reason}{hint}", status)
+
+
+class PrintingKernel(LoadedKernel):
+    """Each launch waits for it to end, and prints its lines. They are in pinned memory, where a fault of the
+    kernel leaves them readable."""
+
+    def __init__(
+        self, driver: CUDADriver, binary: bytes, metadata: Metadata, target: Target, device: int
+    ) -> None:
+        super().__init__(driver, binary, metadata, target, device)
+        self._packer = ParameterPacker([*metadata["parameters"], *["*u8"] * SCRATCH_POINTERS])
+        self._reports = Reports(metadata)
+
+    def _submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
+        api, words = self._driver.api, self._reports.words
+        args = args if self._scratch_bytes else [*args, 0]
+        if self._driver.is_capturing(stream):  # with no buffer, the kernel calls the driver's `printf`
+            return super()._submit(x, y, z, stream, [*args, 0])
+        spares = self._driver.print_buffers[words]
+        try:
+            buffer = spares.pop()
+        except IndexError:
+            buffer = api.get("allocate_pinned", 8 * words, PinnedFlag.PORTABLE | PinnedFlag.DEVICEMAP)
+            ctypes.memset(buffer, 0, 8 * words)
+        try:
+            status = super()._submit(x, y, z, stream, [*args, buffer])
+            status = status or api.unchecked("stream_synchronize")(stream)
+            self._reports.deliver(functools.partial(ctypes.string_at, buffer))
+        finally:
+            # All that was used is cleared, since a fault may leave a line that has its room but no words.
+            used = (ctypes.c_uint64 * HEADER_WORDS).from_address(buffer)[USED]
+            ctypes.memset(buffer, 0, 8 * min(HEADER_WORDS + used, words))
+            spares.append(buffer)
+        return status
+
+    def native_entry(self) -> None:
+        """Only Python can print its lines."""

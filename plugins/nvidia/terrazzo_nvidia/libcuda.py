@@ -60,6 +60,13 @@ class PointerAttribute(enum.IntEnum):
     DEVICE_POINTER = 3
 
 
+class PinnedFlag(enum.IntEnum):
+    """CU_MEMHOSTALLOC_"""
+
+    PORTABLE = 1
+    DEVICEMAP = 2
+
+
 class LaunchAttributeId(enum.IntEnum):
     """CU_LAUNCH_ATTRIBUTE_"""
 
@@ -135,9 +142,11 @@ class LibCUDA(CLibrary):
         "pointer_attribute": ("cuPointerGetAttribute", POINTER(_address), c_int, _address),
         "launch": ("cuLaunchKernel", _handle, *[c_uint] * 7, _handle, c_void_p, c_void_p),
         "launch_with_attributes": ("cuLaunchKernelEx", POINTER(LaunchConfig), _handle, c_void_p, c_void_p),
+        "stream_synchronize": ("cuStreamSynchronize", _handle),
         "capture_status": ("cuStreamIsCapturing", _handle, POINTER(c_int)),
         "allocate": ("cuMemAlloc_v2", POINTER(_address), c_size_t),
         "free": ("cuMemFree_v2", _address),
+        "allocate_pinned": ("cuMemHostAlloc", POINTER(c_void_p), c_size_t, c_uint),
         "allocate_async": ("cuMemAllocAsync", POINTER(_address), c_size_t, _handle),
         "free_async": ("cuMemFreeAsync", _address, _handle),
         "encode_map": (

@@ -11,6 +11,7 @@ from terrazzo.codegen.simt.engines import MAP_BYTES
 from terrazzo.errors import Span
 from terrazzo.ir import Function, OpKind, ops, types
 from terrazzo.ir.types import f16, i32, i64
+from terrazzo.plugin.print_writer import PrintWriter
 
 from terrazzo_nvidia.arithmetic import ArithmeticInstructions
 from terrazzo_nvidia.assembly import COLLECTIVE, constraint, operand_list
@@ -29,7 +30,8 @@ _BYTES = types.pointer_to(types.u8)
 _PRODUCER_REGISTERS = 40
 
 
-class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions):
+class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions, PrintWriter):
+    report_buffer = "ptr addrspace(1) %profile_scratch"
     sync_scopes = {"cta": "block", "gpu": "device", "sys": ""}  # noqa: RUF012
     _has_forked = False
 
@@ -65,7 +67,7 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
 
     def header(self, name: str, parameters: list[str]) -> str:
         # PyTorch launches cubins itself, and always passes two pointers to scratch memory last.
-        parameters = [*parameters, "ptr addrspace(1) %scratch", "ptr addrspace(1) %profile_scratch"]
+        parameters = [*parameters, "ptr addrspace(1) %scratch", self.report_buffer]
         limits = {"reqntid": self._threads, "maxnreg": self.traded_registers or self.options.maxnreg}
         attributes = " ".join(f'"nvvm.{limit}"="{value}"' for limit, value in limits.items() if value)
         return f"define ptx_kernel void @{symbol_for(name)}({', '.join(parameters)}) nounwind {attributes}"
@@ -141,7 +143,7 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
         results = self.assemble(text, ",".join(letters), [reg.dtype for reg in c], [*c, *a, *b], COLLECTIVE)
         return self.unpack(results, f16) if is_packed else results
 
-    def print_line(self, format: str, args: Sequence[Reg]) -> None:
+    def print_without_buffer(self, format: str, args: Sequence[Reg]) -> None:
         """`vprintf` reads its arguments from a struct."""
         type, buffer = "{" + ", ".join(arg.type for arg in args) + "}", Reg(_BYTES, 1, "null")
         if args:

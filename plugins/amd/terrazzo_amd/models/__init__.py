@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from terrazzo import simulator
+from terrazzo.plugin.reports import Reports
 
 from terrazzo_amd.chips import Chip, grid_limits
 from terrazzo_amd.models import arithmetic, lanes, matrix, memory, waves
-from terrazzo_amd.reports import Reports
 
 
 @functools.cache
@@ -45,9 +45,9 @@ def _with_reports(metadata: Any) -> Iterator[list[int]]:
     if not (metadata.print_formats or metadata.assertions):
         yield []
         return
-    reports = Reports(metadata.print_formats, metadata.assertions)
+    reports = Reports(metadata._asdict())
     buffer = np.zeros(reports.words, np.uint64)
     try:
         yield [buffer.ctypes.data]
     finally:
-        reports.deliver(buffer.tobytes())
+        reports.deliver(lambda size: buffer[: size // 8].tobytes())
