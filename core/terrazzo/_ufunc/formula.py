@@ -9,17 +9,20 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo._floating_point import default_environment
 from terrazzo._ufunc.elements import Element
 from terrazzo._ufunc.shortcut import Shortcuts
 from terrazzo._ufunc.tracing import Traced, host_semantic, trace
+from terrazzo.dependencies import recording
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
 from terrazzo.plugin import Options, Target
 from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.compiler import trimmed
-from terrazzo.runtime.constants import constant_key, function_key
 from terrazzo.runtime.driver import make_backend
+from terrazzo.runtime.fingerprint import ir_digest
 from terrazzo.runtime.locks import unforked
+from terrazzo.runtime.validity import Validity
 
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
@@ -73,25 +76,28 @@ class Formula(abc.ABC):
 
 
 class Forward(Formula):
+    """The body is traced once, so that every kernel and gradient of the formula comes from the same IR."""
+
     def __init__(self, instance: Instance, target: Target | None) -> None:
         super().__init__()
-        self._instance = instance
         self.name, self.span = instance.name, instance.span
         self.names, self.inputs = instance.names, instance.inputs
         backend = make_backend(target) if target else None
         options = backend.parse_options({}) if backend else Options.parse({})
+        constants = [value for _, value in instance.constants]
         try:
-            with unforked():
-                _, self.results, self.is_tuple = self.trace(host_semantic(options, backend))
+            with unforked(), default_environment(), recording([instance.body, *constants]) as record:
+                self._traced = trace(instance, host_semantic(options, backend))
+                made = ir_digest(self._traced.function)
         except CompilationError as error:
             cause = error.__cause__ if knobs.compilation.front_end_debugging else None
             raise trimmed(error) from cause
-        types = instance.inputs, instance.common, instance.floating, self.results
-        source = digest(function_key(instance.body), constant_key(instance.constants), repr(types))
-        self.key = f"{self.name}-{source}"
+        _, self.results, self.is_tuple = self._traced
+        self.validity = Validity(record, {(k,): value for k, value in enumerate(constants)})
+        self.key = f"{self.name}-{digest(made, self.names, repr(self.inputs), repr(self.results))}"
 
     def trace(self, caller: Semantic) -> Traced:
-        return trace(self._instance, caller)
+        return self._traced
 
 
 class Gradient(Formula):

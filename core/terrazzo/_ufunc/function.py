@@ -7,7 +7,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from terrazzo._ufunc import launch, tracing
@@ -22,8 +22,10 @@ from terrazzo.language.function import DeviceFunction, SourceFunction
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.suggestions import SUGGESTIONS
-from terrazzo.runtime.constants import constant_key, function_key
+from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.tensors import Location
+from terrazzo.runtime.validity import check_global_constants
 
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
@@ -108,10 +110,10 @@ class Ufunc(SourceFunction):
             from terrazzo._ufunc.dynamo import traced_call
 
             return traced_call(self, args, out)
-        given, variant = args, ""
+        given, variant = args, None
         if self._has_constants:
             given, constants = self._split(args)
-            variant = constant_key(constants)
+            variant = _variant(constants)
         if out is not None:
             given += out if isinstance(out, tuple) else (out,)
         results = self._shortcuts.take(given, variant)
@@ -161,8 +163,8 @@ class Ufunc(SourceFunction):
         results = library.intercept(formula, operands, outs)
         if results is None:
             results, plan = launch.run(formula, library, operands, outs)
-            variant = constant_key(constants) if constants else ""
-            self._shortcuts.count(plan, (*given, *outs), formula.is_tuple, variant, self)
+            variant = _variant(constants) if constants else None
+            self._shortcuts.count(plan, (*given, *outs), formula.is_tuple, variant, formula.validity.guards)
         pairs = itertools.zip_longest(results, outs)
         results = [library.as_result(result) if each is None else each for result, each in pairs]
         return tuple(results) if formula.is_tuple else results[0]
@@ -194,12 +196,18 @@ class Ufunc(SourceFunction):
                 )
 
     def _formula(self, promoted: Promotion, constants: Sequence[Any], location: Location) -> Forward:
-        function_key(self)  # raises if a global has changed under the kernels that exist
         target = launch.target_at(location)
-        key = promoted, constant_key(constants) if constants else "", target
-        if key not in self._formulas:
-            self._formulas[key] = Forward(self._instance(promoted, constants, target), target)
-        return self._formulas[key]
+        key = promoted, constant_key(constants) if constants else "", target, launch_mode()
+        known = self._formulas.get(key)
+        if known and known.validity.holds(constants):
+            return known
+        check_global_constants(self)
+        formula = Forward(self._instance(promoted, constants, target), target)
+        self.used_global_vals |= formula.validity.global_constants
+        if known and known.key == formula.key:  # it keeps its kernels
+            known.validity, formula = formula.validity, known
+        self._formulas[key] = formula
+        return formula
 
     def _instance(self, promoted: Promotion, constants: Sequence[Any], target: Target | None) -> Instance:
         name, floating = promoted
@@ -229,6 +237,12 @@ class Ufunc(SourceFunction):
 
 class CastError(TypeError, RuntimeError):
     """`out` has too narrow a kind of dtype. NumPy's users catch the first, and torch's the second."""
+
+
+def _variant(constants: Sequence[Any]) -> Hashable:
+    """Stands for the constexprs of a call in a shortcut, whose guards watch only these very functions."""
+    named: list[Any] = []
+    return constant_key(constants, named=named), *named
 
 
 def _device_function(fn: Any) -> DeviceFunction:

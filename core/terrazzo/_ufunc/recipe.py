@@ -11,7 +11,7 @@ import numpy as np
 
 from terrazzo._ufunc.elements import FLOAT32, FLOAT64, Element
 from terrazzo._ufunc.launch import Plan
-from terrazzo.language.function import SourceFunction
+from terrazzo.dependencies import Guards
 from terrazzo.plugin import NativeEntry
 from terrazzo.runtime import system
 from terrazzo.runtime.kernel import CompiledKernel
@@ -22,7 +22,7 @@ _ARRAY_ALIGNED = 0x100
 _FLOAT_VALUE_OFFSET = object.__basicsize__
 
 
-def native_launch(plan: Plan, given: Sequence[Any], fn: SourceFunction | None) -> Callable[..., Any] | None:
+def native_launch(plan: Plan, given: Sequence[Any], reads: Guards | None) -> Callable[..., Any] | None:
     """A function that launches and returns the kernel, or else returns None, for arguments like `given`.
 
     Its caller vouches for all that the library's `guards` test.
@@ -33,7 +33,7 @@ def native_launch(plan: Plan, given: Sequence[Any], fn: SourceFunction | None) -
     if entry is None or len(kernel.src.arg_names) > MAX_VALUES:
         return None
     try:
-        recipe = _PlanRecipe(fn, plan, kernel, entry, given)
+        recipe = _PlanRecipe(reads, plan, kernel, entry, given)
     except Unsupported:
         return None
     return types.MethodType(native_launcher([recipe], lambda *args: None), plan.grid[:1])
@@ -42,7 +42,7 @@ def native_launch(plan: Plan, given: Sequence[Any], fn: SourceFunction | None) -
 class _PlanRecipe(Recipe):
     def __init__(
         self,
-        fn: SourceFunction | None,
+        reads: Guards | None,
         plan: Plan,
         kernel: CompiledKernel,
         entry: NativeEntry,
@@ -68,8 +68,8 @@ class _PlanRecipe(Recipe):
             self._add(Code.SET, integer)
             self._add(Code.PUSH)
         self._process(kernel)
-        if fn is not None:
-            self._globals(fn)
+        if reads is not None:
+            self._guards(reads)
         if forward_mode := sys.modules.get("torch.autograd.forward_ad"):
             self._item(vars(forward_mode), "_current_level")
             if forward_mode._current_level >= 0:

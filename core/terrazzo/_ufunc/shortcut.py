@@ -6,7 +6,7 @@ depended on, and launches. If anything differs, the call goes the long way, whic
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy import generic, ndarray
@@ -16,7 +16,7 @@ from terrazzo._ufunc.library import NUMBERS, Guard
 
 if TYPE_CHECKING:
     from terrazzo._ufunc.launch import Plan
-    from terrazzo.language.function import SourceFunction
+    from terrazzo.dependencies import Guards
 
 #: Calls that go the long way before one is recorded: enough to repay that.
 CALLS_PER_RECORDING = 16
@@ -29,7 +29,7 @@ Run = Callable[[Sequence[Any]], Any]
 
 
 class _Shortcut(NamedTuple):
-    variant: str
+    variant: Hashable
     arity: int
     guards: Sequence[Guard]
     run: Run
@@ -41,9 +41,9 @@ class Shortcuts:
     def __init__(self) -> None:
         self._known: dict[Any, _Shortcut] = {}
         self._counts: dict[Any, int] = {}
-        self._last = _Shortcut("", -1, (), lambda given: None)
+        self._last = _Shortcut(None, -1, (), lambda given: None)
 
-    def take(self, given: Sequence[Any], variant: str = "", shortcut: _Shortcut | None = None) -> Any:
+    def take(self, given: Sequence[Any], variant: Hashable = None, shortcut: _Shortcut | None = None) -> Any:
         """The results, or None. The last shortcut is tried first, since a key costs more than its guards."""
         its_variant, arity, guards, run = shortcut or self._last
         if arity == len(given) and its_variant == variant:
@@ -63,22 +63,22 @@ class Shortcuts:
         plan: Plan,
         given: Sequence[Any],
         is_tuple: bool = True,
-        variant: str = "",
-        fn: SourceFunction | None = None,
+        variant: Hashable = None,
+        reads: Guards | None = None,
     ) -> None:
-        """Note a call that has gone the long way to a kernel. The shortcut watches the globals of `fn`."""
+        """Note a call that has gone the long way to a kernel. `reads` guards what the body read."""
         if plan.kernel is None or (key := _key(given, variant)) is None:
             return
         if len(self._counts) >= _MAX_KEYS and key not in self._counts:
             self._counts.clear()
             self._known.clear()
         self._counts[key] = count = self._counts.get(key, 0) + 1
-        if count % CALLS_PER_RECORDING == 0 and (run := _record(plan, given, is_tuple, fn)):
+        if count % CALLS_PER_RECORDING == 0 and (run := _record(plan, given, is_tuple, reads)):
             guards = plan.library.guards({k: x for k, x in enumerate(given) if type(x) not in NUMBERS})
             self._last = self._known[key] = _Shortcut(variant, len(given), guards, run)
 
 
-def _key(given: Sequence[Any], variant: str) -> Any:
+def _key(given: Sequence[Any], variant: Hashable) -> Any:
     """Calls that differ should have different keys, but it is the guards that decide."""
     parts: list[Any] = [variant]
     try:
@@ -96,7 +96,7 @@ def _key(given: Sequence[Any], variant: str) -> Any:
     return tuple(parts)
 
 
-def _record(plan: Plan, given: Sequence[Any], is_tuple: bool, fn: SourceFunction | None) -> Run | None:
+def _record(plan: Plan, given: Sequence[Any], is_tuple: bool, reads: Guards | None) -> Run | None:
     from terrazzo._ufunc.recipe import native_launch
 
     count = len(plan.formula.inputs)
@@ -106,7 +106,7 @@ def _record(plan: Plan, given: Sequence[Any], is_tuple: bool, fn: SourceFunction
         return tuple([x.item() if k in boxed else x for k, x in enumerate(given)])
 
     results = [new() for new in plan.allocators if len(given) == count]
-    if (launch := native_launch(plan, [*unboxed(given), *results], fn)) is None:
+    if (launch := native_launch(plan, [*unboxed(given), *results], reads)) is None:
         return None
     run = (_into_new if results else _into_outs)(plan, launch, is_tuple)
     return (lambda given: run(unboxed(given))) if boxed else run

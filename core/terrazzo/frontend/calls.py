@@ -10,12 +10,13 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo.dependencies import active_record
 from terrazzo.errors import CompilationError, LocatedError, MissingCapability, Span
 from terrazzo.frontend import host
 from terrazzo.frontend.loops import FunctionVisitor
 from terrazzo.language import core as tl
-from terrazzo.language.dependencies import TOO_DEEP
 from terrazzo.language.function import ConstexprFunction, DeviceFunction
+from terrazzo.language.source_key import TOO_DEEP
 from terrazzo.language.values import as_constexpr, base_value, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -95,12 +96,14 @@ def _run(semantic: Semantic, callee: Any, args: Sequence[Any], kwargs: Mapping[s
     if not callable(callee):
         raise TypeError(f"{callee!r} is not a function")
     if isinstance(callee, ConstexprFunction):
-        return callee(*args, **kwargs, _semantic=semantic)
+        return as_constexpr(active_record().call(callee, args, kwargs))
     function = callee.__func__ if isinstance(callee, MethodType) else callee
     if isinstance(function, FunctionType):
         context = dict.fromkeys(_context_parameters(function), semantic)
         of_aggregate = isinstance(getattr(callee, "__self__", None), base_value)
         if context or of_aggregate or tl.is_builtin(function):
+            if not (function.__module__ or "").startswith("terrazzo."):
+                active_record().hand_over(function, [*args, *kwargs.values()])
             return callee(*args, **kwargs, **context)
     elif isinstance(callee, type) and issubclass(callee, base_value):
         return callee(*args, **kwargs)
@@ -108,7 +111,7 @@ def _run(semantic: Semantic, callee: Any, args: Sequence[Any], kwargs: Mapping[s
     for builtin, replacement in _PYTHON_BUILTINS:
         if callee is builtin:
             return replacement(semantic, *args, **kwargs)
-    return callee(*args, **kwargs)
+    return active_record().call(callee, args, kwargs)
 
 
 @functools.lru_cache(maxsize=1024)

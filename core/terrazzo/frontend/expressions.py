@@ -10,13 +10,14 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo.dependencies import active_record
 from terrazzo.errors import CompilationError, Span
 from terrazzo.frontend import host
 from terrazzo.frontend.scope import Branch, Mismatch, Scope, Unusable, is_number
 from terrazzo.language import core as tl
 from terrazzo.language.core import constexpr, tensor
-from terrazzo.language.dependencies import is_stable
 from terrazzo.language.function import MISSING, DeviceFunction, SourceFunction
+from terrazzo.language.source_key import is_stable
 from terrazzo.language.values import as_constexpr, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -76,6 +77,9 @@ class ExpressionVisitor:
         self.scope = Scope(variables)
         self.caller = semantic.builder.span
         self.source = function.source
+        #: Every read of Python's state goes through this.
+        self.record = active_record()
+        self.record.body(function)
         self._wide_lines = None if self.source.text.isascii() else self.source.text.encode().split(b"\n")
         #: Names declared as `name: tl.constexpr` that have not been given their value yet.
         self.declared_constexpr: set[str] = set()
@@ -169,7 +173,7 @@ class ExpressionVisitor:
 
     def _global(self, node: ast.Name) -> Any:
         name = node.id
-        value = self.function.lookup(name)
+        value = self.record.name(self.function, name)
         if value is MISSING:
             assigned = name in assigned_names(self.function.parse().body)
             why = " here: it must be assigned on every path that leads to this line" if assigned else ""
@@ -200,7 +204,7 @@ class ExpressionVisitor:
             owner = self.semantic.to_tensor(owner)
         elif isinstance(owner, constexpr) and not hasattr(owner, name):
             owner = owner.value
-        return wrap(getattr(owner, name))
+        return wrap(getattr(owner, name) if self.function.is_library else self.record.attribute(owner, name))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         owner, index = self.visit(node.value), self.visit(node.slice)

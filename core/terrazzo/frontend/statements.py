@@ -153,7 +153,7 @@ class StatementVisitor(ExpressionVisitor):
     def _names_constexpr(self, annotation: ast.expr) -> bool:
         """As in Python, the annotation of a local variable is not evaluated."""
         if isinstance(annotation, ast.Name):
-            return self.function.lookup(annotation.id) is constexpr
+            return self.record.name(self.function, annotation.id) is constexpr
         return ast.unparse(annotation).strip("'").rpartition(".")[2] == "constexpr"
 
     def visit_Assert(self, node: ast.Assert) -> None:

@@ -7,16 +7,14 @@ import builtins
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from types import CellType, FunctionType, MethodType
+from typing import Any
 
+from terrazzo._floating_point import default_environment
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language import source
 from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.values import as_constexpr, unwrap
-
-if TYPE_CHECKING:
-    from terrazzo.language.dependencies import References, UsedGlobals
 
 #: What `SourceFunction.lookup` finds for a name that is not defined.
 MISSING: Any = object()
@@ -42,9 +40,8 @@ class SourceFunction:
         self.is_library = (fn.__module__ or "").startswith("terrazzo.")
         #: The cached `cache_key`. Set it to None to have it computed again.
         self.hash: str | None = None
-        self.used_global_vals: UsedGlobals = {}
-        self._references: References | None = None
-        self._captured: dict[str, Any] = {}
+        #: The global constants that its launches have been compiled with. See `Record.constants`.
+        self.used_global_vals: dict[tuple[str, int], tuple[Any, dict[str, Any]]] = {}
         self._lines = None if self.is_library else source.file_lines(definition)
         self._source: source.Source | None = None
         self._tree: ast.Module | None = None
@@ -93,25 +90,26 @@ class SourceFunction:
         """The tree of `src`: a module that holds one function. It is shared, so leave it unchanged."""
         if self._tree is None:
             try:
-                self._tree = ast.parse(self.src)
+                with default_environment():
+                    self._tree = ast.parse(self.src)
             except SyntaxError as error:
                 line = self.source.line + (error.lineno or 1) - 1
                 span = Span(self.source.file, line, function=self.__name__)
                 raise CompilationError(f"invalid syntax: {error.msg}", span) from None
         return self._tree
 
-    def namespace_of(self, name: str) -> dict[str, Any]:
-        """The closure or the globals, whichever binds `name`. A closure keeps the first value seen."""
+    def cell_of(self, name: str) -> CellType | None:
+        """Where the closure holds `name`, if it does."""
         definition = inspect.unwrap(self.fn)
         free = definition.__code__.co_freevars
-        if name not in free:
-            return self.__globals__
-        if name not in self._captured:
-            try:
-                self._captured[name] = definition.__closure__[free.index(name)].cell_contents
-            except ValueError:
-                return {}
-        return self._captured
+        return definition.__closure__[free.index(name)] if name in free else None
+
+    def namespace_of(self, name: str) -> dict[str, Any]:
+        """The globals, unless the closure has `name`."""
+        try:
+            return {name: cell.cell_contents} if (cell := self.cell_of(name)) else self.__globals__
+        except ValueError:  # its variable is not bound yet
+            return {}
 
     def lookup(self, name: str) -> Any:
         """What a name that is not local means in this function, or `MISSING`."""
@@ -124,17 +122,16 @@ class SourceFunction:
 
     @property
     def cache_key(self) -> str:
-        """A digest of the source and of all that it reaches: functions, constexpr globals and closures."""
+        """A digest of the source and of what it names. It labels tunings, but not compiled code."""
         if self.hash is None:
-            from terrazzo.language.dependencies import refresh
+            from terrazzo.language.source_key import source_key
 
-            refresh(self)
-        assert self.hash is not None
+            self.hash = source_key(self)
         return self.hash
 
     def __getstate__(self) -> dict[str, Any]:
         self.source  # noqa: B018  (read it while the file is at hand)
-        return vars(self) | {"_references": None, "_lines": None, "_tree": None, "_captured": {}}
+        return vars(self) | {"_lines": None, "_tree": None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.__module__}:{self.__qualname__})"

@@ -24,6 +24,7 @@ from terrazzo.runtime.tensors import (
     HOST,
     Location,
     View,
+    element_bytes,
     element_name,
     is_array_type,
     location_of,
@@ -170,7 +171,7 @@ class Readers(dict[type, Reader]):
 
         def read(tensor: Any, values: list[Any]) -> Spec:
             address = tensor.data_ptr()
-            if not address:
+            if not address or tensor.is_neg():
                 return self._read_view(tensor, values)
             values.append(address)
             pair = on_host(tensor.dtype) if tensor.is_cpu else pointer(tensor.dtype, tensor.device, False)
@@ -230,7 +231,8 @@ def _read_descriptor(descriptor: TensorDescriptor, values: list[Any]) -> Spec:
     values.append(descriptor.padding == "nan")
     block = ",".join([str(int(size)) for size in descriptor.block_shape])
     element = element_name(view.dtype)
-    is_irregular = min(descriptor.strides) < 0 or (descriptor.padding == "nan" and element.startswith("fp8"))
+    strides_fit = min(descriptor.strides) >= 0 and max(descriptor.strides) * element_bytes(element) < 2**40
+    is_irregular = not strides_fit or (descriptor.padding == "nan" and element.startswith("fp8"))
     return spec(
         f"tensordesc<{element}[{block}]>", False, view.location, view.read_only, is_irregular=is_irregular
     )
@@ -243,6 +245,12 @@ def leaves(arguments: Sequence[Any], parts: Sequence[Any], at: Path = ()) -> Ite
             yield from leaves(argument, part[1:], (*at, index))
         else:
             yield (*at, index), argument, part
+
+
+def follow(arguments: Any, path: Path) -> Any:
+    for index in path:
+        arguments = arguments[index]
+    return arguments
 
 
 def views(argument: Any, part: Any) -> list[View | None]:

@@ -14,7 +14,7 @@ from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
 from terrazzo.runtime.autotune_config import Config
 from terrazzo.runtime.autotune_results import StoredTimings, Timings, any_ran, fastest
 from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
-from terrazzo.runtime.constants import constant_key, function_key
+from terrazzo.runtime.constants import constant_key
 from terrazzo.runtime.heuristics import Heuristics, layers
 from terrazzo.runtime.jit import JITFunction
 
@@ -97,7 +97,7 @@ class Choice:
         measure = "" if self._races else getattr(do_bench, "__qualname__", type(do_bench).__qualname__)
         try:
             question = constant_key([self._key, constants])
-            return StoredTimings(configs, [function_key(kernel), question, measure, site.identity()])
+            return StoredTimings(configs, [kernel.cache_key, question, measure, site.identity()])
         except TypeError:  # some value has no name that another process would know it by
             return None
 

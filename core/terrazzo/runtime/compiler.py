@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import time
@@ -9,6 +10,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo._floating_point import default_environment
+from terrazzo.dependencies import Record, recording
 from terrazzo.errors import CompilationError
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
@@ -16,12 +19,14 @@ from terrazzo.runtime.cache import entries
 from terrazzo.runtime.cache.keys import digest, folder_name
 from terrazzo.runtime.cache.managers import FileCacheManager
 from terrazzo.runtime.driver import current_target, make_backend
-from terrazzo.runtime.fingerprint import effective_options, library_digests, toolchain_key
+from terrazzo.runtime.fingerprint import effective_options, ir_digest, library_digests, toolchain_key
 from terrazzo.runtime.kernel import CompiledKernel, pack_files
 from terrazzo.runtime.locks import exclusive, unforked
 from terrazzo.runtime.sources import ASTSource, IRSource, Source
+from terrazzo.runtime.validity import Validity, unconditional
 
 if TYPE_CHECKING:
+    from terrazzo import ir
     from terrazzo.runtime.pipeline import Job, Lowered
 
 #: The options that the runtime itself acts on, for every target.
@@ -56,7 +61,11 @@ def trimmed(error: CompilationError) -> CompilationError:
 
 
 class Compilation:
-    """One kernel on its way to a binary: `cached`, or else `job`, `pipeline.lower` and `finish`."""
+    """One kernel on its way to a binary: `cached`, or else `job`, `pipeline.lower` and `finish`.
+
+    The binary is stored under `hash`, which is made from the IR that it was compiled from, and so cannot be
+    stale. A second entry spares a later process the front end: it has what that read, and the IR's digest.
+    """
 
     def __init__(self, src: Source, target: Target, options: Mapping[str, Any]) -> None:
         self._started = time.perf_counter_ns()
@@ -65,9 +74,10 @@ class Compilation:
         self.options = backend.parse_options(options)
         self._settings = knobs.code_settings()
         self._toolchain = toolchain_key(backend)
-        self._source_hash = src.hash()
         effective = effective_options(backend, self.options), library_digests(self.options)
-        self.hash = digest(self._toolchain, self._source_hash, effective, sorted(self._settings.items()))
+        with default_environment():
+            #: All that the front end is given.
+            self._request = digest(self._toolchain, src.key(), effective, sorted(self._settings.items()))
         self._stem = re.sub(r"[^A-Za-z0-9_-]", "_", src.kernel_name())[:150]
         self._override_file = os.fspath(options.get("ir_override") or "")
         #: The result is not what the key stands for, so the cache must not have it.
@@ -76,29 +86,65 @@ class Compilation:
         )
         #: Only this process knows what to write, to read or to call between the stages.
         self.is_watched = self._is_edited or knobs.compilation.dump_ir
+        self._reads_cache = not (self.is_watched or knobs.compilation.always_compile)
         self._binary_only = knobs.compilation.store_binary_only
-        # An entry that lacks the earlier stages must not be served to those who want them.
-        self._entry_key = digest(self.hash, "binary only") if self._binary_only else self.hash
+        self._function: ir.Function | None = None
+        #: `identify` sets both.
+        self.hash, self.validity = "", unconditional()
 
     def run(self) -> CompiledKernel:
-        with exclusive(self.hash):
+        with exclusive(self._request):
             return self.cached() or self.finish(self.lower(self.job()))
 
+    def identify(self) -> str:
+        """The kernel's `hash`, by the cheapest way that is sure."""
+        if not self.hash and not (self._reads_cache and self._replay()):
+            self._build()
+        return self.hash
+
+    def _replay(self) -> bool:
+        stored = entries.get_bytes(f"reads {self._request}")
+        if stored is None:
+            return False
+        steps, made = json.loads(stored)
+        with default_environment(), knobs.pinned(self._settings):
+            record = Record(self.src.roots())
+            if not record.replay(steps):
+                return False
+        self._settle(record, made)
+        return True
+
+    def _build(self) -> None:
+        with unforked(), knobs.pinned(self._settings), default_environment():
+            with recording(self.src.roots()) as record:
+                self._function = self.src.build(self.options, self.backend)
+            made = ir_digest(self._function)
+        self._settle(record, made)
+        if (steps := record.steps) and not self._is_edited:
+            entries.put_bytes(f"reads {self._request}", json.dumps([steps, made]).encode())
+
+    def _settle(self, record: Record, made: str) -> None:
+        self.hash, self.validity = digest(self._request, made), Validity(record, self.src.constants)
+
+    @property
+    def _entry_key(self) -> str:
+        # An entry that lacks the earlier stages must not be served to those who want them.
+        return digest(self.identify(), "binary only") if self._binary_only else self.identify()
+
     def cached(self) -> CompiledKernel | None:
-        if self.is_watched or knobs.compilation.always_compile:
-            return None
-        entry = entries.load(self._entry_key, f"{self._stem}.json")
+        entry = entries.load(self._entry_key, f"{self._stem}.json") if self._reads_cache else None
         return self._kernel(entry, knobs.CompileTimes(_since(self._started), [], 0)) if entry else None
 
     def job(self) -> Job:
-        """Run the front end."""
-        with unforked(), knobs.pinned(self._settings):
+        """Run the front end, unless that was the way to `hash`."""
+        with unforked():
             from terrazzo.runtime.pipeline import Job
-
-            function = self.src.build(self.options, self.backend)
+        if self._function is None:
+            self._build()
+        assert self._function is not None
         self._front_end_time = _since(self._started)
         verify = knobs.compilation.verify
-        return Job(function, self.backend.target, self.options, self._settings, verify, self._toolchain)
+        return Job(self._function, self.backend.target, self.options, self._settings, verify, self._toolchain)
 
     def lower(self, job: Job) -> Lowered:
         """Run the pipeline in this thread."""
@@ -122,6 +168,7 @@ class Compilation:
 
     def _kernel(self, entry: entries.Entry, times: knobs.CompileTimes) -> CompiledKernel:
         kernel = CompiledKernel(self.src, entry.paths, self.hash, files=entry.files, options=self.options)
+        kernel.validity = self.validity
         if listener := knobs.compilation.listener:
             listener(
                 src=self.src,
@@ -133,7 +180,7 @@ class Compilation:
         return kernel
 
     def _visit(self, stage: str, output: str | bytes) -> tuple[bytes, str] | None:
-        folder, filename = folder_name(self._source_hash), f"{self._stem}.{stage}"
+        folder, filename = folder_name(self.src.hash()), f"{self._stem}.{stage}"
         if knobs.compilation.dump_ir:
             dumps = FileCacheManager(folder, dump=True)
             is_also_override = knobs.compilation.override and knobs.cache.dump_dir == knobs.cache.override_dir

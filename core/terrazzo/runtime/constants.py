@@ -1,4 +1,4 @@
-"""Compile-time constants as text, for keys, and the check that those read from globals still hold."""
+"""Compile-time constants as text, for keys."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from terrazzo.language.core import constexpr, dtype
-from terrazzo.language.dependencies import is_stable
 from terrazzo.language.function import SourceFunction
+from terrazzo.language.source_key import is_stable
 
 _LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
 _DATA = int | float | str | bytes | None | tuple | enum.Enum | constexpr | dtype | SourceFunction
@@ -20,10 +20,11 @@ _METHODS = types.FunctionType | staticmethod | classmethod | property | functool
 _IMMUTABLE_TYPE = 1 << 8
 
 
-def constant_key(value: Any, seen: list[int] | None = None) -> str:
+def constant_key(value: Any, seen: list[int] | None = None, named: list[Any] | None = None) -> str:
     """Text that differs for values that a kernel could tell apart, as 2 and 2.0, and has no `id` in it.
 
     `seen` has the ids of the objects that hold this one, and of the definitions that are spelt out already.
+    `named` is given the @jit functions and the modules, of which the text cannot tell everything.
     """
     kind = type(value)
     if kind in _LITERALS:
@@ -31,23 +32,25 @@ def constant_key(value: Any, seen: list[int] | None = None) -> str:
     if kind is dtype:
         return value.name
     if isinstance(value, constexpr):
-        return constant_key(value.value, seen)
+        return constant_key(value.value, seen, named)
     if isinstance(value, dtype):
         return f"dtype {value!r}"
+    if named is not None and isinstance(value, SourceFunction | types.ModuleType):
+        named.append(value)
     if isinstance(value, SourceFunction):
-        return f"function {function_key(value)}"
+        return f"function {value.cache_key}"
     seen = [] if seen is None else seen
     if id(value) in seen:
         return f"cycle {seen.index(id(value))}"
     seen.append(id(value))
     try:
         if isinstance(value, set | frozenset):  # its order differs between processes
-            keys = sorted(constant_key(item, seen.copy()) for item in value)
+            keys = sorted(constant_key(item, seen.copy(), named) for item in value)
         else:
-            keys = [constant_key(part, seen) for part in _parts(value)]
+            keys = [constant_key(part, seen, named) for part in _parts(value)]
         for name, item in () if kind in (tuple, list, dict) else _surroundings(value):
             with contextlib.suppress(TypeError):  # it merely lies near the constant, so it is no error
-                keys.append(f"{name}={constant_key(item, seen)}")
+                keys.append(f"{name}={constant_key(item, seen, named)}")
     finally:
         if not isinstance(value, type | types.FunctionType) or is_stable(value):
             seen.remove(id(value))
@@ -151,22 +154,3 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _names(inner)
-
-
-def check_globals(fn: SourceFunction) -> None:
-    """Raise if a global that went into `fn.cache_key` has changed: kernels have its old value."""
-    for (name, _), (old, namespace) in fn.used_global_vals.items():
-        new = namespace.get(name, old)
-        if new is old or (type(new) is type(old) is constexpr and new.value is old.value):
-            continue
-        if type(new) is not type(old) or constant_key(new) != constant_key(old):
-            raise RuntimeError(
-                f"Global variable {name} has changed since we compiled this kernel, from {old!r} to {new!r}. "
-                f"Pass it to {fn.__name__} as a `tl.constexpr` argument instead."
-            )
-
-
-def function_key(fn: SourceFunction) -> str:
-    key = fn.cache_key
-    check_globals(fn)
-    return key

@@ -1,12 +1,16 @@
-"""The parts of a cache key that describe the compiler, as opposed to the kernel."""
+"""The parts of a cache key: the compiler, its options, and the IR that it is given."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.plugin import Backend, Options
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime.cache.keys import compiler_key, digest, source_digest
+
+if TYPE_CHECKING:
+    from terrazzo import ir
+    from terrazzo.errors import Span
 
 
 def toolchain_key(backend: Backend) -> str:
@@ -33,3 +37,15 @@ def library_digests(options: Options) -> list[str]:
         except OSError:  # the back end may have no use for it
             digests.append("")
     return digests
+
+
+def ir_digest(function: ir.Function) -> str:
+    """Covers all of the IR but the paths of its source files, so that machines agree on it."""
+    from terrazzo import ir
+
+    files: dict[str, int] = {}
+
+    def place(span: Span | None) -> tuple[Any, ...]:
+        return (files.setdefault(span.file, len(files)), *span[1:-1], place(span.caller)) if span else ()
+
+    return digest(ir.to_text(function, spans=False), [place(op.span) for op in function.body.walk()])

@@ -6,25 +6,34 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from terrazzo import interpreter, ir, knobs
+from terrazzo._floating_point import default_environment
+from terrazzo.dependencies import recording
 from terrazzo.plugin import Launcher, Options
+from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.driver import Device
+from terrazzo.runtime.fingerprint import ir_digest
 from terrazzo.runtime.kernel import CompiledKernel, Handles
 from terrazzo.runtime.pipeline import FIRST_STAGE, clean
 from terrazzo.runtime.relaunch import named_extents
 from terrazzo.runtime.sources import ASTSource
+from terrazzo.runtime.validity import Validity
 from terrazzo.runtime.writes import Footprint, written_parameters
 
 
 class InterpretedKernel(CompiledKernel):
     def __init__(self, src: ASTSource, options: Mapping[str, Any]) -> None:
         parsed = Options.parse(options)
-        self._ir = function = clean(src.build(parsed, None))
+        with default_environment(), recording(src.roots()) as record:
+            self._ir = function = clean(src.build(parsed, None))
+        self.validity = Validity(record, src.constants)
         if knobs.compilation.verify:
             ir.verify(function)
         recorded = {**vars(parsed), "name": function.name, "written": written_parameters(function)}
         recorded["footprint"] = Footprint.of(function)
         self.metadata_group = {}
-        self._describe(src, src.hash(), None, recorded, {FIRST_STAGE: ir.to_text(function)})
+        self._describe(
+            src, digest(src.key(), ir_digest(function)), None, recorded, {FIRST_STAGE: ir.to_text(function)}
+        )
 
     def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
         _, extents = named_extents(self.src, args)

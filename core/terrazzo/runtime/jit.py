@@ -17,7 +17,6 @@ from terrazzo.runtime._async_compile import FutureKernel, active_mode
 from terrazzo.runtime.arguments import mangle_type
 from terrazzo.runtime.binder import Binder, KernelParam, complete_grid, make_binder
 from terrazzo.runtime.compiler import Compilation, trimmed
-from terrazzo.runtime.constants import check_globals
 from terrazzo.runtime.driver import active_device, driver
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.locks import exclusive, unforked
@@ -26,6 +25,7 @@ from terrazzo.runtime.native import Shortcut
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.specialization import Specialization
 from terrazzo.runtime.tensors import MockTensor, TensorWrapper, reinterpret
+from terrazzo.runtime.validity import check_global_constants
 
 __all__ = [
     "ConstexprFunction",
@@ -163,7 +163,9 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         except TypeError:  # an option is a dict
             plan = self._plans.get(key := (*key[:4], repr(options)))
         kernel: Any = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
-        if not plan or not kernel or (plan.follows_active_device and plan.at.device is not active_device()):
+        if not (plan and kernel and kernel.validity.holds(arguments)) or (
+            plan.follows_active_device and plan.at.device is not active_device()
+        ):
             try:
                 with unforked():
                     plan, kernel = self._plan(parts, arguments, options, warmup)
@@ -172,8 +174,6 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             self._plans[key] = plan
             if kernel is None:
                 return None
-        if self.used_global_vals:
-            check_globals(self)
         if not warmup:
             if type(kernel) is FutureKernel:
                 kernel = kernel.result()
@@ -212,8 +212,9 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
     def _kernel_for(self, variant: Specialization, warmup: bool) -> CompiledKernel | FutureKernel | None:
         with exclusive((id(self), variant.key)):
             kernels = self.device_caches[variant.device_index][0]
-            if variant.key in kernels:
+            if variant.key in kernels and self._is_current(kernels[variant.key], variant):
                 return kernels[variant.key]
+            check_global_constants(self)
             if self._call_hook(knobs.runtime.jit_cache_hook, variant, warmup):
                 return None
 
@@ -222,6 +223,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
                     kernels.pop(variant.key, None)
                 else:
                     kernels[variant.key] = kernel
+                    self.used_global_vals |= kernel.validity.global_constants
                     self._call_hook(knobs.runtime.jit_post_compile_hook, variant, warmup)
 
             if variant.target is None:
@@ -231,11 +233,27 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             else:
                 compilation = Compilation(variant.src, variant.target, variant.options)
                 if mode := active_mode.get():
-                    kernels[variant.key] = future = mode.submit(compilation, settle)
+                    future: Any = mode.submit(compilation, settle)
+                    future.validity = compilation.validity
+                    kernels[variant.key] = future
                     return future
                 kernel = compilation.run()
             settle(kernel)
             return kernel
+
+    def _is_current(self, kernel: CompiledKernel | FutureKernel, variant: Specialization) -> bool:
+        """A guard may fail although the IR stays as it was, as when a notebook's cell is run again."""
+        if kernel.validity.holds(variant.src.constants, operator.getitem):
+            return True
+        check_global_constants(self)
+        self.hash = None
+        if variant.target is None or isinstance(kernel, FutureKernel):
+            return False
+        compilation = Compilation(variant.src, variant.target, variant.options)
+        if compilation.identify() != kernel.hash:
+            return False
+        kernel.validity = compilation.validity
+        return True
 
     def _call_hook(self, hook: knobs.HookChain, variant: Specialization, warmup: bool) -> Any:
         if not hook:

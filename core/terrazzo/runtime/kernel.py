@@ -20,6 +20,7 @@ from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.relaunch import Relauncher, named_extents
 from terrazzo.runtime.sources import Source
+from terrazzo.runtime.validity import unconditional
 
 
 def pack_files(
@@ -107,6 +108,7 @@ class CompiledKernel:
 
     module: Handles | None = None
     function: Launcher | None = None
+    validity = unconditional()
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from terrazzo import ir, knobs, passes
+from terrazzo._floating_point import default_environment
 from terrazzo.errors import CompilationError, IRError, MissingCapability, TerrazzoError
 from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
 from terrazzo.plugin.registry import registry
@@ -55,7 +56,7 @@ def lower_if_able(job: Job) -> Lowered | None:
 
 
 def lower(job: Job, visit: Visitor | None = None) -> Lowered:
-    with unforked(), knobs.pinned(job.settings):
+    with unforked(), knobs.pinned(job.settings), default_environment():
         value: Any = ir.parse(job.function) if isinstance(job.function, str) else job.function
         metadata: Metadata = {"name": value.name, "parameters": _parameter_types(value)}
         outputs, times = {}, []

@@ -13,7 +13,7 @@ from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
 from terrazzo.runtime.arguments import Path, like_tuple
 from terrazzo.runtime.cache.keys import digest
-from terrazzo.runtime.constants import constant_key, function_key
+from terrazzo.runtime.constants import constant_key
 
 if TYPE_CHECKING:
     from terrazzo import ir
@@ -113,7 +113,14 @@ class ASTSource:
         return f"{constant_key(self.types())} {constants} {self.divisibility()}"
 
     def hash(self) -> str:
-        return digest(function_key(self.fn), self.kernel_name(), self.specialization())
+        return digest(self.fn.cache_key, self.kernel_name(), self.specialization())
+
+    def key(self) -> str:
+        """Covers what `build` is given. What it goes on to read from `roots` is for a `Record` to tell."""
+        return digest(self.fn.src, self.fn.source.line, self.kernel_name(), self.specialization())
+
+    def roots(self) -> list[Any]:
+        return [self.fn, *(self.constants[path] for path in sorted(self.constants))]
 
     def build(self, options: Options, backend: Backend | None) -> ir.Function:
         """Run the front end, for a back end or else for the interpreter."""
@@ -188,6 +195,12 @@ class IRSource:
 
     def hash(self) -> str:
         return digest(self.src)
+
+    def key(self) -> str:
+        return self.hash()
+
+    def roots(self) -> list[Any]:
+        return []
 
     def build(self, options: Options | None = None, backend: Backend | None = None) -> ir.Function:
         from terrazzo.runtime.pipeline import parse_file

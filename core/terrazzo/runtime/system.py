@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import os
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,18 @@ def array_address(ndarray: Any) -> int:
     return _word_at(id(ndarray) + ARRAY_DATA_OFFSET).value
 
 
-def variable_watcher(names: Sequence[str]) -> Callable[[], object]:
-    """A function whose result changes when one of these environment variables does."""
-    environ: Any = os.environ
-    # `os.environ.get` encodes the name and raises and catches two exceptions for a variable that is unset.
-    keys, get = [environ.encodekey(name) for name in names], environ._data.get
-    source = f"lambda: ({''.join(f'get({key!r}), ' for key in keys)})"
-    return eval(source, {"get": get})
+#: The dict behind `os.environ`, whose own `get` encodes the name, and raises twice if it is unset.
+ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+
+#: Gives the last key of `ENVIRONMENT`. While that is the same object no variable has been added, so one test
+#: stands for all those that are unset. It runs no bytecode, and so no other thread gets in between its steps.
+newest_variable = map(next, map(reversed, itertools.repeat(ENVIRONMENT)), itertools.repeat(None)).__next__
+
+
+def variables_set(names: Iterable[str]) -> dict[Any, Any]:
+    """The entries of `ENVIRONMENT` for those of these variables that are set."""
+    keys = map(os.environ.encodekey, names)
+    return {key: value for key in keys if (value := ENVIRONMENT.get(key)) is not None}
 
 
 def on_fork(**callbacks: Callable[[], object]) -> None:

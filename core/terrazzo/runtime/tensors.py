@@ -181,6 +181,12 @@ def view_of(tensor: Any) -> View:
 
 
 def _view_by_methods(tensor: Any) -> View:
+    for flag in ("neg", "conj"):
+        if (is_set := getattr(tensor, f"is_{flag}", None)) and is_set() is True:
+            raise TypeError(
+                f"the tensor's memory does not hold its values, since torch has only marked it as `{flag}`. "
+                f"Pass `tensor.resolve_{flag}()`"
+            )
     address = int(tensor.data_ptr())
     location = NOWHERE if isinstance(tensor, MockTensor) else location_of(getattr(tensor, "device", None))
     if not all(hasattr(tensor, name) for name in ("shape", "stride", "element_size")):

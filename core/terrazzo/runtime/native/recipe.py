@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import enum
-import os
 import struct
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
 from terrazzo.language.core import dtype
+from terrazzo.language.function import MISSING
 from terrazzo.plugin import NativeEntry
 from terrazzo.runtime import system
 from terrazzo.runtime.arguments import ALIGNMENT, Spec
 from terrazzo.runtime.binder import KernelParam
 from terrazzo.runtime.driver import driver
-from terrazzo.runtime.mode import WATCHED_VARIABLES
+from terrazzo.runtime.mode import mode_variables
 
 if TYPE_CHECKING:
-    from terrazzo.language.function import SourceFunction
+    from terrazzo.dependencies import Guards
     from terrazzo.runtime.autotuner import Autotuner, Config
     from terrazzo.runtime.jit import JITFunction
     from terrazzo.runtime.kernel import CompiledKernel
@@ -37,6 +37,7 @@ class Code(enum.IntEnum):
     EQUAL = enum.auto()  # (object, whether an equal one will do)
     ATTRIBUTE = enum.auto()  # (object, name, expected): the attribute is that very object
     ITEM = enum.auto()  # (dict, key, expected): likewise, or absent if `expected` is null
+    RESULT = enum.auto()  # (function, expected): calling it gives that very object
     FIELD = enum.auto()  # (object, offset, mask): the number is these bits of a word of the object
     INTEGER = enum.auto()  # (): the number is the argument
     ADDRESS = enum.auto()  # (name): the number is what this method of the argument returns
@@ -113,7 +114,7 @@ class Recipe:
         for position, option in given.values():
             self._argument(position, option, None, None)
         self._process(kernel)
-        self._function(fn, home)
+        self._function(fn, kernel, home)
         if tuning:
             self._add(Code.ASSIGN, *map(self._keep, (vars(tuning[0]), "best_config", tuning[1])))
         known = tuple(name if name in defaults else None for name in names)
@@ -140,6 +141,9 @@ class Recipe:
         self._add(
             Code.ITEM, self._keep(table), self._keep(key), self._keep(table[key]) if key in table else 0
         )
+
+    def _result(self, function: Callable[[], object], expected: object) -> None:
+        self._add(Code.RESULT, self._keep(function), self._keep(expected))
 
     def _empty(self, items: list[Any]) -> None:
         if items:
@@ -198,6 +202,8 @@ class Recipe:
         elif torch and kind in (torch.Tensor, torch.nn.Parameter) and value.data_ptr():
             self._attribute(value, "dtype", of_argument=True)
             self._device(value)
+            self._add(Code.ADDRESS, self._keep("is_neg"))
+            self._add(Code.IS, False)
             self._add(Code.ADDRESS, self._keep("data_ptr"))
             self._push(value.data_ptr(), Fact.IS_ZERO | aligned)
         elif numpy and kind is numpy.ndarray:
@@ -248,9 +254,11 @@ class Recipe:
 
     def _process(self, kernel: CompiledKernel) -> None:
         """All that the Python path looks at besides the arguments and the function."""
-        environ: Any = os.environ
-        for name in (*WATCHED_VARIABLES, *knobs.runtime.knob_descriptors["num_threads"].variables):
-            self._item(environ._data, environ.encodekey(name))
+        self._result(system.newest_variable, system.newest_variable())
+        for key in system.variables_set(
+            [*mode_variables(), *knobs.runtime.knob_descriptors["num_threads"].variables]
+        ):
+            self._item(system.ENVIRONMENT, key)
         self._item(sys.modules, "torch")
         self._item(vars(knobs), "runtime")
         self._attribute(knobs.base_knobs, "version")
@@ -259,20 +267,26 @@ class Recipe:
             self._empty(self._attribute(self._attribute(knobs.runtime, name), "calls"))
         self._attribute(kernel, "module")
 
-    def _function(self, fn: JITFunction, home: Sequence[tuple[dict[Any, Any], Any]]) -> None:
+    def _function(
+        self, fn: JITFunction, kernel: CompiledKernel, home: Sequence[tuple[dict[Any, Any], Any]]
+    ) -> None:
         self._empty(self._attribute(fn, "pre_run_hooks"))
         self._attribute(type(fn), "run")
         for name in ("run", "debug", "device_caches"):
             self._item(vars(fn), name)
         for table, key in home:
             self._item(table, key)
-        self._globals(fn)
+        self._guards(kernel.validity.guards)
 
-    def _globals(self, fn: SourceFunction) -> None:
-        for (name, _), (_, namespace) in fn.used_global_vals.items():
-            if type(namespace) is not dict:
-                raise Unsupported
-            self._item(namespace, name)
+    def _guards(self, guards: Guards) -> None:
+        """These expect what the front end read, which need not be what is there now."""
+        for table, key, value in guards.entries.values():
+            expected = 0 if value is MISSING else self._keep(value)
+            self._add(Code.ITEM, self._keep(table), self._keep(sys.intern(key)), expected)
+        for owner, name, value in guards.attributes.values():
+            self._add(Code.ATTRIBUTE, *map(self._keep, (owner, sys.intern(name), value)))
+        if guards.probes:
+            self._result(guards.probes_hold, True)
 
 
 def _require_immutable(value: object) -> None:

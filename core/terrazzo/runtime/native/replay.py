@@ -129,6 +129,10 @@ class _Replay(ArithmeticWriter):
     def _do_item(self, table: Reg, key: Reg, expected: Reg) -> None:
         self._require(self.op(ops.eq, self._python("PyDict_GetItemWithError", table, key), expected))
 
+    def _do_result(self, function: Reg, expected: Reg, _: Reg) -> None:
+        self._release(found := self._python("PyObject_CallNoArgs", function))
+        self._require(self.op(ops.eq, found, expected))
+
     def _do_index(self, items: Reg, index: Reg, expected: Reg) -> None:
         self._require(self.op(ops.eq, self._python("PyList_GetItem", items, index), expected))
 

@@ -1,10 +1,13 @@
-"""What a function's compiled code depends on: the functions it reaches and the globals it reads."""
+"""`cache_key`: a digest of a function's text and of what it names, made without running the front end.
+
+Tuning results and specialisation data are stored under it, so for a given program it must never change.
+It cannot see all that a kernel reads, so compiled code is keyed on `terrazzo.dependencies` instead.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import copy
 import dis
 import enum
 import functools
@@ -20,12 +23,9 @@ import numpy as np
 
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.builtins.core import is_builtin
-from terrazzo.language.function import MISSING, ConstexprFunction, SourceFunction
+from terrazzo.language.function import MISSING, SourceFunction
 from terrazzo.language.types import base_type
 from terrazzo.language.values import constexpr
-
-#: Maps `(name, id(namespace))` to the value that the name had and the namespace.
-UsedGlobals = dict[tuple[str, int], tuple[Any, dict[str, Any]]]
 
 TOO_DEEP = "the kernel's calls, branches and expressions nest too deeply to compile"
 
@@ -39,7 +39,6 @@ class References:
 
     facts: list[str] = field(default_factory=list)
     functions: list[SourceFunction] = field(default_factory=list)
-    variables: UsedGlobals = field(default_factory=dict)
 
 
 def is_stable(value: object) -> bool:
@@ -53,41 +52,13 @@ def _package_of(value: object) -> str:
     return module.partition(".")[0]
 
 
-def refresh(root: SourceFunction) -> None:
-    """Set `hash` and `used_global_vals`, for `root` and for each function it reaches that lacks them."""
-    scanned: set[SourceFunction] = set()
-    for function in _reachable(root, scanned):
-        if function.hash is None:
-            reached = [other._references or References() for other in _reachable(function, scanned)]
-            function.used_global_vals = _merge_variables(function, reached)
-            facts = repr([references.facts for references in reached])
-            function.hash = hashlib.sha256(facts.encode()).hexdigest()
-
-
-def _reachable(root: SourceFunction, scanned: set[SourceFunction]) -> list[SourceFunction]:
-    order, seen = [root], {root}
-    for function in order:
-        if function._references is None or (function.hash is None and function not in scanned):
-            function._references = _Scanner(function).scan()
-            scanned.add(function)
-        for callee in function._references.functions:
-            if callee not in seen:
-                seen.add(callee)
-                order.append(callee)
-    return order
-
-
-def _merge_variables(function: SourceFunction, reached: list[References]) -> UsedGlobals:
-    merged: UsedGlobals = {}
-    for references in reached:
-        for key, (value, namespace) in references.variables.items():
-            first = merged.setdefault(key, (value, namespace))[0]
-            if repr(first) != repr(value):
-                raise RuntimeError(
-                    f"Global variable {key[0]} has value {first} in {function.__name__}, but had the value "
-                    f"{value} when a function that it calls was compiled. Pass it as an argument instead."
-                )
-    return merged
+def source_key(root: SourceFunction) -> str:
+    reached, facts = [root], []
+    for function in reached:
+        references = _Scanner(function).scan()
+        facts.append(references.facts)
+        reached += [callee for callee in dict.fromkeys(references.functions) if callee not in reached]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class _Scanner(ast.NodeVisitor):
@@ -142,13 +113,10 @@ class _Scanner(ast.NodeVisitor):
             self.assigned.add(name)
         if name in self.parameters or not isinstance(node.ctx, ast.Load):
             return MISSING
-        namespace = self.function.namespace_of(name)
-        value = namespace.get(name, MISSING)
-        if name not in self.assigned:
-            self.record(name, value, namespace)
-        elif isinstance(value, constexpr | base_type | SourceFunction):
-            # The assignment may be in a dead branch, which leaves the global visible.
-            self.record(name, value, None)
+        value = self.function.namespace_of(name).get(name, MISSING)
+        # An assignment may be in a dead branch, which leaves the global visible.
+        if name not in self.assigned or isinstance(value, constexpr | base_type | SourceFunction):
+            self.record(name, value)
         return value
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
@@ -156,22 +124,12 @@ class _Scanner(ast.NodeVisitor):
         if not isinstance(owner, ModuleType | type) or is_stable(owner):
             return MISSING
         value = getattr(owner, node.attr, MISSING)
-        is_global = isinstance(owner, ModuleType) and node.attr in vars(owner)
-        self.record(node.attr, value, vars(owner) if is_global else None)
+        self.record(node.attr, value)
         return value
 
-    def record(self, name: str, value: Any, namespace: dict[str, Any] | None) -> None:
-        if value is MISSING:
-            return
-        foreign = isinstance(value, FunctionType) and not (is_builtin(value) or is_stable(value))
-        if foreign and isinstance(self.function, ConstexprFunction):
-            raise RuntimeError(
-                f"Unsupported function referenced: {self.function.__name__} uses {value.__qualname__}, whose "
-                "result the cache cannot follow. Mark it with @terrazzo.constexpr_function."
-            )
-        self.found.facts.append(f"{name}={self.describe(value)}")
-        if namespace is not None and isinstance(value, _DATA):
-            self.found.variables[name, id(namespace)] = (copy.copy(value), namespace)
+    def record(self, name: str, value: Any) -> None:
+        if value is not MISSING:
+            self.found.facts.append(f"{name}={self.describe(value)}")
 
     def describe(self, value: Any) -> str:
         """Text that is the same in every process. Functions in `value` are queued to be scanned."""

@@ -1,0 +1,59 @@
+"""Whose code an object is: terrazzo's, Python's, an installed package's or the user's."""
+
+from __future__ import annotations
+
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from terrazzo import knobs
+
+#: Their functions compute from their arguments alone. What they print or log has no say in a kernel.
+_PURE = frozenset(
+    """
+    abc bisect builtins cmath collections contextlib copy dataclasses decimal enum fractions functools heapq
+    itertools logging math ml_dtypes numbers numpy operator re string struct terrazzo types typing warnings
+    """.split()  # noqa: SIM905
+)
+#: These reach state that no name in the calling code leads to.
+_IMPURE = frozenset(
+    """
+    __import__ dir eval exec fromfile getattr globals hasattr input load loadtxt open vars
+    """.split()  # noqa: SIM905
+)
+
+
+def package_of(value: Any) -> str:
+    """The top-level package that defines a module, a class, a function, or an instance's class."""
+    if isinstance(value, ModuleType):
+        module = value.__name__
+    elif isinstance(value, FunctionType):  # `functools.wraps` lends a wrapper another's `__module__`
+        module = value.__globals__.get("__name__", "")
+    elif isinstance(value, BuiltinFunctionType):
+        module = value.__module__ or type(value.__self__).__module__
+    else:
+        module = (value if isinstance(value, type) else type(value)).__module__
+    return {"_operator": "operator", "_functools": "functools"}.get(module) or module.partition(".")[0]
+
+
+def is_pure(value: Any) -> bool:
+    """Whether this is library code whose results rest on nothing but its arguments."""
+    is_routine = isinstance(value, FunctionType | BuiltinFunctionType)
+    is_impure = value.__name__ in _IMPURE if is_routine else isinstance(value, knobs.base_knobs)
+    return package_of(value) in _PURE and not is_impure
+
+
+def is_installed(package: str) -> bool:
+    """Whether the package came with Python or from an installer, and so is not the user's own code."""
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package != "__main__" and (package in sys.stdlib_module_names or "-packages" in file)
+
+
+def library_name(value: Any) -> str | None:
+    """The name by which every process knows a function or class of terrazzo's, or a pure one of Python's."""
+    if not callable(value) or package_of(value) not in ("terrazzo", "builtins", "math", "operator"):
+        return None
+    module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
+    is_at_home = getattr(sys.modules.get(module), name, None) is value
+    is_library = module.partition(".")[0].lstrip("_") == package_of(value)
+    return f"{module}.{name}" if is_at_home and is_library and is_pure(value) else None

@@ -1,0 +1,235 @@
+"""The front end's reads of Python's state: making them, noting them, and making them again."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import contextvars
+import enum
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from terrazzo.dependencies.guards import Guards
+from terrazzo.dependencies.origins import library_name, package_of
+from terrazzo.dependencies.reach import LITERALS, Reach
+from terrazzo.language.builtins.core import active_semantic, is_builtin
+from terrazzo.language.function import MISSING, DeviceFunction, SourceFunction
+from terrazzo.language.tile import tensor
+from terrazzo.language.types import base_type, dtype
+from terrazzo.language.values import base_value, composite, constexpr, unwrap
+
+_VALUES = (*LITERALS, base_value, base_type)
+
+
+class Step(NamedTuple):
+    """One read: the method of `Record` that made it, the number of the object read, and what was found."""
+
+    method: str
+    owner: int
+    name: str
+    found: str
+
+
+class Record:
+    """Functions and modules are numbered as they are met, so that a step means the same in every process.
+
+    Text can stand for them, for plain data, and for terrazzo's own builtins. Any other object is opaque:
+    Python code may run on it that the front end does not see, and then the steps do not tell the whole story.
+    """
+
+    def __init__(self, roots: Sequence[Any] = ()) -> None:
+        """`roots` are what the front end is given: the kernel and its constexpr arguments."""
+        self.guards = Guards()
+        #: Each global that holds plain data, by its name and its namespace's id: its value and the namespace.
+        self.constants: dict[tuple[str, int], tuple[Any, dict[str, Any]]] = {}
+        self._steps: dict[tuple[str, int, str], str] = {}
+        self._numbered: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self._opaque: dict[int, Any] = {}
+        #: The attributes that were read from opaque objects, and the texts that plain Python was given.
+        self._names: set[str] = set()
+        self._calls: list[tuple[Callable[[], Any], list[Any], Any]] = []
+        self._steps["roots", 0, ""] = self._describe(tuple(roots))
+
+    @property
+    def steps(self) -> list[Step] | None:
+        """All that was read, unless some of it was opaque."""
+        return None if self._opaque else [Step(*read, found) for read, found in self._steps.items()]
+
+    def replay(self, steps: Iterable[Sequence[Any]]) -> bool:
+        """Make the reads of another record with these roots, and tell whether each finds the same."""
+        readers: dict[str, Callable[[Any, str], Any]] = {
+            "name": self.name,
+            "attribute": self.attribute,
+            "body": lambda function, _: self.body(function),
+        }
+        for method, owner, name, found in steps:
+            if (method, owner, name) not in self._steps:
+                with contextlib.suppress(Exception):  # the front end will meet it too, and report it
+                    readers[method](self._numbered[owner], name)
+            if self._steps.get((method, owner, name)) != found:
+                return False
+        return not self._opaque
+
+    def name(self, function: SourceFunction, name: str) -> Any:
+        """What a name that is not local means in `function`, or `MISSING`."""
+        if function.is_library:
+            return function.lookup(name)
+        if cell := function.cell_of(name):
+            value = function.lookup(name)
+            self.guards.attribute(cell, "cell_contents", value)
+        elif (value := self.guards.entry(function.__globals__, name)) is MISSING:
+            value = getattr(builtins, name, MISSING)
+        elif _is_plain(value):
+            frozen = constexpr(value) if isinstance(value, constexpr) else value
+            self.constants[name, id(function.__globals__)] = frozen, function.__globals__
+        return self._note("name", function, name, value)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """`getattr`, which raises as usual."""
+        if isinstance(owner, _VALUES) and id(owner) not in self._opaque:
+            self._names.add(name)  # an aggregate's class has the user's members
+            return getattr(owner, name)
+        value = MISSING
+        try:
+            value = getattr(owner, name)
+        finally:
+            if isinstance(owner, ModuleType) and name in vars(owner):
+                self.guards.entry(vars(owner), name)
+            elif isinstance(value, MethodType):  # each read makes another
+                self._names.add(name)
+            else:
+                self.guards.attribute(owner, name, value)
+            self._note("attribute", owner, name, value)
+        return value
+
+    def body(self, function: DeviceFunction) -> None:
+        """Note that `function` is inlined."""
+        if not function.is_library:
+            text, _, line, indent = function.source
+            self.guards.entry(vars(function), "_source")
+            parameters = function.signature.parameters.values()
+            defaults = tuple(each.default for each in parameters if each.default is not each.empty)
+            digest = hashlib.sha256(text.encode()).hexdigest()
+            self._note("body", function, "", (digest, line, indent, function.noinline, defaults))
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call plain Python."""
+        if _reads_attribute(function) and len(args) > 1 and isinstance(args[1], str):
+            with contextlib.suppress(AttributeError):
+                self.attribute(args[0], args[1])
+            return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        given = [getattr(function, "__self__", None), *args, *kwargs.values()]
+        is_method_of_value = given[0] is not None and isinstance(given[0], _VALUES)
+        is_library = is_method_of_value or library_name(function)
+        if not is_library or any(isinstance(each, ModuleType) for each in args):
+            self.hand_over(function, given)
+            self._describe(result)
+            if not any(map(_is_run_time, given)):
+                again = functools.partial(_for_target, active_semantic.get().target, function, args, kwargs)
+                self._calls.append((again, [function, *given], result))
+        return result
+
+    def hand_over(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
+        """Note that the user's Python runs on these arguments. It may use a text as an attribute's name."""
+        self._opaque[id(function)] = function
+        self._names.update(text for text in map(unwrap, arguments) if isinstance(text, str))
+
+    def finish(self) -> None:
+        """Guard what opaque objects lead to. Where that is not all, a launch calls their code again."""
+        if not self._opaque:
+            return
+        known = [each for each in (*self._numbered, *self._opaque.values()) if not _reads_attribute(each)]
+        authors = [each for each in known if isinstance(each, SourceFunction) or is_builtin(each)]
+        packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in authors}
+        if not Reach(self.guards, packages).follow(known, self._names).is_complete:
+            for again, given, result in self._calls:
+                if not Reach(Guards(), packages).follow(given, self._names).is_complete:
+                    key = tuple(repr(each) if _is_plain(each) else id(each) for each in given)
+                    self.guards.result(key, again, result)
+
+    def _note(self, method: str, owner: Any, name: str, value: Any) -> Any:
+        if id(owner) not in self._numbers:
+            self._opaque[id(owner)] = owner
+        found = self._describe(value)
+        if self._steps.setdefault((method, self._numbers.get(id(owner), -1), name), found) != found:
+            self._opaque[id(owner)] = owner  # it changed between two reads
+        return value
+
+    def _describe(self, value: Any) -> str:
+        if value is MISSING:
+            return "missing"
+        if type(value) in LITERALS or isinstance(value, dtype):
+            return repr(value)
+        if type(value) is constexpr:
+            return f"constexpr({self._describe(self.guards.entry(vars(value), 'value'))})"
+        if isinstance(value, tuple) or type(value) is list:
+            items = value if isinstance(value, tuple) else self.guards.contents(value, iter)
+            return f"{getattr(value, '_fields', '')}({', '.join(map(self._describe, items))})"
+        if isinstance(value, ModuleType):
+            return f"module {value.__name__} {self._number(value)}"
+        if isinstance(value, enum.Enum) and package_of(value) == "terrazzo":
+            return repr(value)
+        if name := value.__name__ if _reads_attribute(value) else library_name(value):
+            return f"{name} {self._number(value)}"
+        if isinstance(value, DeviceFunction):
+            return f"function {value.__module__}.{value.__qualname__} {self._number(value)}"
+        if not _is_run_time(value):
+            self._opaque[id(value)] = value
+        return "opaque"
+
+    def _number(self, value: Any) -> int:
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self._numbered)
+            self._numbered.append(value)
+        return self._numbers[id(value)]
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, constexpr):
+        return _is_plain(value.value)
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, (*LITERALS, dtype))
+
+
+def _is_run_time(value: Any) -> bool:
+    """Whether it is, or holds, a value of the IR."""
+    return (
+        any(map(_is_run_time, value._parts())) if isinstance(value, composite) else isinstance(value, tensor)
+    )
+
+
+def _reads_attribute(function: Any) -> bool:
+    return function is getattr or function is hasattr
+
+
+def _for_target(
+    target: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call it where `tl.target_info` answers as it did while the kernel compiled."""
+    token = active_semantic.set(SimpleNamespace(target=target))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        active_semantic.reset(token)
+
+
+_active: contextvars.ContextVar[Record | None] = contextvars.ContextVar("active_record", default=None)
+
+
+def active_record() -> Record:
+    """The record that this thread is making, or else one that nobody keeps."""
+    return _active.get() or Record()
+
+
+@contextlib.contextmanager
+def recording(roots: Sequence[Any] = ()) -> Iterator[Record]:
+    token = _active.set(record := Record(roots))
+    try:
+        yield record
+    finally:
+        _active.reset(token)
+    record.finish()
