@@ -1,4 +1,4 @@
-"""Enough of the language's tests to run every op. `tox -e gpus` runs them all, for every chip."""
+"""All of the language's tests, which must run every op. `tox -e gpus` compiles them for the other chips."""
 
 import json
 from pathlib import Path
@@ -12,9 +12,8 @@ NOT_FROM_KERNELS = ["guarded", "host_call", "patch"]
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm90"])
-def test_a_sample_with_every_op_passes_in_the_simulator(python, tmp_path, arch):
+def test_the_language_passes_in_the_simulator(python, tmp_path, arch):
     tests = HERE.parent / "language", HERE / "test_foreign.py"
-    python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "--arch", arch, "--sample-ops", "missed.json"
-    )
+    options = "--arch", arch, "--missed-ops", "missed.json"
+    python("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *options)
     assert json.loads((tmp_path / "missed.json").read_text()) == {arch: NOT_FROM_KERNELS}

@@ -25,11 +25,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="copy each launch's arrays to the active device, and run there",
     )
-    group.addoption(
-        "--sample-ops",
-        metavar="FILE",
-        help="run a test only if it has a new op, and list those missed in FILE",
-    )
+    group.addoption("--missed-ops", metavar="FILE", help="list in FILE the ops that no test ran")
+    group.addoption("--sample", action="store_true", help="with --missed-ops, skip the tests with no new op")
 
 
 def pytest_configure(config):
@@ -37,8 +34,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "archs(*names): the test is about these GPUs, which are its modes")
     if config.option.compile_only and (config.option.on_device or not config.option.arch):
         raise pytest.UsageError("--compile-only needs --arch, and excludes --on-device")
-    if config.option.sample_ops:
-        config.pluginmanager.register(Sampler(config.option.sample_ops), "sampler")
+    if config.option.missed_ops:
+        config.pluginmanager.register(
+            OpCoverage(config.option.missed_ops, config.option.sample), "op_coverage"
+        )
 
 
 def _gpu_modes(option):
@@ -79,8 +78,8 @@ def mode(request, monkeypatch):
             monkeypatch.setenv("TERRAZZO_SIMULATE", "1")
     if option.on_device:
         _intercept(monkeypatch, _run_on_device)
-    if sampler := request.config.pluginmanager.get_plugin("sampler"):
-        sampler.watch(name, monkeypatch)
+    if coverage := request.config.pluginmanager.get_plugin("op_coverage"):
+        coverage.watch(name, monkeypatch)
     return name
 
 
@@ -110,11 +109,11 @@ def _run_on_device(run, *args, **kwargs):
     return run_on_copies(driver, driver.get_active_torch_device().type, run, *args, **kwargs)
 
 
-class Sampler:
-    """Chooses the tests that bring an op which no earlier one ran in that mode, and skips the rest."""
+class OpCoverage:
+    """Records the ops that run in each mode. If it `samples`, it skips the tests that bring no new one."""
 
-    def __init__(self, path):
-        self.path = Path(path)
+    def __init__(self, path, samples):
+        self.path, self.samples = Path(path), samples
         self.seen = {}
 
     def watch(self, mode, monkeypatch):
@@ -125,7 +124,7 @@ class Sampler:
         def build_if_new(*args):
             function = build(*args)
             kinds = {op.kind.name for op in pipeline.clean(function).body.walk()}
-            if not chosen and kinds <= seen:
+            if self.samples and not chosen and kinds <= seen:
                 pytest.skip("it has no new op")
             chosen.append(function)
             seen.update(kinds)

@@ -79,8 +79,9 @@ class GPUBackend(Backend):
                 raise OutOfResources(hardware.threads, self.max_threads, "threads")
             largest = max((value.type.size for op in function.body.walk() for value in op.results), default=1)
             if (each := -(-largest // hardware.threads)) > _MAX_ELEMENTS_PER_THREAD:
-                what = "elements of a tile for each thread (num_warps gives more threads)"
-                raise OutOfResources(each, _MAX_ELEMENTS_PER_THREAD, what)
+                what = "elements of a tile for each thread"
+                advice = "Use smaller blocks or a larger num_warps."
+                raise OutOfResources(each, _MAX_ELEMENTS_PER_THREAD, what, advice)
             return simt.prepare(function, hardware)
 
         def legalize(function: Function, _: Metadata) -> Function:
