@@ -185,3 +185,13 @@ def test_no_reference_is_leaked_or_lost(kernel, zeros):
         for _ in range(100):
             kernel[each](out, 5, 1.0)
         assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_a_tensor_whose_memory_lacks_a_lazy_sign_is_refused(kernel):
+    torch = pytest.importorskip("torch")
+    numbers = torch.zeros(8, dtype=torch.complex128)
+    warm(kernel, lambda: kernel[(1,)](numbers.imag, 5, 1.0))
+    negated = numbers.conj().imag
+    for lazy in (negated, torch.nn.Parameter(negated), terrazzo.reinterpret(numbers.conj(), tl.float64)):
+        with pytest.raises(TypeError, match=r"'out'.*resolve_(neg|conj)"):
+            kernel[(1,)](lazy, 5, 1.0)

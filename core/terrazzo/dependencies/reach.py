@@ -82,7 +82,7 @@ class Reach:
             return [os.environ._data]  # type: ignore[attr-defined]
         for kind, names in _WRAPPERS:
             if isinstance(value, kind):
-                self.is_complete &= kind is not types.BuiltinMethodType or is_pure(value)
+                self.is_complete &= not isinstance(value, types.BuiltinMethodType) or is_pure(value)
                 return [getattr(value, name) for name in names]
         if isinstance(value, types.FunctionType) and self._is_followed(value):
             return self._function(value)

@@ -100,7 +100,7 @@ def __getattr__(name: str) -> Any:
 
 
 def refresh_knobs() -> None:
-    """Make the next launch read every knob again. It notices only some variables changing by itself."""
+    """Make the next launch read every knob again."""
     base_knobs.version += 1
 
 

@@ -1,0 +1,201 @@
+"""Whatever a kernel has read, a launch after it changes gives what a cold compilation would."""
+
+import importlib
+import os
+import random
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo import knobs
+from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+
+from .routes import PLAIN, ROUTES, change, write_program
+
+GAIN = tl.constexpr(2)
+
+
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """`program(values)` imports a module whose kernel reads those routes."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+    def program(values):
+        write_program(tmp_path, values)
+        return importlib.import_module("program")
+
+    with mock.patch.dict(os.environ), mock.patch.dict(vars(tl)):
+        yield program
+    del sys.modules["program"], sys.modules["settings"]
+
+
+@pytest.fixture
+def front_end_runs():
+    with mock.patch.object(
+        terrazzo.ASTSource, "build", autospec=True, side_effect=terrazzo.ASTSource.build
+    ) as spy:
+        yield lambda: spy.call_count
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_launch_follows_a_change(route, mode, program, front_end_runs):
+    module = program({route: 2})
+    for value in (2, 3, 2):
+        if value == 3 or front_end_runs():
+            exec(change(route, value), vars(module))
+        assert module.launch(1) == [value]
+        runs = front_end_runs()
+        # These are enough for the launch to become native, and none of them is dear.
+        for _ in range(LAUNCHES_PER_RECORDING + 1 if mode == "cpu" else 1):
+            assert module.launch(1) == [value]
+        assert front_end_runs() == runs
+
+
+PROCESS = """
+import sys
+import program
+for statement, size, count, expected in eval(sys.argv[1]):
+    exec(statement, vars(program))
+    for _ in range(count):
+        assert program.launch(size) == expected, (statement, program.launch(size), expected)
+print("terrazzo.frontend" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_processes_that_edit_rebind_and_patch_share_a_cache(seed, tmp_path, python):
+    """There are only two numbers, so a process often meets a state that another has left in the cache."""
+    rng = random.Random(seed)
+    names = rng.sample(list(ROUTES if seed % 2 else PLAIN), 3)
+    on_disk = dict.fromkeys(names, 2)
+    for _ in range(5):
+        on_disk[rng.choice(names)] = rng.choice((2, 3))
+        write_program(tmp_path, on_disk)
+        now, statement, steps = dict(on_disk), "", []
+        for _ in range(6):
+            count = rng.choice((1, 1, LAUNCHES_PER_RECORDING + 1))
+            steps.append((statement, rng.choice((1, 2)), count, list(now.values())))
+            name = rng.choice(names)
+            now[name] = rng.choice((2, 3))
+            statement = change(name, now[name])
+        python("-B", "-c", PROCESS, steps, TERRAZZO_CACHE_DIR=tmp_path / "cache")
+
+
+def test_another_process_needs_no_front_end(tmp_path, python):
+    write_program(tmp_path, dict.fromkeys(PLAIN, 2))
+    steps = [("", 1, 1, [2] * len(PLAIN))]
+    runs = [python("-c", PROCESS, steps, TERRAZZO_CACHE_DIR=tmp_path / "cache").stdout for _ in range(2)]
+    assert runs == ["True\n", "False\n"]
+
+
+def test_a_change_that_leaves_the_code_alone_keeps_the_kernel(monkeypatch):
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, GAIN)
+
+    first = kernel[(1,)](out := np.zeros(1))
+    monkeypatch.setitem(globals(), "GAIN", tl.constexpr(2))
+    assert kernel[(1,)](out) is first
+
+
+def test_a_global_constant_that_is_assigned_to_is_an_error(monkeypatch):
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, GAIN)
+
+    for _ in range(LAUNCHES_PER_RECORDING + 1):
+        kernel[(1,)](out := np.zeros(1))
+    monkeypatch.setattr(GAIN, "value", 5)
+    with pytest.raises(RuntimeError, match="GAIN has changed"):
+        kernel[(1,)](out)
+    terrazzo.jit(kernel.fn)[(1,)](out)
+    assert out[0] == 5
+
+
+def test_plain_python_runs_again_only_if_guards_cannot_stand_for_it():
+    calls = []
+
+    @terrazzo.constexpr_function
+    def double(n):
+        calls.append(n)
+        return 2 * n
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, double(4))
+
+    for _ in range(3):
+        kernel[(1,)](out := np.zeros(1))
+    assert calls == [4] and out[0] == 8
+
+
+@terrazzo.jit
+def twice(x):
+    return 2 * x
+
+
+@terrazzo.jit
+def square(x):
+    return x * x
+
+
+def test_a_ufunc_follows_its_helper_and_its_gradient_keeps_the_one_that_ran():
+    torch = pytest.importorskip("torch")
+    helper = twice
+
+    @terrazzo.ufunc
+    def apply(x):
+        return helper(x)
+
+    x = torch.full((4,), 3.0, requires_grad=True)
+    for _ in range(40):
+        before, plain = apply(x), apply(np.full(4, 3.0))
+    helper = square
+    assert plain.tolist() == [6] * 4 and apply(np.full(4, 3.0)).tolist() == apply(x).tolist() == [9] * 4
+    assert torch.autograd.grad(before.sum(), x)[0].tolist() == [2] * 4
+    assert torch.autograd.grad(apply(x).sum(), x)[0].tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("launches", [1, LAUNCHES_PER_RECORDING + 1])
+def test_a_launch_follows_every_variable_that_affects_code(launches, monkeypatch):
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, 1)
+
+    def fuses():
+        return [kernel[(1,)](np.zeros(1)) for _ in range(launches)][-1].metadata.enable_fp_fusion
+
+    assert fuses()
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    assert not fuses()
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+    assert fuses()
+    monkeypatch.setenv("TERRAZZO_DEFAULT_FP_FUSION", "0")
+    assert not fuses()
+    monkeypatch.delenv("TERRAZZO_DEFAULT_FP_FUSION")
+    assert fuses()
+
+
+def test_folding_ignores_the_threads_floating_point_mode(mode, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    @terrazzo.jit
+    def kernel(narrow, wide):
+        tl.store(narrow, tl.full((), 1e-20, tl.float32) * 1e-20)
+        tl.store(wide, tl.full((), 1e-310, tl.float64))
+
+    narrow, wide = np.zeros(1, np.float32), np.zeros(1)
+    with knobs.cache.scope():
+        knobs.cache.dir = tmp_path
+        torch.set_flush_denormal(True)
+        try:
+            kernel.warmup(narrow, wide, grid=(1,))
+            assert np.float32(1e-20) * np.float32(1e-20) == 0, "the thread's own mode was not put back"
+        finally:
+            torch.set_flush_denormal(False)
+    kernel[(1,)](narrow, wide)
+    assert narrow[0] == np.float32(1e-20) * np.float32(1e-20) != 0 and wide[0] == 1e-310
