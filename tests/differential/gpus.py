@@ -4,26 +4,13 @@ import random
 from types import SimpleNamespace
 from unittest import mock
 
-from terrazzo import ir, passes
-from terrazzo.ir import ops
+from terrazzo import ir
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime import workers
 from terrazzo.runtime.simulated import SimulatedLauncher
 
 #: Each vendor's simulator, and the chips that take turns in it.
 SIMULATORS = {"nvidia": ["sm80", "sm90"], "amd": ["gfx942", "gfx1100"]}
-
-
-def in_program_order(function):
-    """Generated kernels alias their arguments, and threads keep to program order only across barriers."""
-
-    def fenced(b, op):
-        b.create(ops.barrier, ())
-        results = b.create(op.kind, op.operands, **op.attrs)
-        b.create(ops.barrier, ())
-        return results
-
-    return passes.rewrite(function, dict.fromkeys([ops.store, ops.atomic_rmw, ops.atomic_cas], fenced))
 
 
 def with_alignment(function, values):
@@ -41,7 +28,7 @@ def simulated(vendor, case, function):
     options = backend.parse_options({"enable_fp_fusion": False, "debug": False, **launch})
     buffers, values, _ = case.memory()
 
-    output = with_alignment(in_program_order(function), values)
+    output = with_alignment(function, values)
     metadata = {"name": "kernel", "parameters": [arg.dtype.name for arg in function.body.args]}
     with mock.patch.object(workers, "_is_worker", True):  # a case has a process of its own already
         for stage in backend.stages(options):

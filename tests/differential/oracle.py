@@ -2,13 +2,13 @@
 
 A back end may sum in any order, and let any of the lanes that share an address win. Checks added to the IR
 reject the runs in which that could show. Generated kernels never look at the sign of a zero or a NaN.
-A GPU also needs each address aligned to its element, and no tile divided by a run-time scalar that is zero.
+A GPU also needs each address aligned to its element.
 """
 
 import functools
 
 import numpy as np
-from terrazzo.ir import constant_of, ops, unbroadcast
+from terrazzo.ir import ops
 from terrazzo.passes import ACCESSES, Copier, copy_function, find_users
 
 
@@ -27,8 +27,6 @@ def with_checks(function, on_gpu=False):
                 self.b.create(
                     ops.host_call, self.lookup([op.operands[0], op.operands[-1]]), function=function
                 )
-            if on_gpu and _divides_tile_by_scalar(op):
-                self.b.create(ops.host_call, self.lookup(op.operands[1:]), function=_check_divisor)
             if check := _CHECKS.get(op.kind):
                 function = functools.partial(check, op, any(users[result] for result in op.results))
                 self.b.create(ops.host_call, [*self.lookup(op.operands), *results], function=function)
@@ -73,17 +71,6 @@ def _check_dot(op, _, lhs, rhs, acc, result):
 def _check_alignment(size, pointers, mask):
     if np.any(np.asarray(pointers)[mask] % size):
         raise Unspecified("a misaligned access")
-
-
-def _divides_tile_by_scalar(op):
-    if op.kind not in (ops.div, ops.rem) or op.result.dtype.is_float or not op.result.shape:
-        return False
-    return not unbroadcast(op.operands[1]).shape and constant_of(op.operands[1]) is None
-
-
-def _check_divisor(divisor):
-    if not np.any(divisor):
-        raise Unspecified("a tile divided by a scalar that is zero")
 
 
 def _collides(pointers, mask):

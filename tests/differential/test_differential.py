@@ -68,14 +68,8 @@ def test_kernels_without_one_right_answer_are_rejected(body):
     assert examine(Case(0, body, ARGUMENTS)).outcome == "rejected"
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "tl.store(x, tl.load(y.to(tl.pointer_type(tl.int32))))",
-        "tl.store(x + tl.arange(0, 64), tl.arange(0, 64) // zero)",
-    ],
-)
-def test_only_the_cpu_is_given_what_a_gpu_leaves_undefined(body):
-    case = Case(0, body, {"x": Pointer("int32", 0), "y": Pointer("int8", 1, offset=3), "zero": 0})
+def test_only_the_cpu_is_given_a_misaligned_access():
+    body = "tl.store(x, tl.load(y.to(tl.pointer_type(tl.int32))))"
+    case = Case(0, body, {"x": Pointer("int32", 0), "y": Pointer("int8", 1, offset=3)})
     assert examine(case, only=["nvidia"]).outcome == "rejected"
     assert examine(case, only=["nvidia", LEVELS[0]]).outcome == "agreed"

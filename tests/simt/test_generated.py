@@ -5,9 +5,8 @@ import os
 import random
 
 import pytest
-from terrazzo import interpreter, passes
+from terrazzo import interpreter
 from terrazzo.ir import ops
-from terrazzo.passes.access import ACCESSES
 
 from ..differential import compare, kernels, oracle
 from . import chains, loops, paper
@@ -37,12 +36,6 @@ def test_a_pipelined_loop(seed):
     paper.check(hardware, code, stages=stages, **arguments)
 
 
-def _then_barrier(b, op):
-    results = b.create(op.kind, op.operands, **op.attrs)
-    b.create(ops.barrier, ())
-    return results
-
-
 @pytest.mark.parametrize("first", range(0, SEEDS or 40, 10))
 def test_kernels_that_use_the_whole_language(first):
     compared = 0
@@ -54,9 +47,6 @@ def test_kernels_that_use_the_whole_language(first):
         except (oracle.Unspecified, interpreter.OutOfBoundsError):
             continue
         buffers, values, extents = case.memory()
-        # These kernels alias their arguments and count on program order, which threads give only so.
-        function = passes.decompose(function, {ops.map_: passes.DECOMPOSITIONS[ops.map_]})
-        function = passes.rewrite(function, dict.fromkeys(ACCESSES, _then_barrier))
         function.parameters = [
             type(parameter)(parameter.name, 16 if value % 16 == 0 else 1)
             for parameter, value in zip(function.parameters, values, strict=True)

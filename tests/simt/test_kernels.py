@@ -6,7 +6,6 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import frontend, simulator
 from terrazzo.codegen.simt import forms
-from terrazzo.errors import DeviceAssertionError
 from terrazzo.ir import ops
 from terrazzo.plugin import Options
 
@@ -35,7 +34,7 @@ def grid_of(rows, columns):
         ("i // 8 * n + i % 8", 16, 16),
         ("(tl.program_id(0) * 1024 + i) % n", 48, 16),
         ("(tl.program_id(0) * 1024 + i) % n", 50, 4),
-        ("64 + (i - 32) % n", 16, 4),
+        ("64 + (i - 32) % n", 16, 16),
         ("tl.multiple_of(n, 4) + i", 12, 16),
         ("tl.max_contiguous(tl.multiple_of(i % n, 4), 4)", 12, 16),
     ],
@@ -45,12 +44,6 @@ def test_a_load_is_as_wide_as_can_be_proven(offsets, n, width):
     outcome = paper.check(NARROW, code, X=data(4096), Y=data(1024), n=n)
     assert outcome.access_bytes() == [width, 16]
     assert outcome.program.shared_bytes == 0
-
-
-def test_an_offset_that_overflows_under_a_wide_access_is_an_error():
-    code = "i = tl.arange(0, 1024)\ntl.store(Y + i, tl.load(X + 64 + (tl.program_id(0) * (1 << 30) + i) % n))"
-    with pytest.raises(DeviceAssertionError, match=r"program \(2, 0, 0\).* is negative"):
-        paper.check(NARROW, code, programs=3, X=data(128), Y=data(1024), n=16)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
@@ -86,7 +79,7 @@ def test_mixed_types_and_broadcasts_need_no_conversion():
         tl.store(Y + at, tl.load(X + at) * scale + tl.load(Y + at))
     """
     outcome = paper.check(NARROW, code, X=data(32, 64, dtype=np.float16), Y=data(32, 64), S=data(64))
-    assert not outcome.ops(forms.convert) and outcome.counts.barriers == 0
+    assert not outcome.ops(forms.convert) and outcome.program.shared_bytes == 0
 
 
 @every_chip
@@ -169,17 +162,21 @@ def test_copies_of_an_element_act_once_and_all_see_the_result(hardware):
     [
         ("tl.store(X + i, tl.load(X + i) + 1)", 0),
         ("for k in range(n):\n    tl.store(Y + k * 512 + i, tl.load(X + k * 512 + i))", 0),
-        ("x = tl.load(X)\ntl.store(X, x + 1)\ntl.store(Y + i, x)", 1),
-        ("tl.store(X + i, 1.0)\ntl.store(Y + i, tl.load(X + 511 - i))", 1),
+        ("x = tl.load(X)\ntl.store(X, x + 1)\ntl.store(Y + i, x)", 2),
+        ("tl.store(X + i, 1.0)\ntl.store(Y + i, tl.load(X + 511 - i))", 2),
         ("tl.store(X + i, 1.0)\ntl.atomic_add(X + 511 - i, i, sem='relaxed')", 1),
         ("tl.store(X + i, 1.0)\ntl.store(X + 77, 2.0)", 1),
         ("tl.store(Y + i, 1.0)\ntl.atomic_xchg(X, 1.0, sem='release')", 1),
-        ("tl.store(Y + i, 1.0)\ntl.atomic_xchg(X, 1.0, sem='relaxed')", 0),
+        ("tl.load(Y + i, volatile=True)\ntl.load(X + 511 - i, volatile=True)", 0),
+        ("tl.store(Y, 1.0)\ntl.atomic_xchg(X, 1.0, sem='release')", 0),
         ("tl.atomic_xchg(X, 1.0, sem='acquire')\ntl.store(Y + i, 1.0)", 1),
         ("tl.store(X + i, 1.0)\nfor k in range(n):\n    tl.store(Y + i, tl.load(X + k + i))", 1),
-        ("tl.store(tl.where(n > 5, X, Y) + i, 1.0)\ntl.store(X + i, tl.load(Y + 511 - i))", 1),
+        ("tl.store(tl.where(n > 5, X, Y) + i, 1.0)\ntl.store(X + i, tl.load(Y + 511 - i))", 2),
         ("for k in range(n):\n    tl.store(Y + i, tl.load(X + 511 - i))\n    X, Y = Y, X", 6),
         ("for k in range(n):\n    p = X + k * 128 + i\n    tl.store(p, tl.load(p) + 1)", 3),
+        ("for k in range(n):\n    p = X + k * 512 + i\n    tl.store(p, tl.load(p) + 1)", 0),
+        ("for k in range(n):\n    tl.store(X + i, tl.load(X + i) + 1)", 0),
+        ("tl.store(X + (n + i), tl.load(X + (n + i)) + 1)", 0),
         ("p = X + i\nfor k in range(n):\n    tl.store(p, tl.load(p) + 1)", 0),
     ],
 )

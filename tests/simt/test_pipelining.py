@@ -16,7 +16,9 @@ def data(*shape, dtype=np.float16):
 
 
 def loop_of(outcome):
-    return outcome.ops(ops.for_)[-1]
+    """The first innermost one. A second is the plain copy, for arguments that overlap."""
+    loops = outcome.ops(ops.for_)
+    return next(op for op in loops if not any(inner in loops for inner in op.regions[0].walk()))
 
 
 def in_loop(outcome, kind):
@@ -146,7 +148,7 @@ def test_other_loads_run_ahead_only_if_the_loop_asks(hardware):
     body = "tl.store(Y + row * 512 + i, tl.load(X + row * 512 + i, i < 496, -1.0) * 2)"
     outcome = rows(hardware, body)
     assert runs_ahead(outcome)
-    assert not outcome.ops(ops.barrier)
+    assert outcome.counts.barriers <= 1  # of five trips
     assert not runs_ahead(rows(hardware, body, "range(n)"))
 
 
@@ -166,8 +168,8 @@ def test_an_address_may_come_from_a_branch(hardware):
 
 
 @both_ways
-def test_a_trip_that_is_not_run_fails_no_check(hardware):
-    body = "tl.store(Y + row * 512 + i, tl.load(X + (row * (1 << 29) + i) % m))"
-    outcome = rows(hardware, body, "tl.range(n - 1, num_stages=3)", m=1024)
+def test_a_division_runs_ahead_whatever_its_sign(hardware):
+    body = "tl.store(Y + row * 512 + i, tl.load(X + 1024 + (row * (1 << 30) + i) % m))"
+    outcome = rows(hardware, body, m=1024)
     assert runs_ahead(outcome)
-    assert outcome.program.checked
+    assert outcome.program.speculative

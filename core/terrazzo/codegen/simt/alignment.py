@@ -5,11 +5,13 @@ The facts are about the bits of the index, not about axes, so they pass through 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.layout import axis_bits
+from terrazzo.codegen.simt.speculation import DIVISIONS, has_floats, is_formula
 from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.ir import Block, DType, Function, Op, OpKind, Value, constant_of, ops
 
@@ -34,10 +36,18 @@ class Facts(NamedTuple):
     doubtful: int = 0
     #: If set, every element is from zero to this.
     limit: int | None = None
-    #: Not negative, unless it overflowed. `analyse` also guesses that of a program id times any scalar.
-    natural: bool = False
-    #: Divisions whose dividend must not be negative, or these facts are wrong. That is tested at run time.
-    presumes: frozenset[Op] = frozenset()
+    #: Stronger facts, which hold of an element unless a division in its formula has a negative dividend or
+    #: a divisor of zero. Whoever uses them must test that at run time: see `speculation`.
+    speculative: Facts | None = None
+
+    @property
+    def natural(self) -> bool:
+        """Whether no element can be negative, not even by overflow."""
+        return self.limit is not None
+
+    @property
+    def usual(self) -> Facts:
+        return self.speculative or self
 
     def forgetting(self, mask: int) -> Facts:
         """Without the steps of the index bits in `mask`."""
@@ -78,6 +88,15 @@ class Facts(NamedTuple):
             found.append(1 << self.steps.index(unit << len(found)))
         return found
 
+    def are_distinct(self, bits: int) -> bool:
+        """Whether no two elements are equal, in a type of so many bits."""
+        reach = 0
+        for step in sorted(abs(step or 0) for step in self.proven().steps):
+            if step <= reach:
+                return False
+            reach += step
+        return reach < 1 << bits
+
 
 def analyse(function: Function) -> dict[Value, Facts]:
     """For a function that is `prepare`d."""
@@ -85,7 +104,7 @@ def analyse(function: Function) -> dict[Value, Facts]:
 
 
 def analyse_scalars(function: Function) -> dict[Value, Facts]:
-    """For any function. It knows nothing of tiles, and guesses no sign."""
+    """For any function. It knows nothing of tiles."""
     return _ScalarAnalysis(function).facts
 
 
@@ -93,8 +112,43 @@ def _meet(a: Facts, b: Facts) -> Facts:
     """What holds of a tile that is wholly one or the other."""
     differ = sum(1 << k for k, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)) if x != y)
     a, b = a.forgetting(differ), b.forgetting(differ)
-    natural, presumes = a.natural and b.natural, a.presumes | b.presumes
-    return Facts(a.steps, min(a.divisor, b.divisor), a.doubtful | b.doubtful, None, natural, presumes)
+    return Facts(a.steps, min(a.divisor, b.divisor), a.doubtful | b.doubtful, _limit(max, a, b))
+
+
+def _widen(old: Facts, new: Facts) -> Facts:
+    """`_meet`, but a limit that grows is dropped, so that the rounds of a loop come to an end."""
+    facts = _meet(old, new)
+    return facts if facts.limit == old.limit else facts._replace(limit=None)
+
+
+def _counter_limit(loop: Op, position: int, initial: Facts) -> int | None:
+    """For a carried value that counts up by a constant, in a type that the loop's trips cannot overflow."""
+    body = loop.regions[-1]
+    if (
+        loop.kind is not ops.for_
+        or initial.limit is None
+        or not (add := body.results[position].defined_by(ops.add))
+    ):
+        return None
+    step = constant_of(add.operands[1])
+    if (
+        add.operands[0] is not body.args[position + 1]
+        or step is None
+        or step < 0
+        or add.result.dtype.is_float
+    ):
+        return None
+    limit = initial.limit + (int(step) << body.args[0].dtype.bits)
+    return limit if limit <= _highest(add.result.dtype) else None
+
+
+def _limit(combine: Callable[[int, int], int], a: Facts, b: Facts) -> int | None:
+    return None if a.limit is None or b.limit is None else combine(a.limit, b.limit)
+
+
+def _highest(dtype: DType) -> int:
+    """The greatest `limit`: no value up to it is negative, even if it is read as signed."""
+    return (1 << dtype.bits - 1) - 1
 
 
 def _equal_along(mask: int, count: int, divisor: int = 1) -> Facts:
@@ -107,10 +161,13 @@ def _unknown(value: Value) -> Facts:
 
 def _fitted(facts: Facts, dtype: DType) -> Facts:
     """Within what `dtype` can hold. No divisor spans the point at which a sign changes."""
-    half = 1 << dtype.bits - 1
+    half = _highest(dtype) + 1
     limit = facts.limit if facts.limit is not None and facts.limit < half else None
     steps = tuple(step and (step + half) % (2 * half) - half for step in facts.steps)
-    return facts._replace(steps=steps, divisor=min(facts.divisor, half, _LARGEST), limit=limit)
+    certain = Facts(steps, min(facts.divisor, half, _LARGEST), facts.doubtful, limit)
+    if facts.speculative is None or (usual := _fitted(facts.speculative, dtype)) == certain:
+        return certain
+    return certain._replace(speculative=usual)
 
 
 class _Analysis:
@@ -133,32 +190,56 @@ class _Analysis:
         if op.kind is ops.if_:
             return map(_meet, *(self.run(region, ()) for region in op.regions))
         if op.kind is ops.for_:
-            start, _, step, *initial = operands
-            index = Facts((), min(start.divisor, step.divisor), natural=start.natural and step.natural)
-            return self._loop(op, [index._replace(presumes=start.presumes | step.presumes)], initial)
+            start, stop, step, *initial = operands
+            limit = _limit(max, start, stop)
+            if limit is None and start.natural and step.natural and op.operands[0].dtype.is_signed:
+                limit = _highest(op.operands[0].dtype)
+            return self._loop(op, [Facts((), min(start.divisor, step.divisor), limit=limit)], initial)
         if op.kind is ops.while_:
             return self._loop(op, [], operands)
         return self._computed(op, operands)
 
     def _computed(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
-        if op.kind in VIEWS:
-            facts = _view(op, operands)
-        elif op.kind in _RULES and (op.kind is ops.hint or not _has_floats(op)):
-            facts = _RULES[op.kind](op, *operands)
-        elif len(op.results) == 1 and (op.kind.elementwise or op.kind is ops.load):
-            facts = _pointwise(op, *operands)
-        else:
+        if (rule := _rule_for(op)) is None:
             return map(_unknown, op.results)
-        if presumed := [each.presumes for each in operands if each.presumes]:
-            facts = facts._replace(presumes=facts.presumes.union(*presumed))
-        return [facts]
+        facts = rule(
+            op, *(each._replace(speculative=None) if each.speculative else each for each in operands)
+        )
+        divides = op.kind in DIVISIONS
+        if not (divides or any(each.speculative for each in operands)):
+            return [facts]
+        if op.kind is ops.hint:
+            return [self._promised(op, facts)]
+        if not is_formula(op):
+            return [facts]
+        usual = (_usual_division if divides else rule)(op, *(each.usual for each in operands))
+        return [facts._replace(speculative=usual)]
+
+    def _promised(self, hint: Op, facts: Facts) -> Facts:
+        """`tl.multiple_of` speaks of the starts of runs, so of the usual ones where none are certain."""
+        usual = _hint(hint, self.facts[hint.operands[0]].usual)
+        certain = usual.forgetting(~facts.bits_with(lambda _: True)).divisor
+        if hint.attrs["fact"] == "divisibility":
+            return facts._replace(
+                divisor=max(self.facts[hint.operands[0]].divisor, certain), speculative=usual
+            )
+        inner = hint.operands[0].defined_by(ops.hint)
+        if inner is not None and inner.attrs["fact"] == "divisibility":
+            facts = facts._replace(divisor=max(facts.divisor, min(certain, _hint(inner, facts).divisor)))
+        return facts._replace(speculative=usual)
 
     def _loop(self, op: Op, index: list[Facts], initial: list[Facts]) -> list[Facts]:
         # Starting from what an outer loop's last round found keeps nested loops from taking exponential time.
-        carried = list(map(_meet, initial, self._carried.get(op, initial)))
+        limits = [_counter_limit(op, k, each) for k, each in enumerate(initial)]
+
+        def widened(olds: list[Facts], news: list[Facts]) -> list[Facts]:
+            pairs = zip(map(_widen, olds, news), limits, strict=True)
+            return [facts if limit is None else facts._replace(limit=limit) for facts, limit in pairs]
+
+        carried = widened(self._carried.get(op, initial), initial)
         while True:
             yielded = [self.run(region, [*index, *carried]) for region in op.regions][-1]
-            weaker = list(map(_meet, carried, yielded))
+            weaker = widened(carried, yielded)
             if weaker == carried:
                 self._carried[op] = carried
                 return carried
@@ -174,14 +255,13 @@ class _ScalarAnalysis(_Analysis):
     def _record(self, values: Sequence[Value], facts: Iterable[Facts]) -> None:
         super()._record(values, facts)
         for value in self._assumed.intersection(values):
-            self.facts[value] = self.facts[value]._replace(natural=True)
+            if value.dtype.is_signed and not self.facts[value].natural:
+                self.facts[value] = self.facts[value]._replace(limit=_highest(value.dtype))
 
     def _computed(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
         if any(value.shape for value in (*op.operands, *op.results)):
             return map(_unknown, op.results)
-        results = super()._computed(op, operands)
-        is_guess = op.kind in (ops.mul, ops.div) and not all(each.natural for each in operands)
-        return [each._replace(natural=False) for each in results] if is_guess else results
+        return super()._computed(op, operands)
 
 
 def _bounded(condition: Value) -> Iterator[Value]:
@@ -194,13 +274,9 @@ def _bounded(condition: Value) -> Iterator[Value]:
         yield from op.operands[1:] if bound is not None and bound >= 0 else ()
 
 
-def _has_floats(op: Op) -> bool:
-    return any(value.dtype.is_float for value in (*op.operands, *op.results))
-
-
-def _view(op: Op, operands: list[Facts]) -> Facts:
-    view, source = view_of(op), operands[0]
-    for other in operands[1:]:
+def _view(op: Op, source: Facts, *others: Facts) -> Facts:
+    view = view_of(op)
+    for other in others:
         source = _meet(source, other)
     source = source.forgetting(view.start)
     steps = tuple(source.steps[gf2.log2(bit)] if bit else 0 for bit in view.matrix)
@@ -220,6 +296,14 @@ def _rule(*kinds: OpKind) -> Callable[[_Rule], _Rule]:
     return register
 
 
+def _rule_for(op: Op) -> _Rule | None:
+    if op.kind in VIEWS:
+        return _view
+    if op.kind in _RULES and (op.kind is ops.hint or not has_floats(op)):
+        return _RULES[op.kind]
+    return _pointwise if len(op.results) == 1 and (op.kind.elementwise or op.kind is ops.load) else None
+
+
 def _pointwise(op: Op, *operands: Facts) -> Facts:
     """Equal operands give equal results."""
     constant = 0 if op.attrs.get("volatile") or op.kind.writes else -1
@@ -231,23 +315,23 @@ def _pointwise(op: Op, *operands: Facts) -> Facts:
 @_rule(ops.const)
 def _const(op: Op) -> Facts:
     number = int(op.attrs["value"])
-    return Facts((), _divisor(number), limit=number if number >= 0 else None, natural=number >= 0)
+    return Facts((), _divisor(number), limit=number if number >= 0 else None)
 
 
 @_rule(ops.program_id, ops.num_programs)
 def _grid(op: Op) -> Facts:
-    return Facts((), limit=(1 << 31) - 1, natural=True)
+    return Facts((), limit=(1 << 31) - 1)
 
 
 @_rule(ops.iota)
 def _iota(op: Op) -> Facts:
-    return Facts(tuple(gf2.bits(op.attrs["size"] - 1)), _LARGEST, limit=op.attrs["size"] - 1, natural=True)
+    return Facts(tuple(gf2.bits(op.attrs["size"] - 1)), _LARGEST, limit=op.attrs["size"] - 1)
 
 
 def _scaled(a: Facts, factor: int) -> Facts:
     steps = tuple(step and step * factor for step in a.steps)
     limit = a.limit * factor if a.limit is not None and factor >= 0 else None
-    return Facts(steps, a.divisor * _divisor(factor), a.doubtful, limit, a.natural and factor >= 0)
+    return Facts(steps, a.divisor * _divisor(factor), a.doubtful, limit)
 
 
 def _widened(a: Facts) -> Facts:
@@ -265,8 +349,7 @@ def _add(op: Op, a: Facts, b: Facts) -> Facts:
     steps = tuple(None if x is None or y is None else x + y for x, y in zip(a.steps, b.steps, strict=True))
     known = Facts(steps).bits_with(lambda _: True)
     divisor = min(a.alignment(known), b.alignment(known))
-    limit = None if a.limit is None or b.limit is None else a.limit + b.limit
-    return Facts(steps, divisor, (a.doubtful | b.doubtful) & known, limit, a.natural and b.natural)
+    return Facts(steps, divisor, (a.doubtful | b.doubtful) & known, _limit(operator.add, a, b))
 
 
 @_rule(ops.neg)
@@ -278,9 +361,9 @@ def _neg(op: Op, a: Facts) -> Facts:
 def _mul(op: Op, a: Facts, b: Facts) -> Facts:
     if (factor := constant_of(op.operands[1])) is not None:
         return _scaled(a, int(factor))
-    # A program id times a size, as in flattening a grid.
-    natural = (a.natural and b.natural) or (not op.result.shape and (a.natural or b.natural))
-    return _pointwise(op, a, b)._replace(divisor=a.alignment() * b.alignment(), natural=natural)
+    return _pointwise(op, a, b)._replace(
+        divisor=a.alignment() * b.alignment(), limit=_limit(operator.mul, a, b)
+    )
 
 
 def _shift_count(op: Op) -> int | None:
@@ -299,7 +382,7 @@ def _shr(op: Op, a: Facts, b: Facts) -> Facts:
     if (count := _shift_count(op)) is None:
         return _pointwise(op, a, b)
     facts = _equal_along(a.proven().block(1 << count)[1], len(a.steps), a.alignment() >> count or 1)
-    return facts._replace(limit=a.limit and a.limit >> count, natural=a.natural)
+    return facts._replace(limit=a.limit and a.limit >> count)
 
 
 @_rule(ops.and_)
@@ -312,27 +395,28 @@ def _and(op: Op, a: Facts, b: Facts) -> Facts:
         facts = Facts(a.forgetting(~inner).steps, size)
     else:
         facts = _equal_along(a.block(_divisor(mask))[1], len(a.steps), _divisor(mask))
-    return facts._replace(limit=b.limit, natural=b.natural)
+    return facts._replace(limit=b.limit)
 
 
-@_rule(ops.div, ops.rem)
+@_rule(*DIVISIONS)
 def _divide(op: Op, a: Facts, b: Facts) -> Facts:
-    """A block of natural numbers shares its quotient. One of negative numbers does not, as it rounds up.
+    """Negative numbers round up, and zero passes for a multiple of anything but divides as one does."""
+    is_usual = (a.natural or not op.result.dtype.is_signed) and constant_of(op.operands[1])
+    return _divided(op, a, b, b.alignment() if is_usual else 1)
 
-    Zero passes for a multiple of anything but divides as one does, so a divisor that turns out to be zero
-    at run time may give any result. The language leaves that undefined.
-    """
-    a, divisor = a.proven(), constant_of(op.operands[1])
-    natural = a.natural and (op.kind is ops.rem or divisor is None or divisor > 0)
-    certain = a.limit is not None or not op.result.dtype.is_signed
-    _, inner = a.block(b.alignment() if (certain or a.natural) and divisor != 0 else 1)
-    inner &= b.constant_bits
-    presumes = frozenset([op] if inner & ~a.constant_bits and not certain else [])
+
+def _usual_division(op: Op, a: Facts, b: Facts) -> Facts:
+    return _divided(op, a, b, 1 if constant_of(op.operands[1]) == 0 else b.alignment())
+
+
+def _divided(op: Op, a: Facts, b: Facts, block: int) -> Facts:
+    """The numbers of an aligned `block` share their quotient."""
+    a = a.proven()
+    inner = a.block(block)[1] & b.constant_bits
     if op.kind is ops.div:
-        limit = a.limit if b.limit is not None else None
-        return _equal_along(inner, len(a.steps))._replace(limit=limit, natural=natural, presumes=presumes)
+        return _equal_along(inner, len(a.steps))._replace(limit=a.limit if b.natural else None)
     kept = a.forgetting(~inner)
-    return Facts(kept.steps, min(kept.divisor, b.alignment()), 0, a.limit, natural, presumes)
+    return Facts(kept.steps, min(kept.divisor, b.alignment()), 0, a.limit)
 
 
 @_rule(ops.lt, ops.le)
@@ -344,8 +428,10 @@ def _compare(op: Op, a: Facts, b: Facts) -> Facts:
 
 @_rule(ops.minimum, ops.maximum)
 def _extremum(op: Op, a: Facts, b: Facts) -> Facts:
-    natural = (a.natural and b.natural) if op.kind is ops.minimum else (a.natural or b.natural)
-    return _pointwise(op, a, b)._replace(divisor=min(a.alignment(), b.alignment()), natural=natural)
+    limit, dtype = _limit(min if op.kind is ops.minimum else max, a, b), op.result.dtype
+    if limit is None and op.kind is ops.maximum and dtype.is_signed and (a.natural or b.natural):
+        limit = _highest(dtype)
+    return _pointwise(op, a, b)._replace(divisor=min(a.alignment(), b.alignment()), limit=limit)
 
 
 @_rule(ops.select)
@@ -358,8 +444,6 @@ def _cast(op: Op, a: Facts) -> Facts:
     source, target = op.operands[0].dtype, op.result.dtype
     if 1 in (source.bits, target.bits):
         return _pointwise(op, a)
-    if target.bits < source.bits:
-        return a._replace(natural=False)
     return _widened(a) if target.bits > source.bits else a
 
 

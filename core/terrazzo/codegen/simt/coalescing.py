@@ -6,12 +6,15 @@ from collections.abc import Sequence
 
 from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.alignment import Facts
+from terrazzo.codegen.simt.forms import Program
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_mask
-from terrazzo.ir import Function, Op, Value, ops
+from terrazzo.codegen.simt.speculation import can_speculate
+from terrazzo.ir import Function, Op, Value, ops, unbroadcast
 from terrazzo.passes import ACCESSES
 
 _SECTOR_BYTES = 32
+_SPECULATING = frozenset({ops.load, ops.store})
 
 
 def acts_once(access: Op) -> bool:
@@ -29,7 +32,7 @@ class Coalescing:
         self._hardware = hardware
         accesses = [op for op in function.body.walk() if op.kind in ACCESSES]
         self._orders = {op: self._order(op) for op in accesses}
-        self._widest = {op: self._widest_vector(op) for op in accesses}
+        self._widest = {op: self._widest_vector(op, usual=op.kind in _SPECULATING) for op in accesses}
         # Accesses that run the same way get one layout, whatever their types, so that none needs converting.
         self._runs: dict[tuple[int, ...], int] = {}
         for op, order in self._orders.items():
@@ -37,7 +40,7 @@ class Coalescing:
 
     def neighbours(self, access: Op) -> list[int]:
         """The index bits that probably walk through memory element by element."""
-        return self._facts[access.operands[0]].run(_element_bytes(access))
+        return self._facts[access.operands[0]].usual.run(_element_bytes(access))
 
     def _order(self, access: Op) -> tuple[int, ...]:
         """The index bits from the fastest in memory to the slowest."""
@@ -45,21 +48,49 @@ class Coalescing:
         axes = sorted(range(len(shape)), key=lambda k: (not (run and run[0] & axis_mask(shape, k)), -k))
         return tuple(dict.fromkeys([*run, *(bit for axis in axes for bit in axis_bits(shape, axis))]))
 
-    def _widest_vector(self, access: Op) -> list[int]:
-        pointer, unit = self._facts[access.operands[0]].proven(), _element_bytes(access)
+    def _known(self, value: Value, usual: bool) -> Facts:
+        return (self._facts[value].usual if usual else self._facts[value]).proven()
+
+    def _widest_vector(self, access: Op, usual: bool) -> list[int]:
+        pointer, unit = self._known(access.operands[0], usual), _element_bytes(access)
         bits = pointer.run(unit)[: gf2.log2(self._hardware.vector_bytes // unit)]
         while bits and pointer.alignment(sum(bits)) < unit << len(bits):
             bits.pop()
         if access.kind is ops.atomic_cas or access.kind is ops.atomic_rmw:
             adds_floats = access.attrs.get("update") == "add" and access.result.dtype.is_float
             most = self._hardware.atomic_bytes if adds_floats else 0
-            while bits and (unit << len(bits) > most or self.is_ragged(access, bits)):
+            while bits and (unit << len(bits) > most or self._is_ragged(access, bits, usual)):
                 bits.pop()
         return bits
 
-    def is_ragged(self, access: Op, vector: list[int]) -> bool:
+    def _is_ragged(self, access: Op, vector: Sequence[int], usual: bool) -> bool:
         """Whether the mask may take some of a vector's elements and leave others."""
-        return bool(sum(vector) & ~self._facts[access.operands[-1]].constant_bits)
+        return bool(sum(vector) & ~self._known(access.operands[-1], usual).constant_bits)
+
+    def _width(self, access: Op, layout: Layout, usual: bool) -> tuple[list[int], bool]:
+        widest = self._widest_vector(access, usual)
+        vector = widest[: layout.held_run(widest)]
+        return vector, self._is_ragged(access, vector, usual)
+
+    def _are_distinct(self, pointers: Value) -> bool:
+        """Offsets that wrap are no longer neighbours, but they are still different."""
+        if (sum_ := pointers.defined_by(ops.addptr)) and not unbroadcast(sum_.operands[0]).shape:
+            pointers = sum_.operands[1]
+        return self._facts[pointers].are_distinct(pointers.dtype.bits)
+
+    def record(self, access: Op, placed: Op, program: Program) -> None:
+        """Enter in the program's tables what is known of `placed`, the copy of `access` that has a layout."""
+        layout = program.layouts[placed.operands[0]]
+        width = self._width(access, layout, usual=False)
+        usual = self._width(access, layout, usual=access.kind in _SPECULATING)
+        if usual != width and can_speculate(placed, program):
+            width = usual
+            program.speculative.add(placed)
+        program.vectors[placed], is_ragged = width
+        if is_ragged:
+            program.ragged.add(placed)
+        if self._are_distinct(access.operands[0]):
+            program.distinct.add(placed)
 
     def vector(self, access: Op, layout: Layout) -> list[int]:
         """The index bits that one instruction can cover, in the order of memory."""

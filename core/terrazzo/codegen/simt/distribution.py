@@ -66,8 +66,6 @@ class _Distributor:
         #: The old values that are in shared memory before they are in registers, and their buffers.
         self._boxed: dict[Value, Value] = {}
         self._blocks: dict[Value, Block] = {}
-        self._divisions: dict[Op, list[Op]] = {}
-        self._presumed: set[Op] = set()
         #: The block being copied, and its copy.
         self._source, self._block = function.body, Block()
         self._span: Span | None = None
@@ -76,7 +74,6 @@ class _Distributor:
         if self._boxed:
             sweep_dead_code(body)
         self.program.function = dataclasses.replace(function, body=body)
-        self.program.checked = {new for old in self._presumed for new in self._divisions.get(old, ())}
 
     def _add(
         self,
@@ -219,12 +216,12 @@ class _Distributor:
         layouts = [self._assignment.home(x) if own else layout for x in op.results]
         regions = [self._scalar_region(region, {}) for region in op.regions]
         new = self._add(op.kind, operands, layouts, regions, **op.attrs)
-        if op.kind in (ops.div, ops.rem) and op in self._facts[op.result].presumes:
-            self._divisions.setdefault(op, []).append(new)
-        if op.kind.elementwise and len(op.results) == 1 and not (regions or self._facts[op.result].presumes):
+        if op.kind in (ops.div, ops.rem) and self._facts[op.result].speculative:
+            self.program.presumed.add(new)
+        if op.kind.elementwise and len(op.results) == 1 and not regions:
             self.program.repeats[new] = self._facts[op.result].constant_bits
         if op.kind is ops.addptr and not unbroadcast(op.operands[0]).shape:
-            doubtful = self._facts[op.result].doubtful
+            doubtful = self._facts[op.result].usual.doubtful
             if layout.register_mask and not layout.register_mask & ~doubtful:
                 self.program.scattered.add(new)
         if op.kind in ACCESSES:
@@ -232,11 +229,7 @@ class _Distributor:
         return new.results
 
     def _finish_access(self, old: Op, new: Op, layout: Layout) -> Sequence[Value]:
-        vector = self.program.vectors[new] = self._coalescing.vector(old, layout)
-        if self._coalescing.is_ragged(old, vector):
-            self.program.ragged.add(new)
-        if vector:
-            self._presumed |= self._facts[old.operands[0]].presumes | self._facts[old.operands[-1]].presumes
+        self._coalescing.record(old, new, self.program)
         if new.results and acts_once(new) and layout.copy_mask and self._users[old.result]:
             return self._pass_through(new.results, layout)
         return new.results

@@ -141,8 +141,13 @@ class Program:
     ragged: set[Op] = field(default_factory=set)
     #: For a dot, how it uses matrix instructions. One that has no plan takes shared operands.
     plans: dict[Op, MatrixPlan | GroupPlan] = field(default_factory=dict)
-    #: Integer divisions whose dividend a wide access presumes not to be negative.
-    checked: set[Op] = field(default_factory=set)
+    #: The accesses that are wide only in threads where the `presumed` divisions of their formula are usual.
+    speculative: set[Op] = field(default_factory=set)
+    presumed: set[Op] = field(default_factory=set)
+    #: The accesses in which no two elements have one address.
+    distinct: set[Op] = field(default_factory=set)
+    #: For a loop, the roots through which it reads only what a test has shown that it does not write.
+    unwritten: dict[Op, frozenset[Value]] = field(default_factory=dict)
     #: The first byte of the buffer or the scratch space of each op that has one.
     offsets: dict[Op, int] = field(default_factory=dict)
     shared_bytes: int = 0

@@ -1,4 +1,4 @@
-"""Which of a kernel's arguments a pointer may derive from. Different arguments are taken not to overlap."""
+"""Which of a kernel's arguments a pointer may derive from. Two arguments may overlap: see `footprints`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Iterator
 
 from terrazzo.ir import Function, Op, Value, ops
 
+Roots = frozenset[Value]
+
 
 class Origins:
     def __init__(self, function: Function) -> None:
         self._arguments = set(function.body.args)
         #: For a result of a branch or a value that a loop carries, all that it may be.
         self._joined: dict[Value, list[Value]] = {}
-        self._known: dict[Value, frozenset[Value]] = {}
+        self._known: dict[Value, Roots] = {}
         for op in function.body.walk():
             if op.kind in (ops.for_, ops.while_, ops.if_):
                 self.record(op)
@@ -26,13 +28,13 @@ class Origins:
                 for carrier in (result, *(region.args[k] for region in op.regions)):
                     self._joined[carrier] = [op.operands[k], op.regions[-1].results[k]]
 
-    def roots(self, pointer: Value) -> frozenset[Value]:
+    def roots(self, pointer: Value) -> Roots:
         """The arguments that it may derive from, and the pointers that were loaded or made from integers."""
         if pointer not in self._known:
             self._known[pointer] = frozenset(self._trace(pointer))
         return self._known[pointer]
 
-    def of(self, pointer: Value) -> frozenset[Value] | None:
+    def of(self, pointer: Value) -> Roots | None:
         """Its `roots`, if all are arguments."""
         roots = self.roots(pointer)
         return roots if roots <= self._arguments else None

@@ -251,10 +251,6 @@ class ThreadWriter(KernelText, abc.ABC):
     def fail(self, message: str) -> None:
         """End the launch: an assertion at `self.span` failed in this thread. Must not end the block."""
 
-    def give_up(self, message: str) -> None:
-        """`fail`, for a check that the compiler made. The message may be dropped if it would cost time."""
-        self.fail(message)
-
     def call_extern(self, op: Op, args: Sequence[Reg]) -> list[Reg]:
         """The results of `ops.extern` for one element."""
         if not op.results:

@@ -10,6 +10,7 @@ from terrazzo.codegen.llvm import Reg, Variable, constant
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.forms import Program
 from terrazzo.codegen.simt.layout import Layout
+from terrazzo.codegen.simt.speculation import formula_of
 from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.codegen.simt.writer import ThreadWriter
 from terrazzo.ir import Block, Op, OpKind, Value, ops
@@ -46,6 +47,8 @@ class Context:
             if op.kind in (ops.load, ops.store, forms.copy):
                 masks[0] = ~sum(self.program.vectors[op])
                 masks[-1] = -1 if op in self.program.ragged else masks[0]
+                if op in self.program.speculative:
+                    needed.update(dict.fromkeys(formula_of(op).inputs, -1))
             elif op.kind in VIEWS and op.kind is not ops.concat:
                 view = view_of(op)
                 masks[0] = gf2.apply(view.matrix, needed[op.result]) | view.start

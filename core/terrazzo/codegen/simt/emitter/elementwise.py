@@ -11,11 +11,6 @@ from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i1
 
-_PRESUMPTION = (
-    "an offset made from program ids is negative where a wide memory access relies on `//` or `%` of it. "
-    "If it overflowed, compute it in tl.int64"
-)
-
 
 def each_element(context: Context, op: Op) -> Sequence[Tile]:
     w, operands, varying = context.w, context.operands(op), ~context.program.repeats.get(op, 0)
@@ -39,16 +34,7 @@ def each_element(context: Context, op: Op) -> Sequence[Tile]:
     for regs in distinct:
         if regs not in results:
             results[regs] = w.op(op.kind, *regs, **op.attrs)
-    if op in context.program.checked:
-        _check_division(context, distinct)
     return [{k: results[regs] for k, regs in zip(offsets, inputs, strict=True)}]
-
-
-def _check_division(context: Context, operands: Sequence[Sequence[Reg]]) -> None:
-    """The alignment analysis could not prove this, and a wrong address must not pass in silence."""
-    w = context.w
-    with w.when(context.any_of(w.op(ops.lt, dividend, 0) for dividend, _ in operands), likely=False):
-        w.give_up(_PRESUMPTION)
 
 
 def _iota(context: Context, op: Op) -> Sequence[Tile]:

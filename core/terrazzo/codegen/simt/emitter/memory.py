@@ -1,7 +1,8 @@
 """Loads, stores and atomics on global memory.
 
 A wide access needs all of its elements to be live. Where a mask might end within a vector, such vectors are
-left to a second path, which goes element by element and which most threads skip.
+left to a second path, which goes element by element and which most threads skip. A thread for
+which a `speculation` fails leaves all its elements to a third.
 """
 
 from __future__ import annotations
@@ -12,11 +13,12 @@ from typing import NamedTuple
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.coalescing import acts_once
+from terrazzo.codegen.simt.emitter import narrow
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.ir import Op, OpKind, Value, ops, types
 
-_FALSE = constant(False, types.i1)
+_FALSE, _TRUE = constant(False, types.i1), constant(True, types.i1)
 
 
 class _Group(NamedTuple):
@@ -33,6 +35,15 @@ def _acting(context: Context, op: Op) -> Reg:
     return context.is_first(context.layout(op.operands[0]).copy_mask if acts_once(op) else 0)
 
 
+def _paths(context: Context, op: Op) -> tuple[Reg, Reg]:
+    """Whether the thread makes wide accesses, and whether it must make narrow ones instead."""
+    acting = _acting(context, op)
+    if op not in context.program.speculative:
+        return acting, _FALSE
+    wide = context.all_of([acting, narrow.is_usual(context, op)])
+    return wide, context.w.op(ops.xor, acting, wide)
+
+
 def _factors(context: Context, mask: Value) -> Iterator[Value]:
     """The masks that `mask` is the conjunction of."""
     if (conjunction := mask.defined_by(ops.and_)) and not context.program.repeats.get(conjunction):
@@ -42,8 +53,8 @@ def _factors(context: Context, mask: Value) -> Iterator[Value]:
         yield mask
 
 
-def _groups(context: Context, op: Op, most: int = 16) -> list[_Group]:
-    w, (pointers, *_, masks), acting = context.w, context.operands(op), _acting(context, op)
+def _groups(context: Context, op: Op, acting: Reg, most: int = 16) -> list[_Group]:
+    w, (pointers, *_, masks) = context.w, context.operands(op)
     layout, vector = context.layout(op.operands[0]), context.program.vectors[op][: gf2.log2(most)]
     groups = []
     for first in gf2.span(gf2.bits(layout.register_mask & ~sum(vector))):
@@ -79,7 +90,9 @@ def _leftovers(context: Context, op: Op, groups: Sequence[_Group]) -> Iterator[t
 
 
 def _load(context: Context, op: Op) -> Sequence[Tile]:
-    w, others, dtype, groups = context.w, context.tiles[op.operands[1]], op.result.dtype, _groups(context, op)
+    w, others, dtype = context.w, context.tiles[op.operands[1]], op.result.dtype
+    is_wide, is_narrow = _paths(context, op)
+    groups = _groups(context, op, is_wide)
     words: list[Reg] = []
     seen: dict[tuple[Reg, ...], list[Reg]] = {}
     for pointer, mask, offsets, _ in groups:
@@ -99,19 +112,21 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
 
     if op in context.program.ragged:
         words = w.choose(_is_partial(context, groups), completed, lambda: words, likely=False)
+    words = w.choose(is_narrow, lambda: narrow.load(context, op, words), lambda: words, likely=False)
     return [as_tile(words)]
 
 
 def _copy(context: Context, op: Op) -> Sequence[Tile]:
     w, layout, buffer = context.w, context.layout(op.operands[0]), Buffer.of(context, op.operands[1])
-    address = buffer.addresses(layout.threads)
+    address, (is_wide, is_narrow) = buffer.addresses(layout.threads), _paths(context, op)
 
     def start() -> list[Reg]:
-        for pointer, mask, offsets, _ in _groups(context, op):
+        for pointer, mask, offsets, _ in _groups(context, op, _TRUE):
             w.copy_async(op, address(offsets[0]), pointer, len(offsets) * buffer.dtype.bytes, mask)
         return []
 
-    w.choose(_acting(context, op), start, list)
+    w.choose(is_narrow, lambda: narrow.copy(context, op), list, likely=False)
+    w.choose(is_wide, start, list)
     return ()
 
 
@@ -126,9 +141,13 @@ def _wait(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _store(context: Context, op: Op) -> Sequence[Tile]:
-    w, values, groups = context.w, context.tiles[op.operands[1]], _groups(context, op)
+    w, values, (is_wide, is_narrow) = context.w, context.tiles[op.operands[1]], _paths(context, op)
+    groups, words = _groups(context, op, is_wide), list[Reg]()
     for pointer, mask, offsets, _ in groups:
-        w.store_global(op, pointer, mask, w.pack([values[k] for k in offsets]))
+        vector = w.pack([values[k] for k in offsets])
+        w.store_global(op, pointer, mask, vector)
+        words += vector
+    w.choose(is_narrow, lambda: narrow.store(context, op, words), list, likely=False)
     if op in context.program.ragged:
         with w.when(_is_partial(context, groups), likely=False):
             for pointer, mask, k in _leftovers(context, op, groups):
@@ -138,7 +157,7 @@ def _store(context: Context, op: Op) -> Sequence[Tile]:
 
 def _atomic_rmw(context: Context, op: Op) -> Sequence[Tile]:
     w, values, result = context.w, context.tiles[op.operands[1]], Tile()
-    for pointer, mask, offsets, _ in _groups(context, op, w.atomic_width(op)):
+    for pointer, mask, offsets, _ in _groups(context, op, _acting(context, op), w.atomic_width(op)):
         result.update(
             zip(offsets, w.atomic_rmw(op, pointer, mask, [values[k] for k in offsets]), strict=True)
         )
@@ -148,7 +167,7 @@ def _atomic_rmw(context: Context, op: Op) -> Sequence[Tile]:
 def _atomic_cas(context: Context, op: Op) -> Sequence[Tile]:
     w, dtype, result = context.w, op.result.dtype, Tile()
     bits = types.integer(dtype.bits)
-    for pointer, mask, (k,), _ in _groups(context, op, 1):
+    for pointer, mask, (k,), _ in _groups(context, op, _acting(context, op), 1):
         expected, value = (w.op(ops.bitcast, tile[k], dtype=bits) for tile in context.operands(op)[1:3])
         result[k] = w.op(ops.bitcast, w.atomic_cas(op, pointer, mask, expected, value), dtype=dtype)
     return [result]

@@ -52,6 +52,7 @@ def _pipeline_loop(
     feeding = loop.feeding_products()
     asked = "num_stages" in dict(loop.op.attrs["hints"])
     loads = loop.outermost([op for op in loop.body.ops if (asked or op in feeding) and loop.can_advance(op)])
+    loop.guard(loads)
     feeds = find_feeds(loop, loads, feeding, transports)
     loads = [op for op in loads if op not in {feed.load for feed in feeds}]
     if feeds:

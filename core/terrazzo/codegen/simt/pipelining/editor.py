@@ -68,7 +68,13 @@ class Editor:
         for table in tables:
             if old in table:
                 table[new] = table[old]
-        for members in (program.ragged, program.checked, program.scattered):
+        for members in (
+            program.ragged,
+            program.speculative,
+            program.presumed,
+            program.distinct,
+            program.scattered,
+        ):
             if old in members:
                 members.add(new)
         self._place_like(new.results, old.results)
@@ -105,3 +111,5 @@ class Editor:
                 self.program.buffers[new] = self.program.buffers[old]
             else:
                 self.program.layouts[new] = self.program.layouts[old]
+            if old in self.program.packings:
+                self.program.packings[new] = self.program.packings[old]

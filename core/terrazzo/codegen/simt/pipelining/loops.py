@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt.footprints import Footprints
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.ir import Block, Op, Value, ops, types
@@ -33,6 +35,8 @@ class Loop:
         inside = list(self.body.walk())
         self._fenced = any(map(self._is_fence, inside))
         self._stored = [x for each in inside if each.kind.writes for x in _addresses(each)]
+        writes = (each for each in inside if each.kind in ACCESSES and each.kind.writes)
+        self._written = dict.fromkeys(origins.roots(each.operands[0]) for each in writes)
         self.refresh()
 
     def refresh(self) -> None:
@@ -89,7 +93,42 @@ class Loop:
         if not op.kind.reads or op.kind.writes or op.regions or len(op.results) != 1 or self._shares(op):
             return False
         overlaps = self._origins.may_overlap
-        return not any(overlaps(read, stored) for read in _addresses(op) for stored in self._stored)
+        if any(overlaps(read, stored) for read in _addresses(op) for stored in self._stored):
+            return False
+        return None not in self._overlap_tests(op)
+
+    @functools.cached_property
+    def _footprints(self) -> Footprints:
+        return Footprints(self.op, self._origins)
+
+    def _overlap_tests(self, op: Op) -> list[Value | None]:
+        """What must hold at run time, if the loop is not to write what `op` reads."""
+        if op.kind is not ops.load:
+            return []
+        roots = self._origins.roots(op.operands[0])
+        if roots <= self.program.unwritten.get(self.op, frozenset()):
+            return []
+        return [self._footprints.apart(roots, written) for written in self._written]
+
+    def guard(self, loads: Sequence[Op]) -> None:
+        """Where the loop may write what `loads` read, run a copy of it as it is now instead."""
+        program, needed = self.program, self.sources(load.result for load in loads)[0]
+        reads = [op for op in self.body.ops if op in needed and op.kind is ops.load]
+        if not (tests := [test for op in reads for test in self._overlap_tests(op) if test is not None]):
+            return
+        before, verdict = self._footprints.finish(tests, program)
+        fast, plain, results = Block(), Block(), self.op.results
+        fast.ops, plain.ops = [self.op], [self.editor().clone(self.op, self.op.operands, {})]
+        self.op.results = tuple(Value(value.type, self.op) for value in results)
+        fast.results, plain.results = list(self.op.results), list(plain.ops[0].results)
+        branch = Op(ops.if_, (verdict,), {}, (fast, plain), self.op.span)
+        branch.results = results
+        for value, inner in zip(results, self.op.results, strict=True):
+            value.op, program.layouts[inner] = branch, program.layouts[value]
+        position = self.parent.ops.index(self.op)
+        self.parent.ops[position : position + 1] = [*before, branch]
+        self.parent = fast
+        program.unwritten[self.op] = frozenset(x for op in reads for x in self._origins.roots(op.operands[0]))
 
     def _shares(self, op: Op) -> bool:
         return any(value in self.program.buffers for value in (*op.operands, *op.results))
@@ -181,15 +220,11 @@ class Trip:
         return self._guarded(load).result
 
     def _guarded(self, op: Op) -> Op:
-        """A copy that neither reads nor fails a check in a trip that is not run."""
+        """A copy that reads nothing in a trip that is not run."""
         e = self._e
         operands = [self._copies.get(value, value) for value in op.operands]
         if op.kind is ops.load:
             operands[-1] = e.masked(operands[-1], self.live)
-        elif op in e.program.checked:
-            dividend = operands[0]
-            live, zero = (e.spread(x, dividend) for x in (self.live, e.const(0, dividend.dtype)))
-            operands[0] = e.add(ops.select, [live, dividend, zero], e.program.layouts[dividend]).result
         return e.clone(op, operands, self._copies)
 
 

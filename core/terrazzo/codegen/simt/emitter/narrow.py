@@ -1,0 +1,129 @@
+"""The general path of a speculative access: see `speculation`.
+
+It is a rolled loop that works out each address from the number of its trip. So it is short, and none of
+its work can be moved out to where it would hold registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.emitter.buffers import Buffer
+from terrazzo.codegen.simt.emitter.context import Context
+from terrazzo.codegen.simt.speculation import formula_of, is_formula
+from terrazzo.codegen.simt.views import VIEWS, view_of
+from terrazzo.ir import Op, Value, ops
+from terrazzo.ir.types import i32
+
+
+def is_usual(context: Context, access: Op) -> Reg:
+    """Whether the thread may make wide accesses."""
+    w, tests = context.w, []
+    for op in formula_of(access).ops:
+        if op in context.program.presumed:
+            dividends, divisors = (dict.fromkeys(tile.values()) for tile in context.operands(op))
+            tests += [w.op(ops.le, 0, x) for x in dividends] + [w.op(ops.ne, x, 0) for x in divisors]
+    return context.all_of(tests)
+
+
+class _Elements:
+    """One element of any tile of a formula. Each bit of `counter` sets an index bit, as `bits` says."""
+
+    def __init__(self, context: Context, counter: Reg) -> None:
+        self._context, self._counter = context, counter
+        self._known: dict[tuple[Value, tuple[int, ...], int], Reg] = {}
+
+    def of(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
+        if (value, bits, first) not in self._known:
+            self._known[value, bits, first] = self._compute(value, bits, first)
+        return self._known[value, bits, first]
+
+    def _compute(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
+        context, w, op = self._context, self._context.w, value.op
+        if op is None or not is_formula(op):
+            return self._held(value, bits, first)
+        if op.kind is ops.iota:
+            start = w.op(ops.add, context.of_thread(context.layout(value).threads), first)
+            return w.op(ops.add, start, context.linear(bits, self._counter))
+        if op.kind in VIEWS:
+            view = view_of(op)
+            first, *moved = (gf2.apply(view.matrix, bit) for bit in (first, *bits))
+            return self.of(op.operands[0], tuple(moved), first | view.start)
+        return w.op(op.kind, *[self.of(x, bits, first) for x in op.operands], **op.attrs)
+
+    def _held(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
+        w, tile = self._context.w, self._context.tiles[value]
+        choices = [tile[first | k] for k in gf2.span(filter(None, bits))]
+        for k in (k for k, bit in enumerate(bits) if bit):
+            clear = w.op(ops.eq, w.op(ops.and_, self._counter, 1 << k), 0)
+            choices = [
+                w.op(ops.select, clear, *pair) for pair in zip(choices[::2], choices[1::2], strict=True)
+            ]
+        return choices[0]
+
+
+def _order(context: Context, op: Op) -> tuple[int, ...]:
+    """The index bits of a thread's elements, in the order of the wide path's words."""
+    held = gf2.bits(context.layout(op.operands[0]).register_mask)
+    return tuple(dict.fromkeys([*context.program.vectors[op], *held]))
+
+
+def _each_element(
+    context: Context, op: Op, words: Sequence[Reg], visit: Callable[[Reg, Reg, Reg, Reg], Reg]
+) -> list[Reg]:
+    """Replace each element of `words` by `visit(number, pointer, mask, element)`.
+
+    Registers cannot be indexed, so each trip takes a word from the front and puts one at the back.
+    """
+    w, dtype, order = context.w, op.operands[1].dtype, _order(context, op)
+    packed = min(1 << len(context.program.vectors[op]), max(4 // dtype.bytes, 1))
+    taken = max(dtype.bytes // 4, 1)
+
+    def trip(state: list[Reg]) -> list[Reg]:
+        first, *rest = state
+        elements = w.unpack(rest[:taken], dtype)
+        for k in range(packed):
+            at = _Elements(context, number := w.op(ops.add, first, k))
+            pointer, mask = (at.of(op.operands[n], order, 0) for n in (0, -1))
+            elements[k] = visit(number, pointer, mask, elements[k])
+        return [w.op(ops.add, first, packed), *rest[taken:], *w.pack(elements)]
+
+    initial = [constant(0, i32), *words]
+    return w.loop(initial, lambda state: w.op(ops.lt, state[0], 1 << len(order)), trip, rolled=True)[1:]
+
+
+def load(context: Context, op: Op, others: Sequence[Reg]) -> list[Reg]:
+    w = context.w
+
+    def visit(_: Reg, pointer: Reg, mask: Reg, other: Reg) -> Reg:
+        return w.unpack(w.load_global(op, pointer, mask, w.pack([other])), other.dtype)[0]
+
+    return _each_element(context, op, others, visit)
+
+
+def store(context: Context, op: Op, words: Sequence[Reg]) -> list[Reg]:
+    def visit(_: Reg, pointer: Reg, mask: Reg, value: Reg) -> Reg:
+        context.w.store_global(op, pointer, mask, context.w.pack([value]))
+        return value
+
+    _each_element(context, op, words, visit)
+    return []
+
+
+def copy(context: Context, op: Op) -> list[Reg]:
+    """Through registers, and so done well before the `wait`."""
+    w, order, buffer = context.w, _order(context, op), Buffer.of(context, op.operands[1])
+    threads, zero = context.layout(op.operands[0]).threads, w.pack([constant(0, buffer.dtype)])
+    as_load = Op(ops.load, op.operands, ops.load.complete(dict(op.attrs)), (), op.span)
+
+    def trip(state: list[Reg]) -> list[Reg]:
+        at = _Elements(context, state[0])
+        pointer, mask = (at.of(op.operands[n], order, 0) for n in (0, -1))
+        words = w.load_global(as_load, pointer, mask, zero)
+        w.store_shared(buffer.addresses(threads, (state[0], order))(0), words)
+        return [w.op(ops.add, state[0], 1)]
+
+    w.loop([constant(0, i32)], lambda state: w.op(ops.lt, state[0], 1 << len(order)), trip, rolled=True)
+    return []
