@@ -22,8 +22,8 @@ def _load(operands: Operands) -> Computation:
     space, align = pointer_type.space, cursor.number_after("align", type.alignment)
 
     def load(block: Block, pointers: Array) -> Value:
-        block.polls += polls
-        return values.from_bytes(block.load(space, pointers, type.stored_bytes, align=align), type)
+        data = block.load(space, pointers, type.stored_bytes, align=align, polling=polls)
+        return values.from_bytes(data, type)
 
     return load, [pointer]
 

@@ -17,6 +17,7 @@ from terrazzo.simulator.counts import Counts
 from terrazzo.simulator.faults import DivergenceError, MisalignedAccessError
 from terrazzo.simulator.memory import GlobalMemory, LocalMemory
 from terrazzo.simulator.models import Chip
+from terrazzo.simulator.races import GlobalRaces
 from terrazzo.simulator.shared import SharedMemory
 from terrazzo.simulator.values import Array, reinterpret
 
@@ -87,6 +88,10 @@ class Block:
     def local(self) -> LocalMemory:
         return LocalMemory(self.threads)
 
+    @functools.cached_property
+    def _races(self) -> GlobalRaces:
+        return GlobalRaces(self.shared, self._launch.span)
+
     @property
     def global_memory(self) -> GlobalMemory:
         return self._launch.memory
@@ -128,15 +133,25 @@ class Block:
         return np.flatnonzero(lanes)
 
     def load(
-        self, space: int, pointers: Array, width: int, mask: Array | None = None, align: int = 0
+        self,
+        space: int,
+        pointers: Array,
+        width: int,
+        mask: Array | None = None,
+        align: int = 0,
+        polling: bool = False,
     ) -> Array:
         """`width` bytes for each active thread in `mask`, and zeros for the rest, as rows of uint8.
 
-        Addresses must be multiples of `align`, which defaults to the width.
+        Addresses must be multiples of `align`, which defaults to the width. A `polling` load is volatile
+        or atomic: it may be waiting for another thread, so in global memory it is no race.
         """
+        self.polls += polling
         result = None
         for memory, threads, where in self._route(space, pointers, width, mask, align):
             data = memory.read(threads, where, width)
+            if memory is self.global_memory and not polling:
+                self._races.record("read", self.site, threads, where, width)
             if len(threads) == self.threads:
                 return data
             result = np.zeros((self.threads, width), np.uint8) if result is None else result
@@ -149,7 +164,10 @@ class Block:
         """Write the bytes of each thread's scalar or row."""
         data = reinterpret(value, np.uint8)
         for memory, threads, where in self._route(space, pointers, data.shape[1], mask, align):
-            memory.write(threads, where, data if len(threads) == self.threads else data[threads])
+            rows = data if len(threads) == self.threads else data[threads]
+            memory.write(threads, where, rows)
+            if memory is self.global_memory:
+                self._races.record("write", self.site, threads, where, rows.shape[1], rows)
 
     def atomic(
         self,
@@ -172,6 +190,8 @@ class Block:
                 result[takers] = old = cells[taken]
                 cells[taken] = update(old, *[operand[takers] for operand in operands])
             memory.write(threads[first], where[first], reinterpret(cells, np.uint8), atomic=True)
+            if memory is self.global_memory:
+                self._races.record("update", self.site, threads, where, width)
         return result
 
     def copy_async(self, offsets: Array, value: Array, mask: Array | None = None) -> None:
@@ -277,6 +297,7 @@ class Block:
     def _pass_barrier(self, by_all: bool) -> None:
         if by_all:
             self.shared.order_all()
+            self._races.clear()
         for counts in self._launch.counts:
             counts.barriers += 1
 

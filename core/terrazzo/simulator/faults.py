@@ -10,7 +10,7 @@ class SimulationError(LocatedError, RuntimeError):
 
 
 class RaceError(SimulationError):
-    """Two threads accessed the same shared memory, one of them writing, and nothing orders them."""
+    """Two threads accessed the same memory, one of them writing, and nothing orders them."""
 
 
 class UninitializedReadError(SimulationError):

@@ -74,6 +74,11 @@ class SharedMemory:
     def _check_bulk(self, threads: Array, offsets: Array, width: int, verb: str) -> None:
         """Check an access against those that are not made by threads."""
 
+    def tick(self) -> int:
+        """The time of an access to other memory, which the same barriers order."""
+        self._time += 1
+        return self._time
+
     def order_all(self) -> None:
         self._settled = self._ordered[:, : self._warps] = self._time
         self._writes.clear()
@@ -172,7 +177,7 @@ class SharedMemory:
                 f"byte {offsets[row] + byte} with one instruction"
             )
 
-    def _unordered(self, threads: Array, earlier_threads: Array, times: Array | int) -> Array:
+    def unordered(self, threads: Array, earlier_threads: Array, times: Array | int) -> Array:
         limits = self._ordered[threads // self._warp_size, earlier_threads // self._warp_size]
         return (times > limits) & (threads != earlier_threads)
 
@@ -189,7 +194,7 @@ class SharedMemory:
     def _unordered_writes(self, access: _Access, times: Array, verb: str) -> Array:
         self._check_no_copy(access.threads, access.offsets, times, verb)
         writers = self._writer.gather(access.offsets, access.width)
-        return self._unordered(access.threads[:, None], writers, times)
+        return self.unordered(access.threads[:, None], writers, times)
 
     def _check_overwrite(self, access: _Access, times: Array, data: Array) -> Array:
         unordered = self._unordered_writes(access, times, "writes")
@@ -225,7 +230,7 @@ class SharedMemory:
             if access.atomic and write.atomic:
                 cleared = times == write.time
             else:
-                ordered = ~self._unordered(readers[:, None], write.threads, write.time)
+                ordered = ~self.unordered(readers[:, None], write.threads, write.time)
                 covering = _covers(write.offsets, write.width, bytes[:, None])
                 cleared = (ordered & covering).any(axis=1) & (times <= write.time)
             readers, bytes, times = readers[~cleared], bytes[~cleared], times[~cleared]
@@ -247,7 +252,7 @@ class SharedMemory:
                 writers = owners.gather(read.offsets, read.width)
                 if writers.max() < 0:
                     continue
-                clashes = (writers >= 0) & self._unordered(writers, read.threads[:, None], read.time)
+                clashes = (writers >= 0) & self.unordered(writers, read.threads[:, None], read.time)
                 if clashes.any():
                     row, byte = np.argwhere(clashes)[0]
                     self._report(
@@ -270,10 +275,14 @@ class SharedMemory:
         )
 
     def _place(self, site: str) -> str:
-        span = self._span(site)
-        while span and span.caller:
-            span = span.caller
-        return f" at {span.file}:{span.line}" if span else ""
+        return place_of(self._span(site))
+
+
+def place_of(span: Span | None) -> str:
+    """The kernel's own line, for a message."""
+    while span and span.caller:
+        span = span.caller
+    return f" at {span.file}:{span.line}" if span else ""
 
 
 def _covers(offsets: Array, width: int, byte: Array | int) -> Array:
