@@ -5,12 +5,15 @@ The front end runs in the caller, which alone has the kernel's Python. The execu
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import copy
 import os
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from terrazzo import knobs
 from terrazzo.runtime.locks import exclusive
 
 if TYPE_CHECKING:
@@ -40,7 +43,7 @@ class FutureKernel:
         if self._wait is not None:
             self._resolve()
         if self._error is not None and not ignore_errors:
-            raise self._error
+            raise _copy_of(self._error)
         return self._kernel
 
     def _resolve(self) -> None:
@@ -50,7 +53,7 @@ class FutureKernel:
             try:
                 self._kernel = self._wait()
             except Exception as error:
-                self._error = error
+                self._error = _without_frames(error)
             self._wait = None
             self._settle(self._kernel)
 
@@ -79,7 +82,7 @@ class AsyncCompileMode:
         try:
             wait = self._start(compilation)
         except Exception as error:
-            wait = _raising(error)
+            wait = _raising(_without_frames(error))
         self._kernels.append(FutureKernel(wait, settle))
         return self._kernels[-1]
 
@@ -132,6 +135,25 @@ def _returning(kernel: CompiledKernel) -> Callable[[], CompiledKernel]:
 
 def _raising(error: Exception) -> Callable[[], CompiledKernel]:
     def fail() -> CompiledKernel:
-        raise error
+        raise _copy_of(error)
 
     return fail
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A traceback holds every frame up the stack, and with them the arguments of the launch."""
+    pending: list[BaseException | None] = [] if knobs.compilation.front_end_debugging else [error]
+    while pending:
+        if (link := pending.pop()) is not None and link.__traceback__ is not None:
+            link.__traceback__ = None
+            pending += [link.__cause__, link.__context__]
+    return error
+
+
+def _copy_of(error: Exception) -> Exception:
+    """Raising an error that is kept would give it frames again."""
+    with contextlib.suppress(Exception):  # its class may not take back its own `args`
+        twin = copy.copy(error)
+        twin.__cause__ = error.__cause__
+        return twin.with_traceback(error.__traceback__)
+    return error

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
-from terrazzo.errors import CompileTimeAssertionFailure, OutOfResources
-from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
-from terrazzo.runtime.autotune_config import Config
+from terrazzo.runtime.autotune_config import UNFIT, Config, NoSafeTrial
+from terrazzo.runtime.autotune_launches import is_plain, is_tuner, launches, needs_hooks
 from terrazzo.runtime.autotune_results import StoredTimings, Timings, any_ran, fastest
-from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
+from terrazzo.runtime.autotune_sandbox import Sandbox
+from terrazzo.runtime.autotune_search import QUANTILES, Progress, Site, spread
 from terrazzo.runtime.constants import constant_key
-from terrazzo.runtime.heuristics import Heuristics, layers
-from terrazzo.runtime.jit import JITFunction
+from terrazzo.runtime.heuristics import layers
 
 if TYPE_CHECKING:
     from terrazzo.runtime.autotuner import Autotuner
 
-#: These rule out one config. Any other error is the kernel's, and ends the tuning.
-UNFIT = (OutOfResources, CompileTimeAssertionFailure, ToolError)
 #: Compiling fewer kernels than this takes less time than starting worker processes.
 _WORTH_WORKERS = 4
 
@@ -35,8 +34,6 @@ class Choice:
     ) -> None:
         self._tuner, self._key, self._args, self._kwargs = tuner, key, args, kwargs
         self._named = tuner.nargs | kwargs
-        #: A wrapper of another kind might launch the kernel even when asked only to compile it.
-        self._is_plain = all(isinstance(fn, Heuristics | JITFunction) for fn in [*layers(tuner.fn)][:-1])
         #: Whether the measurement is our own, as opposed to the user's.
         self._races = tuner.do_bench == tuner._race
 
@@ -46,24 +43,41 @@ class Choice:
         configs = site.distinct(configs, self._tuner.arg_names)
         if len(configs) == 1 or (site.device is None and self._races):
             return self.first_fit(configs)  # the interpreter's times would mean nothing
-        timings = self._timings(site, configs)
+        try:
+            timings = self._timings(site, configs)
+        except NoSafeTrial as error:
+            message = f"{self._tuner._name} takes its first config that fits, untimed: {error.args[0]}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return self.first_fit(configs)
         return fastest(timings) if any_ran(timings) else None
 
     def first_fit(self, configs: list[Config]) -> Config:
         return next(filter(self._fits, configs[:-1]), configs[-1])
 
-    def _fits(self, config: Config) -> bool:
-        with contextlib.suppress(*UNFIT):
-            self._tuner._compile(self._args, self._kwargs, config)
-            return True
+    def runs_nothing(self, config: Config) -> bool:
+        """Whether the grid is empty, so that a time would say nothing of the config."""
+        with contextlib.suppress(Exception):  # the launch reports it
+            found = launches(self._tuner, config, self._args, self._kwargs)
+            return next(found).is_empty() and all(launch.is_empty() for launch in found)
         return False
+
+    def _fits(self, config: Config) -> bool:
+        fits, hooks = True, needs_hooks(self._args, self._kwargs)
+        with contextlib.suppress(Exception):  # the launch reports it
+            for launch in launches(self._tuner, config, self._args, self._kwargs, hooks):
+                with contextlib.suppress(*UNFIT):
+                    fits = True
+                    launch.compile()
+                    break
+                fits = False
+        return fits
 
     def _timings(self, site: Site, configs: list[Config]) -> Timings:
         """Read the configs' times from the cache or measure them, and tell those who asked."""
         tuner, stored = self._tuner, self._stored(site, configs)
         timings, duration = stored and stored.load(), None
         # The release that stored them may have needed fewer resources for its choice.
-        if not timings or (self._is_plain and not self._fits(fastest(timings))):
+        if not timings or not self._fits(fastest(timings)):
             start = time.perf_counter()
             timings = self._measure(site, configs)
             tuner.bench_time = duration = time.perf_counter() - start
@@ -105,41 +119,56 @@ class Choice:
         """Compile and time in turns, so that compiling does not disturb the times."""
         tuner, deadline = self._tuner, time.perf_counter() + site.budget()
         timings: Timings = {}
-        tuner._stopwatch = Stopwatch(site)
 
         def is_out_of_time() -> bool:
             return time.perf_counter() > deadline and any_ran(timings)
 
-        with Progress(tuner._name, len(configs)) as progress:
+        with (
+            tuner._trials(site, self._args, self._kwargs) as sandbox,
+            Progress(tuner._name, len(configs)) as progress,
+        ):
             for batch in site.batches(spread(configs) if self._races else configs):
                 if is_out_of_time():
                     break
+                sandbox.guard_from_hooks(batch)
                 if site.device is not None:
                     compiling = time.perf_counter()
-                    self._compile_ahead(batch, lambda: progress.show(len(timings)))
+                    self._compile_ahead(sandbox, batch, lambda: progress.show(len(timings)))
                     if time.perf_counter() > deadline:  # these are paid for, so they get a chance to run
                         deadline = time.perf_counter() + (time.perf_counter() - compiling) / 4
+                sandbox.guard_outputs(batch)
                 for config in batch:
                     if is_out_of_time():
                         break
-                    timings[config] = tuner._bench(*self._args, config=config, **self._kwargs)
+                    timings[config] = self._time(sandbox, config)
                     progress.show(len(timings))
         return timings
 
-    def _compile_ahead(self, configs: list[Config], tick: Callable[[], None]) -> None:
+    def _time(self, sandbox: Sandbox, config: Config) -> Any:
+        if self.runs_nothing(config):
+            return [math.inf] * len(QUANTILES)
+        keywords = sandbox.admit(config)
+        self._tuner.nargs = dict(zip(self._tuner.arg_names, sandbox.args, strict=False))
+        try:
+            return self._tuner._bench(*sandbox.args, config=config, **keywords)
+        finally:
+            sandbox.mark_dirty()  # a subclass's `_bench` does not
+
+    def _compile_ahead(self, sandbox: Sandbox, configs: list[Config], tick: Callable[[], None]) -> None:
         """This only fills the cache. A config that fails here fails again in its trial, which reports it."""
         from terrazzo.runtime.workers import compile_workers
 
-        if not self._is_plain:
+        if not is_plain(self._tuner.fn) or any(map(is_tuner, layers(self._tuner.fn))):
             return
         parallel = len(configs) >= _WORTH_WORKERS and compile_workers().max_workers > 1
         with (
             AsyncCompileMode(compile_workers(), ignore_errors=True) if parallel else contextlib.nullcontext()
         ):
-            kernels = []
+            kernels, hooks = [], needs_hooks(self._args, self._kwargs)
             for config in configs if parallel or self._races else ():
                 with contextlib.suppress(Exception):
-                    kernels.append(self._tuner._compile(self._args, self._kwargs, config))
+                    found = launches(self._tuner, config, sandbox.args, sandbox.kwargs, hooks)
+                    kernels += [launch.compile() for launch in found]
             for kernel in kernels:
                 if isinstance(kernel, FutureKernel):
                     kernel.result(ignore_errors=True)

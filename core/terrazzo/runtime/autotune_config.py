@@ -1,14 +1,19 @@
-"""The autotuner's vocabulary: a config, and its error."""
+"""The autotuner's vocabulary: a config, and its errors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from terrazzo.errors import TerrazzoError
+from terrazzo.errors import CompileTimeAssertionFailure, OutOfResources, TerrazzoError
+from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.tensors import is_tensor_type, view_of
 
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
+
+#: These rule out one config. Any other error is the kernel's, and ends the tuning.
+UNFIT = (OutOfResources, CompileTimeAssertionFailure, ToolError)
 
 
 class AutotunerError(TerrazzoError):
@@ -16,6 +21,14 @@ class AutotunerError(TerrazzoError):
 
     def __str__(self) -> str:
         return f"Autotuner error: {super().__str__()}"
+
+
+class NoSafeTrial(AutotunerError):
+    """A trial would leave a trace, so the config must be chosen without any."""
+
+
+class _GivenTwice(ValueError, TypeError):
+    """Triton raises ValueError while it tunes, and TypeError otherwise."""
 
 
 class Config:
@@ -70,10 +83,21 @@ class Config:
         return {name: (type(value), value) for name, value in self.all_kwargs().items()}
 
 
+def with_config(kwargs: dict[str, Any], config: Config) -> dict[str, Any]:
+    keywords = kwargs | (settings := config.all_kwargs())
+    if len(keywords) < len(kwargs) + len(settings):
+        twice = ", ".join(sorted(kwargs.keys() & settings.keys()))
+        raise _GivenTwice(f"{twice} must come either from the launch or from a config, not both")
+    return keywords
+
+
 def hashable(value: Any) -> Any:
     """`value` in a form that can key a dict. An array stands for its shape."""
     if isinstance(value, list | tuple):
         return tuple(map(hashable, value))
     if getattr(value, "ndim", 0):
         return tuple(value.shape)
-    return value if isinstance(value, Hashable) else constant_key(value)
+    if not isinstance(value, Hashable):
+        return constant_key(value)
+    # A tensor hashes by identity, and a key that held one would keep it alive.
+    return tuple(view_of(value).shape or ()) if is_tensor_type(type(value)) else value

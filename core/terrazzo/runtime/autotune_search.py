@@ -16,16 +16,19 @@ import numpy as np
 from terrazzo import knobs
 from terrazzo.plugin import Backend
 from terrazzo.plugin.interfaces import Timer, time_once
+from terrazzo.runtime.autotune_allocations import tensors_in
 from terrazzo.runtime.autotune_config import Config
 from terrazzo.runtime.driver import Device, active_device, current_target, device_holding, make_backend
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.system import usable_cores
-from terrazzo.runtime.tensors import NOWHERE, is_tensor_type, view_of
+from terrazzo.runtime.tensors import HOST, NOWHERE, view_of
 
 T = TypeVar("T")
 
 #: The default budget, in seconds, where kernels run on the host. Elsewhere there is none.
 HOST_BUDGET = 7.0
+#: What is recorded of each config's times.
+QUANTILES = (0.5, 0.2, 0.8)
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,9 @@ class Site:
     def of(cls, arguments: Mapping[str, Any]) -> Site:
         if launch_mode().interpret:
             return cls()
-        places = (view_of(value).location for value in arguments.values() if _is_tensor(value))
-        place = next((place for place in places if place not in (None, NOWHERE)), None)
+        places = (view_of(tensor).location for tensor in tensors_in(arguments.values()))
+        # The host's memory may be pinned, and then go along to another tensor's device.
+        place = min((x for x in places if x and x != NOWHERE), key=HOST.__eq__, default=None)
         device = device_holding(*place) if place else active_device()
         return cls(device, make_backend(current_target(device)))
 
@@ -71,6 +75,17 @@ class Site:
         cores = self.device.driver.get_device_properties(self.device.index).get("multiprocessor_count")
         return target.backend, target.arch, cores, mode.simulate, mode.debug, mode.code_settings
 
+    @property
+    def is_host(self) -> bool:
+        """Whether the host's memory is the device's own."""
+        return self.device is None or not self.device.driver.reaches_host_memory
+
+    def settle(self) -> None:
+        """Wait for the work on every stream. A device that cannot be timed now says why, before any copy."""
+        if not self.is_host:
+            with self.timer():
+                self.synchronize()
+
     def synchronize(self) -> None:
         if self.device is not None:
             self.device.driver.synchronize()
@@ -81,10 +96,6 @@ class Site:
         return self.device.driver.timer(self.device.index)
 
 
-def _is_tensor(value: Any) -> bool:
-    return is_tensor_type(type(value)) and hasattr(value, "dtype")
-
-
 def spread(items: Sequence[T]) -> list[T]:
     """The first item, then others from all over: config lists are sorted, and time may run out early."""
     width = len(items).bit_length()
@@ -92,7 +103,10 @@ def spread(items: Sequence[T]) -> list[T]:
 
 
 class Stopwatch:
-    """The default `do_bench` of one tuning. It gives up on a config that cannot beat the best so far."""
+    """The default `do_bench` of one tuning. It gives up on a config that cannot beat the best so far.
+
+    `prepare` is called before each run. Its time counts toward `ENOUGH`, but is no part of the result.
+    """
 
     #: A config is hopeless if its fastest run takes this many times the best median.
     HOPELESS = 1.5
@@ -101,26 +115,31 @@ class Stopwatch:
     #: A contender is measured for this long (ms), within these numbers of runs.
     ENOUGH, FEWEST_RUNS, MOST_RUNS = 30.0, 3, 200
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, prepare: Callable[[], object] = lambda: None) -> None:
         self.site = site
+        self.prepare = prepare
         self.best = math.inf
 
     def __call__(self, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
         with self.site.timer() as timer:
-            times = [timer(launch)]
+            self.prepare()
+            times, preparing = [timer(launch)], 0.0
             # The first run of all also pays for page faults and for starting threads.
             if times[0] < self.LONG_RUN or self.best == math.inf:
                 times.clear()
-                while not self._settled(times):
+                while not self._settled(times, preparing):
+                    start = time.perf_counter()
+                    self.prepare()
+                    preparing += (time.perf_counter() - start) * 1e3
                     times.append(timer(launch))
         self.best = min(self.best, float(np.median(times)))
         return np.quantile(times, quantiles).tolist()
 
-    def _settled(self, times: list[float]) -> bool:
+    def _settled(self, times: list[float], preparing: float) -> bool:
         if len(times) < self.FEWEST_RUNS:
             return sum(times) >= self.LONG_RUN
         hopeless = min(times) > self.HOPELESS * self.best
-        return hopeless or sum(times) >= self.ENOUGH or len(times) >= self.MOST_RUNS
+        return hopeless or sum(times) + preparing >= self.ENOUGH or len(times) >= self.MOST_RUNS
 
 
 class Progress:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +15,10 @@ from terrazzo import knobs
 from terrazzo.errors import OutOfResources
 from terrazzo.runtime import autotune_buffers as buffers
 from terrazzo.runtime import timing
-from terrazzo.runtime.autotune_choice import UNFIT, Choice
-from terrazzo.runtime.autotune_config import AutotunerError, Config, hashable
-from terrazzo.runtime.autotune_search import Site, Stopwatch
+from terrazzo.runtime.autotune_choice import Choice
+from terrazzo.runtime.autotune_config import UNFIT, AutotunerError, Config, NoSafeTrial, hashable, with_config
+from terrazzo.runtime.autotune_sandbox import Sandbox, in_trial
+from terrazzo.runtime.autotune_search import QUANTILES, Site, Stopwatch
 from terrazzo.runtime.heuristics import Heuristics, argument_names, forward, heuristics, layers
 from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, _traceable
 from terrazzo.runtime.locks import exclusive
@@ -25,13 +27,7 @@ from terrazzo.runtime.native import Shortcut
 
 __all__ = ["Autotuner", "AutotunerError", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
 
-_QUANTILES = (0.5, 0.2, 0.8)
-
 _dtype_name = functools.lru_cache(maxsize=None, typed=True)(str)
-
-
-class _GivenTwice(ValueError, TypeError):
-    """Triton raises ValueError while it tunes, and TypeError otherwise."""
 
 
 class _PerThread:
@@ -65,6 +61,7 @@ class Autotuner(KernelInterface):
     #: The saved contents of the arguments in `restore_value`, during a trial.
     restore_copies = _PerThread()
     _stopwatch = _PerThread()
+    _sandbox = _PerThread()
 
     def __init__(
         self,
@@ -109,6 +106,11 @@ class Autotuner(KernelInterface):
     def _shortcut(self) -> Shortcut:
         return Shortcut()
 
+    @functools.cached_property
+    def _owing_reset(self) -> dict[tuple[Any, ...], Config]:
+        """The choices made in an outer autotuner's trials, which undo what `reset_to_zero` did."""
+        return {}
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_shortcut"}
 
@@ -125,7 +127,7 @@ class Autotuner(KernelInterface):
         self.best_config = config
         if config.pre_hook is not None:
             config.pre_hook(self._named(args, kwargs, config))
-        kernel = forward(self.fn, args, _with_config(kwargs, config))
+        kernel = forward(self.fn, args, with_config(kwargs, config))
         is_plain = type(self) is Autotuner and type(config) is Config and Autotuner.run is _RUN
         if self._shortcut.is_due() and is_plain and kwargs.get("warmup") is False:
             self._shortcut.record_tuned((self, config, key), kernel, args, kwargs)
@@ -169,14 +171,18 @@ class Autotuner(KernelInterface):
             return functools.partial(timing.do_bench, **durations)  # type: ignore[arg-type]
         return self._race
 
-    def _race(self, launch: Callable[[], object], quantiles: Sequence[float] = _QUANTILES) -> list[float]:
+    def _race(self, launch: Callable[[], object], quantiles: Sequence[float] = QUANTILES) -> list[float]:
         return (self._stopwatch or Stopwatch(Site.of(self.nargs or {})))(launch, quantiles)
 
     def _bench(self, *args: Any, config: Config, **meta: Any) -> Any:
         """What `do_bench` says of `config`, or infinities if it does not fit the device."""
-        keywords, named = _with_config(meta, config), self._named(args, meta, config)
+        if (sandbox := self._sandbox) is None:
+            return self._bench_alone(args, config, meta)
+        keywords, named = with_config(meta, config), self._named(args, meta, config)
 
         def trial() -> None:
+            sandbox.reset()
+            sandbox.mark_dirty()
             if config.pre_hook is not None:
                 config.pre_hook(named)
             self.pre_hook(named)
@@ -188,11 +194,45 @@ class Autotuner(KernelInterface):
             self.post_hook(named, exception=None)
 
         try:
-            return self.do_bench(trial, quantiles=_QUANTILES)
+            return self.do_bench(trial, quantiles=QUANTILES)
         except UNFIT as error:
             if knobs.autotuning.print:
                 print(f"Autotuning of {self._name} skips the config {config}: {error}")
-            return [math.inf] * len(_QUANTILES)
+            return [math.inf] * len(QUANTILES)
+        except KeyboardInterrupt as interrupt:
+            if not self.user_defined_post_hook:  # it may have come in the middle of restoring
+                self._restore_buffers(named, interrupt)
+            raise
+
+    def _bench_alone(self, args: Sequence[Any], config: Config, meta: dict[str, Any]) -> Any:
+        """For a subclass with a search of its own. Configs that cannot be tried all take the longest time."""
+        with self._trials(Site.of(self._named(args, meta, config)), args, meta) as sandbox:
+            sandbox.guard_from_hooks([config])
+            sandbox.guard_outputs([config])
+            with contextlib.suppress(NoSafeTrial):
+                keywords = sandbox.admit(config)
+                return Autotuner._bench(self, *sandbox.args, config=config, **keywords)
+        return [sys.float_info.max] * len(QUANTILES)
+
+    @contextlib.contextmanager
+    def _trials(self, site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Sandbox]:
+        named = self.nargs
+        try:
+            with Sandbox(self, site, args, kwargs) as sandbox:
+                self._sandbox, self._stopwatch = sandbox, Stopwatch(site, sandbox.reset)
+                yield sandbox
+        finally:
+            self.nargs, self.restore_copies = named, {}
+            self._sandbox = self._stopwatch = None
+
+    def _restores_plainly(self) -> bool:
+        """Whether each trial is sure to run between the default hooks, and after no other."""
+        has_defaults = (self.pre_hook, self.post_hook) == (self._prepare_buffers, self._restore_buffers)
+        has_hooks = any(config.pre_hook for config in self.configs)
+        return has_defaults and not has_hooks and not self._has_own_bench()
+
+    def _has_own_bench(self) -> bool:
+        return getattr(self._bench, "__func__", None) is not _BENCH
 
     def _key(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The values of `keys`, then the tensors' dtypes. Libraries fill `cache` with keys of this form."""
@@ -213,22 +253,26 @@ class Autotuner(KernelInterface):
         with exclusive((id(self), key)), self._launch_of(args):
             if key in self.cache:
                 return self.cache[key]
+            if key in self._owing_reset and (in_trial.get() or kwargs.get("warmup")):
+                return self._owing_reset[key]
             configs = self.prune_configs(kwargs)
             choice = Choice(self, key, args, kwargs)
-            if kwargs.get("warmup"):  # nothing may run, so the choice is left to the first launch
+            # Nothing runs, so the choice is left to the first launch that does.
+            if kwargs.get("warmup") or all(map(choice.runs_nothing, configs)):
                 return choice.first_fit(configs)
             if len(configs) == 1:
                 return self.cache.setdefault(key, configs[0])
-            if (best := choice.best(configs)) is None:
+            if (best := self._owing_reset.pop(key, None) or choice.best(configs)) is None:
                 return configs[0]  # its launch raises the error that they all had
             # Also when no trial ran: a result must not depend on what the cache holds.
             self.pre_hook(self._named(args, kwargs, best), reset_only=True)
-            return self.cache.setdefault(key, best)
+            owes_reset = in_trial.get() and (self.reset_to_zero or self.user_defined_pre_hook)
+            return (self._owing_reset if owes_reset else self.cache).setdefault(key, best)
 
     def _compile(self, args: Sequence[Any], kwargs: dict[str, Any], config: Config) -> Any:
         if config.pre_hook is not None:  # it may set a descriptor's block shape, which is part of its type
             config.pre_hook(self._named(args, kwargs, config))
-        return self.fn.run(*args, **_with_config(kwargs, config) | {"warmup": True})
+        return self.fn.run(*args, **with_config(kwargs, config) | {"warmup": True})
 
     def _prepare_buffers(self, named: dict[str, Any], reset_only: bool = False) -> None:
         for name in (*self.reset_to_zero, *self.restore_value):
@@ -253,7 +297,7 @@ class Autotuner(KernelInterface):
         try:
             yield
         finally:
-            self.nargs = self._stopwatch = None
+            self.nargs = None
 
     @property
     def _kernel(self) -> JITFunction | None:
@@ -264,15 +308,7 @@ class Autotuner(KernelInterface):
         return getattr(self.base_fn, "__name__", "a kernel")
 
 
-_RUN = Autotuner.run
-
-
-def _with_config(kwargs: dict[str, Any], config: Config) -> dict[str, Any]:
-    keywords = kwargs | (settings := config.all_kwargs())
-    if len(keywords) < len(kwargs) + len(settings):
-        twice = ", ".join(sorted(kwargs.keys() & settings.keys()))
-        raise _GivenTwice(f"{twice} must come either from the launch or from a config, not both")
-    return keywords
+_RUN, _BENCH = Autotuner.run, Autotuner._bench
 
 
 def autotune(
@@ -291,8 +327,9 @@ def autotune(
 ) -> Callable[[Any], Autotuner]:
     """Decorate a kernel to pick the fastest of `configs`, for each value of the arguments named in `key`.
 
-    Tuning runs the kernel many times. The arguments named in `reset_to_zero` are zeroed before each trial
-    and before the launch that follows; those in `restore_value` are put back after each trial.
+    Tuning runs the kernel many times, and leaves memory as one launch would. The arguments named in
+    `reset_to_zero` are zeroed before each trial and before the launch that follows; those in `restore_value`
+    are put back after each trial.
     `pre_hook(arguments, reset_only=False)` and `post_hook(arguments, exception)` replace these two steps.
 
     `prune_configs_by` may hold `early_config_prune(configs, arguments, **keywords)`, which returns those to

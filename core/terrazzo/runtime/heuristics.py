@@ -19,10 +19,13 @@ class Heuristics(KernelInterface):
         self.values = values
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        self._apply(args, kwargs)
+        return forward(self.fn, args, kwargs)
+
+    def _apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         named = dict(zip(self.arg_names, args, strict=False), **kwargs)
         for name, rule in self.values.items():
             named[name] = kwargs[name] = rule(named)
-        return forward(self.fn, args, kwargs)
 
 
 def heuristics(values: Rules) -> Callable[[Any], Heuristics]:

@@ -73,6 +73,23 @@ def _cgroup_quota(root: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
+def free_memory(root: Path = Path("/")) -> float:
+    """The bytes that this process can take before it or the machine runs out. Infinite if none will say."""
+
+    def number(file: str, label: str = "") -> int:
+        return int(re.findall(rf"(?m)^{label}\s*(\d+)", (root / file).read_text())[0])
+
+    free = math.inf
+    with contextlib.suppress(OSError, IndexError):
+        free = number("proc/meminfo", "MemAvailable:") * 1024
+    for folder, *names in (("", "max", "current"), ("memory/", "limit_in_bytes", "usage_in_bytes")):
+        stem = f"sys/fs/cgroup/{folder}memory."
+        with contextlib.suppress(OSError, IndexError):
+            limit, used = (number(stem + name) for name in names)
+            free = min(free, limit - used + number(stem + "stat", "inactive_file"))
+    return free
+
+
 def mapped_ranges() -> tuple[array[int], array[int]]:
     """The start and end of each stretch that this process can read, and of each that it can write."""
     try:

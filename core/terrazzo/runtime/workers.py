@@ -28,6 +28,8 @@ from terrazzo.runtime.system import DETACHED, describe_exit, kill_detached, on_f
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; import terrazzo.runtime.workers as w; w.serve()"
 _MOST_BY_DEFAULT = 8
 _is_worker = False
+#: The names of the pool's own threads start with this.
+THREAD_NAME = "terrazzo-compile"
 
 
 class WorkerError(CompilationError):
@@ -93,7 +95,7 @@ class _Worker:
 
     def call(self, request: bytes, timeout: float) -> bytes:
         watchdog = threading.Timer(timeout, self._time_out)
-        watchdog.daemon = True
+        watchdog.daemon, watchdog.name = True, f"{THREAD_NAME}-watchdog"
         watchdog.start()
         try:
             _send(self.process.stdin, request)
@@ -132,7 +134,7 @@ class CompileWorkers(Executor):
         _pools.add(self)
 
     def _begin(self) -> None:
-        self._threads = ThreadPoolExecutor(self.max_workers, "terrazzo-compile")
+        self._threads = ThreadPoolExecutor(self.max_workers, THREAD_NAME)
         self._workers: set[_Worker] = set()
         self._idle: list[_Worker] = []
 

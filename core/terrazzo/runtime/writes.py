@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from terrazzo.ir import Function, Op, Value, constant_of, ops, unbroadcast
 
 STORES = (ops.store, ops.atomic_rmw, ops.atomic_cas)
-_HARMLESS = (ops.print_, ops.host_call, ops.assert_, ops.assume, ops.barrier)
-_CONTROL = (ops.if_, ops.for_, ops.while_)
+HARMLESS = (ops.print_, ops.host_call, ops.assert_, ops.assume, ops.barrier)
+CONTROL = (ops.if_, ops.for_, ops.while_)
 _ADVANCES = (ops.addptr, ops.strided)
 #: These pass on the bits of their sources unchanged.
 _MOVES = (
-    *_CONTROL,
+    *CONTROL,
     *(ops.select, ops.guarded, ops.hint, ops.bitcast),
     *(ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.concat, ops.gather),
 )
@@ -33,21 +33,23 @@ class Footprint(NamedTuple):
     written: tuple[int, ...]
     reads_untraced: bool
     writes_untraced: bool
+    prints: bool = False
 
     @classmethod
     def of(cls, function: Function) -> Footprint:
         tracer = AddressTracer(function)
-        accesses = [op for op in function.body.walk() if op.kind not in _HARMLESS]
+        accesses = [op for op in function.body.walk() if op.kind not in HARMLESS]
         read, reads_untraced = tracer.trace(op for op in accesses if _may_read(op))
-        written, writes_untraced = tracer.trace(op for op in accesses if _may_write(op))
-        return cls(read, written, reads_untraced, writes_untraced)
+        written, writes_untraced = tracer.trace(op for op in accesses if may_write(op))
+        prints = any(op.kind is ops.print_ or op.kind is ops.host_call for op in function.body.walk())
+        return cls(read, written, reads_untraced, writes_untraced, prints)
 
     @classmethod
     def recorded(cls, metadata: Any) -> Footprint:
         """That of a compiled kernel. One that was stored without a footprint may touch anything."""
         if hasattr(metadata, "footprint"):
-            read, written, *untraced = metadata.footprint
-            return cls(tuple(read), tuple(written), *untraced)
+            read, written, *flags = metadata.footprint
+            return cls(tuple(read), tuple(written), *flags)
         return cls((), (), True, True).widened(metadata.parameters)
 
     def widened(self, parameters: Iterable[str]) -> Footprint:
@@ -69,7 +71,7 @@ def written_parameters(function: Function, suspect_foreign_code: bool = False) -
         return sources[value][:1] if value.op and value.op.kind in _ADVANCES else sources[value]
 
     addresses = [op.operands[0] for op in function.body.walk() if op.kind in STORES]
-    return list(_pointer_positions(function, _closure(addresses, bases)))
+    return list(_pointer_positions(function, closure(addresses, bases)))
 
 
 class AddressTracer:
@@ -84,12 +86,12 @@ class AddressTracer:
                 users[source].append(value)
         pointers = [value for value in (*users, *self._sources) if value.dtype.is_pointer]
         #: The pointers, and the numbers that were computed from them.
-        self._addresses = _closure(pointers, users.__getitem__)
+        self._addresses = closure(pointers, users.__getitem__)
         #: Those of them that were computed from a parameter.
-        self._anchored = _closure((x for x in function.body.args if x.dtype.is_pointer), users.__getitem__)
+        self._anchored = closure((x for x in function.body.args if x.dtype.is_pointer), users.__getitem__)
         #: What branches give and loops carry.
         self._carriers = {
-            value for op in function.body.walk() if op.kind in _CONTROL for value, _ in _flows(op)
+            value for op in function.body.walk() if op.kind in CONTROL for value, _ in flows(op)
         }
 
     def trace(self, accesses: Iterable[Op]) -> tuple[tuple[int, ...], bool]:
@@ -103,7 +105,7 @@ class AddressTracer:
                 addresses += given
                 has_own_state = op.kind is not ops.inline_asm and not op.attrs.get("pure")
                 is_opaque |= bool(given) or has_own_state
-        reached = _closure(addresses, self._addresses_behind)
+        reached = closure(addresses, self._addresses_behind)
         return _pointer_positions(self._function, reached), is_opaque or not all(
             map(self._is_traced, reached)
         )
@@ -151,7 +153,7 @@ def _may_read(op: Op) -> bool:
     return op.kind.reads or (op.kind.writes and op.kind is not ops.store)
 
 
-def _may_write(op: Op) -> bool:
+def may_write(op: Op) -> bool:
     return op.kind.writes and not op.attrs.get("pure")
 
 
@@ -159,7 +161,7 @@ def _pointer_positions(function: Function, values: set[Value]) -> tuple[int, ...
     return tuple(i for i, x in enumerate(function.body.args) if x in values and x.dtype.is_pointer)
 
 
-def _closure(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+def closure(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
     reached, pending = set(), list(start)
     while pending:
         if (value := pending.pop()) not in reached:
@@ -171,12 +173,12 @@ def _closure(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Valu
 def _sources(function: Function) -> dict[Value, list[Value]]:
     sources: dict[Value, list[Value]] = defaultdict(list)
     for op in function.body.walk():
-        for value, source in _flows(op):
+        for value, source in flows(op):
             sources[value].append(source)
     return sources
 
 
-def _flows(op: Op) -> Iterable[tuple[Value, Value]]:
+def flows(op: Op) -> Iterable[tuple[Value, Value]]:
     """Pairs of a value that `op` defines and one that it may take an address from."""
     if op.kind is ops.if_:
         return [pair for region in op.regions for pair in zip(op.results, region.results, strict=True)]
