@@ -108,7 +108,8 @@ def test_the_most_specialised_variant_that_fits_is_chosen(bundled, launched):
         ({"factor": 3.0}, "'factor' is 3.0, not the constant 2.0"),
         ({"factor": 2}, "'factor' is 2, not the constant 2.0"),
         ({"BLOCK": 32}, "'BLOCK' is 32, not the constant 16"),
-        ({"num_warps": 8}, "'num_warps' is no parameter"),
+        ({"num_wraps": 8}, "'num_wraps' is no parameter"),
+        ({"enable_fp_fusion": False}, "compiled with enable_fp_fusion=True, not False"),
     ],
 )
 def test_arguments_are_held_to_what_was_assumed(bundled, change, reason):
@@ -177,7 +178,7 @@ def test_constants_of_every_kind_choose_a_variant(bundled):
         kernel[(1,)]((x, 7), out, None, FN=negate, TAG=(Sign.FLIP, "a"))
 
 
-def test_functions_of_one_name_are_not_guessed_between(bundled):
+def test_functions_of_one_name_are_told_apart_by_their_code(bundled, path):
     def multiplier(factor):
         @terrazzo.jit
         def times(value):
@@ -185,11 +186,19 @@ def test_functions_of_one_name_are_not_guessed_between(bundled):
 
         return times
 
-    x, rest = aligned(8), (None, tl.float32, 0.0, "")
+    def forget_the_code(kernels):
+        for each in kernels:
+            del each["parameters"][0]["form"]["constant"]["comparable"]
+
+    x, out, rest = aligned(8), aligned(8), (None, tl.float32, 0.0, "")
     two, three = multiplier(tl.constexpr(2)), multiplier(tl.constexpr(3))
     kernel = bundled(*[apply.warmup(fn, Pair(x, 7), x, *rest, grid=(1,)) for fn in (two, three)])
-    with pytest.raises(TypeError, match="different names"):
-        kernel[(1,)](three, (x, 7), x, *rest)
+    for factor in 2, 3:
+        kernel[(1,)](multiplier(tl.constexpr(factor)), (x, 7), out, *rest)
+        assert out[5] == 5 * factor
+    early = aot.load(rewritten(path.read_bytes(), forget_the_code))["apply"]
+    with pytest.raises(TypeError, match="save it again"):
+        early[(1,)](three, (x, 7), out, *rest)
 
 
 def test_a_default_that_cannot_be_a_constant(bundled):
@@ -279,7 +288,7 @@ def test_kernels_for_debugging_are_not_shipped(knob, reason, path, monkeypatch):
     assert not list(path.parent.iterdir())
 
 
-def test_appending_replaces_what_is_the_same(path):
+def test_appending_the_same_kernel_again_changes_nothing(path):
     first, second = build(mark, "*i32", BLOCK=1), build(scale, "*fp32", "*fp32", "i32")
     aot.save(path, [first, second])
     whole = path.read_bytes()

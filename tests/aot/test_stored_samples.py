@@ -4,6 +4,7 @@ import pathlib
 
 import numpy as np
 import pytest
+import terrazzo
 from terrazzo import aot
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
@@ -35,6 +36,17 @@ def test_every_kind_of_argument(bundle):
     out = np.zeros(9)
     bundle["arguments"][(1,)](out, True, 1, (2**41, 0.25), -3, 1.5, -2.5, 0.1)
     assert (-out).tolist() == [1, 1, 2**41, 0.25, -3, 1.5, -2.5, 0.1, np.inf]
+
+
+def test_a_function_of_an_early_bundle_is_known_by_its_name(bundle):
+    out = np.zeros(9)
+    bundle["arguments"][(1,)](out, True, 1, (2**41, 0.25), -3, 1.5, -2.5, 0.1, negate, debug=False)
+    assert out[2] == -(2**41)
+
+
+@terrazzo.jit
+def negate(value):
+    return -value
 
 
 def test_a_product_through_a_descriptor(bundle):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from terrazzo.aot._paths import metadata_without_folders, without_folders
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Target
 from terrazzo.plugin.export import Binary, Exporter
@@ -25,10 +26,10 @@ def compiled(kernel: Any) -> CompiledKernel:
 
 def binary_of(kernel: CompiledKernel) -> Binary:
     """The tile IR stays behind: no driver reads it, and it is as good as the source."""
-    target = kernel.metadata.target
+    target, shipped = kernel.metadata.target, without_folders(kernel)
     left_out = {"ttir", *make_backend(target).derived_outputs()}
-    outputs = {stage: output for stage, output in kernel.asm.items() if stage not in left_out}
-    return Binary(target, outputs, kernel._recorded)
+    outputs = {stage: output for stage, output in shipped.asm.items() if stage not in left_out}
+    return Binary(target, outputs, metadata_without_folders(shipped._recorded, kernel.src.file))
 
 
 def exporter_for(target: Target) -> Exporter:

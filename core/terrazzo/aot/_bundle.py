@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +12,11 @@ from terrazzo.aot import _file
 from terrazzo.aot._binaries import architecture_name, binary_of, compiled, exporter_for
 from terrazzo.aot._file import Entry
 from terrazzo.aot._launch import BundledKernel
-from terrazzo.aot._signature import Signature
+from terrazzo.aot._merge import are_configs_of_one_variant, merge
+from terrazzo.runtime.frozen import fingerprint
+from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.options import portable_options
+from terrazzo.runtime.signature import Signature
 
 
 class Bundle(Mapping[str, BundledKernel]):
@@ -41,7 +44,15 @@ class Bundle(Mapping[str, BundledKernel]):
         return f"<Bundle {self._origin}: {', '.join(self)}>"
 
     def __str__(self) -> str:
-        rows = [[architecture_name(entry.binary.target), str(entry.signature)] for entry in self._entries]
+        """Options are shown where they tell a kernel's configs apart."""
+        rows = []
+        for entry in self._entries:
+            configs = [other.options for other in self._entries if are_configs_of_one_variant(entry, other)]
+            options = [
+                (k, v) for k, v in entry.options.items() if any(each.get(k, v) != v for each in configs)
+            ]
+            words = [str(entry.signature), *(f"{name}={value}" for name, value in options)]
+            rows.append([architecture_name(entry.binary.target), " ".join(words)])
         return format_table(["arch", "kernel"], rows)
 
 
@@ -51,22 +62,38 @@ def load(file: str | os.PathLike[str] | bytes) -> Bundle:
     return Bundle(_file.read(file if isinstance(file, bytes) else Path(file).read_bytes(), name), name)
 
 
-def save(path: str | os.PathLike[str], kernels: Iterable[Any], *, append: bool = False) -> None:
-    """Write a bundle of what `warmup`, `compile` or launches returned. `append` keeps what the file has.
+def save(
+    path: str | os.PathLike[str],
+    kernels: Iterable[Any] | Mapping[str, Any],
+    *,
+    append: bool = False,
+    replace: bool = False,
+) -> None:
+    """Write a bundle of what `warmup`, `compile` or launches returned. A mapping gives them other names.
 
-    A kernel replaces an earlier one with the same name, specialisation and target.
+    Two kernels that a launch could not tell apart are a `ValueError`. `append` keeps what the file has, and
+    so does `replace`, except for the kernels that new ones would clash with.
     """
-    if not isinstance(kernels, Iterable):
-        kernels = [kernels]
-    entries = []
-    for kernel in map(compiled, kernels):
-        binary = binary_of(kernel)
-        exporter = exporter_for(binary.target)
-        entries.append(Entry(Signature.of(kernel.src), exporter.abi, exporter.for_bundle(binary)))
-    if not entries:
+    groups = kernels.items() if isinstance(kernels, Mapping) else [(None, kernels)]
+    added = [
+        _entry(compiled(kernel), name)
+        for name, group in groups
+        for kernel in (group if isinstance(group, Iterable) else [group])
+    ]
+    if not added:
         raise ValueError("a bundle needs at least one kernel")
     path = Path(path)
-    if append and path.exists():
-        entries[:0] = _file.read(path.read_bytes(), str(path))
-    distinct = {(json.dumps(entry.signature.encode()), entry.binary.target): entry for entry in entries}
-    _file.write(path, distinct.values())
+    stored = _file.read(path.read_bytes(), str(path)) if (append or replace) and path.exists() else []
+    _file.write(path, merge(stored, added, replace))
+
+
+def _entry(kernel: CompiledKernel, name: str | None) -> Entry:
+    binary, declared = binary_of(kernel), Signature.of(kernel)
+    exporter = exporter_for(binary.target)
+    signature = Signature(name or declared.name, declared.parameters, declared.fields)
+    function = getattr(kernel.src, "fn", None)
+    # The function of a kernel that was unpickled has lost its globals.
+    known = fingerprint(function) if function and function.fn else None
+    return Entry(
+        signature, exporter.abi, exporter.for_bundle(binary), portable_options(kernel._options), known
+    )

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from terrazzo.aot._binaries import architecture_name, binary_of, compiled, exporter_for
-from terrazzo.aot._signature import Signature, Typed
 from terrazzo.errors import TargetError
 from terrazzo.plugin.export import CLauncher
 from terrazzo.runtime.placement import argument_name
+from terrazzo.runtime.signature import Signature, Typed
 from terrazzo.runtime.tensors import element_bytes
 
 _BAD_GRID = -1000
@@ -69,7 +69,7 @@ def export_c(kernel: Any, path: str | os.PathLike[str]) -> None:
         raise ValueError(
             f"{path.name!r} must start with a letter, because the C functions are named after it"
         )
-    signature, binary = Signature.of(kernel.src), binary_of(kernel)
+    signature, binary = Signature.of(kernel), binary_of(kernel)
     arguments = list(_arguments(signature, binary.metadata["written"]))
     launcher = exporter_for(binary.target).c_launcher(binary)
     text = "\n".join([launcher.llir, *_launch(name, arguments, launcher), *_error(name, arguments, launcher)])

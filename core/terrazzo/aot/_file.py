@@ -22,10 +22,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import terrazzo
-from terrazzo.aot._signature import Signature
+from terrazzo.aot._encoding import decode_signature, encode_signature
 from terrazzo.errors import TerrazzoError
 from terrazzo.plugin import Target
 from terrazzo.plugin.export import Binary
+from terrazzo.runtime.options import portable_options
+from terrazzo.runtime.signature import Signature
 
 VERSION = 1
 _MAGIC = b"terrazzo bundle "
@@ -41,6 +43,9 @@ class Entry(NamedTuple):
     signature: Signature
     abi: int
     binary: Binary
+    options: dict[str, Any]
+    #: The `fingerprint` of the function that it was compiled from, if that is known.
+    function: str | None
 
 
 def write(path: Path, entries: Iterable[Entry]) -> None:
@@ -92,7 +97,9 @@ def _checksum(body: bytes) -> bytes:
 def _encode(entry: Entry) -> dict[str, Any]:
     target, outputs, metadata = entry.binary
     return {
-        **entry.signature.encode(),
+        **encode_signature(entry.signature),
+        "function": entry.function,
+        "options": entry.options,
         "target": {"backend": target.backend, "arch": target.arch, "warp_size": target.warp_size},
         "abi": entry.abi,
         "metadata": metadata,
@@ -112,4 +119,6 @@ def _decode(record: dict[str, Any]) -> Entry:
         for stage, output in record["outputs"].items()
     }
     binary = Binary(target, outputs, dict(record["metadata"]))
-    return Entry(Signature.decode(record), int(record["abi"]), binary)
+    # Early bundles have the options only among the metadata.
+    options = portable_options(dict(record.get("options", binary.metadata)))
+    return Entry(decode_signature(record), int(record["abi"]), binary, options, record.get("function"))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from terrazzo.aot._binaries import architecture_name, exporter_for, listed_targets
+from terrazzo.aot._encoding import encode_signature, is_same_form
 from terrazzo.aot._file import BundleError, Entry
-from terrazzo.aot._signature import Bound, Constant, Misfit, Signature, is_same_form
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Target
+from terrazzo.runtime.arguments import Spec
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.cache.managers import as_bytes
@@ -24,13 +25,15 @@ from terrazzo.runtime.driver import (
 )
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import launch_mode
+from terrazzo.runtime.options import differences, require_options
 from terrazzo.runtime.placement import Placement, argument_name
-from terrazzo.runtime.relaunch import follow
+from terrazzo.runtime.signature import Constant, Misfit, Signature
+from terrazzo.runtime.tensors import is_tensor_type
 
 
 class _StoredKernel(CompiledKernel):
     def __init__(self, entry: Entry, origin: str) -> None:
-        signature, abi, binary = entry
+        signature, abi, binary = entry.signature, entry.abi, entry.binary
         exporter = exporter_for(binary.target)
         if abi > exporter.abi:
             raise BundleError(
@@ -41,6 +44,16 @@ class _StoredKernel(CompiledKernel):
         self.kernel = as_bytes([*outputs.values()][-1])
         self.metadata_group = {}
         self._describe(signature, digest(self.kernel), target, metadata, outputs)  # type: ignore[arg-type]
+
+
+class _Bound(NamedTuple):
+    """A launch that fits: an argument for each parameter, a spec for each typed leaf, and the numbers."""
+
+    arguments: Sequence[Any]
+    parts: tuple[Spec, ...]
+    values: list[Any]
+    #: The positions of the constexprs that the launch left open.
+    left_open: tuple[int, ...]
 
 
 class _Choice(NamedTuple):
@@ -55,10 +68,11 @@ class BundledKernel:
 
     def __init__(self, entries: Sequence[Entry], origin: str) -> None:
         self._name, self._origin, self._entries = entries[0].signature.name, origin, entries
-        # Entries that differ only in their target are tried as one.
-        keys = [repr(entry.signature.encode()) for entry in entries]
+        # Entries that differ only in their target and options are tried as one.
+        keys = [repr(encode_signature(entry.signature)) for entry in entries]
         self._variant_of = [keys.index(key) for key in keys]
         self._variants = {variant: entries[variant].signature for variant in self._variant_of}
+        self._shared_names = set.intersection(*(set(each.arg_names) for each in self._variants.values()))
         self._kernels: dict[int, CompiledKernel] = {}
         self._choices: dict[Any, _Choice] = {}
 
@@ -79,43 +93,63 @@ class BundledKernel:
         fits, misfits = {}, {}
         for variant, signature in self._variants.items():
             try:
-                fits[variant] = signature.bind(args, kwargs)
+                arguments, left_open = signature.arrange(args, kwargs)
+                fits[variant] = _Bound(arguments, *signature.bind(arguments), left_open)
             except Misfit as misfit:
                 misfits[variant] = str(misfit)
+        options = {name: value for name, value in kwargs.items() if name not in self._shared_names}
         key = (
             launch_mode(),
             callable(grid),
+            *kwargs,
+            *[repr(value) for value in options.values() if not is_tensor_type(type(value))],
             *map(type, (*args, *kwargs.values())),
             *[(variant, bound.parts, bound.left_open) for variant, bound in fits.items()],
         )
         choice = self._choices.get(key)
         if choice is None or (choice.follows_active_device and choice.at.device is not active_device()):
-            choice = self._choices[key] = self._choose(fits, misfits, callable(grid))
+            choice = self._choices[key] = self._choose(fits, misfits, options, callable(grid))
         arguments, _, values, _ = fits[choice.variant]
         if callable(grid):
             grid = grid(dict(zip(self._variants[choice.variant].arg_names, arguments, strict=True)))
         choice.kernel.launch(complete_grid(grid), choice.at, values, arguments, stream)
 
-    def _choose(self, fits: dict[int, Bound], misfits: dict[int, str], grid_adapts: bool) -> _Choice:
+    def _choose(
+        self, fits: dict[int, _Bound], misfits: dict[int, str], keywords: dict[str, Any], grid_adapts: bool
+    ) -> _Choice:
         if not fits:
-            raise ValueError(f"the arguments fit no {self._name} in {self._origin}:{self._explain(misfits)}")
-        places = {variant: self._place(self._variants[variant], bound) for variant, bound in fits.items()}
+            raise self._no_fit(misfits)
+        places = {
+            variant: self._variants[variant].place(bound.arguments, bound.parts)
+            for variant, bound in fits.items()
+        }
         placed = next(iter(places.values())).device
         device = placed or active_device()
         wanted, refusals = current_target(device), []
         is_exact = device is SIMULATED or overriding_target() is not None
 
-        def merit(index: int) -> tuple[Any, ...]:
-            signature, _, (target, _, _) = self._entries[index]
-            conversions = signature.conversions(fits[self._variant_of[index]].arguments)
-            is_native = target.backend == wanted.backend
-            return -conversions, is_native, target == wanted, _recency(target), _assumptions(signature)
+        def options_for(entry: Entry) -> dict[str, Any]:
+            return {name: value for name, value in keywords.items() if name not in entry.signature.arg_names}
 
-        candidates = [
-            index
-            for index, (_, _, (target, _, _)) in enumerate(self._entries)
-            if self._variant_of[index] in fits and (target == wanted if is_exact else _serves(device, target))
-        ]
+        def merit(index: int) -> tuple[Any, ...]:
+            entry = self._entries[index]
+            signature, target = entry.signature, entry.binary.target
+            conversions = signature.conversions(fits[self._variant_of[index]].arguments)
+            chip = target.backend == wanted.backend, target == wanted, _recency(target)
+            unlike = differences(target, entry.options, options_for(entry))
+            return -conversions, chip, _assumptions(signature), -len(signature.fields), -len(unlike), index
+
+        candidates, other_options = [], {}
+        for index, entry in enumerate(self._entries):
+            target = entry.binary.target
+            if self._variant_of[index] in fits and (
+                target == wanted if is_exact else _serves(device, target)
+            ):
+                try:
+                    require_options(target, entry.options, options_for(entry))
+                    candidates.append(index)
+                except Misfit as misfit:
+                    other_options[index] = str(misfit)
         for index in sorted(candidates, key=merit, reverse=True):
             variant = self._variant_of[index]
             try:
@@ -129,12 +163,11 @@ class BundledKernel:
             self._require_decided(index, fits, grid_adapts)
             places[variant].settle_on(device)
             return _Choice(variant, kernel, places[variant], placed is None)
-        raise refusals[0] if refusals else self._no_target(wanted, fits, misfits)
-
-    def _place(self, signature: Signature, bound: Bound) -> Placement:
-        names = [argument_name(signature.arg_names, path) for path in signature.typed]
-        flat = [follow(bound.arguments, path) for path in signature.typed]
-        return Placement(self._name, names, flat, bound.parts, interpret=False)
+        if refusals:
+            raise refusals[0]
+        raise (
+            self._no_fit(misfits | other_options) if other_options else self._no_target(wanted, fits, misfits)
+        )
 
     def _loaded(self, index: int, device: Device) -> CompiledKernel:
         if index not in self._kernels:
@@ -142,16 +175,23 @@ class BundledKernel:
         self._kernels[index]._load(device)
         return self._kernels[index]
 
-    def _require_decided(self, index: int, fits: dict[int, Bound], grid_adapts: bool) -> None:
+    def _require_decided(self, index: int, fits: dict[int, _Bound], grid_adapts: bool) -> None:
         """The launch must leave no doubt about any constexpr's value.
 
         One that it leaves out may differ between targets if the grid is a function, which is told of it.
         """
-        chosen, _, (target, _, _) = self._entries[index]
+        chosen, target = self._entries[index].signature, self._entries[index].binary.target
         left_open = fits[self._variant_of[index]].left_open
-        for (other, _, binary), variant in zip(self._entries, self._variant_of, strict=True):
-            if (grid_adapts and binary.target != target) or not _same_types(other, chosen):
+        for entry, variant in zip(self._entries, self._variant_of, strict=True):
+            other = entry.signature
+            if (grid_adapts and entry.binary.target != target) or not _same_types(other, chosen):
                 continue
+            for path, names in chosen.fields.items() if variant in fits else ():
+                if other.fields.get(path, names) != names:
+                    raise TypeError(
+                        f"pass {argument_name(chosen.arg_names, path)} as a named tuple, since "
+                        f"{self._origin} has it with the fields {names} and with {other.fields[path]}"
+                    )
             pairs = enumerate(zip(chosen.parameters, other.parameters, strict=True))
             unlike = [
                 at for at, (ours, its) in pairs if ours.is_constexpr and not is_same_form(ours.form, its.form)
@@ -163,13 +203,17 @@ class BundledKernel:
             if unlike and variant in fits:
                 raise TypeError(
                     f"{self._origin} has {chosen} for two constants of the same name, "
-                    "which a launch cannot tell apart; give them different names"
+                    "which a launch cannot tell apart; save it again, which records their code"
                 )
 
     def _explain(self, misfits: dict[int, str]) -> str:
-        return "".join(f"\n  {self._variants[variant]}: {reason}" for variant, reason in misfits.items())
+        lines = [f"\n  {self._entries[index].signature}: {reason}" for index, reason in misfits.items()]
+        return "".join(dict.fromkeys(lines))
 
-    def _no_target(self, wanted: Target, fits: dict[int, Bound], misfits: dict[int, str]) -> TargetError:
+    def _no_fit(self, misfits: dict[int, str]) -> ValueError:
+        return ValueError(f"the arguments fit no {self._name} in {self._origin}:{self._explain(misfits)}")
+
+    def _no_target(self, wanted: Target, fits: dict[int, _Bound], misfits: dict[int, str]) -> TargetError:
         entries = zip(self._entries, self._variant_of, strict=True)
         names = dict.fromkeys(architecture_name(entry.binary.target) for entry, v in entries if v in fits)
         here = architecture_name(wanted)
@@ -197,7 +241,8 @@ def _recency(target: Target) -> int:
 def _assumptions(signature: Signature) -> int:
     """More of them make better code."""
     return sum(
-        8 if isinstance(form, Constant) else form.multiple_of.bit_length() for _, form in signature.leaves
+        8 if isinstance(form, Constant) else form.multiple_of.bit_length() + form.is_regular
+        for form in signature.leaves.values()
     )
 
 
@@ -205,5 +250,5 @@ def _same_types(one: Signature, other: Signature) -> bool:
     """Whether the same tensors could be given to both."""
     shared = one.typed.keys() & other.typed.keys()
     return one.arg_names == other.arg_names and all(
-        one.typed[path].type == other.typed[path].type for path in shared if one.typed[path].type[0] in "*t"
+        one.typed[path].type == other.typed[path].type for path in shared if one.typed[path].is_memory
     )

@@ -51,6 +51,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="PATH", type=Path, help="write here, not to standard output"
     )
     parser.add_argument("--append", action="store_true", help="keep the kernels that the bundle has")
+    parser.add_argument(
+        "--replace", action="store_true", help="keep those that the new ones do not supersede"
+    )
     parser.add_argument("-q", "--quiet", action="store_true", help="print no table of resources")
 
 
@@ -64,12 +67,12 @@ def execute(arguments: argparse.Namespace) -> int:
     kinds = list(dict.fromkeys(arguments.emit)) or [
         _default(arguments.output, len(targets) * len(signatures))
     ]
-    if arguments.append and "bundle" not in kinds:
-        raise ArgumentTypeError("--append is for bundles")
+    if (arguments.append or arguments.replace) and "bundle" not in kinds:
+        raise ArgumentTypeError(f"--{'append' if arguments.append else 'replace'} is for bundles")
     if not arguments.output and {"bundle", "header"} & set(kinds):
         raise ArgumentTypeError("name the file to write with -o")
     builds = _build(arguments.source, signatures, targets, _options(arguments.option, targets))
-    _outputs.write(builds, kinds, arguments.output, arguments.append)
+    _outputs.write(builds, kinds, arguments.output, arguments.append, arguments.replace)
     if not arguments.quiet and "summary" not in kinds:
         print(_outputs.summary(builds), file=sys.stderr)
     return 0

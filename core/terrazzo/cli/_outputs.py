@@ -13,9 +13,9 @@ import terrazzo
 from terrazzo import aot, knobs
 from terrazzo._table import format_table
 from terrazzo.aot._binaries import architecture_name
-from terrazzo.aot._signature import Signature
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.signature import Signature
 
 _PRODUCTS = ("bundle", "header", "summary")
 
@@ -32,7 +32,9 @@ class Build(NamedTuple):
         return re.sub(r"\W", "_", self.kernel.src.name, flags=re.ASCII)
 
 
-def write(builds: Sequence[Build], kinds: Sequence[str], output: Path | None, append: bool) -> None:
+def write(
+    builds: Sequence[Build], kinds: Sequence[str], output: Path | None, append: bool, replace: bool
+) -> None:
     files = _stage_files(builds, [kind for kind in kinds if kind not in _PRODUCTS])
     if "summary" in kinds:
         files[f"{builds[0].name}.txt"] = summary(builds)
@@ -51,7 +53,8 @@ def write(builds: Sequence[Build], kinds: Sequence[str], output: Path | None, ap
     for build in for_c:
         aot.export_c(build.kernel, place(f"{'_'.join([build.name, *build.labels]).replace('-', '_')}.h"))
     if "bundle" in kinds:
-        aot.save(place(f"{builds[0].name}.tzb"), [build.kernel for build in builds], append=append)
+        kernels = [build.kernel for build in builds]
+        aot.save(place(f"{builds[0].name}.tzb"), kernels, append=append, replace=replace)
     for name, content in files.items():
         place(name).write_bytes(_as_bytes(content))
 
@@ -122,7 +125,7 @@ def summary(builds: Sequence[Build]) -> str:
         if target.warp_size == 1:  # programs are not blocks of threads
             block = [None] * len(block)
         sizes = [facts.get("scratch"), len(kernel.kernel)]
-        rows.append([architecture_name(target), *block, *sizes, str(Signature.of(kernel.src))])
+        rows.append([architecture_name(target), *block, *sizes, str(Signature.of(kernel))])
     return format_table(
         ["arch", "threads", "registers", "spills", "shared", "scratch", "binary", "kernel"], rows
     )

@@ -8,10 +8,12 @@ import functools
 import json
 import keyword
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from terrazzo import knobs
 from terrazzo.plugin import Grid, Launcher, Metadata, Options, Target
+from terrazzo.runtime.arguments import Path
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.entries import read_files
 from terrazzo.runtime.cache.managers import as_bytes
@@ -19,6 +21,7 @@ from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_ru
 from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.placement import Placement
 from terrazzo.runtime.relaunch import Relauncher, named_extents
+from terrazzo.runtime.signature import freeze_constants
 from terrazzo.runtime.sources import Source
 from terrazzo.runtime.validity import unconditional
 
@@ -101,7 +104,7 @@ class Handles:
 
 
 class CompiledKernel:
-    """What `compile` and launches return. `kernel[grid](*args)` runs it again, with no specialisation.
+    """What `compile` and launches return. `kernel[grid](*args)` runs it again, on arguments that fit it.
 
     Everything but `module` and `function` pickles, and those come back with `_init_handles`.
     """
@@ -109,6 +112,10 @@ class CompiledKernel:
     module: Handles | None = None
     function: Launcher | None = None
     validity = unconditional()
+    #: The constants as they were at compilation, for they may be mutable.
+    _constants: dict[Path, Any] | None = None
+    #: The options as they were given, where a stage has recorded others.
+    _given_options: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
         self,
@@ -130,6 +137,7 @@ class CompiledKernel:
         ignored = make_backend(target).ignored_options if options else ()
         recorded |= {name: value for name, value in vars(options or Options()).items() if name in ignored}
         self.metadata_group = metadata_group
+        self._given_options = dict(vars(options)) if options else {}
         self._describe(src, hash, target, recorded, outputs)
 
     def _describe(
@@ -144,6 +152,16 @@ class CompiledKernel:
         self.n_regs: int = recorded.get("n_regs", 0)
         self.n_spills: int = recorded.get("n_spills", 0)
         self._recorded = recorded
+        self._constants = freeze_constants(getattr(src, "constants", {}))
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        """The options that it was compiled with."""
+        target = self.metadata.target
+        names = vars(make_backend(target).parse_options({}) if target else Options())
+        return {name: self._recorded[name] for name in names if name in self._recorded} | {
+            **self._given_options
+        }
 
     def launch(
         self, grid: Grid, at: Placement, values: list[Any], args: Sequence[Any], stream: Any = None
@@ -226,14 +244,17 @@ class CompiledKernel:
         self._init_handles()
         assert self.module is not None
         if self.module.relauncher is None:
-            self.module.relauncher = Relauncher(self.src, self._current_device())
+            self.module.relauncher = Relauncher(self, self._current_device())
         return self.module.relauncher
 
-    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
-        extents, relauncher = complete_grid(grid), self._relauncher()
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        extents, relauncher = None if callable(grid) else complete_grid(grid), self._relauncher()
 
-        def launch(*args: Any, stream: int | None = None) -> None:
-            self.launch(extents, *relauncher.bind(args, checked=True), stream)
+        def launch(*args: Any, **kwargs: Any) -> None:
+            stream = kwargs.pop("stream", None) if kwargs and "stream" not in self.src.arg_names else None
+            at, values, arguments = relauncher.bind(args, kwargs)
+            size = extents or complete_grid(grid(dict(zip(self.src.arg_names, arguments, strict=True))))
+            self.launch(size, at, values, arguments, stream)
 
         return launch
 
@@ -255,7 +276,7 @@ class CompiledKernel:
             *args: Any,
         ) -> None:
             grid = complete_grid((x, y, z))
-            at, values, arguments = relauncher.bind(args, checked=False)
+            at, values, arguments = relauncher.bind_trusted(args)
             if at.is_doubtful:
                 at.check(self.name, self.metadata.written, grid, values)
             if enter_hook or exit_hook:

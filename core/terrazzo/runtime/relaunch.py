@@ -2,101 +2,107 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from terrazzo.runtime.arguments import Path, Readers, Spec, readers, views
-from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.arguments import Spec, views
 from terrazzo.runtime.driver import Device
+from terrazzo.runtime.options import require_options
 from terrazzo.runtime.placement import Placement, argument_name
+from terrazzo.runtime.signature import ABSENT, Misfit, Signature, WrongArgument, follow, leaf_readers
 from terrazzo.runtime.sources import Source, walk_types
-from terrazzo.runtime.tensors import SIGNATURE_NAMES, element_bytes, is_tensor_type
+from terrazzo.runtime.tensors import is_tensor_type
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.kernel import CompiledKernel
 
 
 class Relauncher:
-    """Callers pass every argument, or leave out the constexpr parameters, or leave out all constants."""
+    """Both ways to bind give the placement, the flat values, and an argument for each parameter."""
 
-    def __init__(self, src: Source, default_device: Device | None) -> None:
-        self._name, self._names = src.name, src.arg_names
+    def __init__(self, kernel: CompiledKernel, default_device: Device | None) -> None:
+        src, declared = kernel.src, Signature.of(kernel)
+        # The kernel has one value of each constexpr, so one that is left out means that and not its default.
+        parameters = [p._replace(default=ABSENT) if p.is_constexpr else p for p in declared.parameters]
+        self._signature = Signature(declared.name, parameters, declared.fields)
         self._default_device = default_device
-        types = src.types()
-        self._types = {path: canonical_type(type) for path, type in walk_types(types) if type != "constexpr"}
-        self._tables = [(path[0], path[1:], leaf_readers(type)) for path, type in self._types.items()]
-        self._divisibility = src.divisibility()
-        declared = getattr(getattr(src, "fn", None), "constexprs", ())
-        everything = range(len(types))
-        unspecialized = [index for index in everything if types[index] != "constexpr"]
-        undeclared = [index for index in everything if index not in declared or index in unspecialized]
+        self._target, self._options = kernel.metadata.target, kernel._options
+        everything = range(len(parameters))
+        unspecialized = [index for index in everything if (index,) not in src.constants]
+        undeclared = [
+            index for index in everything if not parameters[index].is_constexpr or index in unspecialized
+        ]
         #: The constants that a list of arguments leaves out, with their positions, by its length.
         self._omitted = {
             len(given): [(index, src.constants[index,]) for index in everything if index not in given]
             for given in (unspecialized, undeclared, everything)
         }
-        #: The values that the kernel was specialised on although its author did not ask for it.
-        self._assumed = [(path, value) for path, value in src.constants.items() if path[0] not in declared]
+        self._constexprs = [index for index in everything if parameters[index].is_constexpr]
         self._placements: dict[tuple[Any, ...], Placement] = {}
-        #: The position among the flat values of each that must be a multiple, its divisor, and its path.
-        self._multiples: list[tuple[int, int, Path]] = []
 
-    def bind(self, args: Sequence[Any], checked: bool) -> tuple[Placement, list[Any], Sequence[Any]]:
-        """The placement, the flat values, and an argument for each parameter."""
-        if len(args) != len(self._names):
-            args = self._complete(args)
-        values: list[Any] = []
-        parts = [checked]
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Placement, list[Any], Sequence[Any]]:
+        """As `@jit` does, refusing what it would compile another kernel for."""
+        signature = self._signature
         try:
-            for index, inner, table in self._tables:
-                argument = follow(args[index], inner) if inner else args[index]
-                parts.append(table[type(argument)](argument, values))
-        except (TypeError, ValueError, OverflowError, LookupError) as error:
-            raise TypeError(f"argument {self._names[index]!r} of {self._name}: {error}") from None
-        if checked:
-            for path, value in self._assumed:
-                if not _is_same(follow(args, path), value):
-                    raise self._misfit(path, f"the value {value!r}")
-        key = tuple(parts)
-        if key not in self._placements:
-            self._placements[key] = self._place(args, parts[1:], checked)
-        for position, divisor, path in self._multiples if checked else ():
-            if values[position] % divisor:
-                is_pointer = self._types[path][0] == "*"
-                what = f"an address aligned to {divisor} bytes" if is_pointer else f"a multiple of {divisor}"
-                raise self._misfit(path, what)
-        return self._placements[key], values, args
+            if kwargs and self._target and (names := kwargs.keys() - signature.arg_names):
+                require_options(self._target, self._options, {name: kwargs[name] for name in names})
+            try:
+                arguments, _ = signature.arrange(args, kwargs)
+                parts, values = signature.bind(arguments)
+            except Misfit as misfit:
+                if kwargs or not self._is_short_form(args, misfit):
+                    raise
+                parts, values = signature.bind(arguments := self._complete(args))
+        except WrongArgument as wrong:
+            demand = f"must be {wrong.wanted}" + f", not {wrong.given}" * bool(wrong.given)
+            problem = demand if wrong.wanted else f"is {wrong.given}"
+            raise ValueError(
+                f"argument {wrong.name!r} of {signature.name} {problem}: it was compiled as {signature}. "
+                "Launch the @jit function, which compiles what is needed"
+            ) from None
+        except Misfit as misfit:
+            raise TypeError(f"cannot launch the compiled kernel {signature.name}: {misfit}") from None
+        return self._placements.get(parts) or self._place(arguments, parts), values, arguments
+
+    def _is_short_form(self, args: Sequence[Any], misfit: Misfit) -> bool:
+        """Whether a call that `@jit` could not have meant is to be read as `bind_trusted` reads it."""
+        if not isinstance(misfit, WrongArgument):
+            return True
+        if any(parameter.is_variadic for parameter in self._signature.parameters):
+            return len(args) == len(self._signature.parameters) and isinstance(args[-1], tuple)
+        skips_a_constexpr = any(is_tensor_type(type(args[at])) for at in self._constexprs if at < len(args))
+        return skips_a_constexpr and len(args) in self._omitted
+
+    def bind_trusted(self, args: Sequence[Any]) -> tuple[Placement, list[Any], Sequence[Any]]:
+        """Callers pass every argument, or leave out the constexpr parameters, or leave out all constants."""
+        if len(args) != len(self._signature.arg_names):
+            args = self._complete(args)
+        parts, values = self._signature.read(args)
+        return self._placements.get(parts) or self._place(args, parts), values, args
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
         if len(args) not in self._omitted:
             counts = " or ".join(map(str, sorted(self._omitted)))
-            raise TypeError(f"the compiled kernel {self._name} takes {counts} arguments, not {len(args)}")
+            raise TypeError(
+                f"the compiled kernel {self._signature.name} takes {counts} arguments, not {len(args)}"
+            )
         complete = list(args)
         for index, value in self._omitted[len(args)]:
             complete.insert(index, value)
         return complete
 
-    def _place(self, args: Sequence[Any], parts: Sequence[Any], checked: bool) -> Placement:
-        for (path, type), part in zip(self._types.items(), parts, strict=True):
-            if not isinstance(part, Spec) or part.type != type:
-                raise self._misfit(path, f"the type {type}")
-            if checked and part.element and not _can_hold(part.element, type.lstrip("*k")):
-                raise self._misfit(path, f"the type {type}, not *{part.element}")
-        names = [argument_name(self._names, path) for path in self._types]
-        flat = [follow(args, path) for path in self._types]
-        multiples, position = [], 0
-        for (path, type), argument, part in zip(self._types.items(), flat, parts, strict=True):
-            if (divisor := self._divisibility.get(path, 1)) > 1 and type[0] in "*iu" and type != "u1":
-                multiples.append((position, divisor, path))
-            position += len(views(argument, part))
-        self._multiples = multiples
-        placement = Placement(self._name, names, flat, parts, interpret=self._default_device is None)
+    def _place(self, arguments: Sequence[Any], parts: tuple[Spec, ...]) -> Placement:
+        signature = self._signature
+        for (path, form), part in zip(signature.typed.items(), parts, strict=True):
+            if not isinstance(part, Spec) or part.type != form.type:
+                name = argument_name(signature.arg_names, path)
+                raise ValueError(f"argument {name!r} of {signature.name} must be {form.type}")
+        placement = signature.place(arguments, parts, interpret=self._default_device is None)
         placement.settle_on(placement.device or self._default_device)
+        self._placements[parts] = placement
         return placement
-
-    def _misfit(self, path: Path, what: str) -> ValueError:
-        return ValueError(
-            f"argument {argument_name(self._names, path)!r} of {self._name} does not fit: "
-            f"it was compiled for {what}. Launch the @jit function, or use `do_not_specialize`"
-        )
 
 
 def named_extents(src: Source, args: Sequence[Any]) -> tuple[list[str], list[tuple[int, int] | None]]:
@@ -109,31 +115,3 @@ def named_extents(src: Source, args: Sequence[Any]) -> tuple[list[str], list[tup
                 names.append(argument_name(src.arg_names, path))
                 extents.append(view.extent if view else None)
     return names, extents
-
-
-def leaf_readers(type: str) -> Readers:
-    """The readers that take any fitting argument as this type of a signature."""
-    return readers("" if type.startswith("tensordesc") else canonical_type(type))
-
-
-def follow(argument: Any, path: Path) -> Any:
-    for index in path:
-        argument = argument[index]
-    return argument
-
-
-def _is_same(given: Any, constant: Any) -> bool:
-    if given is constant or (type(constant) is int and isinstance(given, numbers.Integral)):
-        return given is constant or given == constant
-    return not is_tensor_type(type(given)) and constant_key(given) == constant_key(constant)
-
-
-def canonical_type(type: str) -> str:
-    element = type.lstrip("*k")
-    return type.removesuffix(element) + SIGNATURE_NAMES.get(element, element).replace(" ", "")
-
-
-def _can_hold(given: str, wanted: str) -> bool:
-    """Integers of the right width may stand for anything, as the raw bits."""
-    same_width = wanted in SIGNATURE_NAMES and element_bytes(given) == element_bytes(wanted)
-    return given == wanted or (same_width and (given[0] in "iu" or element_bytes(given) == 1))
