@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.runtime.arguments import Spec, views
+from terrazzo.runtime.arguments import Spec, follow, views
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.options import require_options
 from terrazzo.runtime.placement import Placement, argument_name
-from terrazzo.runtime.signature import ABSENT, Misfit, Signature, WrongArgument, follow, leaf_readers
+from terrazzo.runtime.signature import ABSENT, Misfit, Signature, WrongArgument, leaf_readers
 from terrazzo.runtime.sources import Source, walk_types
 from terrazzo.runtime.tensors import is_tensor_type
 

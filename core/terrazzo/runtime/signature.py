@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, readers
+from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, follow, readers
 from terrazzo.runtime.frozen import Opaque, freeze, is_same, plain
 from terrazzo.runtime.placement import Placement, argument_name
 from terrazzo.runtime.tensors import SIGNATURE_NAMES, is_tensor_type
@@ -273,8 +273,8 @@ class Signature:
             self._fitting.add(parts)
         else:
             for index, kind, lowest, highest in self._beyond_specs:
-                given: Any = arguments[index]
-                if given.__class__ is not kind or (kind is int and not lowest <= given <= highest):
+                is_sure = type(arguments[index]) is kind
+                if not is_sure or (kind is int and not lowest <= arguments[index] <= highest):
                     self._check(arguments, index)
         return parts, values
 
@@ -338,12 +338,6 @@ def leaf_readers(type: str) -> Readers:
 def canonical_type(type: str) -> str:
     element = type.lstrip("*k")
     return type.removesuffix(element) + SIGNATURE_NAMES.get(element, element).replace(" ", "")
-
-
-def follow(argument: Any, path: Path) -> Any:
-    for index in path:
-        argument = argument[index]
-    return argument
 
 
 def follow_constants(argument: Any, path: Path) -> Any:
