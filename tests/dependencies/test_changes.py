@@ -11,6 +11,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import knobs
+from terrazzo.dependencies import Record
 from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
 
 from .routes import PLAIN, ROUTES, change, write_program
@@ -90,6 +91,10 @@ def test_another_process_needs_no_front_end(tmp_path, python):
     steps = [("", 1, 1, [2] * len(PLAIN))]
     runs = [python("-c", PROCESS, steps, TERRAZZO_CACHE_DIR=tmp_path / "cache").stdout for _ in range(2)]
     assert runs == ["True\n", "False\n"]
+
+
+def test_no_function_of_the_language_needs_the_front_end():
+    assert [name for name in tl.__all__ if not Record([getattr(tl, name)]).steps] == []
 
 
 def test_a_change_that_leaves_the_code_alone_keeps_the_kernel(monkeypatch):

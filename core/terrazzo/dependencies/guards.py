@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from terrazzo.language.function import MISSING
 from terrazzo.language.values import constexpr
-
-_ALWAYS_MISSING = itertools.repeat(MISSING)
 
 
 class Guards:
@@ -58,20 +55,15 @@ class Guards:
         self.probes.setdefault(id(container), probe)
         return held
 
-    @functools.cached_property
-    def _columns(self) -> list[tuple[Any, ...]]:
-        """Columns let `map` do the looping. No guard is added once one has been tested."""
-        groups = self.entries.values(), self.attributes.values()
-        return [tuple(guard[k] for guard in group) for group in groups for k in range(3)]
-
     def hold(self) -> bool:
-        tables, keys, entries, owners, names, attributes = self._columns
+        for table, key, value in self.entries.values():
+            if table.get(key, MISSING) is not value:
+                return False
         try:
-            return (
-                all(map(operator.is_, map(dict.get, tables, keys, _ALWAYS_MISSING), entries))
-                and (not owners or all(map(operator.is_, map(getattr, owners, names), attributes)))
-                and (not self.probes or self.probes_hold())
-            )
+            for owner, name, value in self.attributes.values():
+                if getattr(owner, name) is not value:
+                    return False
+            return not self.probes or self.probes_hold()
         except Exception:  # the front end will meet it again, and report it with the kernel's line
             return False
 

@@ -16,11 +16,10 @@ _PURE = frozenset(
     """.split()  # noqa: SIM905
 )
 #: These reach state that no name in the calling code leads to.
-_IMPURE = frozenset(
-    """
-    __import__ dir eval exec fromfile getattr globals hasattr input load loadtxt open vars
-    """.split()  # noqa: SIM905
-)
+_IMPURE = {
+    "builtins": ("__import__", "dir", "eval", "exec", "getattr", "globals", "hasattr", "input", "vars"),
+    "numpy": ("fromfile", "load", "loadtxt"),
+}
 
 
 def package_of(value: Any) -> str:
@@ -38,9 +37,10 @@ def package_of(value: Any) -> str:
 
 def is_pure(value: Any) -> bool:
     """Whether this is library code whose results rest on nothing but its arguments."""
-    is_routine = isinstance(value, FunctionType | BuiltinFunctionType)
-    is_impure = value.__name__ in _IMPURE if is_routine else isinstance(value, knobs.base_knobs)
-    return package_of(value) in _PURE and not is_impure
+    package = package_of(value)
+    if isinstance(value, FunctionType | BuiltinFunctionType) and value.__name__ in _IMPURE.get(package, ()):
+        return False
+    return package in _PURE and not isinstance(value, knobs.base_knobs)
 
 
 def is_installed(package: str) -> bool:

@@ -143,7 +143,7 @@ class Record:
         """Guard what opaque objects lead to. Where that is not all, a launch calls their code again."""
         if not self._opaque:
             return
-        known = [each for each in (*self._numbered, *self._opaque.values()) if not _reads_attribute(each)]
+        known = [each for each in (*self._numbered, *self._opaque.values()) if not _name_of(each)]
         authors = [each for each in known if isinstance(each, SourceFunction) or is_builtin(each)]
         packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in authors}
         if not Reach(self.guards, packages).follow(known, self._names).is_complete:
@@ -174,7 +174,7 @@ class Record:
             return f"module {value.__name__} {self._number(value)}"
         if isinstance(value, enum.Enum) and package_of(value) == "terrazzo":
             return repr(value)
-        if name := value.__name__ if _reads_attribute(value) else library_name(value):
+        if name := _name_of(value):
             return f"{name} {self._number(value)}"
         if isinstance(value, DeviceFunction):
             return f"function {value.__module__}.{value.__qualname__} {self._number(value)}"
@@ -200,6 +200,10 @@ def _is_run_time(value: Any) -> bool:
     return (
         any(map(_is_run_time, value._parts())) if isinstance(value, composite) else isinstance(value, tensor)
     )
+
+
+def _name_of(value: Any) -> str | None:
+    return value.__name__ if _reads_attribute(value) else library_name(value)
 
 
 def _reads_attribute(function: Any) -> bool:

@@ -100,7 +100,7 @@ class Readers(dict[type, Reader]):
         if issubclass(kind, numbers.Real) and not annotation.startswith("*"):
             return _float_reader("fp32")
         if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
-            return self._torch_reader()
+            return self._torch_reader(kind)
         return self._numpy_reader() if is_array_type(kind) else self._read_view
 
     def _pair(self, type: str, **facts: Any) -> tuple[Spec, Spec]:
@@ -165,13 +165,13 @@ class Readers(dict[type, Reader]):
 
         return read
 
-    def _torch_reader(self) -> Reader:
-        pointer = self._pointer
+    def _torch_reader(self, kind: type) -> Reader:
+        pointer, is_negated = self._pointer, getattr(kind, "is_neg", lambda tensor: False)
         on_host = functools.cache(lambda dtype: pointer(dtype, HOST, False))
 
         def read(tensor: Any, values: list[Any]) -> Spec:
             address = tensor.data_ptr()
-            if not address or tensor.is_neg():
+            if not address or is_negated(tensor):
                 return self._read_view(tensor, values)
             values.append(address)
             pair = on_host(tensor.dtype) if tensor.is_cpu else pointer(tensor.dtype, tensor.device, False)

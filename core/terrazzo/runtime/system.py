@@ -9,6 +9,7 @@ import itertools
 import math
 import os
 import re
+import sys
 from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -26,11 +27,33 @@ CLASS_VECTORCALL_OFFSET = object.__basicsize__ + 40
 LIST_LENGTH_OFFSET = ARRAY_DATA_OFFSET = object.__basicsize__
 ARRAY_FLAGS_OFFSET = object.__basicsize__ + 48
 ARRAY_WRITEABLE = 0x400
+_TENSOR_IMPL_BYTES = 208
 
 
 def array_address(ndarray: Any) -> int:
     """`ndarray.ctypes.data`, ten times as fast."""
     return _word_at(id(ndarray) + ARRAY_DATA_OFFSET).value
+
+
+def dispatch_keys(tensor: Any) -> int:
+    """A torch tensor's `DispatchKeySet`, as a signed word."""
+    return ctypes.c_int64(sys.modules["torch"]._C._dispatch_keys(tensor).raw_repr()).value
+
+
+@functools.cache
+def dispatch_key_offsets() -> tuple[int, int] | None:
+    """Where a tensor holds its `TensorImpl`, and that its keys. No ABI fixes these, so samples show them."""
+    torch = sys.modules["torch"]
+    plain = torch.Tensor()
+    samples = plain, plain._neg_view()
+
+    def find(size: int, holds: Callable[[Any, int], bool]) -> int | None:
+        return next((at for at in range(0, size, 8) if all(holds(each, at) for each in samples)), None)
+
+    word = ctypes.c_int64.from_address
+    impl = find(torch._C.TensorBase.__basicsize__, lambda x, at: word(id(x) + at).value == x._cdata)
+    keys = find(_TENSOR_IMPL_BYTES, lambda x, at: word(x._cdata + at).value == dispatch_keys(x))
+    return None if impl is None or keys is None else (impl, keys)
 
 
 #: The dict behind `os.environ`, whose own `get` encodes the name, and raises twice if it is unset.

@@ -39,6 +39,7 @@ class Code(enum.IntEnum):
     ITEM = enum.auto()  # (dict, key, expected): likewise, or absent if `expected` is null
     RESULT = enum.auto()  # (function, expected): calling it gives that very object
     FIELD = enum.auto()  # (object, offset, mask): the number is these bits of a word of the object
+    FOLLOW = enum.auto()  # (offset): the number is the word at this offset from the address that it was
     INTEGER = enum.auto()  # (): the number is the argument
     ADDRESS = enum.auto()  # (name): the number is what this method of the argument returns
     FLOAT = enum.auto()  # (): the number is the argument's bits as an f32
@@ -202,8 +203,6 @@ class Recipe:
         elif torch and kind in (torch.Tensor, torch.nn.Parameter) and value.data_ptr():
             self._attribute(value, "dtype", of_argument=True)
             self._device(value)
-            self._add(Code.ADDRESS, self._keep("is_neg"))
-            self._add(Code.IS, False)
             self._add(Code.ADDRESS, self._keep("data_ptr"))
             self._push(value.data_ptr(), Fact.IS_ZERO | aligned)
         elif numpy and kind is numpy.ndarray:
@@ -218,10 +217,21 @@ class Recipe:
     def _device(self, tensor: Any) -> None:
         if not (tensor.is_cpu or tensor.is_cuda):
             raise Unsupported
-        self._attribute(tensor, "is_cpu" if tensor.is_cpu else "is_cuda", of_argument=True)
+        if hasattr(tensor, "_cdata"):
+            self._dispatch_keys(tensor)
+        else:
+            self._attribute(tensor, "is_cpu" if tensor.is_cpu else "is_cuda", of_argument=True)
         if not tensor.is_cpu:
             self._add(Code.ADDRESS, self._keep("get_device"))
             self._add(Code.IS, tensor.get_device())
+
+    def _dispatch_keys(self, tensor: Any) -> None:
+        """These tell the kind of device and the lazy flags, for less than one call of a method would cost."""
+        if (offsets := system.dispatch_key_offsets()) is None:
+            raise Unsupported
+        self._add(Code.FIELD, 0, offsets[0], -1)
+        self._add(Code.FOLLOW, offsets[1])
+        self._add(Code.IS, system.dispatch_keys(tensor))
 
     def _choice(
         self, tuner: Autotuner, config: Config, key: Any, given: Mapping[str, tuple[int, Any]]

@@ -144,6 +144,9 @@ class _Replay(ArithmeticWriter):
             self.op(ops.and_, self._word(self.op(ops.add, self._or_argument(owner), offset), 0), mask)
         )
 
+    def _do_follow(self, offset: Reg, *_: Reg) -> None:
+        self._number.set(self._word(self.op(ops.add, self._number.get(), offset), 0))
+
     def _do_integer(self, *_: Reg) -> None:
         number, fits = self._as_integer(self._argument.get())
         self._number.set(number)
