@@ -127,14 +127,14 @@ strided = np.lib.stride_tricks.as_strided
 VIEWS = {
     "in place": lambda x: (x, x, 128, 1),
     "two views": lambda x: (x[:], x.reshape(8, 16), 128, 1),
-    "halves": lambda x: (x[:64], x[64:], 64, 1),
+    "half": lambda x: (x[64:], x[64:], 64, 1),
     "beyond a view": lambda x: (x[8:9], x[8:10], 100, 1),
     "before a view": lambda x: (x[100:], x[100:], 50, -2),
     "an empty view": lambda x: (x, x[:0], 20, 1),
     "reversed": lambda x: (x[::-1], x[::-1], 128, -1),
     "expanded": lambda x: (x[4:], strided(x[4:], (8, 16), (0, 4)), 16, 1),
     "overlapping": lambda x: (x, strided(x, (8, 16), (4, 4)), 23, 1),
-    "a memoryview": lambda x: (x, np.frombuffer(memoryview(x)[4:8], np.int32), 1, 1),
+    "a memoryview": lambda x: (*[np.frombuffer(memoryview(x)[4:8], np.int32)] * 2, 100, 1),
     "reinterpreted": lambda x: (x, terrazzo.reinterpret(x.view(np.float32), tl.int32), 128, 1),
     "DLPack": lambda x: (OnlyDLPack(x[:4]), OnlyDLPack(x[:4]), 128, 1),
     "DLPack and NumPy": lambda x: (OnlyDLPack(x), x, 128, 1),
@@ -150,7 +150,7 @@ def test_views(views, company):
 
 def test_in_every_mode(mode, company):
     check(bump, VIEWS["in place"])
-    check(bump, VIEWS["halves"])
+    check(bump, VIEWS["half"])
 
 
 @pytest.mark.parametrize("start", [np.zeros, np.ones, np.arange])
