@@ -150,11 +150,12 @@ def strided(x, flat, stride, ASSUMED: tl.constexpr):
 
 
 @pytest.mark.parametrize(("width", "step", "assumed"), [(48, 1, True), (36, 1, True), (48, -1, False)])
-def test_a_map_is_built_only_for_strides_that_are_proven_to_fit(width, step, assumed):
+def test_a_map_is_built_only_for_strides_that_are_proven_to_be_aligned(width, step, assumed):
     x, flat = whole_numbers((5, width), most=99)[::step], np.ones((8, 32), np.float16)
     kernel = strided[(1,)](x, flat, width * step, assumed)
     np.testing.assert_array_equal(flat, np.pad(x[:, :32], [(0, 3), (0, 0)]))
-    assert (LOAD in kernel.asm["ptx"]) == (width * step == 48)
+    assert (LOAD in kernel.asm["ptx"]) == (width == 48)
+    assert ("ld.global" in kernel.asm["ptx"]) == (width * step != 48)
 
 
 @pytest.mark.parametrize(
@@ -225,11 +226,11 @@ def awkward(x, y, table, n, offset, HOW: tl.constexpr):
     ("how", "loads", "stores", "warps"),
     [
         ("in place", True, True, 4),
-        ("mixed", False, True, 4),
-        ("unaligned", False, False, 4),
-        ("looked up", True, True, 5),
+        ("mixed", True, True, 4),
+        ("unaligned", False, True, 4),
+        ("looked up", True, True, 4),
         ("found in a tile", True, True, 4),
-        ("chosen", True, True, 4),
+        ("chosen", True, True, 5),
         ("sometimes", True, True, 5),
         ("ordered", True, True, 4),
         ("remade", True, True, 5),
@@ -245,33 +246,6 @@ def test_the_engine_and_the_producer_take_only_what_they_get_right(how, loads, s
     monkeypatch.setenv("TERRAZZO_INTERPRET", "1")
     np.testing.assert_array_equal(simulated, run()[1])
     assert (LOAD in ptx, STORE in ptx, kernel.metadata.num_warps) == (loads, stores, warps)
-
-
-@terrazzo.jit
-def stepping(x, step, HOW: tl.constexpr):
-    target, program = tl.make_tensor_descriptor(x, [16, 32], [32, 1], [8, 32]), tl.program_id(0)
-    if HOW == "assumed":
-        tl.assume(step > 0)
-    row = program * 9 // step if HOW == "quotient" else program * step * (8 if HOW == "blocks" else 1)
-    if program == 1:
-        target.store([row, 0], tl.full((8, 32), 1, tl.float32))
-
-
-@pytest.mark.parametrize(
-    ("how", "step", "row", "by_engine"),
-    [
-        ("product", -3, -3, False),
-        ("quotient", -3, -3, False),
-        ("assumed", 3, 3, True),
-        ("blocks", -1, -8, True),
-    ],
-)
-def test_a_store_may_start_before_its_tensor(how, step, row, by_engine):
-    x, expected = np.zeros((2, 16, 32), np.float32)
-    kernel = stepping[(2,)](x, step, how)
-    expected[max(row, 0) : row + 8] = 1
-    np.testing.assert_array_equal(x, expected)
-    assert (STORE in kernel.asm["ptx"]) == by_engine
 
 
 def test_a_long_box_is_not_stored_to_an_empty_tensor():

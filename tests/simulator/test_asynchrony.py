@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from terrazzo import simulator
-from terrazzo.errors import DeviceAssertionError
 from terrazzo.plugin import Target
 from terrazzo.runtime.driver import simulated_chip
 
@@ -19,6 +18,8 @@ WAIT = "mbarrier.try_wait.parity.shared.b64 done, [8192], 0;"
 STORE = "@first cp.async.bulk.global.shared::cta.bulk_group [$1], [0], 256; cp.async.bulk.commit_group;"
 FENCE, DRAIN = "fence.proxy.async;", "cp.async.bulk.wait_group.read 0;"
 WRITE, READ = "st.shared.b32 [at], 7;", "ld.shared.b32 $0, [at];"
+FILL, COMPLETE = f"{WRITE}{FENCE} bar.sync 0;", "cp.async.bulk.wait_group 0;"
+PUT, GET = "@!low st.global.b32 [$1], 9;", "ld.global.b32 $0, [$1];"
 
 
 def launch(body, data=WORDS, warps=2, attributes=""):
@@ -55,10 +56,13 @@ def test_a_proxy_fence_may_be_on_either_side_of_the_barrier(order):
     np.testing.assert_array_equal(data, np.where(WORDS < 64, 7, WORDS))
 
 
-@pytest.mark.parametrize(("wait", "seen"), [(DRAIN, 0), ("cp.async.bulk.wait_group 0;", 7)])
-def test_a_store_is_in_global_memory_only_after_a_full_wait(wait, seen):
-    ptx = f"{WRITE}{FENCE} bar.sync 0; {STORE}{wait} bar.sync 0; ld.global.b32 $0, [$1];"
-    assert set(launch(asm(ptx))[0]) == {seen}
+def test_a_store_is_in_global_memory_after_a_full_wait():
+    assert set(launch(asm(f"{FILL}{STORE}{COMPLETE} bar.sync 0; {GET}"))[0]) == {7}
+
+
+@pytest.mark.parametrize("fence", [FENCE, "fence.proxy.async.global;"])
+def test_a_load_sees_global_memory_through_a_fence(fence):
+    assert launch(asm(f"{PUT}{fence}{START}{LOAD}{WAIT}{READ}"))[0][0] == 9
 
 
 @pytest.mark.parametrize(
@@ -80,6 +84,15 @@ def test_a_store_is_in_global_memory_only_after_a_full_wait(wait, seen):
         (f"{WRITE}{FENCE} bar.sync 0; {STORE}{DRAIN}{WRITE}", "no barrier after warp 0's wait"),
         (f"{WRITE}{FENCE} bar.sync 0; {STORE}", "the program ends before the wait for the asynchronous read"),
         (STORE, "nothing has written"),
+        (f"{FILL}{STORE}{DRAIN} bar.sync 0; {GET}", "global memory: .* no wait for that asynchronous store"),
+        (f"{FILL}{STORE}{DRAIN}{STORE}", "global memory: .* no wait for that asynchronous store"),
+        (f"{START}{FILL}{STORE}{DRAIN}{LOAD}", "global memory: .* no wait for that asynchronous store"),
+        (f"{FILL}{STORE}{COMPLETE}{GET}", "global memory: .* no barrier after the wait"),
+        (f"{FILL}{GET}{STORE}", "global memory: this writes what was read, with no barrier"),
+        (f"{PUT}{START}{LOAD}", "global memory: .* no proxy fence"),
+        (f"{PUT} fence.proxy.async.shared::cta; {START}{LOAD}", "global memory: .* no proxy fence"),
+        (f"{START}{PUT}{FENCE}{LOAD}", "global memory: .* no proxy fence and barrier"),
+        (START + START, "initialised again"),
         (f"@first mbarrier.init.shared.b64 [8192], 1; {WAIT}", "no barrier"),
         (f"{START} st.shared.b32 [8192], 0; bar.sync 0; {WAIT}", "has been overwritten"),
         (START + WAIT, "wait for ever at the mbarrier at byte 8192, whose phase 0 lacks 1 of 1 arrivals"),
@@ -89,11 +102,6 @@ def test_a_store_is_in_global_memory_only_after_a_full_wait(wait, seen):
 def test_what_is_reported(ptx, message):
     with pytest.raises(simulator.SimulationError, match=message):
         launch(asm(ptx))
-
-
-def test_a_trap_with_a_comment_is_an_assertion():
-    with pytest.raises(DeviceAssertionError, match="a corner; it is odd"):
-        launch(asm("@first trap; // a corner; it is odd"))
 
 
 def test_warps_that_wait_at_one_instruction_for_different_barriers():

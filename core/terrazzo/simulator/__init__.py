@@ -21,6 +21,7 @@ from terrazzo.simulator.in_flight import InFlight as InFlight
 from terrazzo.simulator.kernel import Kernel
 from terrazzo.simulator.models import Call, Chip, Limits, Model, Models
 from terrazzo.simulator.printing import format_printf
+from terrazzo.simulator.proxies import Access as Access
 from terrazzo.simulator.values import Array, Type, choose, from_bytes, reinterpret, signed, to_bytes, unsigned
 
 __all__ = [

@@ -17,6 +17,7 @@ from terrazzo.simulator.counts import Counts
 from terrazzo.simulator.faults import DivergenceError, MisalignedAccessError
 from terrazzo.simulator.memory import GlobalMemory, LocalMemory
 from terrazzo.simulator.models import Chip
+from terrazzo.simulator.proxies import Access, Proxies
 from terrazzo.simulator.races import GlobalRaces
 from terrazzo.simulator.shared import SharedMemory
 from terrazzo.simulator.values import Array, reinterpret
@@ -92,6 +93,10 @@ class Block:
     def _races(self) -> GlobalRaces:
         return GlobalRaces(self.shared, self._launch.span)
 
+    @functools.cached_property
+    def proxies(self) -> Proxies:
+        return Proxies(self.shared, self._launch.span)
+
     @property
     def global_memory(self) -> GlobalMemory:
         return self._launch.memory
@@ -151,7 +156,7 @@ class Block:
         for memory, threads, where in self._route(space, pointers, width, mask, align):
             data = memory.read(threads, where, width)
             if memory is self.global_memory and not polling:
-                self._races.record("read", self.site, threads, where, width)
+                self._record("read", threads, where, width)
             if len(threads) == self.threads:
                 return data
             result = np.zeros((self.threads, width), np.uint8) if result is None else result
@@ -167,7 +172,7 @@ class Block:
             rows = data if len(threads) == self.threads else data[threads]
             memory.write(threads, where, rows)
             if memory is self.global_memory:
-                self._races.record("write", self.site, threads, where, rows.shape[1], rows)
+                self._record("write", threads, where, rows.shape[1], rows)
 
     def atomic(
         self,
@@ -191,8 +196,14 @@ class Block:
                 cells[taken] = update(old, *[operand[takers] for operand in operands])
             memory.write(threads[first], where[first], reinterpret(cells, np.uint8), atomic=True)
             if memory is self.global_memory:
-                self._races.record("update", self.site, threads, where, width)
+                self._record("update", threads, where, width)
         return result
+
+    def _record(self, kind: str, threads: Array, pointers: Array, width: int, data: Array = None) -> None:
+        self._races.record(kind, self.site, threads, pointers, width, data)
+        self.proxies.by_threads(
+            Access("" if kind == "read" else "write", self.site, threads, pointers, width)
+        )
 
     def copy_async(self, offsets: Array, value: Array, mask: Array | None = None) -> None:
         """Begin a write to shared memory. See `shared.commit_copies` and `shared.wait_for_copies`."""
@@ -298,6 +309,7 @@ class Block:
         if by_all:
             self.shared.order_all()
             self._races.clear()
+            self.proxies.pass_barrier()
         for counts in self._launch.counts:
             counts.barriers += 1
 

@@ -4,9 +4,10 @@ Such a read lasts until its warps say that it has ended. Such a write is ordered
 warp has acquired its signal. Both see an ordinary write only through a fence. All of it is kept in the clocks
 of `SharedMemory`, which have more columns for it, so barriers pass it on:
 
-    [0, warps)          the time up to which that warp's accesses are ordered before this one's
-    [warps, 2 * warps)  the time up to which that warp's writes are ordered before this one's bulk accesses
-    the rest            the time up to which the writes of that signal are known to have landed
+    [0, warps)              the time up to which that warp's accesses are ordered before this one's
+    [warps, 2 * warps)      the time up to which that warp's writes come before this one's bulk accesses
+    [2 * warps, 3 * warps)  the same, for its writes to global memory
+    the rest                the time up to which the writes of that signal are known to have landed
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class BulkSharedMemory(SharedMemory):
     _chunks: _Chunks | None = None
 
     def _clock_columns(self, warps: int) -> int:
-        return 2 * warps + _MAX_SIGNALS
+        return 3 * warps + _MAX_SIGNALS
 
     @functools.cached_property
     def _signals(self) -> dict[Hashable, int]:
@@ -47,7 +48,7 @@ class BulkSharedMemory(SharedMemory):
     def _column(self, signal: Hashable) -> int:
         if signal not in self._signals and len(self._signals) == _MAX_SIGNALS:
             raise UnsupportedError(f"the simulator follows at most {_MAX_SIGNALS} barriers in shared memory")
-        return self._signals.setdefault(signal, 2 * self._warps + len(self._signals))
+        return self._signals.setdefault(signal, 3 * self._warps + len(self._signals))
 
     def _tables(self) -> _Chunks:
         if self._chunks is None:
@@ -59,12 +60,22 @@ class BulkSharedMemory(SharedMemory):
         if self._chunks:
             self._ordered[:, self._warps :] = self._ordered[:, self._warps :].max(axis=0)
 
-    def fence(self, warps: Array) -> None:
+    def fence(self, warps: Array, is_global: bool) -> None:
         """Let later bulk accesses see the writes of these warps, and those that are ordered before them."""
         self._tables()
         count, clocks = self._warps, self._ordered
-        clocks[warps, count : 2 * count] = np.maximum(clocks[warps, count : 2 * count], clocks[warps, :count])
-        clocks[warps, count + warps] = self._time
+        first = count * (1 + is_global)
+        columns = slice(first, first + count)
+        clocks[warps, columns] = np.maximum(clocks[warps, columns], clocks[warps, :count])
+        clocks[warps, first + warps] = self._time
+
+    def unfenced(self, threads: Array, writers: Array, time: int) -> Array:
+        """Whether the bulk accesses of `threads` may miss what `writers` wrote to global memory then."""
+        return time > self._ordered[threads // self._warp_size, 2 * self._warps + writers // self._warp_size]
+
+    def has_landed(self, thread: int, signal: Hashable, time: int) -> bool:
+        """Whether the thread knows that of the writes that had been started with this signal by then."""
+        return bool(time <= self._ordered[thread // self._warp_size, self._column(signal)])
 
     def landed(self, signal: Hashable) -> Array:
         """What a warp acquires when it learns that all the writes with this signal have landed."""

@@ -174,7 +174,7 @@ class LoadedKernel:
     def _with_maps(self, parameters: Any, maps: Sequence[ctypes.Array[Any]]) -> Any:
         addresses = parameters[:]
         for parameter, map in zip(reversed(self._maps), reversed(maps), strict=True):
-            addresses[parameter.position] = ctypes.addressof(map)
+            parameter.substitute(addresses, ctypes.addressof(map))
             del addresses[parameter.padding_position]
         return (ctypes.c_void_p * len(addresses))(*addresses)
 

@@ -29,6 +29,8 @@ class MapParameter(NamedTuple):
     element_bytes: int
     #: Innermost first.
     box: tuple[int, ...]
+    #: Whether the kernel takes the base too, in place of the last stride, which is always 1.
+    with_address: bool = False
 
     @property
     def padding_position(self) -> int:
@@ -37,6 +39,12 @@ class MapParameter(NamedTuple):
     @property
     def span(self) -> slice:
         return slice(self.position, self.padding_position + 1)
+
+    def substitute(self, arguments: list[Any], map: object) -> None:
+        """Put what the kernel takes in the place of what a launch gives, but for the padding."""
+        if self.with_address:
+            arguments[self.padding_position - 1] = arguments[self.position]
+        arguments[self.position] = map
 
     def tensor(self, numbers: Sequence[Any]) -> Tensor:
         """From the numbers in its `span`."""
@@ -50,7 +58,14 @@ class MapParameter(NamedTuple):
 def map_parameters(descriptors: Sequence[Mapping[str, Any] | None] | None) -> list[MapParameter]:
     """From a kernel's `tensordesc_meta`, where None stands for a descriptor that is passed as its numbers."""
     return [
-        MapParameter(x["parameter"], x["elem_type"], x["swizzle"], x["elem_size"], (*x["block_size"][::-1],))
+        MapParameter(
+            x["parameter"],
+            x["elem_type"],
+            x["swizzle"],
+            x["elem_size"],
+            (*x["block_size"][::-1],),
+            with_address=x.get("with_address", False),
+        )
         for x in descriptors or ()
         if x
     ]

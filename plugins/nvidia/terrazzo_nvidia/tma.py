@@ -17,6 +17,8 @@ from terrazzo_nvidia.chips import WARP_SIZE
 _ELEMENT_TYPES = {i32: 3, i64: 5, f16: 6, f32: 7, f64: 9, bf16: 10}
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
+#: The barriers below this one are for the whole block, and for all its warps but the producer's.
+_MEETING = 2
 _WAIT = """{
 .reg .pred done;
 again:
@@ -33,6 +35,7 @@ def map_fields(shape: MapShape) -> dict[str, Any]:
         "elem_type": _ELEMENT_TYPES.get(shape.dtype, _UNSIGNED[shape.dtype.bytes]),
         "block_size": list(shape.box),
         "fp4_padded": False,
+        "with_address": shape.with_address,
     }
 
 
@@ -48,17 +51,17 @@ class BoxInstructions(AssemblyWriter, EngineWriter):
     def close_signal(self, address: str) -> None:
         self.perform("mbarrier.inval.shared::cta.b64 [$0];", "r", address)
 
-    def arrive(self, address: str, expected_bytes: int) -> None:
-        self.perform(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {expected_bytes};", "r", address)
+    def arrive(self, address: str, expected_bytes: Reg) -> None:
+        self.perform("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", "r,r", address, expected_bytes)
 
     def arrive_as_warp(self, address: str) -> None:
-        self._join_lanes()
+        self.join_lanes()
         self.perform("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", "r,b", address, self._is_first_lane())
 
     def await_signal(self, address: str, phase: Reg) -> None:
         self.perform(_WAIT, "r,r", address, phase)
 
-    def _join_lanes(self) -> None:
+    def join_lanes(self) -> None:
         self.call_void("llvm.nvvm.bar.warp.sync", constant(-1, i32))
 
     def _lane(self) -> Reg:
@@ -98,9 +101,9 @@ class BoxInstructions(AssemblyWriter, EngineWriter):
             else:
                 self.perform(f"{name} {place}, {value};", "r", draft)
 
-        self._join_lanes()
+        self.join_lanes()
         self.store_shared(self.shared_address(self.op(ops.mul, self._lane(), 4), staging), [self.zero()])
-        self._join_lanes()
+        self.join_lanes()
         with self.when(self._is_first_lane()):
             replace("global_address", base)
             replace("rank", len(sizes) - 1)
@@ -114,7 +117,7 @@ class BoxInstructions(AssemblyWriter, EngineWriter):
             replace("swizzle_mode", fields["swizzle"])
             with self.when(pads_with_nan):
                 replace("fill_mode", 1)
-        self._join_lanes()
+        self.join_lanes()
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
         self.perform(f"{publish} [$0], [$1], {MAP_BYTES};", "l,r", self.in_global_space(map), draft)
         self.perform(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", "l", map)
@@ -139,3 +142,7 @@ class BoxInstructions(AssemblyWriter, EngineWriter):
     def flush(self) -> None:
         self.perform("cp.async.bulk.wait_group 0;")
         self.perform("fence.proxy.async;")
+
+    def meet_producer(self) -> None:
+        name, threads = constant(_MEETING, i32), constant(self.hardware.threads + WARP_SIZE, i32)
+        self.call_void("llvm.nvvm.barrier.cta.sync.aligned.count", name, threads)

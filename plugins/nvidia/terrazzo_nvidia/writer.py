@@ -158,13 +158,6 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
         where = self._text(span.file), constant(span.line, i32), self._text(span.function)
         self.call_void("__assertfail", self._text(message), *where, constant(1, i64))
 
-    def give_up(self, message: str) -> None:
-        """In a kernel that has a call anywhere, ptxas lets no `wgmma` overlap another."""
-        if self.has_products:
-            self.perform(f"trap; // {message}")
-        else:
-            self.fail(message)
-
     def _text(self, text: str) -> Reg:
         """The address of a C string, which is in the module once."""
         data = text.encode(errors="replace") + b"\0"

@@ -39,14 +39,15 @@ class MapShape(NamedTuple):
     box: Shape
     #: The length of the swizzle's rows. With 16 there is none.
     row_bytes: int
+    #: For a given map, whether the tensor's address is passed too, in place of its last stride.
+    with_address: bool = False
 
 
 class EngineWriter(ThreadWriter):
     #: Set before `begin`: the descriptors that come as maps, by the position of their address among the
-    #: arguments; the warps to launch beyond the hardware's; and whether any product runs in the background.
+    #: arguments, and the warps to launch beyond the hardware's.
     given_maps: Mapping[int, MapShape]
     extra_warps: int
-    has_products: bool
 
     @abc.abstractmethod
     def fence(self) -> None:
@@ -90,13 +91,17 @@ class EngineWriter(ThreadWriter):
         """True in one lane of the warp, which is always the same."""
 
     @abc.abstractmethod
+    def join_lanes(self) -> None:
+        """A barrier for the lanes of a warp."""
+
+    @abc.abstractmethod
     def open_signal(self, address: str, arrivals: int) -> None: ...
 
     @abc.abstractmethod
     def close_signal(self, address: str) -> None: ...
 
     @abc.abstractmethod
-    def arrive(self, address: str, expected_bytes: int) -> None: ...
+    def arrive(self, address: str, expected_bytes: Reg) -> None: ...
 
     @abc.abstractmethod
     def arrive_as_warp(self, address: str) -> None:
@@ -144,6 +149,10 @@ class EngineWriter(ThreadWriter):
     @abc.abstractmethod
     def take_role(self, producer: bool) -> None:
         """Run by all of `extra_warps`, or all the others. A `barrier` then waits only for those others."""
+
+    @abc.abstractmethod
+    def meet_producer(self) -> None:
+        """A barrier for the producer and the hardware's warps."""
 
     def end_thread(self) -> None:
         self.do("ret void")

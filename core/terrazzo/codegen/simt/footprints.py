@@ -13,6 +13,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt.boxes.forms import load_box, store_box
+from terrazzo.codegen.simt.boxes.ordering import reach_of
 from terrazzo.codegen.simt.layout import Layout
 from terrazzo.codegen.simt.origins import Origins, Roots
 from terrazzo.codegen.simt.views import VIEWS
@@ -20,6 +22,8 @@ from terrazzo.ir import Block, Builder, Expr, Op, Value, constant_of, ops, types
 from terrazzo.ir.types import i1, i64, u64
 from terrazzo.passes import ACCESSES
 
+#: The ops whose first operand says where in global memory they read or write.
+GLOBAL_ACCESSES = (*ACCESSES, load_box, store_box)
 #: The test fails unless factors and results stay below these, so its own arithmetic cannot overflow.
 _FACTOR_LIMIT, _RESULT_LIMIT = 1 << 31, 1 << 44
 _DEEPEST = 100
@@ -49,9 +53,9 @@ class Footprints:
         self._zero = Expr(self._b, self._b.const(0, i64))
         inside = list(self._body.walk())
         self._local = {*self._body.args, *(value for op in inside for value in op.results)}
-        self._pointers: dict[Roots, list[Value]] = defaultdict(list)
-        for op in (op for op in inside if op.kind in ACCESSES):
-            self._pointers[origins.roots(op.operands[0])].append(op.operands[0])
+        self._accesses: dict[Roots, list[Op]] = defaultdict(list)
+        for op in (op for op in inside if op.kind in GLOBAL_ACCESSES):
+            self._accesses[origins.roots(op.operands[0])].append(op)
         self._ranges: dict[Value, _Range | None] = {}
         self._scalars: dict[Value, Value | None] = {}
         self._choices: dict[tuple[Value, Value], _Range] = {}
@@ -95,12 +99,20 @@ class Footprints:
     def _hull(self, roots: Roots) -> tuple[Expr, Expr]:
         """The first address, and the one after the last."""
         if roots not in self._hulls:
-            bounds = [(*self._extremes(self._range(x)), _pointee_bytes(x)) for x in self._pointers[roots]]
-            if not bounds:
+            if not (bounds := list(map(self._bounds, self._accesses[roots]))):
                 raise _Unbounded
-            first = functools.reduce(Expr.minimum, (low for low, _, _ in bounds))
-            self._hulls[roots] = first, functools.reduce(Expr.maximum, (x + size for _, x, size in bounds))
+            lows, ends = zip(*bounds, strict=True)
+            self._hulls[roots] = functools.reduce(Expr.minimum, lows), functools.reduce(Expr.maximum, ends)
         return self._hulls[roots]
+
+    def _bounds(self, access: Op) -> tuple[Expr, Expr]:
+        if access.kind in ACCESSES:
+            low, high = self._extremes(self._range(access.operands[0]))
+            return low, high + _pointee_bytes(access.operands[0])
+        if access.operands[0] in self._local or (reach := reach_of(self._b, access)) is None:
+            raise _Unbounded
+        self._conditions.append(reach[2].value)
+        return reach[:2]
 
     @functools.cached_property
     def _last_trip(self) -> Expr:

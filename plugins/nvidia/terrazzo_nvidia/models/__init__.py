@@ -34,7 +34,7 @@ def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[A
     """What the launcher does on a device: it makes tensor maps, and gives the programs their scratch."""
     arguments = list(numbers)
     for parameter in map_parameters(getattr(metadata, "tensordesc_meta", None)):
-        arguments[parameter.position] = encode(parameter, parameter.tensor(numbers[parameter.span]))
+        parameter.substitute(arguments, encode(parameter, parameter.tensor(numbers[parameter.span])))
         arguments[parameter.padding_position] = None
     if scratch_bytes := getattr(metadata, "global_scratch_size", 0):
         arguments.append(b"\xcd" * scratch_bytes * math.prod(grid))

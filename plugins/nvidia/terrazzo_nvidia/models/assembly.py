@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from terrazzo.errors import DeviceAssertionError
 from terrazzo.simulator import (
     Array,
     Block,
@@ -34,12 +33,10 @@ from terrazzo_nvidia.models import (  # noqa: F401
     warpgroups,
     warps,
 )
-from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, Meaning, as_size
+from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, as_size
 from terrazzo_nvidia.models.parser import Registers, Statement, elements, parse, reader
 
 _OPERAND = re.compile(r"\$(\d+)|\$\{(\d+)(?::\w+)?\}")
-#: A trap with a comment is an assertion that could not afford a call.
-_TRAP = re.compile(r"\btrap\s*;[ \t]*(?://[ \t]*(.*))?")
 _UNDEFINED = np.uint64(0xCDCDCDCDCDCDCDCD)
 
 
@@ -86,15 +83,7 @@ def _compile(text: str) -> list[_Step]:
         except (LookupError, ValueError):
             written = f"{statement.name} {', '.join(statement.operands)}".strip()
             raise UnsupportedError(f"the simulator has no model of the PTX instruction `{written}`") from None
-    traps = (step for step, statement in zip(steps, statements, strict=True) if statement.name == "trap")
-    for step, message in zip(traps, _TRAP.findall(text), strict=False):
-        if message:
-            step.meaning = Meaning(functools.partial(_fail, message), (), has_result=False)
     return steps
-
-
-def _fail(message: str, block: Block) -> None:
-    raise DeviceAssertionError.at(message, block.program_id, block.span)
 
 
 def _execute(steps: Sequence[_Step], block: Block, registers: Registers) -> Waiting:

@@ -16,6 +16,7 @@ from terrazzo.simulator import (
     GENERIC,
     GLOBAL,
     SHARED,
+    Access,
     Array,
     Block,
     MisalignedAccessError,
@@ -49,11 +50,16 @@ _REDUCTIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")
 def encode(parameter: MapParameter, tensor: Tensor) -> bytes:
     """What `cuTensorMapEncodeTiled` does on a device."""
     map, rank = np.zeros((), _MAP), len(parameter.box)
+    if not all(0 <= x < 2**40 for x in tensor.stride_bytes) or not all(0 < x < 2**32 for x in tensor.shape):
+        raise SimulationError(
+            f"a tensor map needs strides from 0 to 2**40 - 1 and no empty axis, not {tensor}"
+        )
     map["global_address"], map["global_stride"][: rank - 1] = tensor.address, tensor.stride_bytes
     map["global_dim"][:rank], map["box_dim"][:rank], map["element_stride"] = tensor.shape, parameter.box, 1
     map["rank"], map["elemtype"], map["swizzle_mode"] = rank - 1, parameter.element_type, parameter.swizzle
     map["fill_mode"], map["is_parameter"] = tensor.pads_with_nan, True
-    return map.tobytes()
+    _decode(content := map.tobytes())  # the launch is refused, even if the kernel never uses the map
+    return content
 
 
 class _Map(NamedTuple):
@@ -103,6 +109,8 @@ class _Region(NamedTuple):
     #: Of those that are inside.
     pointers: Array
     padding: float = 0
+    #: The address of its tensor map.
+    map: int | None = None
 
 
 def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: int, stores: bool) -> _Region:
@@ -127,7 +135,9 @@ def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: i
         offsets, inside = (at * stride + offsets).ravel(), ((at >= 0) & (at < side) & inside).ravel()
     chunks = swizzled(np.arange(start, start + len(offsets) * size, _CHUNK), map.swizzle_bytes)
     pointers = block.bulk_pointers(map.address, offsets[inside], size)
-    return _Region(map.element, chunks, inside, pointers, np.nan if map.pads_with_nan else 0)
+    return _Region(
+        map.element, chunks, inside, pointers, np.nan if map.pads_with_nan else 0, _address(pointer)
+    )
 
 
 def _run(block: Block, pointer: int, start: int, length: int, element: str) -> _Region:
@@ -146,13 +156,15 @@ def _load(block: Block, thread: int, region: _Region, barrier_offset: int) -> No
     barrier = mbarriers.find(block, np.array([thread]), barrier_offset)
     elements = np.full(len(region.inside), region.padding, DTYPES[region.element])
     if len(region.pointers):
-        data = block.global_memory.read(
-            np.full(len(region.pointers), thread), region.pointers, elements.itemsize
-        )
+        threads = np.full(len(region.pointers), thread)
+        data = block.global_memory.read(threads, region.pointers, elements.itemsize)
+        block.proxies.in_bulk(Access("", block.site, threads, region.pointers, elements.itemsize))
         elements[region.inside] = data.view(elements.dtype)[:, 0]
     block.shared.start_write(
         thread, region.chunks, elements.view(np.uint8).reshape(-1, _CHUNK), barrier_offset
     )
+    if region.map is not None:
+        block.state.setdefault((_load, region.map), {})[barrier_offset] = block.shared.tick()
     barrier.update(block, bytes=-elements.nbytes)
 
 
@@ -175,7 +187,7 @@ class _Stores:
         block.at_end.append(self._write_all)
 
     def start(self, thread: int, region: _Region, reduction: str) -> None:
-        memory, dtype = self._block.global_memory, DTYPES[region.element]
+        memory, proxies, dtype = self._block.global_memory, self._block.proxies, DTYPES[region.element]
         inside = region.inside.reshape(len(region.chunks), -1)
         if not (needed := inside.any(axis=1)).any():
             return
@@ -183,12 +195,20 @@ class _Stores:
         elements, threads = data.view(dtype)[inside[needed]], np.full(len(region.pointers), thread)
         memory.read(threads, region.pointers, dtype.itemsize)  # a fault is reported at this line
 
+        access = Access(reduction or "write", self._block.site, threads, region.pointers, dtype.itemsize)
+        proxies.in_bulk(access)
+
         def write() -> None:
-            new = elements
-            if reduction:
-                old = memory.read(threads, region.pointers, dtype.itemsize).view(dtype)[:, 0]
-                new = _reduce(reduction, region.element, old, elements)
-            memory.write(threads, region.pointers, reinterpret(new, np.uint8))
+            left = np.arange(len(elements))
+            while len(left):  # with a stride of zero, several elements have one address
+                firsts = np.unique(region.pointers[left], return_index=True)[1]
+                turn, left = left[firsts], np.delete(left, firsts)
+                pointers, new = region.pointers[turn], elements[turn]
+                if reduction:
+                    old = memory.read(threads[turn], pointers, dtype.itemsize).view(dtype)[:, 0]
+                    new = _reduce(reduction, region.element, old, new)
+                memory.write(threads[turn], pointers, reinterpret(new, np.uint8))
+            proxies.complete(access)
 
         self._stores.append(_Store(thread, self.committed[thread], region.chunks[needed], write))
 
@@ -284,6 +304,9 @@ def _publish(instruction: Instruction) -> Meaning:
         block.store(GENERIC, pointers, content.view(np.uint8), first)
         for pointer in set(pointers[block.active].tolist()):
             block.state[_MAP, _address(pointer)] = False
+            loads = block.state.pop((_load, _address(pointer)), {}).items()
+            if not all(block.shared.has_landed(int(block.active.argmax()), *load) for load in loads):
+                raise RaceError("a tensor map is overwritten before the wait for a load through it")
 
     return Meaning(publish, (RAW,) * 3, has_result=False)
 
@@ -301,10 +324,11 @@ def _acquire(instruction: Instruction) -> Meaning:
 
 @define("fence.proxy.async")
 def _fence(instruction: Instruction) -> Meaning:
-    covers_shared = instruction.space() != GLOBAL
+    space = instruction.space()
 
     def fence(block: Block) -> None:
-        if covers_shared:
-            block.shared.fence(np.unique(block.warp[block.active]).astype(np.intp))
+        warps = np.unique(block.warp[block.active]).astype(np.intp)
+        for each in (SHARED, GLOBAL) if space == GENERIC else (space,):
+            block.shared.fence(warps, is_global=each == GLOBAL)
 
     return Meaning(fence, (), has_result=False)

@@ -102,6 +102,8 @@ def _initialize(instruction: Instruction) -> Meaning:
     def initialize(block: Block, pointers: Array, counts: Array) -> None:
         block.store(space, pointers, np.tile(_ALIVE, (block.threads, 1)))
         offsets = shared_offsets(space, pointers[block.active]).tolist()
+        if any((MBarrier, offset) in block.state for offset in offsets):
+            raise SimulationError("an mbarrier is initialised again with no mbarrier.inval")
         for offset, count in zip(offsets, counts[block.active].tolist(), strict=True):
             if not 1 <= count <= _MAX_COUNT:
                 raise SimulationError(f"an mbarrier cannot expect {count} arrivals")
@@ -115,7 +117,8 @@ def _invalidate(instruction: Instruction) -> Meaning:
     space = _space(instruction)
 
     def invalidate(block: Block, pointers: Array) -> None:
-        _named(block, space, pointers)
+        for barrier, _ in _named(block, space, pointers):
+            del block.state[MBarrier, barrier.offset]
         block.store(space, pointers, block.uniform(0, np.uint64))
 
     return Meaning(invalidate, (RAW,), has_result=False)

@@ -1,22 +1,26 @@
-"""Which of the accesses through a `window` a copy engine can make. The others stay as they are."""
+"""Which of the accesses through a `window` a copy engine can make. The others stay as they are.
+
+Alignment must be proven. Signs and overflows are tested at run time, and lead to a `detour`.
+"""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from terrazzo import passes
 from terrazzo.codegen.simt.alignment import analyse_scalars
-from terrazzo.codegen.simt.boxes import forms
-from terrazzo.codegen.simt.boxes.walks import find_windows, unclamped
+from terrazzo.codegen.simt.boxes import forms, ordering
+from terrazzo.codegen.simt.boxes.detours import detour
+from terrazzo.codegen.simt.boxes.walks import find_windows
 from terrazzo.codegen.simt.hardware import Hardware
-from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.padding import padded
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constant_of, ops
-from terrazzo.ir.types import Kind, i32, i64
+from terrazzo.ir.types import Kind, i1, i32, i64
 from terrazzo.passes import ACCESSES, Copier, copy_function
 
 #: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
@@ -55,6 +59,15 @@ class _Uses:
     varies_in_loop: bool = False
 
 
+@dataclass
+class _Scope:
+    #: The old values that it has made so far.
+    values: set[Value]
+    maps: dict[_Tensor, Value] = field(default_factory=dict)
+    #: The time of its last `order` for all threads.
+    ordered: int | None = None
+
+
 def use_boxes(function: Function, hardware: Hardware) -> Function:
     """Leaves no `window`."""
     if hardware.producer_warps:
@@ -70,14 +83,10 @@ def use_boxes(function: Function, hardware: Hardware) -> Function:
 
 class _Choice:
     def __init__(self, function: Function) -> None:
-        self._function, self._origins = function, Origins(function)
-        self._facts = analyse_scalars(function)
+        self._function, self._facts = function, analyse_scalars(function)
         self._uses: dict[_Tensor, _Uses] = defaultdict(_Uses)
         self._visit(function.body, [], {})
-        self._accesses = [op for op in function.body.walk() if op.kind in ACCESSES]
         self.chosen = {tensor: uses for tensor, uses in self._uses.items() if self._suits(tensor, uses)}
-        while mixed := [tensor for tensor, uses in self.chosen.items() if self._meets_threads(uses)]:
-            self.chosen = {tensor: uses for tensor, uses in self.chosen.items() if tensor not in mixed}
 
     def _visit(self, block: Block, around: list[Op], levels: dict[Value, int]) -> None:
         """`levels` has the number of ops around each value."""
@@ -98,49 +107,38 @@ class _Choice:
 
     def _suits(self, tensor: _Tensor, uses: _Uses) -> bool:
         (base, pads, *rest), tile = tensor.fields, tensor.tile
-        (sizes, strides), unit = forms.halves(rest), tile.dtype.bytes
+        strides, unit = forms.halves(rest)[1], tile.dtype.bytes
         if tile.shape != padded(tile.shape) or tile.size * unit < _SMALLEST_BYTES or uses.varies_in_loop:
             return False
-        if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_fit_corner, uses.accesses)):
+        if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_aligned_corner, uses.accesses)):
             return False
         if is_argument(self._function, tensor.fields):
             return True
         if constant_of(strides[-1]) != 1 or (tile.dtype.kind is Kind.FLOAT8 and constant_of(pads) != 0):
             return False
-        # Where a size is negative the tensor is empty, and its strides make no difference.
-        known = {unclamped(size, forms.FAR) for size in sizes}
-        fit = (self._is_aligned(x, unit) and self._is_never_negative(x, known) for x in strides[:-1])
-        return self._is_aligned(base, 1) and all(fit)
+        return self._is_aligned(base, 1) and all(self._is_aligned(x, unit) for x in strides[:-1])
 
     def _is_aligned(self, value: Value, unit: int) -> bool:
         return self._facts[value].divisor * unit >= ALIGNMENT
 
-    def _is_never_negative(self, value: Value, known: set[Value]) -> bool:
-        if value in known or self._facts[value].natural:
-            return True
-        if (op := value.op) is None or op.kind not in (ops.cast, ops.hint, ops.mul, ops.add):
-            return False
-        return all(self._is_never_negative(x, known) for x in op.operands)
+    def _has_aligned_corner(self, access: Op) -> bool:
+        return self._is_aligned(_corner(access)[-1], access.operands[1].dtype.bytes)
 
-    def _has_fit_corner(self, access: Op) -> bool:
-        """A box that is stored must not straddle the start of an axis."""
-        pointers = access.operands[0]
-        assert pointers.op is not None
-        corner = pointers.op.operands[-len(pointers.shape) :]
-        known = zip(map(self._facts.__getitem__, corner), pointers.shape, strict=True)
-        fits = access.kind is ops.load or all(x.natural or x.divisor >= size for x, size in known)
-        return fits and self._is_aligned(corner[-1], access.operands[1].dtype.bytes)
+    def doubtful_strides(self, tensor: _Tensor) -> list[Value]:
+        """Those that a map might not hold. One that is a size matters only if the tensor is not empty."""
+        if is_argument(self._function, tensor.fields):
+            return []
+        sizes, strides = forms.halves(tensor.fields[2:])
+        narrow = {x: source for x in strides if (source := _as_i32(x))}
+        fit = {x for x, source in narrow.items() if source in sizes or self._is_natural(source)}
+        return [x for x in strides[:-1] if x not in fit]
 
-    def _meets_threads(self, uses: _Uses) -> bool:
-        """Whether threads access the same tensor, in an order that would need fences to keep."""
-        boxes = {access for each in self.chosen.values() for access in each.accesses}
-        return any(other not in boxes for access in uses.accesses for other in self.rivals(access))
+    def may_straddle(self, coordinate: Value, size: int) -> bool:
+        """Whether a box may begin before the start of an axis, and end after it."""
+        return self._facts[coordinate].divisor < size and not self._is_natural(coordinate)
 
-    def rivals(self, access: Op) -> list[Op]:
-        """The other accesses through the same argument or loaded pointer, where one of the two writes."""
-        own = self._origins.roots(access.operands[0])
-        others = (op for op in self._accesses if op is not access and (op.kind.writes or access.kind.writes))
-        return [op for op in others if own & self._origins.roots(op.operands[0])]
+    def _is_natural(self, value: Value) -> bool:
+        return self._facts[value].limit is not None
 
 
 class _Rewriter(Copier):
@@ -148,11 +146,15 @@ class _Rewriter(Copier):
         super().__init__(builder)
         self._function, self._choice = function, choice
         self._tensors = {access: tensor for tensor, uses in choice.chosen.items() for access in uses.accesses}
-        #: For each block around the op being copied, the maps that were made in it.
-        self._scopes: list[dict[_Tensor, Value]] = []
+        self._timeline = ordering.Timeline(function.body)
+        self._before = self._timeline.before(ordering.around_stores(function.body, self._tensors))
+        # A loop's loads are many, and what they wait for may be in a branch that is seldom taken.
+        self._after = self._timeline.after(ordering.before_loads(function.body, self._tensors))
+        #: The blocks around the op being copied.
+        self._scopes: list[_Scope] = []
 
     def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
-        self._scopes.append({})
+        self._scopes.append(_Scope(set(block.args)))
         if block is self._function.body:
             self.copies.update(zip(block.args, args, strict=True))
             for tensor in self._choice.chosen:
@@ -163,10 +165,22 @@ class _Rewriter(Copier):
         return results
 
     def copy_op(self, op: Op) -> Sequence[Value]:
+        scope, times, pairs = self._scopes[-1], self._timeline.times, self._before.get(op, [])
+        if (since := scope.ordered) is not None:
+            pairs = [pair for pair in pairs if since <= times[pair[0]] < times[op]]
+        if pairs and self._order(pairs, loads=False):
+            scope.ordered = times[op]
+        results = self._copy(op)
+        scope.values.update(op.results)
+        if op in self._after:
+            self._order(self._after[op], loads=True)
+        return results
+
+    def _copy(self, op: Op) -> Sequence[Value]:
         for tensor, uses in self._choice.chosen.items():
             if op in uses.sites:
                 self._map(tensor)
-        if op.kind is forms.window:
+        if op.kind in (forms.window, forms.provided):
             return self.lookup(op.operands[:1])
         if op in self._tensors:
             return self._access(op, self._tensors[op])
@@ -181,28 +195,78 @@ class _Rewriter(Copier):
             self.b.create(kind, ())
         return results
 
+    def _order(self, pairs: Sequence[ordering.Conflict], loads: bool) -> bool:
+        """Returns whether it is for all threads, and so unconditional: only boxes have known extents."""
+        b, threads = self.b, not all(op in self._tensors for pair in pairs for op in pair)
+        condition = b.const(True, i1) if threads else _any(b, (self._overlap(*pair) for pair in pairs)).value
+        b.create(forms.order, [condition], threads=threads, loads=loads)
+        return threads
+
+    def _overlap(self, one: Op, other: Op) -> Expr:
+        tensors = self._tensors[one], self._tensors[other]
+        is_made = all(any(x in scope.values for scope in self._scopes) for t in tensors for x in t.fields)
+        if tensors[0] == tensors[1] or not is_made or _proviso(one) or _proviso(other):
+            return Expr(self.b, self.b.const(True, i1))
+        return ordering.may_overlap(self.b, *map(self._fields, tensors))
+
+    def _fields(self, tensor: _Tensor) -> list[Value]:
+        return [*self.lookup(tensor.fields[:-1]), self.b.const(1, i64)]
+
     def _map(self, tensor: _Tensor) -> Value:
         for scope in self._scopes:
-            if tensor in scope:
-                return scope[tensor]
-        fields = [*self.lookup(tensor.fields[:-1]), self.b.const(1, i64)]
-        made = self.b.emit(forms.tensor_map, *fields, block=tensor.tile.shape)
-        return self._scopes[-1].setdefault(tensor, made)
+            if tensor in scope.maps:
+                return scope.maps[tensor]
+        made = self.b.emit(forms.tensor_map, *self._fields(tensor), block=tensor.tile.shape)
+        return self._scopes[-1].maps.setdefault(tensor, made)
 
     def _access(self, op: Op, tensor: _Tensor) -> Sequence[Value]:
-        b, window, rank = self.b, op.operands[0].op, len(tensor.tile.shape)
-        assert window is not None
-        corner = [_narrowed(b, value) for value in self.lookup(window.operands[-rank:])]
+        b, (pointers, value, mask) = self.b, self.lookup(op.operands)
+        corner = [_narrowed(b, x) for x in self.lookup(_corner(op))]
+        other = value if op.kind is ops.load else b.const(0, value.dtype)
+        general = detour(
+            _any(b, self._obstacles(op, tensor)), pointers, other, mask, in_tensor=not _proviso(op)
+        )
         if not is_argument(self._function, tensor.fields):
             # A map cannot be empty, so it is given one element, which no box then reaches.
-            sizes = [Expr(b, size) for size in self.lookup(tensor.fields[2:][:rank])]
-            corner[0] = (functools.reduce(Expr.minimum, sizes) > 0).where(corner[0], forms.FAR).value
+            sizes = [Expr(b, size) for size in self.lookup(tensor.fields[2:][: len(corner)])]
+            corner[0] = (functools.reduce(Expr.minimum, sizes) > 0).where(corner[0], forms.OUTSIDE).value
         if op.kind is ops.load:
-            return [b.emit(forms.load_box, self._map(tensor), *corner, tile=tensor.tile)]
-        (value,) = self.lookup(op.operands[1:2])
-        attrs = {"update": op.attrs.get("update", ""), "completes": bool(self._choice.rivals(op))}
-        b.create(forms.store_box, [self._map(tensor), value, *corner], **attrs)
+            return [b.emit(forms.load_box, self._map(tensor), general, *corner, tile=tensor.tile)]
+        operands = [self._map(tensor), value, general, *corner]
+        b.create(forms.store_box, operands, update=op.attrs.get("update", ""))
         return [value][: len(op.results)]  # a descriptor's atomic gives the kernel no result
+
+    def _obstacles(self, access: Op, tensor: _Tensor) -> Iterable[Expr]:
+        """The conditions under which the engine would fault, or would not do what `access` does."""
+
+        def new(value: Value) -> Expr:
+            return Expr(self.b, *self.lookup([value]))
+
+        for stride in map(new, self._choice.doubtful_strides(tensor)):
+            yield (stride < 0) | (stride >= forms.STRIDE_LIMIT // tensor.tile.dtype.bytes)
+        if condition := _proviso(access):
+            yield ~new(condition)
+        for coordinate, size in zip(_corner(access), tensor.tile.shape, strict=True):
+            if access.kind.writes and self._choice.may_straddle(coordinate, size):
+                yield (new(coordinate) < 0) & (new(coordinate) > -size)
+
+
+def _any(b: Builder, conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.or_, conditions, Expr(b, b.const(False, i1)))
+
+
+def _window(access: Op) -> Op:
+    assert access.operands[0].op is not None
+    return access.operands[0].op
+
+
+def _corner(access: Op) -> Sequence[Value]:
+    return _window(access).operands[-len(access.operands[0].shape) :]
+
+
+def _proviso(access: Op) -> Value | None:
+    provided = _window(access).operands[0].defined_by(forms.provided)
+    return provided.operands[1] if provided else None
 
 
 def _orders_program(op: Op) -> bool:
@@ -212,7 +276,14 @@ def _orders_program(op: Op) -> bool:
     return op.kind is ops.barrier
 
 
+def _as_i32(value: Value) -> Value | None:
+    cast = value.defined_by(ops.cast)
+    return cast.operands[0] if cast and cast.operands[0].dtype is i32 else None
+
+
 def _narrowed(b: Builder, coordinate: Value) -> Value:
-    if (cast := coordinate.defined_by(ops.cast)) and cast.operands[0].dtype is i32:
-        return cast.operands[0]
-    return Expr(b, coordinate).maximum(-forms.FAR).minimum(forms.FAR).cast(i32).value
+    """Sizes are i32s, so a coordinate that is none lies outside."""
+    if narrow := _as_i32(coordinate):
+        return narrow
+    wide = Expr(b, coordinate)
+    return wide.cast(i32).cast(i64).eq(wide).where(wide.cast(i32), forms.OUTSIDE).value

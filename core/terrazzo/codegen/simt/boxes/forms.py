@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,8 +19,10 @@ _T = TypeVar("_T")
 #: The most elements of a box along any axis, as a number of bits.
 _EXTENT_BITS = 8
 MAP_BYTES = 128
-#: A coordinate that is outside any tensor, and as aligned as any need be.
-FAR = (1 << 31) - 1024
+#: A coordinate from which no box reaches its tensor, and which is as aligned as any need be.
+OUTSIDE = -(1 << 30)
+#: A map's strides are below this many bytes.
+STRIDE_LIMIT = 1 << 40
 
 
 class Box(NamedTuple):
@@ -63,58 +66,87 @@ def window(pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_co
     return pointers
 
 
-class _Map(np.ndarray):
-    """To the interpreter, a map is its tensor's address, and knows the rest."""
+@define(forms.first_type, name="simt.provided")
+def provided(pointers: Array, condition: Array) -> Array:
+    """`pointers`, whose `window` describes their access only if `condition` holds."""
+    return pointers
+
+
+class _Annotated(np.ndarray):
+    """To the interpreter, a map is its tensor's address and a detour its condition. Each knows the rest."""
 
     fields: Sequence[Array]
+
+
+def _annotated(value: Array, fields: Sequence[Array]) -> Array:
+    made = np.asarray(value).view(_Annotated)
+    made.fields = fields
+    return made
 
 
 @define(forms.first_type, name="simt.tensor_map")
 def tensor_map(
     base: Array, pads_with_nan: Array, *sizes_strides: Array, block: Shape, machine: Machine
 ) -> Array:
-    made = np.asarray(base).view(_Map)
-    made.fields = (base, pads_with_nan, *sizes_strides)
-    return made
+    return _annotated(base, (base, pads_with_nan, *sizes_strides))
 
 
-def _reached(map: Array, corner: Sequence[Array], tile: Type) -> tuple[Array, Array]:
-    """The addresses of a box, and the mask of those in the tensor."""
-    base, _, *rest = map.fields
+@define(forms.first_type, name="simt.detour", regions=1)
+def detour(needed: Array, *, shape: Shape, in_tensor: bool, op: Op, machine: Machine) -> Array:
+    """If `needed`, a box that takes this operand ignores its map and its corner. Other boxes take false.
+
+    From the number of an element, the region gives the operands of a `load` of it. With `in_tensor`, that
+    lies in the map's tensor.
+    """
+    numbers = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    return _annotated(needed, machine.run_lanes(op.regions[0], [numbers]) if needed else ())
+
+
+def _reached(map: Array, detour: Array, corner: Sequence[Array], tile: Type) -> Sequence[Array]:
+    """The operands of a `load` of a box."""
+    if detour:
+        return detour.fields
+    base, pads_with_nan, *rest = map.fields
     offsets, mask = np.zeros(tile.shape, np.int64), np.ones(tile.shape, bool)
     for index, first, size, stride in zip(np.indices(tile.shape), corner, *halves(rest), strict=True):
         offsets += (index + first) * stride * tile.dtype.bytes
         mask &= (index + first >= 0) & (index + first < size)
-    return np.asarray(base) + offsets.astype(np.uint64), mask
+    other = np.full(
+        tile.shape, np.nan if pads_with_nan and tile.dtype.is_float else 0, numpy_dtype(tile.dtype)
+    )
+    return np.asarray(base) + offsets.astype(np.uint64), other, mask
 
 
-def _read(map: Array, corner: Sequence[Array], tile: Type, machine: Machine) -> Array:
-    pads = map.fields[1] and tile.dtype.is_float
-    result = np.full(tile.shape, np.nan if pads else 0, numpy_dtype(tile.dtype))
-    addresses, mask = _reached(map, corner, tile)
+@define(lambda op: op.attrs["tile"], Trait.READS, name="simt.load_box")
+def load_box(map: Array, detour: Array, *corner: Array, tile: Type, machine: Machine) -> Array:
+    """The corner is of i32s, and lies a multiple of 16 bytes into its row."""
+    addresses, other, mask = _reached(map, detour, corner, tile)
+    result = np.array(other)
     result[mask] = machine.read(addresses, mask, tile.dtype)
     return result
 
 
-@define(lambda op: op.attrs["tile"], Trait.READS, name="simt.load_box")
-def load_box(map: Array, *corner: Array, tile: Type, machine: Machine) -> Array:
-    """The corner is of i32s, and lies a multiple of 16 bytes into its row."""
-    return _read(map, corner, tile, machine)
-
-
 @define(_nothing, Trait.WRITES, name="simt.store_box")
 def store_box(
-    map: Array, value: Array, *corner: Array, update: str, completes: bool, op: Op, machine: Machine
+    map: Array, value: Array, detour: Array, *corner: Array, update: str, op: Op, machine: Machine
 ) -> None:
     """A store, or an atomic `update`. Where the corner is negative, the whole box lies before the tensor.
 
-    Unless it `completes`, not even the program's own later boxes need see it before a `flush`.
+    Not even the program's own later boxes need see it before an `order` or a `flush`.
     """
-    addresses, mask = _reached(map, corner, op.operands[1].type)
+    addresses, _, mask = _reached(map, detour, corner, op.operands[1].type)
     if update:
         value, old = np.array(value), machine.read(addresses, mask, op.operands[1].dtype)
         value[mask] = ATOMIC_UPDATES[update](old, value[mask])
     machine.write(addresses, mask, value)
+
+
+@define(_nothing, Trait.READS | Trait.WRITES, name="simt.order")
+def order(condition: Array, *, threads: bool, loads: bool) -> None:
+    """If `condition` holds, the boxes that were stored so far come before those that follow.
+
+    With `threads` the same goes for all accesses. With `loads`, a producer too must not run on past it.
+    """
 
 
 @define(_nothing, Trait.READS | Trait.WRITES, name="simt.flush")
@@ -138,20 +170,20 @@ def close_signals(signals: Array) -> None:
     """Their memory may then be put to other uses."""
 
 
-def boxes_in(operands: Sequence[Any]) -> Iterator[tuple[Any, Any, Sequence[Any]]]:
-    """The slot, the map and the corner of each box of a `start_boxes`, from values or from their arrays."""
+def boxes_in(operands: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """For each box of a `start_boxes`, its slot and the operands of its `load_box`, as values or arrays."""
     while operands:
-        end = 2 + len(operands[0].shape)
-        yield operands[0], operands[1], operands[2:end]
+        end = 3 + len(operands[0].shape)
+        yield operands[:end]
         operands = operands[end:]
 
 
 @define(_nothing, Trait.READS | Trait.WRITES, name="simt.start_boxes")
 def start_boxes(signal: Array, live: Array, *boxes: Array, op: Op, machine: Machine) -> None:
     """If `live`, start to load some boxes, which together make one arrival at `signal`."""
-    for (slot, map, corner), (value, _, _) in zip(boxes_in(boxes), boxes_in(op.operands[2:]), strict=True):
+    for (slot, *operands), (value, *_) in zip(boxes_in(boxes), boxes_in(op.operands[2:]), strict=True):
         if live:
-            slot[...] = _read(map, corner, value.type, machine)
+            slot[...] = load_box.meaning(*operands, tile=value.type, machine=machine)
 
 
 @define(_nothing, Trait.WRITES, name="simt.await_signal")

@@ -82,10 +82,10 @@ def _lower(program: core.Program, block: Block, users: _Users) -> None:
 
 
 def _provide_map(e: Editor, op: Op, users: _Users) -> None:
-    """The launcher passes a map in place of a descriptor's address, if nothing else needs that."""
+    """The launcher passes a map in place of a descriptor's padding, if nothing else needs that."""
     program, (base, pads, *_) = e.program, op.operands
     args = program.function.body.args
-    if is_argument(program.function, op.operands) and len(users[base]) == len(users[pads]) == 1:
+    if is_argument(program.function, op.operands) and len(users[pads]) == 1:
         program.given_maps[args.index(base)] = op
         e.ops.append(op)
         return

@@ -2,10 +2,12 @@
 
 It runs a copy of the program that keeps only what those loads need, as far ahead as their rings allow.
 Each slot has two signals, for being full and for being empty again, so the loop needs no barrier.
+Where a write may conflict with what the producer reads, the two sides meet at an `order`.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,12 +17,14 @@ from terrazzo.codegen.simt import forms as core
 from terrazzo.codegen.simt.assignment import CONTROL
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.codegen.simt.boxes.lowering import signals
+from terrazzo.codegen.simt.boxes.ordering import Timeline
 from terrazzo.codegen.simt.boxes.walks import asks_for_producer
-from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
-from terrazzo.ir import Block, Machine, Op, Trait, Type, Value, define, ops
+from terrazzo.ir import Block, Machine, Op, Trait, Type, Value, constant_of, define, ops
 from terrazzo.ir.nodes import all_blocks, used_values
 from terrazzo.ir.numerics import Array
+from terrazzo.ir.types import i1
+from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run, sweep_dead_code
 
 
@@ -31,9 +35,9 @@ def queue(ring: Array, full: Array, empty: Array) -> Any:
 
 
 @define(lambda op: (), Trait.READS | Trait.WRITES, name="simt.send")
-def send(queue: Any, map: Array, *corner: Array, op: Op, machine: Machine) -> None:
-    """Wait for the next slot to be empty, and start to load a box into it."""
-    queue.append(forms.load_box.meaning(map, *corner, tile=core.slot_type(op), machine=machine))
+def send(queue: Any, *operands: Array, op: Op, machine: Machine) -> None:
+    """Wait for the next slot to be empty, and start a `load_box` into it."""
+    queue.append(forms.load_box.meaning(*operands, tile=core.slot_type(op), machine=machine))
 
 
 @define(lambda op: (), Trait.WRITES, name="simt.drain")
@@ -81,12 +85,21 @@ def specialize(program: core.Program, stages: int) -> None:
         return
     e = Editor(program, next(iter(loads)).span)
     queues = {load: _open(e, load, slots) for load, slots in loads.items()}
-    start = Block()
-    start.ops = [*e.ops, Op(fork, (), {}, (_Slicer(program, queues).copy(body),), e.span)]
-    sweep_dead_code(start)
-    if any(op.kind is _missing for op in start.walk()):
+    start, meetings = Block(), set[Op]()
+    while True:
+        slicer = _Slicer(program, queues, meetings)
+        start.ops = [*e.ops, Op(fork, (), {}, (slicer.copy(body),), e.span)]
+        sweep_dead_code(start)
+        if any(op.kind is _missing for op in start.walk()):
+            return
+        # To get to a meeting, the producer may have to look up more.
+        sites = _meetings(body, [slicer.lookups[op] for op in start.walk() if op in slicer.lookups])
+        if sites <= meetings:
+            break
+        meetings |= sites
+    if _keeps_step(body, queues, meetings):
         return
-    _receive_in(program, body, queues)
+    _receive_in(program, body, queues, meetings)
     body.ops[:0] = start.ops
     program.extra_warps = program.hardware.producer_warps
     sweep_dead_code(body)
@@ -99,19 +112,44 @@ def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterato
             yield op, max(slots, 2) if in_loop else 1
         for region in op.regions if op.kind in CONTROL else ():
             hints = dict(op.attrs.get("hints", ()))
-            is_innermost = not any(inner.kind in (ops.for_, ops.while_) for inner in region.walk())
             yield from _candidates(
                 region,
                 hints.get("num_stages", slots),
                 asked or asks_for_producer(op),
-                in_loop if op.kind is ops.if_ else is_innermost,
+                in_loop if op.kind is ops.if_ else _is_innermost(region),
             )
 
 
 def _orders_loads(op: Op) -> bool:
-    if op.kind is forms.store_box:
-        return bool(op.attrs["completes"])
-    return op.kind is forms.flush or (op.kind in (ops.inline_asm, ops.extern) and must_run(op))
+    return op.kind is forms.flush or (op.kind in (ops.inline_asm, ops.extern, ops.load) and must_run(op))
+
+
+def _meetings(body: Block, lookups: Sequence[Op]) -> set[Op]:
+    """The ops before which the sides must meet, if both are to get the same from these loads of scalars."""
+    writes = [op for op in body.walk() if op.kind.writes and op.kind in (*ACCESSES, forms.store_box)]
+    return set(
+        Timeline(body).before([*itertools.product(writes, lookups), *itertools.product(lookups, writes)])
+    )
+
+
+def _keeps_step(body: Block, queues: dict[Op, Value], meetings: set[Op]) -> bool:
+    """Whether the sides would meet in every trip of a loop of loads, which the pipeliner serves better."""
+
+    def always_meets(op: Op) -> bool:
+        is_meeting = op.kind is forms.order and op.attrs["loads"]
+        return op in meetings or (is_meeting and constant_of(op.operands[0]) is True)
+
+    loops = (op.regions[-1] for op in body.walk() if op.kind in (ops.for_, ops.while_))
+    trips = (loop.ops for loop in loops if _is_innermost(loop))
+    return any(not queues.keys().isdisjoint(trip) and any(map(always_meets, trip)) for trip in trips)
+
+
+def _is_innermost(region: Block) -> bool:
+    return not any(op.kind in (ops.for_, ops.while_) for op in region.walk())
+
+
+def _meet(e: Editor) -> None:
+    e.add(forms.order, [e.const(True, i1)], threads=True, loads=True)
 
 
 def _open(e: Editor, load: Op, slots: int) -> Value:
@@ -125,20 +163,19 @@ def _open(e: Editor, load: Op, slots: int) -> Value:
 class _Slicer:
     """Copies the control flow and the arithmetic on scalars, and sends each of the loads."""
 
-    def __init__(self, program: core.Program, queues: dict[Op, Value]) -> None:
-        self._program, self._queues, self._copies = program, queues, dict[Value, Value]()
-        self._origins = Origins(program.function)
-        writes = (op for op in program.function.body.walk() if op.kind.writes and op.operands)
-        self._written = {x for op in writes for x in self._arguments(op.operands[0]) or ()}
-
-    def _arguments(self, value: Value) -> frozenset[Value] | None:
-        return self._origins.of(value) if value.dtype.is_pointer else None
+    def __init__(self, program: core.Program, queues: dict[Op, Value], meetings: set[Op]) -> None:
+        self._program, self._queues, self._meetings = program, queues, meetings
+        self._copies: dict[Value, Value] = {}
+        #: The loads of scalars, by their copies.
+        self.lookups: dict[Op, Op] = {}
 
     def copy(self, old: Block, args: Sequence[Value] = ()) -> Block:
         block, e = Block(arg.type for arg in args), Editor(self._program, None)
         self._rename(args, block.args)
         for op in old.ops:
             operands, e.span = [self._copies.get(value, value) for value in op.operands], op.span
+            if op in self._meetings:
+                _meet(e)
             if op in self._queues:
                 e.add(send, [self._queues[op], *operands])
             if op.kind is forms.tensor_map and old is not self._program.function.body:
@@ -148,7 +185,9 @@ class _Slicer:
                 regions = tuple(self.copy(region, region.args) for region in op.regions)
                 e.ops.append(Op(op.kind, tuple(operands), op.attrs, regions, op.span))
             elif self._can_run(op):
-                e.clone(op, operands, self._copies)
+                copy = e.clone(op, operands, self._copies)
+                if op.kind is ops.load:
+                    self.lookups[copy] = op
             else:
                 e.add(_missing, (), types=tuple(value.type for value in op.results))
             self._rename(op.results, e.ops[-1].results)
@@ -161,21 +200,26 @@ class _Slicer:
         layouts.update((new, layouts[old]) for old, new in zip(olds, news, strict=True) if old in layouts)
 
     def _can_run(self, op: Op) -> bool:
+        if op.kind is forms.order:
+            return bool(op.attrs["loads"])
+        if op.kind is forms.detour:
+            return True
         if must_run(op) or op.regions or any(x.type.size > 1 for x in (*op.operands, *op.results)):
             return False
         if op.kind is ops.load:
-            sources = self._arguments(op.operands[0])
-            return sources is not None and sources.isdisjoint(self._written)
+            return True
         return not op.kind.reads and not any(x in self._program.buffers for x in (*op.operands, *op.results))
 
 
-def _receive_in(program: core.Program, block: Block, queues: dict[Op, Value]) -> None:
+def _receive_in(program: core.Program, block: Block, queues: dict[Op, Value], meetings: set[Op]) -> None:
     e = Editor(program, None)
     for op in block.ops:
+        e.span = op.span
         for region in op.regions:
-            _receive_in(program, region, queues)
+            _receive_in(program, region, queues, meetings)
+        if op in meetings:
+            _meet(e)
         if op.kind is core.share and (load := op.operands[0].op) in queues and load is not None:
-            e.span = op.span
             e.redefine(op.result, e.buffer(receive, [queues[load]], program.buffers[op.result]))
         else:
             e.ops.append(op)

@@ -2,7 +2,8 @@
 
 Access recovery gives a load's base, strides and bounds in each trip. If every trip moves the base by the
 same whole number of steps along one axis, and brings the bound as much nearer, the tensor is the one that
-starts at the first trip's base. As with a program id, an offset is taken not to overflow.
+starts at the first trip's base. That argument knows nothing of signs and overflows, so each trip tests that
+its access is the box that was foreseen.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo import passes
-from terrazzo.codegen.simt.alignment import analyse_scalars
 from terrazzo.codegen.simt.boxes import forms
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Value, constant_of, ops
 from terrazzo.ir.types import i1, i32, i64
@@ -22,6 +22,10 @@ from terrazzo.passes import Copier, MaskBounds, Strided, copy_function
 _Polynomial = dict[tuple[Value, ...], int]
 #: A tile made with these has structure in most programs only, and not in those at an edge.
 _PIECEWISE = frozenset({ops.div, ops.rem, ops.minimum, ops.maximum, ops.select})
+#: A detour computes an element of each.
+_MOST_VALUES = 200
+#: The size of a tensor along an axis that has no bound.
+_LONGEST = (1 << 31) - 1024
 
 
 def asks_for_producer(op: Op) -> bool:
@@ -34,12 +38,11 @@ def find_windows(function: Function) -> Function:
         return function
     recovered = passes.recover_accesses(passes.carry_offsets(function))
     recovered = passes.hoist_invariants(passes.remove_dead_code(recovered))
-    natural = {value for value, facts in analyse_scalars(recovered).items() if facts.natural}
     walks = {
         op: walk
         for loop in _asking_loops(recovered.body, False)
         for op in loop.regions[0].ops
-        if op.kind is ops.load and (walk := _Motion(loop, natural).walk_of(op))
+        if op.kind is ops.load and (walk := _Motion(loop).walk_of(op))
     }
     return copy_function(recovered, lambda b: _Windows(b, walks)) if walks else function
 
@@ -87,7 +90,7 @@ def _expanded(value: Value, depth: int = 12) -> _Polynomial:
     return {(value,): 1}
 
 
-def unclamped(edge: Value, size: int) -> Value:
+def _unclamped(edge: Value, size: int) -> Value:
     """An edge of an `interval`, before it was kept within the tile."""
     if cast := edge.defined_by(ops.cast):
         inner = cast.operands[0]
@@ -97,6 +100,11 @@ def unclamped(edge: Value, size: int) -> Value:
             inner = op.operands[0]
         return inner
     return edge
+
+
+def _seems_negative(value: Value) -> bool:
+    """Whether it is at most zero unless one of the scalars in it is negative."""
+    return all(number < 0 for number in _expanded(value).values())
 
 
 def _is_regular(tiles: Sequence[Value]) -> bool:
@@ -112,14 +120,14 @@ def _is_regular(tiles: Sequence[Value]) -> bool:
                 return False
             pending += [x for x in value.op.operands if x not in seen]
             seen.update(value.op.operands)
-    return True
+    return len(seen) <= _MOST_VALUES
 
 
 class _Motion:
     """How scalars change from one trip of a loop to the next."""
 
-    def __init__(self, loop: Op, natural: set[Value]) -> None:
-        self._loop, self._natural, body = loop, natural, loop.regions[0]
+    def __init__(self, loop: Op) -> None:
+        self._loop, body = loop, loop.regions[0]
         self._varying = {*body.args, *(value for op in body.walk() for value in op.results)}
         self._steps = {body.args[0]: _expanded(loop.operands[2])}
         for carried, following in zip(body.args[1:], body.results, strict=True):
@@ -139,18 +147,14 @@ class _Motion:
                 change = _sum((change, 1), (_times({rest: 1}, self._steps[moving[0]]), number))
         return change
 
-    def _is_never_positive(self, value: Value) -> bool:
-        terms = _expanded(value).items()
-        return all(number < 0 and self._natural.issuperset(product) for product, number in terms)
-
     def walk_of(self, load: Op) -> _Walk | None:
         (pointers, other, mask), shape = load.operands, load.result.shape
         pointer, bounds = Strided.of(pointers), MaskBounds.of(mask)
         fills_zero = repr(constant_of(other)) in ("0", "0.0") and not load.attrs["volatile"]
         if pointer is None or len(shape) != 2 or not fills_zero or not bounds.complete or bounds.conditions:
             return None
-        left = {x.axis: unclamped(x.stop, shape[x.axis]) for x in bounds.bounds}
-        from_zero = all(self._is_never_positive(unclamped(x.start, shape[x.axis])) for x in bounds.bounds)
+        left = {x.axis: _unclamped(x.stop, shape[x.axis]) for x in bounds.bounds}
+        from_zero = all(_seems_negative(_unclamped(x.start, shape[x.axis])) for x in bounds.bounds)
         if len(left) < len(bounds.bounds) or not from_zero or not _is_regular([pointers, mask]):
             return None
         moved, strides = self._change(pointer.base), list(map(_expanded, pointer.strides))
@@ -188,9 +192,9 @@ class _Windows(Copier):
                 first[value] = b.emit(value.op.kind, *map(at_first, value.op.operands), **value.op.attrs)
             return first.get(value) or self.lookup([value])[0]
 
-        sizes = [b.const(forms.FAR if k == walk.axis else n, i32) for k, n in enumerate(load.result.shape)]
+        sizes = [b.const(_LONGEST if k == walk.axis else n, i32) for k, n in enumerate(load.result.shape)]
         for axis, left in walk.left.items():
-            sizes[axis] = Expr(b, at_first(left)).maximum(0).minimum(forms.FAR).cast(i32).value
+            sizes[axis] = Expr(b, at_first(left)).maximum(0).minimum(_LONGEST).cast(i32).value
         return at_first(walk.pointer.base), sizes
 
     def _load(self, load: Op, walk: _Walk) -> Value:
@@ -201,5 +205,26 @@ class _Windows(Copier):
         order = (0, 1) if constant_of(strides[1]) == 1 else (1, 0)
         pointers, other, mask = (b.emit(ops.permute, x, order=order) for x in self.lookup(load.operands))
         fields = [each[axis] for each in (sizes, strides, corner) for axis in order]
+        pointers = b.emit(forms.provided, pointers, self._is_foreseen(load, walk, corner).value)
         window = b.emit(forms.window, pointers, base, b.const(False, i1), *fields)
         return b.emit(ops.permute, b.emit(ops.load, window, other, mask, **load.attrs), order=order)
+
+    def _is_foreseen(self, load: Op, walk: _Walk, corner: Sequence[Value]) -> Expr:
+        """Whether this trip's base and bounds are those of the box at `corner`."""
+        b, (first, sizes), pointer = self.b, self._tensors[load], walk.pointer
+
+        def new(value: Value) -> Expr:
+            return Expr(b, *self.lookup([value]))
+
+        passed, bounds = Expr(b, corner[walk.axis]), MaskBounds.of(load.operands[2]).bounds
+        base = Expr(b, first).apply(ops.addptr, passed * new(pointer.strides[walk.axis]))
+        holds = (passed >= 0) & new(pointer.base).bitcast(i64).eq(base.bitcast(i64))
+        for guard in filter(None, (pointer.guard, *(bound.guard for bound in bounds))):
+            holds &= new(guard)
+        for bound in bounds:
+            holds &= new(bound.start).eq(0)
+        stops = {bound.axis: new(bound.stop) for bound in bounds}
+        for axis, size in enumerate(load.result.shape):
+            left = Expr(b, sizes[axis]).cast(i64) - corner[axis]
+            holds &= left.maximum(0).minimum(size).cast(i32).eq(stops.get(axis, size))
+        return holds

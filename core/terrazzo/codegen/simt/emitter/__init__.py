@@ -29,5 +29,7 @@ def emit(program: Program, writer: ThreadWriter) -> str:
     if isinstance(writer, EngineWriter):
         boxes.configure(writer, program)
     context = Context(program, writer, {**_EMITTERS, **writer.emitters}, elementwise.each_element)
-    context.run(program.function.body, [{0: argument} for argument in writer.begin(program.function)])
+    arguments = writer.begin(program.function)
+    boxes.take_maps(context, arguments)
+    context.run(program.function.body, [{0: argument} for argument in arguments])
     return writer.finish(program.function)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import overlap
 from terrazzo.codegen.simt.boxes import forms, producer
+from terrazzo.codegen.simt.emitter import detours
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.emitter.groups import engines, warp_number
 from terrazzo.codegen.simt.engines import EngineWriter, MapShape
 from terrazzo.codegen.simt.forms import Program, slot_type
 from terrazzo.ir import Op, OpKind, Type, Value, ops
-from terrazzo.ir.types import i32
+from terrazzo.ir.types import i32, i64
+from terrazzo.passes import find_users
 
 _SIGNAL_BYTES = 8
-_LONGEST_STRIDE = 1 << 40
 
 
 def _address(context: Context, value: Value, plus: int = 0, moved: Reg | None = None) -> str:
@@ -56,16 +57,31 @@ def _map_shape(op: Op) -> MapShape:
 
 
 def configure(writer: EngineWriter, program: Program) -> None:
-    writer.given_maps = {position: _map_shape(op) for position, op in program.given_maps.items()}
+    users = find_users(program.function.body) if program.given_maps else {}
+    writer.given_maps = {
+        position: _map_shape(op)._replace(with_address=len(users[op.operands[0]]) > 1)
+        for position, op in program.given_maps.items()
+    }
     writer.extra_warps = program.extra_warps
-    writer.has_products = any(op.kind is overlap.product for op in program.function.body.walk())
+
+
+def take_maps(context: Context, arguments: list[Reg]) -> None:
+    """Give the ops of the given maps their results, and the arguments that they displaced their values."""
+    for position, op in context.program.given_maps.items():
+        context.tiles[op.result], shape = {0: arguments[position]}, engines(context).given_maps[position]
+        if shape.with_address:
+            last_stride = position + 2 * len(shape.box)
+            arguments[position] = context.w.op(ops.bitcast, arguments[last_stride], dtype=op.result.dtype)
+            arguments[last_stride] = constant(1, i64)
 
 
 def _build_map(context: Context, op: Op) -> Sequence[Tile]:
     w, shape, (base, pads, *rest) = engines(context), _map_shape(op), _scalars(context, op.operands[1:])
     sizes, steps = forms.halves(rest)
-    # Only a stride that is never followed can be out of range.
-    strides = [w.op(ops.and_, w.op(ops.mul, x, shape.dtype.bytes), _LONGEST_STRIDE - 1) for x in steps[:-1]]
+    # A stride can be out of range only if the map goes unused.
+    strides = [
+        w.op(ops.and_, w.op(ops.mul, x, shape.dtype.bytes), forms.STRIDE_LIMIT - 1) for x in steps[:-1]
+    ]
     map = w.own_map(op.attrs["number"], context.program.built_maps, op.result.dtype)
     sizes = [w.op(ops.select, w.op(ops.lt, 0, size), size, constant(1, i32)) for size in sizes]
     with w.when(_in_leading_warp(context)):
@@ -92,16 +108,34 @@ def _bytes(tile: Type) -> int:
     return tile.size * tile.dtype.bytes
 
 
+class _Load(NamedTuple):
+    buffer: Buffer
+    tile: Type
+    #: Those of its `load_box`.
+    operands: Sequence[Value]
+
+
+def _load(context: Context, loads: Sequence[_Load], signal: str) -> None:
+    """For the leading warp. What takes a detour is there before the signal's one arrival."""
+    w, expected = engines(context), context.w.zero()
+    for buffer, tile, (_, detour, *_) in loads:
+        detours.load(context, detour, buffer)
+        size = w.op(ops.select, context.tiles[detour][0], w.zero(), constant(_bytes(tile), i32))
+        expected = w.op(ops.add, expected, size)
+    with w.when(w.elect()):
+        w.arrive(signal, expected)
+        for buffer, tile, (map, detour, *corner) in loads:
+            with w.when(w.op(ops.xor, context.tiles[detour][0], True)):
+                for offset, at in _corners(context, corner, tile):
+                    address = w.shared_address(buffer.moved or w.zero(), buffer.start + offset)
+                    w.load_box(address, context.tiles[map][0], at, signal)
+
+
 def _start_boxes(context: Context, op: Op) -> Sequence[Tile]:
-    w, (signal, live, *rest) = engines(context), op.operands
-    boxes = list(forms.boxes_in(rest))
-    with _as_leader(context, context.tiles[live][0]):
-        w.arrive(_address(context, signal), sum(_bytes(slot.type) for slot, _, _ in boxes))
-        for slot, map, corner in boxes:
-            for offset, at in _corners(context, corner, slot.type):
-                w.load_box(
-                    _address(context, slot, offset), context.tiles[map][0], at, _address(context, signal)
-                )
+    signal, live, *boxes = op.operands
+    loads = [_Load(Buffer.of(context, slot), slot.type, rest) for slot, *rest in forms.boxes_in(boxes)]
+    with context.w.when(context.all_of([_in_leading_warp(context), context.tiles[live][0]])):
+        _load(context, loads, _address(context, signal))
     return ()
 
 
@@ -111,13 +145,29 @@ def _await_signal(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _store_box(context: Context, op: Op) -> Sequence[Tile]:
-    w, (map, buffer, *corner) = engines(context), op.operands
-    with _as_leader(context):
+    w, (map, buffer, detour, *corner), update = engines(context), op.operands, op.attrs["update"]
+    with w.when(_in_leading_warp(context)):
+        detours.store(context, detour, Buffer.of(context, buffer), update)
+    with _as_leader(context, w.op(ops.xor, context.tiles[detour][0], True)):
         for offset, at in _corners(context, corner, buffer.type):
             # The engine clips a box at the end of an axis, but faults on one before its start.
             with w.when(context.all_of(w.op(ops.le, 0, x) for x in at)):
-                w.store_box(_address(context, buffer, offset), context.tiles[map][0], at, op.attrs["update"])
-        w.await_stores(op.attrs["completes"])
+                w.store_box(_address(context, buffer, offset), context.tiles[map][0], at, update)
+        w.await_stores(complete=False)
+    return ()
+
+
+def _order(context: Context, op: Op) -> Sequence[Tile]:
+    w = engines(context)
+    with w.when(context.tiles[op.operands[0]][0]):
+        if op.attrs["threads"]:
+            w.flush()
+        else:
+            w.await_stores(complete=True)
+        if op.attrs["loads"] and context.program.extra_warps:
+            w.meet_producer()
+        elif op.attrs["threads"]:
+            w.barrier()
     return ()
 
 
@@ -157,14 +207,11 @@ def _signal(context: Context, queue: Value, which: str, slot: Reg) -> str:
 
 def _send(context: Context, op: Op) -> Sequence[Tile]:
     """A signal that is new counts as having ended the phase before its first."""
-    w, (queue, map, *corner) = engines(context), op.operands
+    w, (queue, *operands) = engines(context), op.operands
     tile, (slot, phase) = slot_type(op), _next_slot(context, queue)
     w.await_signal(_signal(context, queue, "empty", slot), w.op(ops.xor, phase, 1))
-    full, moved = _signal(context, queue, "full", slot), w.op(ops.mul, slot, _bytes(tile))
-    with _as_leader(context):
-        w.arrive(full, _bytes(tile))
-        for offset, at in _corners(context, corner, tile):
-            w.load_box(_address(context, queue, offset, moved), context.tiles[map][0], at, full)
+    buffer = Buffer.of(context, queue)._replace(moved=w.op(ops.mul, slot, _bytes(tile)))
+    _load(context, [_Load(buffer, tile, operands)], _signal(context, queue, "full", slot))
     return ()
 
 
@@ -209,13 +256,15 @@ def _fork(context: Context, op: Op) -> Sequence[Tile]:
 
 
 EMITTERS: dict[OpKind, Emitter] = {
-    forms.tensor_map: lambda context, op: context.operands(op)[:1],
+    forms.tensor_map: lambda context, op: [context.tiles[op.result]],
     forms.build_map: _build_map,
     forms.open_signals: _open_signals,
     forms.close_signals: _close_signals,
     forms.start_boxes: _start_boxes,
     forms.await_signal: _await_signal,
     forms.store_box: _store_box,
+    forms.detour: lambda context, op: context.operands(op),
+    forms.order: _order,
     forms.flush: _flush,
     producer.queue: _queue,
     producer.send: _send,

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from terrazzo.codegen.simt import forms
-from terrazzo.codegen.simt.footprints import Footprints
+from terrazzo.codegen.simt.footprints import GLOBAL_ACCESSES, Footprints
 from terrazzo.codegen.simt.origins import Origins
 from terrazzo.codegen.simt.pipelining.editor import Editor
 from terrazzo.ir import Block, Op, Value, ops, types
@@ -35,7 +35,7 @@ class Loop:
         inside = list(self.body.walk())
         self._fenced = any(map(self._is_fence, inside))
         self._stored = [x for each in inside if each.kind.writes for x in _addresses(each)]
-        writes = (each for each in inside if each.kind in ACCESSES and each.kind.writes)
+        writes = (each for each in inside if each.kind in GLOBAL_ACCESSES and each.kind.writes)
         self._written = dict.fromkeys(origins.roots(each.operands[0]) for each in writes)
         self.refresh()
 
@@ -103,7 +103,7 @@ class Loop:
 
     def _overlap_tests(self, op: Op) -> list[Value | None]:
         """What must hold at run time, if the loop is not to write what `op` reads."""
-        if op.kind is not ops.load:
+        if op.kind not in GLOBAL_ACCESSES:
             return []
         roots = self._origins.roots(op.operands[0])
         if roots <= self.program.unwritten.get(self.op, frozenset()):
@@ -113,7 +113,7 @@ class Loop:
     def guard(self, loads: Sequence[Op]) -> None:
         """Where the loop may write what `loads` read, run a copy of it as it is now instead."""
         program, needed = self.program, self.sources(load.result for load in loads)[0]
-        reads = [op for op in self.body.ops if op in needed and op.kind is ops.load]
+        reads = [op for op in self.body.ops if op in needed and op.kind in GLOBAL_ACCESSES]
         if not (tests := [test for op in reads for test in self._overlap_tests(op) if test is not None]):
             return
         before, verdict = self._footprints.finish(tests, program)

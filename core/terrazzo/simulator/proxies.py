@@ -1,0 +1,102 @@
+"""Races in global memory between a copy engine and the threads of its program, or its own stores.
+
+A bulk store is ordered before what follows the wait for it. A thread's write is ordered before a bulk access
+only by a fence for global memory, and its read by a barrier.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from terrazzo.errors import Span
+from terrazzo.simulator import addresses
+from terrazzo.simulator.bulk import BulkSharedMemory
+from terrazzo.simulator.faults import RaceError
+from terrazzo.simulator.shared import place_of
+from terrazzo.simulator.values import Array
+
+
+@dataclass(eq=False)
+class Access:
+    #: Empty for a read. Otherwise "write", or the name of a reduction.
+    update: str
+    #: The line of LLVM that made it.
+    site: str
+    threads: Array
+    pointers: Array
+    width: int
+    #: For a bulk store, that of the wait for it, and zero until then.
+    time: int = 0
+
+    @functools.cached_property
+    def starts(self) -> Array:
+        return addresses.untagged(self.pointers).view(np.int64)
+
+    @functools.cached_property
+    def _ascending(self) -> Array:
+        return np.sort(self.starts)
+
+    def threads_touching(self, other: Access) -> Array:
+        ours, theirs = self._ascending, other._ascending
+        if ours[-1] + self.width <= theirs[0] or theirs[-1] + other.width <= ours[0]:
+            return self.threads[:0]
+        below = np.searchsorted(theirs, self.starts + self.width) - 1
+        return self.threads[(below >= 0) & (theirs[below] + other.width > self.starts)]
+
+
+class Proxies:
+    """`clock` knows what orders the accesses."""
+
+    def __init__(self, clock: BulkSharedMemory, span: Callable[[str], Span | None]) -> None:
+        self._clock, self._span = clock, span
+        self._reads: list[Access] = []
+        self._writes: list[Access] = []
+        self._stores: list[Access] = []
+
+    def pass_barrier(self) -> None:
+        """Of the whole program."""
+        self._reads.clear()
+        self._stores = [store for store in self._stores if not store.time]
+
+    def by_threads(self, access: Access) -> None:
+        access.time = self._clock.tick()
+        self._check_stores(access)
+        (self._writes if access.update else self._reads).append(access)
+
+    def in_bulk(self, access: Access) -> None:
+        """A store is in flight until `complete`."""
+        self._check_stores(access)
+        thread, clock = access.threads[:1], self._clock
+        for earlier in self._writes:
+            writers = earlier.threads_touching(access)
+            if len(writers) and clock.unfenced(thread, writers, earlier.time).any():
+                self._report(access, earlier, "proxy fence and barrier")
+        for earlier in self._reads if access.update else ():
+            if clock.unordered(thread, earlier.threads_touching(access), earlier.time).any():
+                self._report(access, earlier, "barrier")
+        if access.update:
+            self._stores.append(access)
+
+    def complete(self, store: Access) -> None:
+        store.time = self._clock.tick()
+
+    def _check_stores(self, access: Access) -> None:
+        for store in self._stores:
+            commutes = store.update == access.update != "write"
+            if commutes or not len(threads := access.threads_touching(store)):
+                continue
+            if not store.time:
+                self._report(access, store, "wait for that asynchronous store")
+            if self._clock.unordered(threads, store.threads[:1], store.time).any():
+                self._report(access, store, "barrier after the wait for that asynchronous store")
+
+    def _report(self, later: Access, earlier: Access, lacking: str) -> None:
+        does, did = "writes" if later.update else "reads", "written" if earlier.update else "read"
+        raise RaceError(
+            f"race in global memory: this {does} what was {did}{place_of(self._span(earlier.site))}, "
+            f"with no {lacking} in between"
+        )
