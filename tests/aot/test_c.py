@@ -56,6 +56,16 @@ def product(a, b, out, depth, N: tl.constexpr):
     tl.store(out + rows * N + columns, total)
 
 
+def test_programs_that_wait_for_later_ones(program):
+    @terrazzo.jit
+    def meet(arrived):
+        tl.atomic_add(arrived, 1)
+        tl.atomic_poll(arrived, tl.num_programs(0))
+
+    main = "int main(void) { static ALIGNED int32_t n; return meet_launch(2, 40, 1, 1, &n) || n != 40; }"
+    program(main + "\n", meet=meet.warmup(np.int32, grid=(1,)))()
+
+
 def test_a_product_on_any_number_of_threads_and_after_a_fork(program):
     kernel = product.warmup(np.float32, np.float32, np.float32, 48, 96, grid=(1,))
     assert kernel.metadata.scratch > 0

@@ -67,7 +67,7 @@ def test_a_first_launch_in_the_child_of_a_fork(run):
     """)
 
 
-def test_a_program_may_wait_for_earlier_ones_and_a_cooperative_one_for_all(run):
+def test_a_program_may_wait_for_others(run):
     run("""
         @terrazzo.jit
         def relay(turn):
@@ -80,7 +80,8 @@ def test_a_program_may_wait_for_earlier_ones_and_a_cooperative_one_for_all(run):
             while tl.atomic_add(arrived, 0) < tl.num_programs(0):
                 pass
 
-        for kernel, programs, options in [(relay, 50, {}), (meet, 4, {"launch_cooperative_grid": True})] * 3:
+        cases = [(relay, 50, {}), (meet, 50, {}), (meet, 4, {"launch_cooperative_grid": True})]
+        for kernel, programs, options in cases * 3:
             count = np.zeros(1, np.int32)
             kernel[(programs,)](count, **options)
             assert count[0] == programs
@@ -123,3 +124,20 @@ def test_cgroup_quota(tmp_path, files, expected):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert _cgroup_quota(tmp_path) == expected
+
+
+def test_programs_run_in_the_floating_point_mode_of_their_launch(run):
+    run("""
+        import ctypes, platform
+        @terrazzo.jit
+        def third(x):
+            tl.store(x + tl.program_id(0), tl.div_rn(tl.load(x + tl.program_id(0)), 3.0))
+
+        libm, downward = ctypes.CDLL("libm.so.6"), 0x400 if platform.machine() == "x86_64" else 0x800000
+        for rounding, bits in [(downward, 0x3EAAAAAA), (0, 0x3EAAAAAB)] * 3:
+            x = np.ones(1 << 22, np.float32)
+            libm.fesetround(rounding)
+            third[(x.size,)](x)
+            libm.fesetround(0)
+            assert (x.view(np.int32) == bits).all()
+    """)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +11,15 @@ import numpy as np
 from terrazzo.errors import LocatedError
 from terrazzo.interpreter.memory import Extent, Fault, Memory, OutOfBoundsError
 from terrazzo.interpreter.pointers import element, origin_of, result_origin, with_origin
+from terrazzo.interpreter.turns import ProgramId, Turns
 from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics, ops
 from terrazzo.ir.numerics import Array, Number
+from terrazzo.passes import may_wait
 
 #: An op, and its meaning as a function from operands to results.
 _Step = tuple[Op, Callable[[list[Array]], Sequence[Array]]]
+#: The trips after which a loop that watches memory is taken to be waiting for another program.
+_PATIENCE = 32
 
 
 def run(
@@ -25,7 +28,7 @@ def run(
     args: Sequence[Number],
     extents: Sequence[Extent | None] | None = None,
 ) -> None:
-    """Run every program of `grid`, with axis 0 changing fastest.
+    """Run every program of `grid`, with axis 0 changing fastest. One that waits gives way to the others.
 
     `args` has an address for each pointer parameter and a number for each other. `extents` has, for each
     parameter, None or the bytes that it may reach; any other access raises `OutOfBoundsError`.
@@ -40,23 +43,39 @@ def run(
         for k, value in enumerate(function.body.args):
             if value.dtype.is_pointer:
                 arrays[k] = with_origin(arrays[k], k + 1)
-        machine = _Interpreter((x, y, z), Memory(names, extents), function.body.args)
-        try:
-            for k, j in itertools.product(range(z), range(y)):
-                for i in range(x):
-                    machine.program_id = i, j, k
-                    machine.run(function.body, arrays)
-        except LocatedError as error:  # it shows the kernel's lines, to which our frames add nothing
-            raise error.with_traceback(None) from None
+    memory = Memory(names, extents)
+    idle: list[_Interpreter] = []
+
+    def run_program(program_id: ProgramId) -> None:
+        machine = idle.pop() if idle else _Interpreter((x, y, z), memory, function.body.args, turns.give_way)
+        machine.program_id = program_id
+        with np.errstate(all="ignore"):
+            machine.run(function.body, arrays)
+        idle.append(machine)
+
+    turns = Turns(((i, j, k) for k in range(z) for j in range(y) for i in range(x)), run_program)
+    try:
+        turns.run()
+    except LocatedError as error:  # it shows the kernel's lines, to which our frames add nothing
+        raise error.with_traceback(None) from None
 
 
 class _Interpreter:
-    """The `Machine` for one launch."""
+    """The `Machine` for one program at a time."""
 
-    def __init__(self, grid: tuple[int, int, int], memory: Memory, parameters: Sequence[Value]) -> None:
+    def __init__(
+        self,
+        grid: tuple[int, int, int],
+        memory: Memory,
+        parameters: Sequence[Value],
+        give_way: Callable[[], None],
+    ) -> None:
         self.grid = grid
         self.program_id = 0, 0, 0
         self._memory = memory
+        self._give_way = give_way
+        #: For the body of each loop that may be waiting, the trips since the loop began.
+        self._trips: dict[Block, int] = {}
         self._arrays: dict[Value, Array] = {}
         #: The values that are the same throughout the launch. Their ops run once.
         self._invariant = set(parameters)
@@ -68,6 +87,10 @@ class _Interpreter:
     def run(self, block: Block, args: Sequence[Array]) -> list[Array]:
         arrays = self._arrays
         arrays.update(zip(block.args, args, strict=True))
+        if block in self._trips:
+            self._trips[block] += 1
+            if self._trips[block] > _PATIENCE:
+                self._give_way()
         steps = self._steps.get(block)
         if steps is None:
             steps = self._plan(block)
@@ -116,6 +139,8 @@ class _Interpreter:
 
     def _meaning(self, op: Op) -> Callable[[list[Array]], Sequence[Array]]:
         evaluate: Any = functools.partial(op.kind.evaluate, op, machine=self)
+        if may_wait(op):
+            return functools.partial(self._run_waiting_loop, op.regions[1], evaluate)
         if op.kind.needs_machine or not any(value.dtype.is_pointer for value in op.operands):
             return evaluate
         gives_pointers = [value.dtype.is_pointer for value in op.results] == [True]
@@ -125,6 +150,10 @@ class _Interpreter:
             return [with_origin(results[0], result_origin(op, operands))] if gives_pointers else results
 
         return tracking_origins
+
+    def _run_waiting_loop(self, body: Block, evaluate: Any, operands: list[Array]) -> Sequence[Array]:
+        self._trips[body] = 0
+        return evaluate(operands)
 
     def _out_of_bounds(self, op: Op, fault: Fault) -> OutOfBoundsError:
         lane = self._lane + fault.lane

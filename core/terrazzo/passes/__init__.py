@@ -13,6 +13,7 @@ from terrazzo.passes.loop_offsets import carry_offsets
 from terrazzo.passes.recover import recover_accesses
 from terrazzo.passes.rewrite import Copier, Pass, Rule, copy_function, rewrite
 from terrazzo.passes.users import find_users
+from terrazzo.passes.waiting import may_wait
 
 __all__ = [
     "ACCESSES",
@@ -35,6 +36,7 @@ __all__ = [
     "identity_of",
     "index_along",
     "lift",
+    "may_wait",
     "recover_accesses",
     "remove_dead_code",
     "rewrite",

@@ -7,6 +7,7 @@ from itertools import compress
 
 from terrazzo.ir import Block, Builder, Function, Op, Value, constant_of, ops
 from terrazzo.passes.rewrite import Copier, copy_function
+from terrazzo.passes.waiting import make_spins_volatile
 
 #: For each kind of loop, how many operands and region arguments come before the carried values.
 _LOOPS = {ops.for_: (3, 1), ops.while_: (0, 0)}
@@ -14,6 +15,7 @@ _LOOPS = {ops.for_: (3, 1), ops.while_: (0, 0)}
 
 def remove_dead_code(function: Function) -> Function:
     """Drop unused ops, results and carried values, and inline each `if_` whose condition is constant."""
+    function = make_spins_volatile(function)  # they have no effect, but are not dead
     aliases: dict[Value, Value] = {}
     _find_aliases(function.body, aliases)
     folded = copy_function(function, lambda builder: _Folder(builder, aliases))

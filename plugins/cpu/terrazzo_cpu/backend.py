@@ -51,6 +51,7 @@ class CPUBackend(Backend):
 
     def _emit(self, function: Function, options: Options, metadata: Metadata) -> str:
         from terrazzo.ir import ops
+        from terrazzo.passes import may_wait
 
         from terrazzo_cpu.emit.kernel import KernelEmitter
 
@@ -71,7 +72,8 @@ class CPUBackend(Backend):
             n_regs=self._chip.vector_registers,
             n_spills=0,
             cooperative=options.launch_cooperative_grid,
-            ordered=_may_wait(function),
+            ordered=_reads_in_a_while(function),
+            waits=any(map(may_wait, function.body.walk())),
             prints=any(op.kind is ops.print_ for op in function.body.walk()),
             assertions=[[op.attrs["message"], op.span] for op in emitter.context.assertions],
         )
@@ -103,8 +105,8 @@ def _checked(structure: Stage) -> list[Stage]:
     ]
 
 
-def _may_wait(function: Function) -> bool:
-    """Whether a program could be waiting for another: it has a `while` that reads memory."""
+def _reads_in_a_while(function: Function) -> bool:
+    """Such programs start in order, so that one can wait for an earlier one by any means."""
     from terrazzo.ir import ops
 
     loops = (op for op in function.body.walk() if op.kind is ops.while_)

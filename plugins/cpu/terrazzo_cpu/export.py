@@ -12,7 +12,7 @@ from terrazzo.plugin import Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_cpu.chips import Chip, chip_named
-from terrazzo_cpu.pool import NO_MEMORY, POLL, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, kernel_fields
+from terrazzo_cpu.pool import HOOKS, NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, kernel_fields, pool_text
 
 #: For each machine, a function that gives the running processor's features, and the bit of each.
 _FEATURES = {
@@ -74,9 +74,9 @@ class CPUExporter(Exporter):
             raise TargetError(f"{metadata['name']} has only its binary; unset TERRAZZO_STORE_BINARY_ONLY")
         # All but the kernel must run on any processor, to say that this is the wrong one.
         baseline = machine.Machine(chip.for_llvm.triple, "")
-        runtime = "".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "export.ll"))
+        runtime = pool_text("export.ll")
         prefix = f"terrazzo_pool_{hashlib.sha256(runtime.encode()).hexdigest()[:12]}_"
-        kernel = _pinned(str(binary.outputs["llir"]), chip, poll=f"{prefix}poll")
+        kernel = _pinned(str(binary.outputs["llir"]), chip, prefix)
         launcher = _described(metadata, chip, _shared(runtime, prefix))
         text = machine.join([launcher, kernel], baseline, private=[metadata["symbol"]])
         return CLauncher(text, baseline, "int32_t threads", "i32", _messages(metadata, chip), _NOTES)
@@ -89,12 +89,16 @@ def _refuse_checked(metadata: Metadata) -> None:
         )
 
 
-def _pinned(kernel: str, chip: Chip, poll: str) -> str:
+def _pinned(kernel: str, chip: Chip, prefix: str) -> str:
     """The kernel with its chip written on its function, and with what a loader would have set."""
     attributes = f'"target-cpu"="{chip.for_llvm.cpu}" "target-features"="{chip.for_llvm.features}"'
-    kernel = re.sub(r"^(define i32 .*) \{$", rf"\1 {attributes} {{", kernel, flags=re.M)
-    connected = rf"declare i32 @{poll}()\n\1 internal global ptr @{poll}"
-    return re.sub(rf'^(@"?{POLL}"? =) weak global ptr null', connected, kernel, flags=re.M)
+    kernel, count = re.subn(r"^(define i32 .*) \{$", rf"\1 {attributes} {{", kernel, flags=re.M)
+    assert count, "the kernel's definition was not found"
+    for variable, function in HOOKS.items():
+        connected = rf"declare i32 @{prefix}{function}()\n\1 internal global ptr @{prefix}{function}"
+        kernel, count = re.subn(rf'^(@"?{variable}"? =) weak global ptr null', connected, kernel, flags=re.M)
+        assert count or not re.search(rf'^@"?{variable}"? =', kernel, re.M), f"{variable} was left unset"
+    return kernel
 
 
 def _shared(runtime: str, prefix: str) -> str:

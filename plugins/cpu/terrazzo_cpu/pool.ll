@@ -2,7 +2,8 @@
 ;
 ; The grid is cut into a part for each thread, so that the same thread meets the same data from one launch to
 ; the next. A thread that has finished its part helps with the others. Programs that may wait for earlier ones
-; must start in increasing order, so their grid is a single part.
+; must start in increasing order, so their grid is a single part. Those that may wait for any other are also
+; taken one at a time, which leaves the rest to the helpers of `waiting.ll`.
 ;
 ; A launch offers seats, and a worker joins by taking one. When the programs run out, the caller withdraws
 ; the seats that are left, so it never waits for a worker that was slow to wake.
@@ -13,7 +14,7 @@
   i64, ; 1 nanoseconds per program, as last measured
   i64, ; 2 bytes of scratch memory for each thread
   i64, ; 3 whether all programs must run at once
-  i64, ; 4 whether they must start in order
+  i64, ; 4 1 if they must start in order, and 2 if they may also wait for later ones
   ptr  ; 5 what to say if it crashes
 }
 
@@ -38,7 +39,11 @@
   ptr,       ; 9 for each part, on a cache line of its own, how many of its programs are taken
   i64,       ; 10 when Python's signal handlers are next to run
   i32,       ; 11 1 while a crash is being reported, and 2 after that
-  i32        ; 12 threads that have finished
+  i32,       ; 12 threads that have finished
+  i32,       ; 13 helpers that are running
+  i64,       ; 14 the epoch of `waiting.ll`
+  i32,       ; 15 programs that are stuck in this epoch
+  [8 x i64]  ; 16 the caller's floating-point environment
 }
 
 ; GOMP_parallel and omp_get_thread_num, if OpenMP's threads are to be borrowed.
@@ -49,6 +54,7 @@
 ; Holds the launch whose programs a thread is running.
 @launch_key = internal global i32 0
 @busy = internal global i32 0, align 64
+@none = internal constant i32 0
 @workers = internal global i32 0
 @launch = internal global ptr null, align 64
 @seats = internal global i32 0
@@ -63,6 +69,8 @@
 @patience = internal constant i64 100000
 
 declare i32 @clock_gettime(i32, ptr)
+declare i32 @fegetenv(ptr)
+declare i32 @fesetenv(ptr)
 declare i32 @sched_yield()
 declare i32 @usleep(i32)
 declare ptr @aligned_alloc(i64, i64)
@@ -279,7 +287,9 @@ entry:
   %offset = mul i64 %slot.64, %slice
   %scratch = getelementptr i8, ptr %arena, i64 %offset
   %rivals = udiv i64 %threads, %parts
-  %shares = mul i64 %rivals, 3
+  %few.shares = mul i64 %rivals, 3
+  %waits = call i1 @may_wait(ptr %k)
+  %shares = select i1 %waits, i64 -1, i64 %few.shares
   %started = call i64 @now()
   br label %visit
 visit:
@@ -304,6 +314,24 @@ done:
   ret void
 }
 
+; The same on another thread than the caller's, in the caller's floating-point mode.
+define internal void @work_as_caller(ptr %l, i64 %thread) {
+  %own = alloca [8 x i64], align 16
+  %callers = getelementptr %Launch, ptr %l, i64 0, i32 16
+  call i32 @fegetenv(ptr %own)
+  call i32 @fesetenv(ptr %callers)
+  call void @work(ptr %l, i64 %thread)
+  call i32 @fesetenv(ptr %own)
+  ret void
+}
+
+define internal i1 @may_wait(ptr %k) {
+  %order.at = getelementptr %Kernel, ptr %k, i64 0, i32 4
+  %order = load i64, ptr %order.at
+  %waits = icmp eq i64 %order, 2
+  ret i1 %waits
+}
+
 ; The caller waits for the others here, where it can poll, and not in OpenMP's barrier. A thread that has
 ; no slice by then will find no program left.
 define internal void @work_in_openmp(ptr %l) {
@@ -311,12 +339,16 @@ entry:
   %ask = load ptr, ptr getelementptr (ptr, ptr @terrazzo_pool_openmp, i64 1)
   %thread = call i32 %ask()
   %thread.64 = zext i32 %thread to i64
-  call void @work(ptr %l, i64 %thread.64)
   %finished.at = getelementptr %Launch, ptr %l, i64 0, i32 12
-  atomicrmw add ptr %finished.at, i32 1 release
   %is.caller = icmp eq i32 %thread, 0
-  br i1 %is.caller, label %wait, label %done
-wait:
+  br i1 %is.caller, label %lead, label %follow
+follow:
+  call void @work_as_caller(ptr %l, i64 %thread.64)
+  atomicrmw add ptr %finished.at, i32 1 release
+  br label %done
+lead:
+  call void @work(ptr %l, i64 0)
+  atomicrmw add ptr %finished.at, i32 1 release
   %slices.at = getelementptr %Launch, ptr %l, i64 0, i32 6
   call void @await(ptr %l, ptr %finished.at, ptr %slices.at)
   br label %done
@@ -397,7 +429,7 @@ sit:
   br i1 %seated, label %serve, label %watch
 serve:
   %l = load ptr, ptr @launch
-  call void @work(ptr %l, i64 %thread)
+  call void @work_as_caller(ptr %l, i64 %thread)
   atomicrmw add ptr @finished, i32 1 release
   br label %idle
 }
@@ -565,13 +597,17 @@ no.memory:
 choose:
   %one.thread = icmp eq i32 %threads, 1
   %one.program = icmp eq i64 %total, 1
-  %serial = or i1 %one.thread, %one.program
+  %waits = call i1 @may_wait(ptr %k)
+  %never.waits = xor i1 %waits, true
+  %one.by.one = and i1 %one.thread, %never.waits
+  %serial = or i1 %one.by.one, %one.program
   br i1 %serial, label %rest, label %estimate
 estimate:
   %cost = load atomic i64, ptr %cost.at monotonic, align 8
   %was.small = call i1 @is_small(i64 %cost, i64 %total)
   %may.be.serial = select i1 %together, i1 false, i1 %was.small
-  br i1 %may.be.serial, label %probe, label %parallel
+  %probes = and i1 %may.be.serial, %never.waits
+  br i1 %probes, label %probe, label %parallel
 probe:
   %eighth = lshr i64 %total, 3
   %probed = add i64 %eighth, 1
@@ -603,14 +639,27 @@ parallel:
   call void @llvm.memset.p0.i64(ptr %counters, i8 0, i64 %counter.bytes, i1 false)
   store i64 %parts, ptr %parts.at
   store ptr %counters, ptr %counters.at
+  %is.brief = and i1 %may.be.serial, %waits
+  %stays = or i1 %one.thread, %is.brief
+  br i1 %stays, label %this.thread, label %many.threads
+this.thread:
+  call void @work(ptr %l, i64 0)
+  br label %outlast
+many.threads:
+  %environment = getelementptr %Launch, ptr %l, i64 0, i32 16
+  call i32 @fegetenv(ptr %environment)
   %openmp = load ptr, ptr @terrazzo_pool_openmp
   %own = icmp eq ptr %openmp, null
   br i1 %own, label %own.threads, label %borrowed.threads
 own.threads:
   call void @share(ptr %l, i32 %threads, i1 %together)
-  br label %done
+  br label %outlast
 borrowed.threads:
   call void %openmp(ptr @work_in_openmp, ptr %l, i32 %threads, i32 0)
+  br label %outlast
+outlast:
+  %helpers.at = getelementptr %Launch, ptr %l, i64 0, i32 13
+  call void @await(ptr %l, ptr %helpers.at, ptr @none)
   br label %done
 done:
   %error = load i32, ptr %error.at

@@ -21,8 +21,10 @@ from terrazzo.runtime.system import on_fork
 
 from terrazzo_cpu import crashes, threads
 
-#: The variable through which a kernel's long loops ask whether to stop.
-POLL = "terrazzo.poll"
+#: The variables through which a kernel's long loops ask whether to stop, and say that they are waiting.
+POLL, WAIT = "terrazzo.poll", "terrazzo.wait"
+#: The function of the pool that each is set to.
+HOOKS = {POLL: "poll", WAIT: "wait"}
 #: How `pool.ll` says that a launch failed. A positive status is the number of an assertion.
 TOO_MANY_PROGRAMS, TOO_FEW_THREADS, NO_MEMORY, INTERRUPTED = -1, -2, -3, -4
 
@@ -31,7 +33,7 @@ _ARGUMENT_FORMATS = {"i1": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 _NARROW_FLOATS = ("f8", "f16", "bf16")
 _PAGE = 4096
 _EXPORTS = (
-    *("launch", "openmp", "start", "reset", "poll", "on_poll"),
+    *("launch", "openmp", "start", "reset", "poll", "wait", "on_poll"),
     *("attend", "reraise", "main_thread", "crashed", "previous"),
 )
 
@@ -39,7 +41,15 @@ _EXPORTS = (
 def kernel_fields(metadata: Metadata) -> tuple[int, ...]:
     """The words of a `%Kernel` between its two pointers. Until it has been timed, it counts as slow."""
     scratch = -(-metadata["scratch"] // _PAGE) * _PAGE
-    return 1 << 40, scratch, int(metadata["cooperative"]), int(metadata["ordered"])
+    order = 2 if metadata.get("waits") else int(metadata["ordered"])
+    return 1 << 40, scratch, int(metadata["cooperative"]), order
+
+
+def pool_text(extension: str) -> str:
+    """The pool's LLVM IR, with the file that fits it to Python or to C."""
+    return "".join(
+        Path(__file__).with_name(name).read_text() for name in ("pool.ll", "waiting.ll", extension)
+    )
 
 
 def _set_word(address: int, value: int) -> None:
@@ -48,7 +58,7 @@ def _set_word(address: int, value: int) -> None:
 
 class _Pool:
     def __init__(self) -> None:
-        text = "".join(Path(__file__).with_name(name).read_text() for name in ("pool.ll", "signals.ll"))
+        text = pool_text("signals.ll")
         chip = host.host_machine()
         code = cached_bytes(
             f"{chip.triple} {llvmlite.__version__} {text}", lambda: machine.object_code(text, chip)
@@ -76,10 +86,10 @@ class LoadedKernel:
 
     def __init__(self, code: bytes, metadata: Metadata) -> None:
         self._pool = _pool()
-        polls = [POLL] if POLL.encode() + b"\0" in code else []
-        self._library = host.load(code, [metadata["symbol"], *polls])
-        if polls:
-            _set_word(self._library[POLL], self._pool.addresses["poll"])
+        hooks = [name for name in HOOKS if name.encode() + b"\0" in code]
+        self._library = host.load(code, [metadata["symbol"], *hooks])
+        for name in hooks:
+            _set_word(self._library[name], self._pool.addresses[HOOKS[name]])
         crashes.watch(self._pool.addresses["crashed"], self._pool.addresses["previous"])
         self._last_words = ctypes.create_string_buffer(crashes.last_words(metadata))
         self._kernel = (ctypes.c_int64 * 6)(

@@ -123,6 +123,7 @@ class KernelEmitter:
                 assign(self._emit_block(op.regions[1], ()))
         elif op.kind is ops.while_:
             assign(operands)
+            self._poller.enter(op)
             with w.repeat(lambda: self._emit_block(op.regions[0], _current(results))[0]):
                 self._poller.count_trip(op)
                 assign(self._emit_block(op.regions[1], _current(results)))

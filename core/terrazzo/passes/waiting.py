@@ -1,0 +1,59 @@
+"""Finding the loops in which a program may be waiting for another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from terrazzo.ir import Function, Op, Value, constant_of, ops, unbroadcast
+from terrazzo.ir.types import i1
+from terrazzo.passes.rewrite import Copier, copy_function
+
+
+def may_wait(loop: Op) -> bool:
+    """Whether `loop` is a `while` that watches memory, and so may end only when another program has run.
+
+    A machine that runs few programs at a time must start more if all of its own stay in such loops.
+    """
+    if loop.kind is not ops.while_:
+        return False
+    inside = [op for region in loop.regions for op in region.walk()]
+    blocks = [*loop.regions, *(region for op in inside for region in op.regions)]
+    used = {value for op in inside for value in op.operands} | {v for block in blocks for v in block.results}
+    return any(op.kind.reads and not used.isdisjoint(op.results) and _is_poll(op) for op in inside)
+
+
+def make_spins_volatile(function: Function) -> Function:
+    """Keep a loop that spins on a plain load from being dropped as dead, or from loading only once."""
+    spins = [op for op in function.body.walk() if op.kind is ops.while_ and _only_watches(op)]
+    loads = {op for spin in spins for region in spin.regions for op in region.walk() if op.kind is ops.load}
+    loads = {load for load in loads if not load.attrs["volatile"]}
+
+    class Rewriter(Copier):
+        def copy_op(self, op: Op) -> Sequence[Value]:
+            if op not in loads:
+                return super().copy_op(op)
+            return self.b.create(ops.load, self.lookup(op.operands), **op.attrs | {"volatile": True})
+
+    return copy_function(function, Rewriter) if loads else function
+
+
+def _is_poll(read: Op) -> bool:
+    """An atomic that adds something takes a ticket or sums a result, and a plain load reads data."""
+    if read.attrs.get("update") == "add":
+        return constant_of(unbroadcast(read.operands[1])) == 0
+    return read.kind is not ops.load or read.attrs["volatile"]
+
+
+def _only_watches(loop: Op) -> bool:
+    """Whether a trip changes nothing by itself: it neither writes, nor counts, nor chases a pointer."""
+    if any(op.kind.writes and op.kind is not ops.barrier for region in loop.regions for op in region.walk()):
+        return False
+    body = loop.regions[1]
+    changing = [(old, new) for old, new in zip(body.args, body.results, strict=True) if new is not old]
+    derived = {old for old, _ in changing if old.dtype is not i1}  # a flag only says when to stop
+    for op in body.ops:
+        inner = [each for region in op.regions for each in region.walk()]
+        yielded = [value for each in (op, *inner) for region in each.regions for value in region.results]
+        if not derived.isdisjoint([*yielded, *(value for each in (op, *inner) for value in each.operands)]):
+            derived.update(op.results)
+    return derived.isdisjoint(new for _, new in changing)

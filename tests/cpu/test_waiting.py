@@ -1,0 +1,118 @@
+"""A program may wait for any other, however few threads there are. A fault here shows as a hang."""
+
+import threading
+
+import numpy as np
+import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo import ir, knobs, passes
+from terrazzo.errors import DeviceAssertionError
+
+
+@terrazzo.jit
+def wait_for(flag, value, HOW: tl.constexpr):
+    if HOW == "add":
+        while tl.atomic_add(flag, 0) < value:
+            pass
+    elif HOW == "cas":
+        spins = 0
+        while tl.atomic_cas(flag, value, value) != value:
+            spins += 1
+    elif HOW == "volatile":
+        while True:
+            if tl.load(flag, volatile=True) >= value:
+                break
+    elif HOW == "load":
+        seen = tl.load(flag)
+        while seen < value:
+            seen = tl.load(flag)
+    elif HOW == "load and break":
+        while True:
+            if tl.load(flag) >= value:
+                break
+    else:
+        tl.atomic_poll(flag, value)
+
+
+@terrazzo.jit
+def rotate(x, arrived, HOW: tl.constexpr):
+    """Twice, each program takes its neighbour's tile, and holds it across a barrier of the whole grid."""
+    count = tl.num_programs(0) * tl.num_programs(1)
+    me = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    for step in range(2):
+        tile = tl.load(x + (me + 1) % count * 64 + tl.arange(0, 64))
+        tl.atomic_add(arrived + 2 * step, 1)
+        wait_for(arrived + 2 * step, count, HOW)
+        tl.store(x + me * 64 + tl.arange(0, 64), tile)
+        tl.atomic_add(arrived + 2 * step + 1, 1)
+        wait_for(arrived + 2 * step + 1, count, HOW)
+
+
+@pytest.mark.parametrize("how", ["add", "cas", "volatile", "load", "load and break", "poll"])
+def test_a_barrier_of_the_whole_grid(mode, how):
+    for threads, grid in [(1, (2, 1)), (3, (5, 4) if mode == "interpreter" else (44, 3))]:
+        x = np.arange(np.prod(grid) * 64).reshape(-1, 64)
+        expected = np.roll(x, -2, 0)
+        with knobs.runtime.scope():
+            knobs.runtime.num_threads = threads
+            rotate[grid](x, np.zeros(4, np.int32), how)
+        np.testing.assert_array_equal(x, expected)
+
+
+@terrazzo.jit(debug=True)
+def suffix_sums(sums, ready, group, faulty):
+    """Each program waits for the next one of its group."""
+    me = tl.program_id(0)
+    tl.device_assert(me != faulty, "it gave up")
+    total = me
+    if (me + 1) % group != 0:
+        wait_for(ready + me + 1, 1, "add")
+        total += tl.load(sums + me + 1)
+    tl.store(sums + me, total)
+    tl.atomic_xchg(ready + me, 1)
+
+
+@pytest.mark.parametrize(("programs", "group"), [(30, 30), (120, 3)])
+def test_a_chain_of_later_programs_even_after_launches_that_never_waited(mode, programs, group):
+    sums = np.zeros(programs, np.int32)
+    for _ in range(3):  # these are brief, so the pool stops sharing the kernel out
+        suffix_sums[(2,)](sums, np.ones(programs, np.int32), group, -1)
+    suffix_sums[(programs,)](sums, np.zeros(programs, np.int32), group, -1)
+    assert sums.tolist() == [sum(range(me, me - me % group + group)) for me in range(programs)]
+
+
+@pytest.mark.parametrize("faulty", [0, 7])
+def test_a_failure_ends_the_programs_that_wait(mode, faulty):
+    before = threading.active_count()
+    with pytest.raises(DeviceAssertionError, match=rf"program \({faulty}, 0, 0\): it gave up"):
+        suffix_sums[(10,)](np.zeros(10, np.int32), np.zeros(10, np.int32), 10, faulty)
+    assert threading.active_count() == before
+
+
+@terrazzo.jit
+def busy(x, KIND: tl.constexpr):
+    i = 0
+    if KIND == "count":
+        while i < tl.load(x):
+            i += 1
+    elif KIND == "chase":
+        while tl.load(x + i) != 0:
+            i = tl.load(x + i)
+    elif KIND == "queue":
+        i = tl.atomic_add(x, 1)
+        while i < 100:
+            tl.store(x + i, tl.load(x + i) + 1)
+            i = tl.atomic_add(x, 1)
+    else:
+        while i < 100:
+            tl.atomic_max(x, i)
+            i += 1
+    tl.store(x, i)
+
+
+@pytest.mark.parametrize("kind", ["count", "chase", "queue", "accumulate"])
+def test_loops_that_work_are_not_taken_to_wait(kind):
+    function = ir.parse(busy.warmup(np.int32, kind, grid=(1,)).asm["ttir"])
+    (loop,) = [op for op in function.body.walk() if op.kind is ir.ops.while_]
+    assert not passes.may_wait(loop)
