@@ -245,15 +245,10 @@ def test_a_wave_does_not_pass_an_assertion_that_another_has_failed(hip):
     assert not x.any()
 
 
-def test_the_compilers_own_checks_make_a_launch_wait_only_when_debugging(hip):
-    @terrazzo.jit
-    def wrap(x, n):
-        i = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-        tl.store(x + i, tl.load(x + i % n))
-
-    assert wrap[(1,)](Tensor(), 512).metadata.assertions
+def test_only_a_kernel_that_reports_makes_its_launch_wait(hip, copy, check):
+    copy[(1,)](Tensor(), Tensor(), debug=True)
     assert hip["synchronisations"] == 0
-    wrap[(1,)](Tensor(), 512, debug=True)
+    check[(1,)](Tensor(), False)
     assert hip["synchronisations"] == 1
 
 

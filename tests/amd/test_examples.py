@@ -37,7 +37,14 @@ def test_no_spills_wide_accesses_and_matrix_cores(example, monkeypatch, arch, na
     (kernel,) = compiled
     assembly = kernel.asm["amdgcn"]
     assert kernel.n_spills == 0
-    # The code with which a failed check writes its report comes after the kernel's own end.
-    own = assembly.partition("s_endpgm")[0]
-    assert set(re.findall(r"\b(?:global|flat)_(?:load|store)_(\w+)", own)) in ({"dwordx4"}, {"b128"})
+    accesses = re.findall(r"\b(?:global|flat)_(load|store)_(\w+)", assembly)
+    wide = [kind for kind, width in accesses if width in ("dwordx4", "b128")]
+    assert {*wide} == {"load", "store"}
+    if name == "matmul":
+        # Where its `% N` wraps within a vector, a thread takes narrow loads in place of that wide one.
+        m, n, k = smaller.get("tile", (128, 128, 32))
+        vectors_in_a_trip = (m + n) * k // 8 // (4 * CHIPS[arch].warp_size)
+        assert wide.count("load") >= 2 * vectors_in_a_trip  # the first trip's are before the loop
+        accesses = [each for each in accesses if each[0] == "store" or not re.search("16|short", each[1])]
+    assert len(wide) == len(accesses)
     assert bool(re.search(r"v_(mfma|wmma)", assembly)) == (name in ("matmul", "attention"))

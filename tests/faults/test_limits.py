@@ -101,7 +101,7 @@ def test_a_gpu_refuses_more_elements_than_a_thread_can_have(capped):
         r"""
         huge = kernel("i = tl.arange(0, 1 << 20)\ntl.store(x + i, tl.load(x + i) + n)")
         for arch in ("sm80", "gfx942"):
-            with pytest.raises(OutOfResources, match="elements of a tile for each thread .* limit is 2048"):
+            with pytest.raises(OutOfResources, match="elements of a tile for each thread: .* limit is 2048"):
                 huge.warmup(np.int32, 2, grid=(1,), arch=arch)
         """
     )

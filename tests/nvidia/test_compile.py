@@ -133,4 +133,7 @@ def test_the_examples_spill_nothing_and_move_128_bits_at_a_time(compile_for, exa
     compiled = compile_for(arch, getattr(example(name), kernel), *arguments)
     accesses = re.findall(r"\b(?:LDG|STG)\.\S+", compiled.asm["sass"])
     assert compiled.n_spills == 0 and accesses
-    assert [access for access in accesses if ".128" not in access] == []
+    narrow = [access for access in accesses if ".128" not in access]
+    # Where its `% N` wraps within a vector, matmul takes a rolled loop in place of that one copy.
+    copies = re.findall(r"\bLDGSTS\S*\.128", compiled.asm["sass"]) if name == "matmul" else []
+    assert {*narrow} <= {"LDG.E.U16"} and len(narrow) <= len(copies)

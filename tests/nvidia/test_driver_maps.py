@@ -69,9 +69,11 @@ def test_a_map_is_encoded_once_for_each_tensor(cuda, move):
 
 def test_a_compiled_kernel_is_given_a_descriptor_that_has_no_map(cuda, move):
     halves, eighths = (move[(1,)](described(x), 7, described(x)) for x in (np.float16, ml_dtypes.float8_e5m2))
-    with pytest.raises(TargetError, match=r"move with .* shape \[100, 200\] and strides \[-256, 1\]"):
+    with pytest.raises(TargetError, match=rf"move with .* shape \[100, 200\] and strides \[{2**40}, 1\]"):
+        halves[(1,)](described(np.float16, strides=(2**40, 1)), 7, described(np.float16))
+    with pytest.raises(ValueError, match="suit the copy engine"):
         halves[(1,)](described(np.float16, strides=(-256, 1)), 7, described(np.float16))
-    with pytest.raises(ValueError, match="8-bit floats with NaN"):
+    with pytest.raises(ValueError, match="suit the copy engine"):
         eighths[(1,)](described(ml_dtypes.float8_e5m2, padding="nan"), 7, described(ml_dtypes.float8_e5m2))
 
 

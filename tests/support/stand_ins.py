@@ -73,6 +73,9 @@ class Tensor:
     def data_ptr(self):
         return self.address
 
+    def is_neg(self):
+        return False
+
     def get_device(self):
         return int(self.device[5:]) if self.is_cuda else -1
 

@@ -17,11 +17,10 @@ class AssertionWriter(PrintWriter):
 
     @functools.cached_property
     def assertions(self) -> dict[tuple[str, Span | None], int]:
-        """The number of each, whether it is the kernel's own or a check of the compiler's."""
         return {}
 
     def begin(self, function: Function) -> list[Reg]:
-        self.has_own_assertions = any(op.kind is ops.assert_ for op in function.body.walk())
+        self._asserts = any(op.kind is ops.assert_ for op in function.body.walk())
         return super().begin(function)
 
     def fail(self, message: str) -> None:
@@ -40,7 +39,7 @@ class AssertionWriter(PrintWriter):
 
     def end_after_a_failure(self) -> None:
         """A barrier does not wait for a wave that has ended, so the others must find out and end too."""
-        if not self.has_own_assertions:
+        if not self._asserts:
             return
         with self.when(self._has_buffer()):
             flag = f'{self._report_address(FAILED)} syncscope("agent") monotonic, align 8'

@@ -93,9 +93,7 @@ class HIPBackend(GPUBackend):
     def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
         from terrazzo_amd.writer import symbol_for
 
-        # The compiler's own checks are not worth a wait after every launch. With no buffer, they trap.
-        asserts = writer.assertions and (writer.has_own_assertions or options.debug)
-        is_watched = bool(writer.formats or asserts)
+        is_watched = bool(writer.formats or writer.assertions)
         reports = {**writer.describe_prints(), "assertions": list(writer.assertions)}
         return {"symbol": symbol_for(function.name), "is_watched": is_watched, **reports}
 

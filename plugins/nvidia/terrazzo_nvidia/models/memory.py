@@ -36,8 +36,7 @@ def _load(instruction: Instruction) -> Meaning:
     dtype = DTYPES[type] if type[0] == "s" else np.dtype(f"u{size}")
 
     def load(block: Block, pointers: Array, policy: Array = None) -> list[Array]:
-        block.polls += polls
-        return list(block.load(space, pointers, count * size).view(dtype).T)
+        return list(block.load(space, pointers, count * size, polling=polls).view(dtype).T)
 
     return Meaning(load, (RAW, RAW))
 
