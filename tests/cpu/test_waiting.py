@@ -1,6 +1,7 @@
 """A program may wait for any other, however few threads there are. A fault here shows as a hang."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -88,6 +89,23 @@ def test_a_failure_ends_the_programs_that_wait(mode, faulty):
     with pytest.raises(DeviceAssertionError, match=rf"program \({faulty}, 0, 0\): it gave up"):
         suffix_sums[(10,)](np.zeros(10, np.int32), np.zeros(10, np.int32), 10, faulty)
     assert threading.active_count() == before
+
+
+@terrazzo.jit
+def patient(flags, seen, timeout):
+    tl.store(seen + tl.arange(0, 2), tl.atomic_poll(flags + tl.arange(0, 2), 1, timeout_ns=timeout))
+
+
+@pytest.mark.parametrize("interpret", "01")
+def test_a_timeout_is_read_from_the_clock(interpret, monkeypatch):
+    """Counting attempts would end too soon on a fast processor, and take minutes in the interpreter."""
+    monkeypatch.setenv("TERRAZZO_INTERPRET", interpret)
+    flags, seen = np.int32([1, 0]), np.zeros(2, np.int32)
+    for timeout in -5, 0, 200_000_000:
+        patient.warmup(flags, seen, timeout, grid=(1,))
+        start = time.monotonic_ns()
+        patient[(1,)](flags, seen, timeout)
+        assert time.monotonic_ns() - start >= timeout and seen.tolist() == [1, 0]
 
 
 @terrazzo.jit

@@ -15,6 +15,7 @@ from terrazzo.plugin import GPU_OPTIONS, Backend, Metadata, Options, Stage, Targ
 from terrazzo_cpu.chips import chip_named
 
 if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
     from terrazzo.ir import Function, Op
 
 #: The most scratch memory that one program may need.
@@ -32,6 +33,11 @@ class CPUBackend(Backend):
 
     def hash(self) -> str:
         return f"{self._chip.name} llvmlite {llvmlite.__version__}"
+
+    def semantic_class(self) -> type[Semantic]:
+        from terrazzo_cpu.semantic import CPUSemantic
+
+        return CPUSemantic
 
     def stages(self, options: Options) -> list[Stage]:
         from terrazzo_cpu import lowering

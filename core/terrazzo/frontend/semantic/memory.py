@@ -15,7 +15,7 @@ _LOAD_CACHES = ("", ".ca", ".cg", ".cv", ".cs")
 _STORE_CACHES = ("", ".wb", ".cg", ".cs", ".wt")
 _EVICTIONS = ("", "evict_first", "evict_last", "evict_normal")
 
-#: The IR has no clock, so `atomic_poll` counts its timeout in attempts of about this length.
+#: Without a clock, `atomic_poll` counts attempts. On a GPU, none takes less than this.
 _NANOSECONDS_PER_POLL = 16
 
 
@@ -27,6 +27,9 @@ def choice(name: str, given: Any, allowed: Sequence[str], default: str = "") -> 
 
 
 class MemoryRules(ShapeRules):
+    #: Whether the back end has `ops.clock`. A GPU has not: its threads would not agree on the time.
+    has_clock = False
+
     def pointee(self, pointer: Any, writes: bool = False) -> dtype:
         type = pointer.dtype if isinstance(pointer, tensor) else None
         if not isinstance(type, tl.pointer_type):
@@ -133,22 +136,31 @@ class MemoryRules(ShapeRules):
         if not type.is_int() or type.int_bitwidth < 16:
             raise TypeError(f"atomic_poll needs integers of 16 bits or more, not {type}")
         expected = self.broadcast_to(self.cast(expected, type), pointer.handle.shape)
-        unlimited = timeout_ns is None
-        attempts = self.cast(1 if unlimited else timeout_ns // _NANOSECONDS_PER_POLL + 1, tl.int64)
+        limit = self.cast(1 if timeout_ns is None else timeout_ns, tl.int64)
+        start = self._now() if timeout_ns is not None and (self.has_clock or self.interpreting) else None
+
+        def time_left(before: tensor) -> tensor:
+            if start is not None:
+                return limit - (self._now() - start)
+            return before if timeout_ns is None else before - _NANOSECONDS_PER_POLL
 
         def unfinished(waiting: Value, left: Value) -> list[Value]:
-            return [(tensor(waiting, tl.int1).reduce_or(None) & (tensor(left, tl.int64) > 0)).handle]
+            return [(tensor(waiting, tl.int1).reduce_or(None) & (tensor(left, tl.int64) >= 0)).handle]
 
         def attempt(waiting: Value, left: Value) -> list[Value]:
-            mask = tensor(waiting, tl.int1)
+            # The time comes first, so that the last attempt is made after it is up.
+            remaining, mask = time_left(tensor(left, tl.int64)), tensor(waiting, tl.int1)
             still = mask & (self.atomic_load(pointer, mask, sem, scope) != expected)
-            return [still.handle, left if unlimited else (tensor(left, tl.int64) - 1).handle]
+            return [still.handle, remaining.handle]
 
         carried = [
             self.constant(True, tl.int1, pointer.handle.shape).handle,
-            self.maximum(attempts, 1).handle,
+            self.maximum(limit, 0).handle,
         ]
         regions = [
             self.builder.region([value.type for value in carried], fill) for fill in (unfinished, attempt)
         ]
         return self.invert(tensor(self.builder.create(ops.while_, carried, regions)[0], tl.int1))
+
+    def _now(self) -> tensor:
+        return tensor(self.builder.emit(ops.clock), tl.int64)

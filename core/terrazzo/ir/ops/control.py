@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import check_region, types_of
-from terrazzo.ir.table import Machine, define, require
-from terrazzo.ir.types import Type, i1, i32
+from terrazzo.ir.table import Machine, Trait, define, require
+from terrazzo.ir.types import Type, i1, i32, i64
 
 
 def _grid_type(op: Op) -> Type:
@@ -26,6 +27,12 @@ def program_id(*, axis: int, machine: Machine) -> Array:
 @define(_grid_type)
 def num_programs(*, axis: int, machine: Machine) -> Array:
     return np.int32(machine.grid[axis])
+
+
+@define(lambda op: Type(i64), Trait.WRITES, name="host.clock")
+def clock() -> Array:
+    """Nanoseconds on a steady clock. Only for targets whose `Semantic` has `has_clock`."""
+    return np.int64(time.monotonic_ns())
 
 
 def _if_types(op: Op) -> Sequence[Type]:

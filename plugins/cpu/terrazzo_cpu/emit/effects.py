@@ -12,6 +12,7 @@ from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 
 PROGRAM_ID = [Reg(i32, 1, f"%program{axis}") for axis in range(3)]
+_CLOCK_MONOTONIC = 1
 _ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
@@ -97,6 +98,14 @@ class ExternEmitter(_Serial):
         self.set_result(
             at, self.w.call(self.op.attrs["symbol"], self.op.result.dtype, 1, *self.inputs(evaluator, at))
         )
+
+
+class ClockEmitter(_Serial):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, timespec = self.w, self.w.variable(i64, 2)
+        w.call("clock_gettime", i32, 1, constant(_CLOCK_MONOTONIC, i32), timespec.address)
+        seconds, nanoseconds = (w.lane(timespec.get(), k) for k in range(2))
+        self.set_result(at, w.op(ops.add, w.op(ops.mul, seconds, 10**9), nanoseconds))
 
 
 class AssertEmitter(ActionEmitter):

@@ -42,6 +42,7 @@ _EMITTERS: dict[OpKind, type[ActionEmitter]] = {
     ops.histogram: effects.HistogramEmitter,
     ops.print_: effects.PrintEmitter,
     ops.extern: effects.ExternEmitter,
+    ops.clock: effects.ClockEmitter,
     ops.assert_: effects.AssertEmitter,
     ops.assume: effects.AssumeEmitter,
 }
