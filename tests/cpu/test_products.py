@@ -1,5 +1,7 @@
 """Matrix products: each instruction, and each way that an operand reaches the micro-kernel."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -72,3 +74,32 @@ def test_a_right_operand_from_outside_the_loop(level):
         expected = expected @ (w + w.T) % 11
     kernel[(1,)](x, w, 3)
     np.testing.assert_array_equal(x, expected)
+
+
+@terrazzo.jit
+def product_onto(a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    i, j, k = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
+    left, right = tl.load(a + i * K + k[None, :]), tl.load(b + k[:, None] * N + j)
+    tl.store(c + i * N + j, tl.dot(left, right, tl.load(c + i * N + j)))
+
+
+@pytest.mark.parametrize("shape", [(7, 83, 38), (16, 16, 16)])
+def test_bf16_products_keep_denormals(level, shape):
+    """Each case has one product that is not zero, or two that nearly cancel, wherever they may lie."""
+    (m, n, k), rng = shape, np.random.default_rng(0)
+    cases = [
+        (2.0**-130, 2.0**20),
+        (-(2.0**20), 2.0**-133),
+        (2.0**-70, 2.0**-70),
+        (2.0**-60, 2.0**-62),
+        (0, 0),
+    ]
+    places = [(m - 1, n - 1, k - 1), (0, 0, 0), *rng.integers(0, shape, (4, 3))]
+    for (x, y), (i, j, at) in itertools.product(cases, places):
+        a, b, c = np.zeros((m, k)), np.zeros((k, n)), np.full((m, n), 2.0**-140)
+        a[i, at], b[at, j] = x, y
+        if x == 2.0**-60:
+            a[i, at - 1], b[at - 1, j] = -x * (1 + 2**-7), y
+        got = c.astype(np.float32)
+        product_onto[(1,)](a.astype(ml_dtypes.bfloat16), b.astype(ml_dtypes.bfloat16), got, *shape)
+        np.testing.assert_array_equal(got, (c + a @ b).astype(np.float32))

@@ -43,6 +43,8 @@ class PackedProduct(NamedTuple):
     intrinsics: dict[int, str]
     #: If not, it only sums the products.
     accumulates: bool = True
+    #: Whether it takes denormals for zero, among its operands and its results.
+    flushes: bool = False
 
     @property
     def terms(self) -> int:
@@ -58,7 +60,7 @@ PACKED_PRODUCTS = {
         False,
     ),
     "vpdpbusd": PackedProduct(u8, i8, i32, {64: "x86.avx512.vpdpbusd.512"}),
-    "vdpbf16ps": PackedProduct(bf16, bf16, f32, {64: "x86.avx512bf16.dpbf16ps.512"}),
+    "vdpbf16ps": PackedProduct(bf16, bf16, f32, {64: "x86.avx512bf16.dpbf16ps.512"}, flushes=True),
     "sdot": PackedProduct(i8, i8, i32, {16: "aarch64.neon.sdot.v4i32.v16i8"}),
 }
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from terrazzo.codegen.llvm import Reg
+from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import ops
 from terrazzo.ir.types import i32
 
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
+from terrazzo_cpu.emit.denormals import may_meet_denormals, multiply_widened
 from terrazzo_cpu.emit.dot_prefetch import Prefetcher
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.vectors import TRUE, as_pointer_to, index
-from terrazzo_cpu.products import PACKED_PRODUCTS, RegisterBlock
+from terrazzo_cpu.products import PACKED_PRODUCTS, PackedProduct, RegisterBlock
 from terrazzo_cpu.schedule.steps import Dot
 
 #: The most products in one trip of the innermost loop.
@@ -30,17 +32,22 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> N
     for prefetcher in prefetchers:
         prefetcher.begin(strips * math.ceil(columns / block.columns))
 
-    def multiply_strip(matrix: Index, row: Reg, height: int) -> None:
+    def multiply_strip(matrix: Index, row: Reg, height: int, widens: bool = False) -> None:
         whole = columns - columns % block.columns
         for start, stop, width in ((0, whole, block.columns), (whole, columns, columns - whole)):
             if start < stop:
                 with w.count(start, stop, width) as column:
-                    for prefetcher in prefetchers:
+                    for prefetcher in () if widens else prefetchers:
                         prefetcher.fetch()
-                    _multiply_block(context, dot, matrix, row, column, height, width, block.lanes)
+                    _multiply_block(context, dot, matrix, row, column, (height, width), block.lanes, widens)
 
     with contextlib.ExitStack() as loops:
         matrix = tuple(Coord(loops.enter_context(w.count(0, size))) for size in batch)
+        if (packed := _packed_product(dot)) and packed.flushes:
+            otherwise = loops.enter_context(w.when(may_meet_denormals(context, dot, matrix), likely=False))
+            with w.count(0, rows) as row:
+                multiply_strip(matrix, row, 1, widens=True)
+            otherwise()
         strip = loops.enter_context(w.count(0, strips))
         row = w.op(ops.add, w.op(ops.mul, strip, short), w.op(ops.minimum, strip, tall_ones))
         if tall_ones:
@@ -50,26 +57,46 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> N
         multiply_strip(matrix, row, short)
 
 
+def _packed_product(dot: Dot) -> PackedProduct | None:
+    return PACKED_PRODUCTS.get(dot.op.attrs.get("instruction", ""))
+
+
 def _multiply_block(
-    context: Context, dot: Dot, matrix: Index, row: Reg, column: Reg, height: int, width: int, lanes: int
+    context: Context,
+    dot: Dot,
+    matrix: Index,
+    row: Reg,
+    column: Reg,
+    shape: tuple[int, int],
+    lanes: int,
+    widens: bool,
 ) -> None:
+    """With `widens`, packed operands are multiplied without their instruction."""
     w, (_, right, acc), dtype = context.w, dot.op.operands, dot.op.result.dtype
+    (height, width), packed = shape, _packed_product(dot)
     offsets = range(0, width, lanes)
     valid = {j: TRUE if j + lanes <= width else w.below(index(j), index(width), lanes) for j in offsets}
     rows = [Coord(w.plus(row, i)) for i in range(height)]
     columns = {j: Coord(w.plus(column, j), 1) for j in offsets}
     at = {(i, j): (*matrix, rows[i], columns[j]) for i in range(height) for j in offsets}
+
+    def accumulator(i: int, j: int) -> Reg:
+        return Evaluator(context, lanes, dot.computed, valid[j]).get(acc, at[i, j])
+
+    # An instruction that flushes must not see the accumulator, which may be denormal.
+    adds_last = packed is not None and packed.flushes
     sums = {
-        (i, j): w.variable(dtype, lanes, Evaluator(context, lanes, dot.computed, valid[j]).get(acc, at[i, j]))
-        for i, j in at
+        key: w.variable(dtype, lanes, constant(-0.0, dtype) if adds_last else accumulator(*key)) for key in at
     }
 
     first = (*matrix, Coord(row), ORIGIN)
     strip = context.locate(context.start_of(dot.left), dot.left_strides, first).pointer
     panel = context.place(dot.panels, (*matrix, ORIGIN, Coord(column))).pointer
     row_stride, depth_stride = dot.left_strides[-2:]
-    packed = PACKED_PRODUCTS.get(dot.op.attrs.get("instruction", ""))
     depth_stride = packed.terms if packed else depth_stride
+    multiply: Callable[[Reg, Reg, Reg], Reg] = w.multiply_add
+    if packed:
+        multiply = partial(multiply_widened, w) if widens else partial(w.multiply_packed, packed)
 
     def add_products(left_column: Reg, right_row: Reg) -> None:
         rights = {j: w.op(ops.select, valid[j], w.load(w.offset(right_row, j), lanes), 0) for j in offsets}
@@ -77,12 +104,11 @@ def _multiply_block(
             address = w.offset(left_column, i * row_stride)
             element = w.splat(w.load(as_pointer_to(address, i32) if packed else address), lanes)
             for j in offsets:
-                operands = element, w.splat(rights[j], lanes), sums[i, j].get()
-                sums[i, j].set(w.multiply_packed(packed, *operands) if packed else w.multiply_add(*operands))
+                sums[i, j].set(multiply(element, w.splat(rights[j], lanes), sums[i, j].get()))
 
     # LLVM regroups a chain of integer additions, and then runs out of registers.
     most = _UNROLLED_PRODUCTS // len(sums) if (packed.accumulates if packed else dtype.is_float) else 1
-    unrolling = math.gcd(right.shape[-2], 1 << max(most, 1).bit_length() - 1)
+    unrolling = 1 if widens else math.gcd(right.shape[-2], 1 << max(most, 1).bit_length() - 1)
     with w.count(0, right.shape[-2], unrolling) as k:
         left_column = w.offset(strip, w.op(ops.mul, k, depth_stride))
         right_row = w.offset(panel, w.op(ops.mul, k, dot.panels.panel))
@@ -91,6 +117,8 @@ def _multiply_block(
                 w.offset(left_column, step * depth_stride), w.offset(right_row, step * dot.panels.panel)
             )
 
+    for key in at if adds_last else ():
+        sums[key].set(w.op(ops.add, accumulator(*key), sums[key].get()))
     result = context.schedule.buffers[dot.op.result]
     for i, j in at:
         context.write(context.place(result, at[i, j]), sums[i, j].get(), lanes, valid[j])
