@@ -17,12 +17,12 @@ FP8_FNUZ, BF8_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
 
 
 @terrazzo.jit
-def product(a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PRECISION: tl.constexpr):
+def product(a, b, c, out, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, PRECISION: tl.constexpr):
     rows, columns, depth = tl.arange(0, M), tl.arange(0, N), tl.arange(0, K)
     x = tl.load(a + rows[:, None] * K + depth[None, :])
     y = tl.load(b + depth[None, :] + columns[:, None] * K).T
-    sums = c + rows[:, None] * N + columns[None, :]
-    tl.store(sums, tl.dot(x, y, tl.load(sums), input_precision=PRECISION, out_dtype=c.dtype.element_ty))
+    at = rows[:, None] * N + columns[None, :]
+    tl.store(out + at, tl.dot(x, y, tl.load(c + at), input_precision=PRECISION, out_dtype=c.dtype.element_ty))
 
 
 def multiply(a_type, b_type, size, depth, precision=None, **options):
@@ -33,8 +33,9 @@ def multiply(a_type, b_type, size, depth, precision=None, **options):
         for type in (a_type, b_type)
     )
     c = rng.integers(-9, 9, (size, size))
-    out = c.astype({I8: np.int32, U8: np.int32, F64: F64}.get(a_type, F32))
-    kernel = product[(1,)](a.astype(a_type), b.astype(b_type), out, size, size, depth, precision, **options)
+    out = np.zeros(c.shape, {I8: np.int32, U8: np.int32, F64: F64}.get(a_type, F32))
+    operands = a.astype(a_type), b.astype(b_type), c.astype(out.dtype)
+    kernel = product[(1,)](*operands, out, size, size, depth, precision, **options)
     np.testing.assert_array_equal(out, a @ b.T + c)
     return kernel
 

@@ -70,7 +70,8 @@ def test_a_map_is_encoded_once_for_each_tensor(cuda, move):
 def test_a_compiled_kernel_is_given_a_descriptor_that_has_no_map(cuda, move):
     halves, eighths = (move[(1,)](described(x), 7, described(x)) for x in (np.float16, ml_dtypes.float8_e5m2))
     with pytest.raises(TargetError, match=rf"move with .* shape \[100, 200\] and strides \[{2**40}, 1\]"):
-        halves[(1,)](described(np.float16, strides=(2**40, 1)), 7, described(np.float16))
+        unchecked = described(np.float16, strides=(2**40, 1)), 7, described(np.float16)
+        halves.run(1, 1, 1, 0, *[None] * 5, *unchecked)
     with pytest.raises(ValueError, match="suit the copy engine"):
         halves[(1,)](described(np.float16, strides=(-256, 1)), 7, described(np.float16))
     with pytest.raises(ValueError, match="suit the copy engine"):
