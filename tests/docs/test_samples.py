@@ -8,6 +8,8 @@ Other blocks are left alone. A comment on the line before a block changes that:
     <!-- raises: ValueError --> must raise that
     <!-- fragment -->           Python that cannot stand alone, of which only the syntax is checked
 
+A page that has only fragments runs them inside its program in `contexts.py`.
+
 `<!-- env: NAME=VALUE -->` anywhere sets a variable for the whole page, and `<!-- needs: torch cc -->` skips
 the page where one of those modules or programs is missing.
 """
@@ -22,6 +24,8 @@ import sys
 import textwrap
 
 import pytest
+
+from .contexts import CONTEXTS, NEEDS
 
 ROOT = pathlib.Path(__file__).parents[2]
 BLOCK = re.compile(
@@ -87,10 +91,20 @@ PAGES = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*
 PAGES["front page"] = (ROOT / "README.md").read_text("utf-8")
 
 
+def in_context(name):
+    """A page of one sample, made of the fragments of this one. `(...)` stands for a plugin's instructions."""
+    assert name in CONTEXTS, f"{name} has no sample that runs; give its fragments a program in contexts.py"
+    fragments = [block["code"] for block in BLOCK.finditer(PAGES[name]) if block["mark"] == "fragment"]
+    code = "".join(map(textwrap.dedent, fragments)).replace("=(...)", "=instructions")
+    program = f"import sys; sys.path.append({str(ROOT)!r})" + textwrap.dedent(CONTEXTS[name])
+    needs = f"<!-- needs: {NEEDS[name]} -->\n" if name in NEEDS else ""
+    return f"{needs}```python\n{program.replace('FRAGMENTS', code)}```"
+
+
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if re.search("```python|<!--", page)])
 def test_the_samples_of_a_page_run(name, run_samples):
-    if any(statements(PAGES[name])):
-        run_samples(PAGES[name])
+    page = PAGES[name] if any(statements(PAGES[name])) else in_context(name)
+    run_samples(page)
 
 
 @pytest.mark.parametrize(
