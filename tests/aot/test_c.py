@@ -66,6 +66,23 @@ def test_programs_that_wait_for_later_ones(program):
     program(main + "\n", meet=meet.warmup(np.int32, grid=(1,)))()
 
 
+def test_a_shared_library_may_be_closed(tmp_path, write, python):
+    """The pool's workers are still running its code by then."""
+    aot.export_c(product.warmup(np.float32, np.float32, np.float32, 16, 64, grid=(1,)), tmp_path / "matmul.h")
+    subprocess.run(["gcc", "-shared", "matmul.o", "-pthread", "-lm", "-o", "k.so"], cwd=tmp_path, check=True)
+    main = """
+        import ctypes, _ctypes, time, numpy as np
+        a, b, out = np.ones((3, 64, 64), np.float32)
+        for _ in range(20):
+            library = ctypes.CDLL("./k.so")
+            assert not library.matmul_launch(4, 2, 2, 1, a.ctypes, b.ctypes, out.ctypes, 16)
+            _ctypes.dlclose(library._handle)
+            time.sleep(0.002)
+        assert (out == 16).all() and "k.so" in open("/proc/self/maps").read()
+    """
+    python(write("main.py", main))
+
+
 def test_a_product_on_any_number_of_threads_and_after_a_fork(program):
     kernel = product.warmup(np.float32, np.float32, np.float32, 48, 96, grid=(1,))
     assert kernel.metadata.scratch > 0

@@ -8,8 +8,32 @@ declare i32 @pthread_once(ptr, ptr)
 declare i32 @pthread_atfork(ptr, ptr, ptr)
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @fflush(ptr)
+; Weak, so that nothing more need be linked: a program that lacks them cannot unload a library either.
+declare extern_weak i32 @dladdr(ptr, ptr)
+declare extern_weak ptr @dlopen(ptr, i32)
+
+; The pool's threads outlive a launch, so a shared library that holds their code must survive `dlclose`.
+define internal void @stay_loaded() {
+entry:
+  %info = alloca [4 x ptr]
+  %can.find = icmp ne ptr @dladdr, null
+  %can.open = icmp ne ptr @dlopen, null
+  %can = and i1 %can.find, %can.open
+  br i1 %can, label %find, label %done
+find:
+  %status = call i32 @dladdr(ptr @stay_loaded, ptr %info)
+  %found = icmp ne i32 %status, 0
+  br i1 %found, label %pin, label %done
+pin:
+  %file = load ptr, ptr %info
+  call ptr @dlopen(ptr %file, i32 u0x1005) ; RTLD_NODELETE, RTLD_NOLOAD and RTLD_LAZY
+  br label %done
+done:
+  ret void
+}
 
 define internal void @begin() {
+  call void @stay_loaded()
   %allowed = alloca <16 x i64>
   store <16 x i64> zeroinitializer, ptr %allowed
   call i32 @sched_getaffinity(i32 0, i64 128, ptr %allowed)
