@@ -3,7 +3,10 @@
 import collections
 import dataclasses
 import enum
+import functools
+import logging
 import pickle
+import types
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import aot
+from terrazzo.runtime.frozen import fingerprint
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 Old, New = collections.namedtuple("P", "scale shift"), collections.namedtuple("P", "shift scale")
@@ -128,6 +132,7 @@ def tuple_with_method(value):
         (lambda: class_with(1), [class_with(2)]),
         (lambda: Config(1), [Config(2), Config(1.0)]),
         (lambda: {"a": [1]}, [{"a": [2]}, {"b": [1]}]),
+        (lambda: types.SimpleNamespace(f=closure(1)), [types.SimpleNamespace(f=closure(2))]),
         (lambda: tuple_with_method(1), [tuple_with_method(2)]),
     ],
 )
@@ -136,6 +141,16 @@ def test_a_constexpr_is_known_by_its_type_and_content(ship, make, others):
     assert launch(make()) == launch(tl.constexpr(make())) == launch() == 1
     for other in others:
         refuses(launch, other, match="'VALUE")
+
+
+def test_plain_python_is_known_by_what_it_reads_and_not_by_a_librarys_state():
+    def lookup(numbers):
+        table, log = np.array(numbers), logging.getLogger("lookup")
+        return functools.cache(lambda at: log.debug("read") or int(table[at]))
+
+    before = fingerprint(lookup([1, 2]))
+    logging.getLogger("lookup.another")
+    assert fingerprint(lookup([1, 2])) == before != fingerprint(lookup([1, 3]))
 
 
 def test_a_constant_that_changes_after_compilation(tmp_path):

@@ -6,6 +6,7 @@ Bundles store these, so unlike the cache's keys they owe nothing to the release 
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import dis
 import enum
@@ -13,6 +14,7 @@ import functools
 import hashlib
 import inspect
 import numbers
+import re
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator
@@ -22,11 +24,15 @@ from typing import Any
 from terrazzo.errors import CompilationError
 from terrazzo.language.core import constexpr, dtype
 from terrazzo.language.function import SourceFunction
-from terrazzo.runtime.tensors import is_tensor_type
+from terrazzo.runtime.tensors import is_array_type, is_tensor_type
 
 _LITERALS = (bool, int, float, str, type(None))
 #: What these packages define is known by its name.
 _LIBRARIES = sys.stdlib_module_names | {"terrazzo", "triton", "numpy", "torch", "ml_dtypes"}
+#: Plain Python is followed this far, nearest first, or one call into a package would take in all of it.
+_MOST_FUNCTIONS = 128
+#: What is nested deeper than this is opaque, for a list may hold itself.
+DEEPEST = 12
 _METHODS = types.FunctionType | SourceFunction | staticmethod | classmethod | property
 
 
@@ -43,13 +49,13 @@ class Opaque:
         return self.name or "<object>"
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: Any, depth: int = 0) -> Any:
     """A literal, a dtype, an `Opaque`, or a tuple of those. Named tuples lose the names of their fields."""
     value = plain(value)
     if type(value) in (*_LITERALS, dtype, Opaque):
         return value
-    if isinstance(value, tuple | list) and not any(_members(type(value))):
-        return tuple(map(freeze, value))
+    if isinstance(value, tuple | list) and depth < DEEPEST and not any(_members(type(value))):
+        return tuple(freeze(item, depth + 1) for item in value)
     return Opaque(_name_of(value), fingerprint(value))
 
 
@@ -67,7 +73,9 @@ def is_same(frozen: Any, given: Any) -> bool:
         return type(frozen) is type(given) and repr(frozen) == repr(given)
     if frozen.name != _name_of(given):
         return False
-    return frozen == freeze(given) if frozen.is_comparable or isinstance(given, Opaque) else bool(frozen.name)
+    if isinstance(given, Opaque):
+        return frozen == given
+    return frozen.digest == fingerprint(given) if frozen.is_comparable else frozen.name is not None
 
 
 def plain(value: Any) -> Any:
@@ -91,9 +99,10 @@ def fingerprint(value: Any) -> str:
     words: list[str] = []
     #: Each object's place among the words. The object is kept too, or another could take its id.
     seen: dict[int, tuple[int, Any]] = {}
-    pending = [value]
+    pending, functions = collections.deque([value]), 0
     while pending:
-        item = plain(pending.pop())
+        item = pending.popleft()
+        item = item.value if isinstance(item, constexpr) else item
         if type(item) in (*_LITERALS, bytes) or isinstance(item, dtype):
             words.append(repr(item))
         elif id(item) in seen:
@@ -101,7 +110,8 @@ def fingerprint(value: Any) -> str:
         else:
             if not isinstance(item, tuple):  # whether equal tuples are one object is Python's choice
                 seen[id(item)] = len(words), item
-            parts = list(_parts(item))
+            functions += (is_python := isinstance(item, types.FunctionType))
+            parts = [item.__name__] if is_python and functions > _MOST_FUNCTIONS else list(_parts(item))
             words.append(f"{len(parts)} parts")
             pending += parts
     return hashlib.sha256("\0".join(words).encode(errors="backslashreplace")).hexdigest()[:32]
@@ -144,7 +154,12 @@ def _is_library(module: str | None) -> bool:
 def _state(value: Any) -> Iterator[Any]:
     kind = type(value)
     yield kind
-    if is_tensor_type(kind):  # it may lie near a constant, but no kernel can read it
+    if is_array_type(kind):
+        yield str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()
+    if is_tensor_type(kind):
+        return
+    if _is_library(kind.__module__) and kind is not types.SimpleNamespace:  # its state is its own affair
+        yield getattr(value, "__wrapped__", None) or re.sub(r" at 0x\w+", "", repr(value))
         return
     slots = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
     state = {name: getattr(value, name, None) for name, slot in slots if inspect.ismemberdescriptor(slot)}
@@ -152,8 +167,8 @@ def _state(value: Any) -> Iterator[Any]:
     for name, item in sorted(state.items()):
         if not isinstance(getattr(kind, name, None), functools.cached_property):
             yield name, item
-    if isinstance(value, numbers.Number | str) or (not state and _is_library(kind.__module__)):
-        yield repr(value).partition(" at 0x")[0]
+    if isinstance(value, numbers.Number | str):
+        yield repr(value)
 
 
 def _members(kind: type) -> Iterator[tuple[str, Any]]:

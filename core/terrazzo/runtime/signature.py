@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.runtime.arguments import ALIGNMENT, Path, Readers, Spec, follow, readers
-from terrazzo.runtime.frozen import Opaque, freeze, is_same, plain
+from terrazzo.runtime.frozen import DEEPEST, Opaque, freeze, is_same, plain
 from terrazzo.runtime.placement import Placement, argument_name
 from terrazzo.runtime.tensors import SIGNATURE_NAMES, is_tensor_type
 
@@ -378,7 +378,7 @@ def _nodes(forms: Sequence[Form], at: Path = ()) -> Iterator[tuple[Path, Form]]:
 
 
 def _fields(value: Any, at: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    if isinstance(value := plain(value), tuple | list):
+    if isinstance(value := plain(value), tuple | list) and len(at) <= DEEPEST:
         if hasattr(value, "_fields"):
             yield at, tuple(value._fields)
         for index, item in enumerate(value):
