@@ -29,8 +29,8 @@ from terrazzo.runtime.tensors import is_array_type, is_tensor_type
 _LITERALS = (bool, int, float, str, type(None))
 #: What these packages define is known by its name.
 _LIBRARIES = sys.stdlib_module_names | {"terrazzo", "triton", "numpy", "torch", "ml_dtypes"}
-#: Plain Python is followed this far, nearest first, or one call into a package would take in all of it.
-_MOST_FUNCTIONS = 128
+#: So many plain functions and classes are followed, nearest first, lest one call take in a whole package.
+_MOST_DEFINITIONS = 64
 #: What is nested deeper than this is opaque, for a list may hold itself.
 DEEPEST = 12
 _METHODS = types.FunctionType | SourceFunction | staticmethod | classmethod | property
@@ -99,7 +99,7 @@ def fingerprint(value: Any) -> str:
     words: list[str] = []
     #: Each object's place among the words. The object is kept too, or another could take its id.
     seen: dict[int, tuple[int, Any]] = {}
-    pending, functions = collections.deque([value]), 0
+    pending, definitions = collections.deque([value]), 0
     while pending:
         item = pending.popleft()
         item = item.value if isinstance(item, constexpr) else item
@@ -110,8 +110,9 @@ def fingerprint(value: Any) -> str:
         else:
             if not isinstance(item, tuple):  # whether equal tuples are one object is Python's choice
                 seen[id(item)] = len(words), item
-            functions += (is_python := isinstance(item, types.FunctionType))
-            parts = [item.__name__] if is_python and functions > _MOST_FUNCTIONS else list(_parts(item))
+            is_python = isinstance(item, type | types.FunctionType) and not _is_library(item.__module__)
+            definitions += is_python
+            parts = [item.__name__] if is_python and definitions > _MOST_DEFINITIONS else list(_parts(item))
             words.append(f"{len(parts)} parts")
             pending += parts
     return hashlib.sha256("\0".join(words).encode(errors="backslashreplace")).hexdigest()[:32]
