@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo.compat.site._terrazzo_watch import Watcher as _Watcher
 from terrazzo.errors import CompilationError, OutOfResources, TerrazzoError
 from terrazzo.errors import LocatedError as InterpreterError
 from terrazzo.errors import TerrazzoError as TritonError
@@ -118,3 +119,4 @@ def _plugin_extras() -> dict[str, str]:
 
 
 knobs.group_sources.append(_plugin_knobs)
+_Watcher("terrazzo.runtime.torch_graph", {"torch._dynamo.symbolic_convert": "frames:adapt_dynamo"}).start()

@@ -14,32 +14,46 @@ pytestmark = [
 
 PROGRAMS = Path(__file__).with_name("programs")
 ALIASED = ("-m", "terrazzo", "run")
+USERS_KERNELS = ("user_kernels.py", "storages.py", "changes.py", "generated.py")
 
 
 @pytest.fixture
-def check(python, tmp_path):
+def inductor(tmp_path):
+    """Environment variables that give Inductor a cache of the test's own, and make it start quickly."""
+    settings = {"CACHE_DIR": tmp_path, "COMPILE_THREADS": 1, "VEC_ISA_OK": 1}
+    return {f"TORCHINDUCTOR_{name}": value for name, value in settings.items()}
+
+
+@pytest.fixture
+def check(python, inductor):
     """`check(start, *files)` runs pytest on those files, with Python started so."""
 
     def check(start, *files):
         chosen = "" if os.environ.get("TERRAZZO_TEST_ALL_OF_PYTORCH") else "not thorough"
         options = "-q", "-p", "no:cacheprovider", "--confcutdir", PROGRAMS, "-m", chosen
-        inductor = {"CACHE_DIR": tmp_path, "COMPILE_THREADS": 1, "VEC_ISA_OK": 1}
-        variables = {f"TORCHINDUCTOR_{name}": value for name, value in inductor.items()}
-        return python(*start, "-m", "pytest", *options, *[PROGRAMS / file for file in files], **variables)
+        paths = "-o", f"pythonpath={PROGRAMS.parents[2]}", *[PROGRAMS / file for file in files]
+        return python(*start, "-m", "pytest", *options, *paths, **inductor)
 
     return check
 
 
-def test_inductors_kernels(check):
+def test_inductors_kernels_need_no_cpp_compiler(check, inductor):
+    del inductor["TORCHINDUCTOR_VEC_ISA_OK"]
+    inductor["CXX"] = "no-such-compiler"
     check(ALIASED, "inductor.py")
 
 
 def test_users_kernels_and_gpu_binaries_with_the_alias(check):
-    check(ALIASED, "user_kernels.py", "aliased_kernels.py", "binaries.py")
+    check(ALIASED, *USERS_KERNELS, "aliased_kernels.py", "binaries.py")
 
 
 def test_users_kernels_without_the_alias(check):
-    check((), "user_kernels.py")
+    check((), *USERS_KERNELS)
+
+
+def test_pytorchs_caches_give_no_stale_kernel(python, inductor):
+    runs = [python(*ALIASED, PROGRAMS / "edited.py", factor, **inductor).stdout.split() for factor in (2, 3)]
+    assert runs == [["2.0", "2.0", "0"], ["3.0", "3.0", "2"]]
 
 
 def test_cuda_as_cpu(check):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from terrazzo._ufunc import autograd, function
+from terrazzo._ufunc.formula import Formula
 from terrazzo._ufunc.library import NUMBERS
 from terrazzo._ufunc.tensors import TENSORS, common_location, promote_kinds
+from terrazzo.runtime.torch_graph.guards import guard_function
 
 
 def traced_call(ufunc: function.Ufunc, args: Sequence[Any], out: Any) -> Any:
@@ -48,6 +51,15 @@ def _settle(
 ) -> tuple[str, bool]:
     ufunc = function.revisions[revision]
     promoted = ufunc._promote(promote_kinds, kinds)
-    formula = ufunc._formula(promoted, constants, common_location(ufunc.__name__, devices))
+    current = functools.partial(ufunc._formula, promoted, constants, common_location(ufunc.__name__, devices))
+    formula = current()
+    guard_function(ufunc.__name__, functools.partial(_still_gives, current, formula))
     ufunc._check_out_dtypes(formula, TENSORS, out_dtypes)
     return autograd.registered(formula), formula.is_tuple
+
+
+def _still_gives(current: Callable[[], Formula], traced: Formula) -> bool:
+    try:
+        return current().key == traced.key
+    except Exception:  # tracing the call again reports it
+        return False

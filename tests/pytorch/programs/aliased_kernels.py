@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 from torch._higher_order_ops import triton_kernel_wrap
+from torch.fx.experimental.proxy_tensor import make_fx
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 pytestmark = pytest.mark.usefixtures("brief_tuning")
 
@@ -63,7 +65,7 @@ def tangled(index, source, even, odd, partial, unused, n, SPLIT: tl.constexpr):
 
 
 def test_pytorch_learns_exactly_what_any_config_writes():
-    tensors = dict.fromkeys(["source", "even", "odd", "partial", "unused"], torch.zeros(1))
+    tensors = {name: torch.zeros(1) for name in ["source", "even", "odd", "partial", "unused"]}
     arguments = {"index": torch.zeros(1, dtype=torch.int32), **tensors, "n": 5}
     accesses = triton_kernel_wrap.identify_accessed_tensors(tangled, arguments, {})
     assert [write.name for write in accesses.read_writes.writes] == ["even", "odd", "partial"]
@@ -81,35 +83,65 @@ def confine(x):
 
 def test_named_tuples_pointer_types_and_enums_are_copied_with_a_kernel():
     def function(x):
-        confine[(1,)](x)
+        torch.library.wrap_triton(confine)[(1,)](x)
+        return ()
 
     x = torch.tensor([0, 1.5, 3, torch.nan])
     expected = x.clamp(1, 2)
-    torch.compile(function, fullgraph=True, options={"cpu_backend": "triton"})(x)
+    graph = make_fx(function)(x.clone())
+    torch._inductor.compile(graph, [x], {"cpu_backend": "triton"})(x)
     torch.testing.assert_close(x, expected, equal_nan=True)
 
 
-def offsetter(amount):
-    step = tl.constexpr(amount)
-
-    @triton.jit
-    def offset(x):
-        return x + step
-
-    return offset
+def test_an_exported_program_keeps_pytorchs_own_node():
+    program = torch.export.export(Launching(lambda x: confine[(1,)](x)), (torch.zeros(4),), strict=True)
+    assert "triton_kernel_wrapper_functional" in str(program.run_decompositions().graph)
+    assert program.module()(torch.zeros(4)).tolist() == [1] * 4
 
 
-by_one, by_two = offsetter(1), offsetter(2)
+def test_an_exported_program_refuses_to_write_through_a_view():
+    module = Launching(lambda x: confine[(1,)](x[1:2]))
+    with pytest.raises(triton.TritonError, match="it writes x, which is a part of another tensor"):
+        torch.export.export(module, (torch.zeros(8),), strict=True).run_decompositions()
+
+
+class Launching(torch.nn.Module):
+    def __init__(self, launch):
+        super().__init__()
+        self.launch = launch
+
+    def forward(self, x):
+        y = x * 2
+        self.launch(y)
+        return y
+
+
+@torch.library.triton_op("tests::shifted_cubes", mutates_args=())
+def shifted_cubes(x: torch.Tensor) -> torch.Tensor:
+    y = x + 1
+    torch.library.wrap_triton(cube)[(1,)](y[8:9], y[:1], 8)
+    return y
+
+
+def test_a_triton_op_takes_views_for_addresses():
+    x = torch.randn(20)
+    ours = torch.compile(lambda x: shifted_cubes(x) * 2, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(ours(x), shifted_cubes(x) * 2)
+
+
+def test_a_descriptor_that_is_made_in_the_function_stays_in_the_graph(monkeypatch):
+    """PyTorch traces `from_tensor` only on a GPU with TMA."""
+    monkeypatch.setattr(torch.utils._triton, "has_triton_tensor_descriptor_host_tma", lambda: True)
+
+    def function(x):
+        y = x + 1
+        double_block[(1,)](TensorDescriptor.from_tensor(y[1:], [2, 8]))
+        return y
+
+    x = torch.randn(4, 8)
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
 
 
 @triton.jit
-def ambiguous(x):
-    tl.store(x, by_two(by_one(tl.load(x))))
-
-
-def test_one_name_with_two_meanings_is_refused():
-    def function(x):
-        ambiguous[(1,)](x)
-
-    with pytest.raises(Exception, match="'offset' would mean both"):
-        torch.compile(function, options={"cpu_backend": "triton"})(torch.zeros(1))
+def double_block(descriptor):
+    descriptor.store([1, 0], descriptor.load([0, 0]) * 2)

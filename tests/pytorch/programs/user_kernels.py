@@ -145,19 +145,6 @@ def test_the_default_back_end_with_changing_shapes(function):
 
 
 @thorough
-@pytest.mark.skipif(not ALIASED, reason="without the alias, Inductor does not compile our kernels")
-def test_compile_workers_take_users_kernels():
-    from torch._inductor.async_compile import AsyncCompile
-
-    def function(x):
-        return tuned_with_heuristics(globals_of_every_kind(x))
-
-    with torch._inductor.config.patch(compile_threads=2):
-        AsyncCompile.wait_pool_ready()
-        assert_matches(function, compiled(function), [(3, 50)])
-
-
-@thorough
 def test_kernels_in_an_autograd_function_train():
     x = torch.randn(40, requires_grad=True)
     compiled(lambda x: Triple.apply(x).sin())(x).sum().backward()
@@ -171,7 +158,6 @@ def test_a_tensor_that_is_only_read_is_not_changed_for_autograd():
     assert x._version == version
 
 
-@pytest.mark.skipif(ALIASED, reason="with the alias, PyTorch decides")
 def test_a_tensor_inside_another_object_is_written_outside_the_graph():
     def function(x, wrapped):
         scale_rows[(1,)](wrapped, 0, 1)

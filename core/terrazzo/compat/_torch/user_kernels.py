@@ -1,119 +1,88 @@
-"""Users' kernels inside `torch.compile`, where PyTorch would reach into Triton's own compiler."""
+"""Users' kernels inside `torch.compile` become `terrazzo::launch`, as they do with the alias off.
+
+PyTorch's own node for a Triton kernel copies each written view on its own, pastes the kernel's source into
+another module, and tunes it with a tuner of its own, so it does not give what an eager launch gives.
+"""
 
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable
+import weakref
 from types import ModuleType
 from typing import Any
 
+from terrazzo.compat._torch import exported_kernels
+
+#: The compilations that have traced a launch through `wrap_triton`.
+_with_launches: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _stays_in_this_process() -> bool:
+    """Whether it is `torch.compile` that is tracing, and not `torch.export` or `make_fx`."""
+    import torch
+
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def adapt_frames(symbolic_convert: ModuleType) -> None:
+    """`import terrazzo` sees to this, unless it is Dynamo's own import that first asks for `triton`."""
+    from terrazzo.runtime.torch_graph import frames
+
+    frames.adapt_dynamo(symbolic_convert)
+
+
+def adapt_dynamo(builder: ModuleType) -> None:
+    """Have Dynamo trace a kernel as any other object, whose `__getitem__` leads to `torch_launch`."""
+    kernel_variable, descriptor_variable = (
+        builder.TritonKernelVariable,
+        builder.CreateTMADescriptorStableVariable,
+    )
+
+    def wrap_kernel(kernel: Any, *args: Any, source: Any) -> Any:
+        if _stays_in_this_process():
+            return builder.UserDefinedObjectVariable(kernel, source=source)
+        return kernel_variable(kernel, *args, source=source)
+
+    def wrap_from_tensor() -> Any:
+        if _stays_in_this_process():
+            from terrazzo.runtime.torch_launch import descriptor_from_tensor
+
+            return builder.UserFunctionVariable(descriptor_from_tensor)
+        return descriptor_variable()
+
+    vars(builder).update(TritonKernelVariable=wrap_kernel, CreateTMADescriptorStableVariable=wrap_from_tensor)
+
 
 def adapt_tracing(wrap: ModuleType) -> None:
-    vars(wrap)["identify_accessed_tensors"] = _accessed_tensors
-    vars(wrap)["clone_preserve_strides"] = functools.partial(_copy_to_write, wrap.clone_preserve_strides)
-    tracer = wrap.TritonHOPifier
-    call, recreate = tracer.call_triton_kernel, tracer.recreate_variable
+    """`wrap_triton`, as the body of a `triton_op` calls it."""
+    import torch
+
+    # A backward pass may hold the first launch, and by then its graph's bases must be known.
+    from terrazzo.runtime.torch_graph import bases  # noqa: F401
+
+    exported_kernels.adapt_nodes(wrap)
+    call = wrap.TracingTritonHOPifier.call_triton_kernel
 
     def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
-        """Inductor's launcher needs every argument, so spell out the defaults."""
-        for name, default in _defaults(variable.kernel, len(args)).items():
-            if name not in kwargs:
-                kwargs = {**kwargs, name: type(variable).build(tx, default) if tx else default}
-        return call(self, variable, args, kwargs, tx)
+        if not _stays_in_this_process():
+            return call(self, variable, args, kwargs, tx)
+        from terrazzo.runtime import torch_launch
 
-    def recreate_variable(self: Any, variable: Any, *, kernel: Any, **kwargs: Any) -> Any:
-        """PyTorch remakes an autotuner to change its configs, and forgets what its trials must undo."""
-        for name in ("reset_to_zero", "restore_value"):
-            if hasattr(kernel, name) and hasattr(variable.kernel, name):
-                setattr(kernel, name, getattr(variable.kernel, name))
-        return recreate(self, variable, kernel=kernel, **kwargs)
+        _with_launches.add(torch._guards.TracingContext.get())
+        return torch_launch.launch(variable.kernel, variable.grid, *args, **kwargs)
 
-    tracer.call_triton_kernel, tracer.recreate_variable = call_triton_kernel, recreate_variable
+    wrap.TracingTritonHOPifier.call_triton_kernel = call_triton_kernel
 
 
-def _copy_to_write(copy_storage: Callable[[Any], Any], tensor: Any) -> Any:
-    """PyTorch copies a view's whole storage, although Inductor may have computed only what the view shows."""
+def adapt_cache(autograd_cache: ModuleType) -> None:
+    """AOTAutograd's key shows a `triton_op` but not its launches, and only tracing defines those."""
     import torch
-    from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-    is_whole = guard_or_false(tensor.storage_offset() == 0) and is_dense(tensor)
-    if is_whole or any(guard_or_false(stride == 0) for stride in tensor.stride()):
-        return copy_storage(tensor)
-    return torch.ops.aten.copy(tensor.new_empty_strided(tensor.shape, tensor.stride()), tensor)
+    save = autograd_cache.AOTAutogradCache.save
 
+    @functools.wraps(save)
+    def save_unless_it_launches(*args: Any, **kwargs: Any) -> None:
+        if torch._guards.TracingContext.try_get() not in _with_launches:
+            save(*args, **kwargs)
 
-def _defaults(kernel: Any, positional_count: int) -> dict[str, Any]:
-    """The defaults of the parameters after the positional arguments, but for those that decorators set."""
-    from terrazzo.runtime.jit import JITFunction
-
-    decided: set[str] = set()
-    while not isinstance(kernel, JITFunction):
-        decided.update(getattr(kernel, "values", ()))
-        decided.update(name for config in getattr(kernel, "configs", ()) for name in config.all_kwargs())
-        kernel = kernel.fn
-    params = kernel.params[positional_count:]
-    return {param.name: param.default for param in params if param.has_default and param.name not in decided}
-
-
-def adapt_code_generation(wrapper: ModuleType) -> None:
-    from terrazzo.compat._torch.kernel_source import standalone_source
-
-    def source_code(kernel: Any, epilogue_fusion: tuple[object, str] | None = None) -> str:
-        return standalone_source(kernel, epilogue_fusion[1] if epilogue_fusion else kernel.src)
-
-    vars(wrapper)["user_defined_triton_kernel_transitive_closure_source_code"] = source_code
-
-
-def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metadata: dict[str, Any]) -> Any:
-    """PyTorch finds what a kernel writes by walking MLIR. This answers from our IR, for every config."""
-    import torch
-    from torch._inductor.dependencies import ReadWrites, StarDep
-    from torch._inductor.ir import TensorBox
-    from torch.utils._ordered_set import OrderedSet
-
-    from terrazzo.runtime.autotuner import Autotuner
-    from terrazzo.runtime.tracing import written_arguments
-
-    wrap = sys.modules["torch._higher_order_ops.triton_kernel_wrap"]
-    tensors = [name for name, value in kwargs.items() if isinstance(value, torch.Tensor | TensorBox)]
-    arguments = {name: _example(value) for name, value in kwargs.items()}
-    for name, described in tma_descriptor_metadata.items():
-        (block_shape,) = wrap.maybe_unpack_tma_stable_metadata(described)
-        arguments[name] = _descriptor(arguments[name], block_shape)
-    settings: list[dict[str, Any]] = [{}]
-    if isinstance(kernel, Autotuner):
-        kernel, settings = kernel.fn, [config.all_kwargs() for config in kernel.configs]
-    written = written_arguments(kernel, [arguments | setting for setting in settings])
-    reads = OrderedSet(map(StarDep, tensors))
-    writes = OrderedSet(StarDep(name) for name in tensors if name in written)
-    return wrap.TensorAccesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
-
-
-def _example(value: Any) -> Any:
-    """An argument that specialises a kernel no further than what `value` stands for would."""
-    import sympy
-    import torch
-    from torch._inductor.ir import TensorBox
-
-    from terrazzo.runtime.tracing import ANY_NUMBER, TensorToCome
-
-    if isinstance(value, torch.Tensor):
-        return TensorToCome(value.dtype, value.device)
-    if isinstance(value, TensorBox):
-        return TensorToCome(value.get_dtype(), value.get_device())
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return ANY_NUMBER[value.node.pytype]
-    if isinstance(value, sympy.Integer):
-        return int(value)
-    if isinstance(value, sympy.Expr):
-        return ANY_NUMBER[int if value.is_integer else float]
-    return ANY_NUMBER[bool] if isinstance(value, sympy.Basic) else value
-
-
-def _descriptor(base: Any, block_shape: list[int]) -> Any:
-    from terrazzo.runtime.descriptor import TensorDescriptor
-
-    strides = [16] * (len(block_shape) - 1) + [1]
-    return TensorDescriptor(base, block_shape, strides, block_shape)
+    autograd_cache.AOTAutogradCache.save = staticmethod(save_unless_it_launches)

@@ -1,4 +1,4 @@
-"""Calls a function of terrazzo's on each module of PyTorch that the alias adapts, once it is imported.
+"""Calls a function of terrazzo's on each module of PyTorch that it adapts, once that is imported.
 
 It imports nothing of terrazzo until then, so a process that never imports torch pays nothing.
 """
@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 #: Set by `terrazzo run --cuda-as-cpu`, for the program and its children.
 CUDA_AS_CPU = "_TERRAZZO_CUDA_AS_CPU"
 
-#: For each module, the function under `terrazzo.compat._torch` that adapts it.
+#: What the alias adapts.
 ADAPTERS = {
+    "torch._dynamo.symbolic_convert": "user_kernels:adapt_frames",
+    "torch._dynamo.variables.builder": "user_kernels:adapt_dynamo",
+    "torch._functorch._aot_autograd.autograd_cache": "user_kernels:adapt_cache",
     "torch._higher_order_ops.triton_kernel_wrap": "user_kernels:adapt_tracing",
-    "torch._inductor.codegen.wrapper": "user_kernels:adapt_code_generation",
+    "torch._inductor.codegen.wrapper": "exported_kernels:adapt_code_generation",
     "torch._inductor.runtime.triton_heuristics": "binaries:guard",
 }
 if os.environ.get(CUDA_AS_CPU):
@@ -31,41 +34,44 @@ if os.environ.get(CUDA_AS_CPU):
     ADAPTERS["terrazzo.runtime.driver"] = "cuda_driver:disguise"
 
 
-def start() -> None:
-    if _Watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _Watcher)
-        for name in ADAPTERS.keys() & sys.modules.keys():
-            _adapt(sys.modules[name])
+class Watcher:
+    """`adapters` has, for each module, the function under `package` that adapts it."""
 
+    def __init__(self, package: str, adapters: dict[str, str]) -> None:
+        self._package, self._adapters = package, adapters
 
-def _adapt(module: ModuleType) -> None:
-    home, _, function = ADAPTERS[module.__name__].partition(":")
-    try:
-        getattr(import_module(f"terrazzo.compat._torch.{home}"), function)(module)
-    except (AttributeError, ImportError) as error:  # another release of PyTorch, or a Python without terrazzo
-        import warnings
+    def start(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+            for name in self._adapters.keys() & sys.modules.keys():
+                if not getattr(sys.modules[name].__spec__, "_initializing", False):
+                    self.adapt(sys.modules[name])
 
-        message = f"terrazzo is made for PyTorch 2.13, and cannot adapt {module.__name__}: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def adapt(self, module: ModuleType) -> None:
+        home, _, function = self._adapters[module.__name__].partition(":")
+        try:
+            getattr(import_module(f"{self._package}.{home}"), function)(module)
+        except (AttributeError, ImportError) as error:  # another release of PyTorch, or no terrazzo
+            import warnings
 
+            message = f"terrazzo is made for PyTorch 2.13, and cannot adapt {module.__name__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-class _Watcher:
-    @classmethod
     def find_spec(
-        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in ADAPTERS:
+        if name not in self._adapters:
             return None
-        later = sys.meta_path[sys.meta_path.index(cls) + 1 :]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _AdaptingLoader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _AdaptingLoader(spec.loader, self)  # type: ignore[assignment]
         return spec
 
 
 class _AdaptingLoader:
-    def __init__(self, loader: object) -> None:
-        self._loader = loader
+    def __init__(self, loader: object, watcher: Watcher) -> None:
+        self._loader, self._watcher = loader, watcher
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
@@ -73,4 +79,7 @@ class _AdaptingLoader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[assignment, union-attr]
         self._loader.exec_module(module)  # type: ignore[attr-defined]
-        _adapt(module)
+        self._watcher.adapt(module)
+
+
+start = Watcher("terrazzo.compat._torch", ADAPTERS).start

@@ -1,0 +1,125 @@
+"""Users' kernels as PyTorch's own graph nodes, for which it would reach into Triton's compiler.
+
+`torch.export` and AOTInductor need these, since `terrazzo::launch` means something only in one process.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from terrazzo.errors import TerrazzoError
+
+
+def adapt_nodes(wrap: ModuleType) -> None:
+    vars(wrap)["identify_accessed_tensors"] = _accessed_tensors
+    tracer = wrap.TritonHOPifier
+    call, recreate = tracer.call_triton_kernel, tracer.recreate_variable
+
+    def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
+        """Inductor's launcher needs every argument, so spell out the defaults."""
+        for name, default in _defaults(variable.kernel, len(args)).items():
+            if name not in kwargs:
+                kwargs = {**kwargs, name: type(variable).build(tx, default) if tx else default}
+        return call(self, variable, args, kwargs, tx)
+
+    def recreate_variable(self: Any, variable: Any, *, kernel: Any, **kwargs: Any) -> Any:
+        """PyTorch remakes an autotuner to change its configs, and forgets what its trials must undo."""
+        for name in ("reset_to_zero", "restore_value"):
+            if hasattr(kernel, name) and hasattr(variable.kernel, name):
+                setattr(kernel, name, getattr(variable.kernel, name))
+        return recreate(self, variable, kernel=kernel, **kwargs)
+
+    tracer.call_triton_kernel, tracer.recreate_variable = call_triton_kernel, recreate_variable
+
+
+def _defaults(kernel: Any, positional_count: int) -> dict[str, Any]:
+    """The defaults of the parameters after the positional arguments, but for those that decorators set."""
+    from terrazzo.runtime.jit import JITFunction
+
+    decided: set[str] = set()
+    while not isinstance(kernel, JITFunction):
+        decided.update(getattr(kernel, "values", ()))
+        decided.update(name for config in getattr(kernel, "configs", ()) for name in config.all_kwargs())
+        kernel = kernel.fn
+    params = kernel.params[positional_count:]
+    return {param.name: param.default for param in params if param.has_default and param.name not in decided}
+
+
+def adapt_code_generation(wrapper: ModuleType) -> None:
+    from terrazzo.compat._torch.kernel_source import standalone_source
+
+    def source_code(kernel: Any, epilogue_fusion: tuple[object, str] | None = None) -> str:
+        return standalone_source(kernel, epilogue_fusion[1] if epilogue_fusion else kernel.src)
+
+    vars(wrapper)["user_defined_triton_kernel_transitive_closure_source_code"] = source_code
+
+
+def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metadata: dict[str, Any]) -> Any:
+    """PyTorch finds what a kernel writes by walking MLIR. This answers from our IR, for every config."""
+    import torch
+    from torch._inductor.dependencies import ReadWrites, StarDep
+    from torch._inductor.ir import TensorBox
+    from torch.utils._ordered_set import OrderedSet
+
+    from terrazzo.runtime.autotuner import Autotuner
+    from terrazzo.runtime.tracing import Forecast, descriptor_to_come
+
+    wrap = sys.modules["torch._higher_order_ops.triton_kernel_wrap"]
+    tensors = [name for name, value in kwargs.items() if isinstance(value, torch.Tensor | TensorBox)]
+    arguments = {name: _example(value) for name, value in kwargs.items()}
+    for name, described in tma_descriptor_metadata.items():
+        (block_shape,) = wrap.maybe_unpack_tma_stable_metadata(described)
+        arguments[name] = descriptor_to_come(arguments[name], block_shape)
+    settings: list[dict[str, Any]] = [{}]
+    if isinstance(kernel, Autotuner):
+        kernel, settings = kernel.fn, [config.all_kwargs() for config in kernel.configs]
+    effects = Forecast(kernel, [arguments | setting for setting in settings]).effects
+    if reason := _why_inexpressible(effects, {name: kwargs[name] for name in tensors}):
+        raise TerrazzoError(
+            f"an exported graph cannot express this launch of {kernel.__name__}: {reason}. Pass whole "
+            "tensors and add offsets in the kernel, or launch it inside a `torch.library.custom_op`"
+        )
+    reads = OrderedSet(map(StarDep, tensors))
+    writes = OrderedSet(StarDep(name) for name in tensors if name in effects.written)
+    return wrap.TensorAccesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
+
+
+def _why_inexpressible(effects: Any, tensors: dict[str, Any]) -> str | None:
+    """PyTorch's node gives the kernel its own copy of each written tensor, and knows no other memory."""
+    import torch
+
+    from terrazzo.runtime.torch_graph.bases import is_whole, storage_id
+
+    if effects.is_untraced or effects.stores_addresses:
+        return "it stores addresses, or follows some that are not its arguments"
+    tensors = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+    for name in effects.written & tensors.keys():
+        if not is_whole(tensors[name]):
+            return f"it writes {name}, which is a part of another tensor"
+        for other in effects.written & tensors.keys() - {name}:
+            if storage_id(tensors[other]) == storage_id(tensors[name]):
+                return f"it writes {name} and {other}, which share memory"
+    return None
+
+
+def _example(value: Any) -> Any:
+    """An argument that specialises a kernel no further than what `value` stands for would."""
+    import sympy
+    import torch
+    from torch._inductor.ir import TensorBox
+
+    from terrazzo.runtime.tracing import ANY_NUMBER, TensorToCome
+
+    if isinstance(value, torch.Tensor):
+        return TensorToCome(value.dtype, value.device)
+    if isinstance(value, TensorBox):
+        return TensorToCome(value.get_dtype(), value.get_device())
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return ANY_NUMBER[value.node.pytype]
+    if isinstance(value, sympy.Integer):
+        return int(value)
+    if isinstance(value, sympy.Expr):
+        return ANY_NUMBER[int if value.is_integer else float]
+    return ANY_NUMBER[bool] if isinstance(value, sympy.Basic) else value

@@ -1,0 +1,65 @@
+"""How Dynamo treats the Python frames around a launch. This is set up as Dynamo is imported.
+
+It cannot wait for Dynamo to trace a launch, since the frames before that one have run by then.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from terrazzo.runtime.autotuner import Autotuner
+from terrazzo.runtime.heuristics import Heuristics
+from terrazzo.runtime.jit import JITFunction, _traced_launch
+
+_KERNELS = (JITFunction, Autotuner, Heuristics)
+
+
+@functools.cache
+def adapt_dynamo(symbolic_convert: ModuleType) -> None:
+    _keep_addressed_tensors(symbolic_convert.InstructionTranslatorBase, symbolic_convert.TensorVariable)
+    _never_compile(_traced_launch)
+    for kind in _KERNELS:
+        _never_compile(kind.run)
+        vars(kind.run)["_torchdynamo_inline"] = _traced_run
+
+
+def _never_compile(function: Callable[..., Any]) -> None:
+    """Dynamo may inline `function`, but where it is really called, Dynamo leaves it and its callees alone."""
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def _traced_run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    """What Dynamo traces in place of `run`. After a graph break, the real one is called."""
+    import torch
+
+    if warmup or type(kernel) not in _KERNELS:  # a subclass's `__getitem__` would lead back here
+        torch._dynamo.graph_break("terrazzo can put only `kernel[grid](...)` in a graph here")
+    return kernel[grid](*args, **kwargs)
+
+
+def note_address_taken(translator: Any) -> None:
+    translator.output.terrazzo_takes_addresses = True
+
+
+def _keep_addressed_tensors(translator: Any, tensor: Any) -> None:
+    """At a graph break, Dynamo frees each variable that the rest of the function does not name.
+
+    A kernel may still reach one through a table, so a function that takes an address runs eagerly instead.
+    """
+    may_split, data_ptr = translator.should_compile_partial_graph, tensor.method_data_ptr
+
+    def should_compile_partial_graph(self: Any) -> bool:
+        return may_split(self) and not hasattr(self.output, "terrazzo_takes_addresses")
+
+    def method_data_ptr(self: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
+        note_address_taken(translator)
+        return data_ptr(self, translator, *args, **kwargs)
+
+    translator.should_compile_partial_graph = should_compile_partial_graph
+    tensor.method_data_ptr = method_data_ptr

@@ -1,0 +1,194 @@
+"""One launch in a graph: all of it that the graph cannot hold, and how to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from terrazzo.errors import TerrazzoError
+from terrazzo.runtime.arguments import like_tuple
+from terrazzo.runtime.autotuner import Autotuner
+from terrazzo.runtime.descriptor import TensorDescriptor
+from terrazzo.runtime.heuristics import Heuristics, layers
+from terrazzo.runtime.jit import JITFunction
+from terrazzo.runtime.tracing import (
+    ANY_NUMBER,
+    Forecast,
+    TensorToCome,
+    UncheckedDescriptor,
+    descriptor_to_come,
+    innermost,
+)
+
+#: What graphs name by position in this list, since they cannot hold it.
+held: list[Any] = []
+
+
+def hold(value: Any) -> int:
+    held.append(value)
+    return len(held) - 1
+
+
+def settings(kernel: Any, named: dict[str, Any]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """For each way that a launch can be tuned, the configs' keywords and all of the kernel's arguments.
+
+    Dynamo traces this.
+    """
+    if isinstance(kernel, JITFunction):
+        return [
+            ({}, {**{param.name: param.default for param in kernel.params if param.has_default}, **named})
+        ]
+    if isinstance(kernel, Autotuner):
+        return [
+            ({**config.all_kwargs(), **chosen}, meta)
+            for config in kernel.configs
+            for chosen, meta in settings(kernel.fn, {**named, **config.all_kwargs()})
+        ]
+    if isinstance(kernel, Heuristics):
+        named = dict(named)
+        for name, rule in kernel.values.items():
+            named[name] = rule(named)
+    return settings(kernel.fn, named)
+
+
+class Site:
+    """The arguments are flattened to leaves, which are tensors, numbers and other literals.
+
+    An argument's form says how to make it again. It is the position of a leaf, `[i]` for `held[i]` itself, or
+    `[i, forms]` for an instance of the class `held[i]` with those parts.
+    """
+
+    def __init__(self, kernel: Any, positional: int) -> None:
+        self.kernel, self.function = kernel, innermost(kernel)
+        self._positional = positional
+        self.is_settled = False
+
+    def settle(self, forms: dict[str, Any], leaves: Sequence[Any], strides: Sequence[Any]) -> None:
+        """Learn what the launch may do, from the leaves of its first trace."""
+        self._forms = dict(forms)
+        variables = [param.name for param in self.function.params if not param.is_constexpr]
+        #: The positions of the leaves that the graph supplies. It is specialised on the others.
+        self.tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        #: For each tensor, whether Dynamo knows its strides. It misses those that `t_` and its like set.
+        self.knows_strides = [
+            has_strides(leaves[at], seen) for at, seen in zip(self.tensors, strides, strict=True)
+        ]
+        self.sizes = [at for at in self._leaves_of(variables) if isinstance(leaves[at], torch.SymInt)]
+        leaves = [leaf if at in self.sizes else _fixed(leaf) for at, leaf in enumerate(leaves)]
+        self._constants = [None if at in self.tensors + self.sizes else x for at, x in enumerate(leaves)]
+
+        named = {name: _build(form, leaves, _unchecked) for name, form in forms.items()}
+        ways = settings(self.kernel, named)
+        self._configs = [config for config, _ in ways]
+        examples = [{name: _example(meta[name], name in variables) for name in meta} for _, meta in ways]
+        self.forecast = Forecast(self.function, examples)
+        self.effects = self.forecast.effects
+        written = set(self._leaves_of({*self.effects.written, *_reset_by_tuning(self.kernel)}))
+        if _runs_unknown_code(self.kernel):
+            written |= {at for at in self.tensors if not is_expanded(leaves[at])}
+        #: For each tensor, whether the launch may write its storage.
+        self.writes = [at in written for at in self.tensors]
+        self.is_settled = True
+
+    def _leaves_of(self, names: Any) -> list[int]:
+        return [at for name, form in self._forms.items() if name in names for at in _positions(form)]
+
+    def run(self, tensors: Sequence[Any], numbers: Sequence[int]) -> None:
+        """`numbers` are the sizes, and then a grid for each of the autotuner's configs."""
+        leaves = self._constants.copy()
+        for at, tensor in zip(self.tensors, tensors, strict=True):
+            leaves[at] = tensor
+        for at, size in zip(self.sizes, numbers, strict=False):
+            leaves[at] = size
+        values = [
+            leaves[form] if type(form) is int else _build(form, leaves, _make)
+            for form in self._forms.values()
+        ]
+        keywords = dict([*zip(self._forms, values, strict=True)][self._positional :])
+        extents = tuple(numbers[len(self.sizes) :])
+        grid = extents if len(self._configs) == 1 else lambda meta: self._grid(extents, meta)
+        self.kernel[grid](*values[: self._positional], **keywords)
+
+    def _grid(self, extents: tuple[int, ...], meta: dict[str, Any]) -> tuple[int, ...]:
+        rank = len(extents) // len(self._configs)
+        for at, config in enumerate(self._configs):
+            if all(meta.get(name, value) == value for name, value in config.items()):
+                return extents[at * rank : (at + 1) * rank]
+        if extents == extents[:rank] * len(self._configs):
+            return extents[:rank]
+        raise TerrazzoError(
+            f"under torch.compile, the grid of {self.function.__name__} is known only for the configs that "
+            "`autotune` was given, and this launch has another. Add that config to them"
+        )
+
+
+def has_strides(tensor: Any, strides: Sequence[Any]) -> bool:
+    """Judged by the sizes that are being traced, and with no guard."""
+    shape, actual, wanted = (
+        [*map(optimization_hint, each)] for each in (tensor.shape, tensor.stride(), strides)
+    )
+    axes = zip(shape, actual, wanted, strict=False)
+    return len(actual) == len(wanted) and all(size < 2 or a == b for size, a, b in axes)
+
+
+def is_expanded(tensor: Any) -> bool:
+    return any(type(stride) is int and stride == 0 for stride in tensor.stride())
+
+
+def _positions(form: Any) -> Iterator[int]:
+    if isinstance(form, int):
+        yield form
+    elif len(form) == 2:
+        for part in form[1]:
+            yield from _positions(part)
+
+
+def _build(form: Any, leaves: Sequence[Any], make: Any) -> Any:
+    if isinstance(form, int):
+        return leaves[form]
+    if len(form) == 1:
+        return held[form[0]]
+    return make(held[form[0]], [_build(part, leaves, make) for part in form[1]])
+
+
+def _make(kind: type, parts: list[Any]) -> Any:
+    return kind(parts) if issubclass(kind, tuple | list) and not hasattr(kind, "_fields") else kind(*parts)
+
+
+def _unchecked(kind: type, parts: list[Any]) -> Any:
+    return _make(UncheckedDescriptor if kind is TensorDescriptor else kind, parts)
+
+
+def _fixed(value: Any) -> Any:
+    """A symbol's present value, which the graph is then specialised on."""
+    is_symbol = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return value.node.pytype(value) if is_symbol else value
+
+
+def _example(value: Any, is_variable: bool) -> Any:
+    """An argument that specialises a kernel no further than what `value` stands for would."""
+    if isinstance(value, torch.Tensor):
+        return TensorToCome(value.dtype, value.device)
+    if isinstance(value, TensorDescriptor):
+        return descriptor_to_come(_example(value.base, True), [*map(_fixed, value.block_shape)])
+    if isinstance(value, tuple):
+        return like_tuple(type(value), [_example(item, is_variable) for item in value])
+    return ANY_NUMBER[int] if isinstance(value, torch.SymInt) and is_variable else _fixed(value)
+
+
+def _reset_by_tuning(kernel: Any) -> list[str]:
+    return [name for layer in layers(kernel) if isinstance(layer, Autotuner) for name in layer.reset_to_zero]
+
+
+def _runs_unknown_code(kernel: Any) -> bool:
+    """Whether a hook or a subclass is given the arguments, and so may write to any."""
+    run = type(kernel).run
+    if isinstance(kernel, JITFunction):
+        return run is not JITFunction.run or bool(kernel.pre_run_hooks)
+    if run is Autotuner.run:
+        hooks = [kernel.user_defined_pre_hook, kernel.user_defined_post_hook]
+        return any(hooks + [config.pre_hook for config in kernel.configs]) or _runs_unknown_code(kernel.fn)
+    return run is not Heuristics.run or _runs_unknown_code(kernel.fn)
