@@ -22,7 +22,7 @@ tally = collections.Counter()
 seeds = range(arguments.first, arguments.first + arguments.count)
 with contextlib.suppress(KeyboardInterrupt):
     for start in range(0, len(seeds), BATCH):
-        cases = [generate(seed) for seed in seeds[start : start + BATCH]]
+        cases = [generate(seed, aliasing=seed % 3 > 0) for seed in seeds[start : start + BATCH]]
         for case, verdict in zip(cases, examine_each(cases, only=arguments.only), strict=True):
             tally["faults" if verdict.is_fault else verdict.outcome] += 1
             if verdict.is_fault:

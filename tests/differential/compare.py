@@ -117,10 +117,11 @@ def _report(sender, case, rewrites, only):
         except (Unspecified, interpreter.OutOfBoundsError) as error:
             return sender.send(Verdict("rejected", detail=str(error)))
         runs = {name: functools.partial(_after_pass, rewrite) for name, rewrite in rewrites.items()}
-        runs |= {chip: functools.partial(_on_cpu, chip) for chip in LEVELS}
-        runs |= {vendor: functools.partial(simulated, vendor) for vendor in SIMULATORS}
+        fused = _has_one_answer(case, function, fused=True)  # as users get it, wherever that can be judged
+        runs |= {chip: functools.partial(_on_cpu, chip, fused=fused) for chip in LEVELS}
+        runs |= {vendor: functools.partial(simulated, vendor, fused=fused) for vendor in SIMULATORS}
         stages = [stage for stage in runs if stage in only or not only]
-        if SIMULATORS.keys() & stages and not _suits_a_gpu(case, function):
+        if SIMULATORS.keys() & stages and not _has_one_answer(case, function, on_gpu=True):
             stages = [stage for stage in stages if stage not in SIMULATORS]
             if not stages:
                 return sender.send(Verdict("rejected", detail="it does not suit a GPU"))
@@ -149,9 +150,9 @@ def _warm_up(gpus):
         simulated(vendor, case, _build(case))
 
 
-def _backend(chip):
+def _backend(chip, fused=True):
     backend = CPUBackend(Target("cpu", chip, 1))
-    return backend, backend.parse_options({"enable_fp_fusion": False, "debug": False})
+    return backend, backend.parse_options({"enable_fp_fusion": fused, "debug": False})
 
 
 def _build(case):
@@ -173,9 +174,9 @@ def _interpret(case, function):
     return buffers
 
 
-def _suits_a_gpu(case, function):
+def _has_one_answer(case, function, **conditions):
     try:
-        _interpret(case, with_checks(function, on_gpu=True))
+        _interpret(case, with_checks(function, **conditions))
     except Unspecified:
         return False
     return True
@@ -197,8 +198,8 @@ def _lowered(function):
     return function
 
 
-def _compiled(chip, function):
-    backend, options = _backend(chip)
+def _compiled(chip, function, fused=True):
+    backend, options = _backend(chip, fused)
     metadata = {"name": "kernel", "parameters": [arg.dtype.name for arg in function.body.args]}
     output = function
     for stage in backend.stages(options):
@@ -208,11 +209,11 @@ def _compiled(chip, function):
     return output, metadata, backend.target
 
 
-def _on_cpu(chip, case, function):
+def _on_cpu(chip, case, function, fused=False):
     buffers, values, _ = case.memory()
     with knobs.runtime.scope():
         knobs.runtime.num_threads = 1  # so that programs run in order, as they do in the interpreter
-        launcher = CPUDriver().load(*_compiled(chip, function), 0)
+        launcher = CPUDriver().load(*_compiled(chip, function, fused), 0)
         launcher((case.programs, 1, 1), 0, values)
     return buffers
 

@@ -20,12 +20,12 @@ def with_alignment(function, values):
     return ir.Function(function.name, parameters, function.body, function.attrs)
 
 
-def simulated(vendor, case, function):
+def simulated(vendor, case, function, fused=False):
     choose = random.Random(f"{vendor} {case.seed}").choice
     target = registry().parse_architecture(choose(SIMULATORS[vendor]))
     backend = registry().family_of(target).make_backend(target)
     launch = {"num_warps": choose([1, 2, 4, 4, 8]), "num_stages": choose([1, 2, 3, 4])}
-    options = backend.parse_options({"enable_fp_fusion": False, "debug": False, **launch})
+    options = backend.parse_options({"enable_fp_fusion": fused, "debug": False, **launch})
     buffers, values, _ = case.memory()
 
     output = with_alignment(function, values)
@@ -35,9 +35,8 @@ def simulated(vendor, case, function):
             output = stage.run(output, metadata)
             if stage.name == "llir":
                 break
-    kernel = SimpleNamespace(
-        metadata=SimpleNamespace(**metadata, target=target), asm={"llir": output}, src=None
-    )
+    facts = SimpleNamespace(**metadata, target=target, n_regs=32)  # nothing was assembled to count them
+    kernel = SimpleNamespace(name="kernel", metadata=facts, asm={"llir": output}, src=None)
     # Generated programs read what earlier ones wrote, so none may give way to the next.
     with mock.patch("terrazzo.simulator.kernel._MAX_RESIDENT", 1):
         SimulatedLauncher(kernel)((case.programs, 1, 1), 0, values)

@@ -1,6 +1,7 @@
 """The generator's last layer: statements, and whole kernels."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 
@@ -9,12 +10,19 @@ from .cases import Case
 from .expressions import Expressions, Variable, cast
 
 
-def generate(seed):
+def generate(seed, aliasing=True):
     """A kernel that compiles. It may leave its buffers or have no single right answer: see `oracle`."""
     writer = _Statements(seed)
     writer.statements(writer.random.randint(2, 8))
     writer.publish(writer.variables)
-    return Case(seed, "\n".join(writer.lines), writer.arguments, writer.pick([1, 2, 3]))
+    arguments = writer.arguments if aliasing else dict(map(_unshared, writer.arguments.items()))
+    return Case(seed, "\n".join(writer.lines), arguments, writer.pick([1, 2, 3]))
+
+
+def _unshared(argument):
+    name, value = argument
+    is_alias = name.startswith("y_") and value.buffer % 3 == 0
+    return name, dataclasses.replace(value, buffer=value.buffer + 1) if is_alias else value
 
 
 class _Statements(Expressions):

@@ -3,6 +3,7 @@
 A back end may sum in any order, and let any of the lanes that share an address win. Checks added to the IR
 reject the runs in which that could show. Generated kernels never look at the sign of a zero or a NaN.
 A GPU also needs each address aligned to its element.
+A product that is fused with a sum is not rounded, which shows unless it is exact.
 """
 
 import functools
@@ -16,7 +17,7 @@ class Unspecified(Exception):
     """Correct back ends could disagree."""
 
 
-def with_checks(function, on_gpu=False):
+def with_checks(function, on_gpu=False, fused=False):
     users = find_users(function.body)
 
     class Checker(Copier):
@@ -27,6 +28,8 @@ def with_checks(function, on_gpu=False):
                 self.b.create(
                     ops.host_call, self.lookup([op.operands[0], op.operands[-1]]), function=function
                 )
+            if fused and op.kind is ops.mul and op.result.dtype.is_float:
+                self.b.create(ops.host_call, [*self.lookup(op.operands), *results], function=_check_product)
             if check := _CHECKS.get(op.kind):
                 function = functools.partial(check, op, any(users[result] for result in op.results))
                 self.b.create(ops.host_call, [*self.lookup(op.operands), *results], function=function)
@@ -71,6 +74,13 @@ def _check_dot(op, _, lhs, rhs, acc, result):
 def _check_alignment(size, pointers, mask):
     if np.any(np.asarray(pointers)[mask] % size):
         raise Unspecified("a misaligned access")
+
+
+def _check_product(*numbers):
+    lhs, rhs, product = (np.asarray(x, np.float64).astype(np.longdouble) for x in numbers)
+    with np.errstate(all="ignore"):
+        if not np.array_equal(lhs * rhs, product, equal_nan=True):
+            raise Unspecified("a product that rounds")
 
 
 def _collides(pointers, mask):

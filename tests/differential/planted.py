@@ -1,72 +1,126 @@
-"""`python -m tests.differential.planted` spoils copies of the compiler, for the quick run to catch."""
+"""Faults planted in the running compiler, for generated kernels to catch.
 
-import os
-import shutil
-import subprocess
+`python -m tests.differential.planted [NAME...]` finds the first seed that catches each miscompile.
+"""
+
+import contextlib
+import gc
+import importlib
+import inspect
 import sys
-import tempfile
-from pathlib import Path
+from types import CodeType, FunctionType
 
-ROOT = Path(__file__).parents[2]
-SOURCES = ["core", "plugins/cpu", "plugins/nvidia", "plugins/amd"]
-PASSES, SIMT, CPU = "core/terrazzo/passes", "core/terrazzo/codegen/simt", "plugins/cpu/terrazzo_cpu"
+from .compare import LEVELS, examine_each
+from .kernels import generate
 
-#: The file, some text that is in it once, and what takes its place.
+PASSES, SIMT, CPU = "terrazzo.passes", "terrazzo.codegen.simt", "terrazzo_cpu.emit"
+HOST = LEVELS[0]
+
+#: The module, some text that is in it once, what takes its place, and a stage and a seed that show it.
 MISCOMPILES = {
-    "a remainder is taken not to wrap": (f"{PASSES}/affine.py", " & (greatest - passed < divisor.base)", ""),
-    "a mask loses its last element": (f"{PASSES}/recover.py", " - (op.kind is ops.le)", ""),
+    "a remainder is taken not to wrap": (
+        f"{PASSES}.affine",
+        " & (greatest - passed < divisor.base)",
+        "",
+        "recover_accesses",
+        1,
+    ),
+    "a mask loses its last element": (
+        f"{PASSES}.recover",
+        " - (op.kind is ops.le)",
+        "",
+        "recover_accesses",
+        0,
+    ),
     "a pointer moves the wrong way": (
-        f"{PASSES}/loop_offsets.py",
+        f"{PASSES}.loop_offsets",
         "ops.sub if step.kind is ops.sub else ",
         "",
+        "carry_offsets",
+        24,
     ),
-    "a load leaves its loop": (f"{PASSES}/hoist.py", "op.kind.reads or ", ""),
-    "accesses are taken not to overlap": (f"{CPU}/emit/overlap.py", "loops.w.both(*tests)", "TRUE"),
+    "a load leaves its loop": (f"{PASSES}.hoist", "op.kind.reads or ", "", "hoist_invariants", 17),
+    "accesses are taken not to overlap": (f"{CPU}.overlap", "loops.w.both(*tests)", "TRUE", HOST, 0),
     "a tail is not filled in": (
-        f"{CPU}/emit/tails.py",
+        f"{CPU}.tails",
         "w.count(done, stop, lanes)",
         "w.count(stop, stop, lanes)",
+        HOST,
+        1,
     ),
     "a sum miscounts its tail": (
-        f"{CPU}/emit/combine.py",
+        f"{CPU}.combine",
         "self.loops.size, last)",
         "self.loops.size + 1, last)",
+        HOST,
+        1,
     ),
     "a run outlasts its period": (
-        f"{CPU}/emit/runs.py",
+        f"{CPU}.runs",
         "ordinary, left, 1)",
         "ordinary, index(_ENDLESS), 1)",
+        HOST,
+        23,
     ),
     "padding joins a reduction": (
-        f"{SIMT}/padding.py",
+        f"{SIMT}.padding",
         "inside.where(operands[0], identity).value",
         "operands[0]",
+        "nvidia",
+        1,
     ),
-    "a barrier is left out": (f"{SIMT}/barriers.py", "and overlap and not same_thread", "and False"),
+    "shared memory gets no barrier": (
+        f"{SIMT}.barriers",
+        "and overlap and not same_thread",
+        "and False",
+        "nvidia",
+        2,
+    ),
+    "global memory gets no barrier": (
+        f"{SIMT}.barriers",
+        "elif _global_conflict(old, new)",
+        "elif False",
+        "amd",
+        0,
+    ),
 }
 
 
-def is_caught(file, right, wrong):
-    with tempfile.TemporaryDirectory() as folder:
-        for source in SOURCES:
-            shutil.copytree(ROOT / source, Path(folder, source))
-        Path(folder, file).write_text((ROOT / file).read_text().replace(right, wrong))
-        paths = os.pathsep.join(str(Path(folder, source)) for source in SOURCES)
-        test = "tests/differential/test_differential.py::test_generated_kernels_agree"
-        run = subprocess.run(
-            [sys.executable, "-m", "pytest", "-xq", test],
-            cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": paths},
-            capture_output=True,
-            text=True,
-        )
-    return next((line for line in run.stdout.splitlines() if "AssertionError: seed" in line), None)
+def _changes(old, new):
+    """The pairs of code objects that differ."""
+    nested = ([x for x in code.co_consts if isinstance(x, CodeType)] for code in (old, new))
+    for before, after in zip(*nested, strict=False):
+        if before != after:
+            yield before, after
+            yield from _changes(before, after)
+
+
+@contextlib.contextmanager
+def planted(module, right, wrong):
+    """Within this, the functions of `module` are as if its text had `wrong` in the place of `right`."""
+    module = importlib.import_module(module)
+    text = inspect.getsource(module)
+    assert text.count(right) == 1 and right.count("\n") == wrong.count("\n")
+    versions = (compile(x, module.__file__, "exec") for x in (text, text.replace(right, wrong)))
+    changes = {(old.co_name, old.co_firstlineno): new for old, new in _changes(*versions)}
+    functions = [x for x in gc.get_referrers(vars(module)) if isinstance(x, FunctionType)]
+    originals = {
+        x: x.__code__ for x in functions if (x.__code__.co_name, x.__code__.co_firstlineno) in changes
+    }
+    assert originals
+    try:
+        for function, code in originals.items():
+            function.__code__ = changes[code.co_name, code.co_firstlineno]
+        yield
+    finally:
+        for function, code in originals.items():
+            function.__code__ = code
 
 
 if __name__ == "__main__":
-    missed = 0
     for name in sys.argv[1:] or MISCOMPILES:
-        report = is_caught(*MISCOMPILES[name])
-        print(f"{name}: {report.partition('Error: ')[2] if report else 'MISSED'}", flush=True)
-        missed += not report
-    sys.exit(bool(missed))
+        *change, stage, _ = MISCOMPILES[name]
+        verdicts = examine_each(map(generate, range(200)), only=[stage])
+        with planted(*change), contextlib.closing(verdicts):
+            seed = next((seed for seed, verdict in enumerate(verdicts) if verdict.is_fault), "MISSED")
+        print(f"{name}: {seed}", flush=True)

@@ -6,11 +6,11 @@ import pytest
 from terrazzo import passes
 from terrazzo.ir import ops
 
-from . import planted
 from .cases import Case, Pointer
 from .compare import FOREIGN, LEVELS, PASSES, examine, examine_each, minimised
 from .gpus import SIMULATORS
 from .kernels import generate
+from .planted import MISCOMPILES, planted
 
 ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "n": 3}
 
@@ -20,17 +20,23 @@ def test_generated_kernels_agree(first):
     agreed = 0
     for seed in range(first, first + 10):
         verdict = examine(
-            generate(seed), only=[*PASSES, *LEVELS, *FOREIGN[seed % 10 :][:1], list(SIMULATORS)[seed % 2]]
+            generate(seed, aliasing=seed % 3 > 0),
+            only=[*PASSES, *LEVELS, *FOREIGN[seed % 10 :][:1], list(SIMULATORS)[seed % 2]],
         )
         assert not verdict.is_fault, f"seed {seed}: {verdict.stage} {verdict.outcome}"
         agreed += verdict.outcome == "agreed"
     assert agreed >= 5
 
 
-@pytest.mark.parametrize("name", planted.MISCOMPILES)
-def test_a_miscompile_can_still_be_planted(name):
-    file, right, _ = planted.MISCOMPILES[name]
-    assert (planted.ROOT / file).read_text().count(right) == 1
+@pytest.mark.parametrize("name", MISCOMPILES)
+def test_a_planted_miscompile_is_caught(name):
+    *change, stage, seed = MISCOMPILES[name]
+    with planted(*change):
+        verdict = examine(generate(seed), only=[stage])
+    assert verdict.is_fault and verdict.stage == stage, (
+        "find another seed: python -m tests.differential.planted"
+    )
+    assert examine(generate(seed), only=[stage]).outcome == "agreed"
 
 
 def test_a_planted_fault_is_found_and_shrunk():

@@ -84,6 +84,22 @@ class PaperWriter(simt.ThreadWriter):
     def read_lane(self, word, lane):
         return self.call("paper.read_lane", i32, 1, word, lane)
 
+    def load_global(self, op, pointer, mask, other):
+        self._note(op, mask)
+        return super().load_global(op, pointer, mask, other)
+
+    def store_global(self, op, pointer, mask, words):
+        self._note(op, mask)
+        super().store_global(op, pointer, mask, words)
+
+    def atomic_rmw(self, op, pointer, mask, values):
+        self._note(op, mask)
+        return super().atomic_rmw(op, pointer, mask, values)
+
+    def _note(self, op, mask):
+        ordering = op.attrs.get("ordering") if op.operands[0].type.size == 1 else None
+        self.call_void(f"paper.access.{ordering or 'relaxed'}", mask)
+
     def load_matrices(self, address, count, transposed):
         symbol = self.declare(f"paper.matrices.{count}.{int(transposed)}", "<4 x i32>", ["ptr addrspace(3)"])
         return self.elements(self.emit(i32, 4, f"call <4 x i32> {symbol}({address})"))[:count]
@@ -120,6 +136,24 @@ models.factory(r"paper\.(program_id|grid)\.(\d)")(
 @models.model(r"paper\.barrier")
 def _barrier(block):
     yield from block.barrier()
+    block.state.pop("accessed", None)
+    block.state.pop("acquired", None)
+
+
+@models.factory(r"paper\.access\.(\w+)")
+def _access(call, ordering):
+    """The first thread's atomic must order the others' accesses too, which only another program sees."""
+
+    def note(block, mask):
+        live, state = block.active & mask, block.state
+        by_others = live[1:].any()
+        releases, acquires = (live[0] and ordering in (name, "acq_rel") for name in ("release", "acquire"))
+        if (by_others and state.get("acquired")) or (releases and state.get("accessed")):
+            raise simulator.RaceError("no barrier lies between an atomic and the accesses that it orders")
+        state["accessed"] = state.get("accessed") or by_others
+        state["acquired"] = state.get("acquired") or acquires
+
+    return note
 
 
 @models.factory(r"paper\.copy\.(\d+)")
@@ -231,13 +265,21 @@ def build(code, arguments, **names):
     exec(compile(text, file, "exec"), scope)
     values = list(arguments.values())
     types = [tl.pointer_type(getattr(tl, x.dtype.name)) if np.ndim(x) else tl.int32 for x in values]
-    divisibility = {(k,): 16 for k, x in enumerate(values) if np.ndim(x) or x % 16 == 0}
+    divisibility = {(k,): 16 for k, x in enumerate(values) if (x.ctypes.data if np.ndim(x) else x) % 16 == 0}
     kernel, options = terrazzo.jit(scope["kernel"]), Options(debug=True, sanitize_overflow=False)
     return frontend.build_function(kernel, types, name="kernel", divisibility=divisibility, options=options)
 
 
 def _on_copies(run, arguments):
-    copies = [np.array(x) if np.ndim(x) else x for x in arguments.values()]
+    """Views of one array overlap as they did."""
+    wholes = {}
+
+    def copy(x):
+        whole = x if x.base is None else x.base
+        storage = wholes.setdefault(id(whole), whole.copy())
+        return np.ndarray(x.shape, x.dtype, storage, x.ctypes.data - whole.ctypes.data, x.strides)
+
+    copies = [copy(x) if np.ndim(x) else x for x in arguments.values()]
     extents = [(x.ctypes.data, x.ctypes.data + x.nbytes) if np.ndim(x) else None for x in copies]
     run([x.ctypes.data if np.ndim(x) else x for x in copies], extents)
     return dict(zip(arguments, copies, strict=True))

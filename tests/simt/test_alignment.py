@@ -96,6 +96,8 @@ def evaluate(block, values, program):
                 yield from ((op, argument) for argument in body.args)
                 yield from evaluate(body, values, program)
                 result = values[body.results[0]]
+        elif op.kind is ops.load:
+            result = operands[1]
         else:
             with np.errstate(all="ignore"):
                 result = program if op.kind is ops.program_id else op.kind.evaluate(op, operands)[0]

@@ -9,7 +9,7 @@ from terrazzo import interpreter
 from terrazzo.ir import ops
 
 from ..differential import compare, kernels, oracle
-from . import chains, loops, paper
+from . import chains, divisions, loops, orders, paper
 
 SEEDS = int(os.environ.get("SIMT_SEEDS", "0"))
 
@@ -19,31 +19,49 @@ def some_chip(seed):
     return paper.chip(pick.choice(list(paper.CHIPS)), pick.choice([1, 2, 4, 4, 8]))
 
 
+def run_chain(seed):
+    chain = chains.Chain(seed)
+    return paper.check(some_chip(seed), chain.code, names=chains.NAMES, **chain.arguments)
+
+
+def run(generator, seed):
+    code, arguments, stages = generator.generate(seed)
+    hardware = some_chip(seed)
+    if seed % 2:
+        hardware = dataclasses.replace(hardware, async_copy_bytes=(4, 8, 16))
+    return paper.check(hardware, code, stages=stages, **arguments)
+
+
 @pytest.mark.parametrize("seed", range(SEEDS or 120))
 def test_a_chain_of_moves(seed):
-    chain = chains.Chain(seed)
-    outcome = paper.check(some_chip(seed), chain.code, names=chains.NAMES, **chain.arguments)
+    outcome = run_chain(seed)
     if not outcome.ops(ops.gather) + outcome.ops(ops.histogram):  # whose addresses depend on the data
         assert outcome.counts.bank_conflicts == 0
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 16))
 def test_a_pipelined_loop(seed):
-    code, arguments, stages = loops.generate(seed)
-    hardware = some_chip(seed)
-    if seed % 2:
-        hardware = dataclasses.replace(hardware, async_copy_bytes=(4, 8, 16))
-    paper.check(hardware, code, stages=stages, **arguments)
+    run(loops, seed)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 100))
+def test_accesses_keep_their_order(seed):
+    run(orders, seed)
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS or 60, 20))
+def test_offsets_are_divided_whatever_their_signs(first):
+    assert sum(bool(run(divisions, seed).program.speculative) for seed in range(first, first + 20)) >= 5
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS or 40, 10))
 def test_kernels_that_use_the_whole_language(first):
     compared = 0
     for seed in range(first, first + 10):
-        case = kernels.generate(seed)
+        case = kernels.generate(seed, aliasing=seed % 2 == 0)
         function = compare._build(case)
         try:
-            expected = compare._interpret(case, oracle.with_checks(function))
+            expected = compare._interpret(case, oracle.with_checks(function, on_gpu=True))
         except (oracle.Unspecified, interpreter.OutOfBoundsError):
             continue
         buffers, values, extents = case.memory()
