@@ -13,6 +13,9 @@ HEADER = f"""\
 import terrazzo
 import terrazzo.language as tl
 
+PUT = tl.constexpr("st.release.gpu.global.b32 [$1], $2;")
+GET = tl.constexpr("ld.acquire.gpu.global.b32 $0, [$1];")
+
 
 @terrazzo.jit
 def small(x, like):
@@ -20,13 +23,32 @@ def small(x, like):
 
 
 @terrazzo.jit
-def kernel(x, y, host, out, trail, same_trail, cells, table, same_table, mail, flags, trips, backwards):
+def meet(flags, sent, BY_ASSEMBLY: tl.constexpr):
+    me, count = tl.program_id(0), tl.num_programs(0)
+    own, other = flags + me, flags + (me + 1) % count
+    if not BY_ASSEMBLY:
+        tl.atomic_xchg(own, sent + 1)
+        while tl.atomic_add(other, 0) <= sent:
+            pass
+    elif count > 1:
+        tl.debug_barrier()
+        tl.inline_asm_elementwise(PUT, "=r,l,r", [own, sent + 1], tl.int32, False, 1)
+        while tl.inline_asm_elementwise(GET, "=r,l", [other], tl.int32, False, 1) <= sent:
+            pass
+        tl.debug_barrier()
+    return sent + 1
+
+
+@terrazzo.jit
+def kernel(x, y, host, out, trail, same_trail, cells, mail, flags, trips, backwards):
     me, count = tl.program_id(0), tl.num_programs(0)
     square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
     own = tl.make_tensor_descriptor(y, [{ROWS}, 64], [64, 1], [64, 64])
     flipped = tl.make_tensor_descriptor(y + {ROWS - 1} * 64, [{ROWS}, 64], [backwards, 1], [64, 64])
     first, cells = me * {TRAIL}, cells + me * {TRAIL} * 64
     mine = tl.make_tensor_descriptor(cells, [{TRAIL}, 64], [64, 1], [64, 64])
+    outbox = tl.make_tensor_descriptor(mail + me * 8192, [128, 64], [64, 1], [64, 64])
+    inbox = tl.make_tensor_descriptor(mail + (me + 1) % count * 8192, [128, 64], [64, 1], [64, 64])
     p, q, i, sent = tl.zeros((64, 64), tl.float32), tl.full((64, 64), 1, tl.float32), 0, 0
 """
 #: What a statement may be beside a product. Each kernel draws a few of these, so that they meet often.
@@ -41,14 +63,12 @@ STATEMENTS = {
     "store": ["tl.store(cells + ({row}) * 64 + square, {sum} + {index})"],
     "load box": ["{sum} += small(same_trail.load([first + {row}, 0]), out)"],
     "load": ["{sum} += small(tl.load(cells + ({row}) * 64 + square), out)"],
-    "retable": ["tl.store(same_table + me, {index} * 24)"],
+    "retable": ["trail.store([first, 0], q + {index})"],
     # The programs compute the same, so each gets from the other what a single one gets from itself.
     "exchange": [
-        "mail.store([(sent % 2 * 2 + me) * 64, 0], {sum} + sent)",
-        "tl.atomic_add(flags, 1)",
-        "while tl.atomic_add(flags, 0) < (sent + 1) * count: pass",
-        "{sum} = mail.load([(sent % 2 * 2 + (me + 1) % count) * 64, 0])",
-        "sent += 1",
+        "outbox.store([sent % 2 * 64, 0], {sum} + sent)",
+        "sent = meet(flags, sent, {bit})",
+        "{sum} = inbox.load([(sent - 1) % 2 * 64, 0])",
     ],
 }
 LOADS = {
@@ -57,6 +77,7 @@ LOADS = {
     "host": "host.load([{0} * 64 - 8, 0])",
     "flipped": "flipped.load([{0} * 64, 0])",
     "looked up": "own.load([row + {0}, 0])",
+    "written": "small(same_trail.load([first + {0} * 40, 0]), x)",
     "remade": "remade.load([{0} * 8, 0])",
 }
 
@@ -117,7 +138,7 @@ class Generated:
             return self.block(depth + 1, index)
         self.write(
             depth + 1,
-            "row = tl.load(table + me)",
+            "row = tl.load(cells).to(tl.int32) & 15",
             f"remade = tl.make_tensor_descriptor(y + {index} * 512, [100, 64], [64, 1], [64, 64])",
         )
         self.loop(depth + 1)
@@ -133,17 +154,17 @@ class Generated:
         """For each program, all that it has written."""
         x, y, z = np.random.default_rng(self.seed).integers(-1, 2, (3, ROWS, 64)).astype(self.dtype)
         out, trail, mail = (np.zeros((rows, 64), np.float32) for rows in (256, 2 * TRAIL, 256))
-        host, rows, letters = (TensorDescriptor.from_tensor(each, [64, 64]) for each in (z, trail, mail))
-        table, flags = np.zeros((2, 2), np.int32)
-        arguments = x, y, host, out, rows, rows, trail, table, table, letters, flags, trips, -64
+        host, rows = (TensorDescriptor.from_tensor(each, [64, 64]) for each in (z, trail))
+        flags = np.zeros(2, np.int32)
+        arguments = x, y, host, out, rows, rows, trail, mail, flags, trips, -64
         kernel[(programs,)](*arguments, **self.options)
         return np.concatenate([out.reshape(2, -1), trail.reshape(2, -1)], axis=1)[:programs]
 
-    def check(self, folder, monkeypatch, lengths=(0, 4)):
+    def check(self, folder, monkeypatch, lengths=(-1, 4)):
         """The simulator must have been chosen, and must agree with the interpreter."""
         kernel = self.load_kernel(folder)
         for trips in lengths:
-            simulated = self.run(kernel, trips, 2 if "mail.store" in self.source else 1)
+            simulated = self.run(kernel, trips, 2 if "outbox.store" in self.source else 1)
             with monkeypatch.context() as patch:
                 patch.setenv("TERRAZZO_INTERPRET", "1")
                 (expected,) = self.run(kernel, trips, 1)

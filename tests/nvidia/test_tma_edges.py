@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from stand_ins import ADDRESS, Tensor
 from terrazzo import simulator
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
@@ -231,3 +232,11 @@ def test_the_simulator_refuses_a_map_that_the_driver_would(change, simulate):
     vars(descriptor).update(change)
     with pytest.raises(simulator.SimulationError, match="a tensor map needs"):
         stepping[(1,)](descriptor, 0, "host")
+
+
+def test_the_driver_is_given_the_address_in_place_of_the_last_stride(cuda):
+    tensor, cuda.widths = Tensor(address=ADDRESS), [128, 4, 4, 8, 8, 4, 8, 8]
+    tensor.dtype = np.dtype(np.int32)
+    stepping[(1,)](TensorDescriptor(tensor, [16, 64], [64, 1], [8, 64]), 3, "host")
+    numbers = [int.from_bytes(x, "little") for x in cuda.launches[0].parameters[1:6]]
+    assert numbers == [16, 64, 64, ADDRESS, 3]

@@ -228,6 +228,8 @@ def reusing(x, y, out, trips, HOW: tl.constexpr):
                 total = tl.dot(left, b, total)
                 if HOW != "invariant":
                     left = -left
+                if HOW == "first":
+                    other = tl.dot(a, b, other)
     tl.store(out + square, total)
     tl.store(out + 4096 + square, other)
 
@@ -235,7 +237,7 @@ def reusing(x, y, out, trips, HOW: tl.constexpr):
 @pytest.mark.parametrize(
     "how",
     [
-        *("carried", "second", "nested", "computed", "invariant"),
+        *("carried", "first", "second", "nested", "computed", "invariant"),
         *("restarted", "restarted second", "restarted chain", "crossed"),
     ],
 )

@@ -73,6 +73,7 @@ def test_a_load_sees_global_memory_through_a_fence(fence):
         (f"{START}{LOAD}{WRITE}", "writes byte 0 before the wait"),
         (f"{START}{LOAD}{COPY}", "writes byte 0 before the wait"),
         (f"{START}{LOAD}{WAIT}{READ}{LOAD}", "which thread .* read, with no barrier"),
+        (f"{START}{LOAD}{WAIT}{READ} bar.sync 0; {LOAD}", "no proxy fence since its read"),
         (f"{START}{LOAD}", "the program ends before the wait for the asynchronous copy"),
         (f"{WRITE}{START}{LOAD}", "no proxy fence"),
         (f"{WRITE} bar.sync 0; {STORE}", "no proxy fence"),

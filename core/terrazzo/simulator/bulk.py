@@ -55,6 +55,28 @@ class BulkSharedMemory(SharedMemory):
             self._chunks = _Chunks(self._warps, -(-self._size // CHUNK_BYTES))
         return self._chunks
 
+    @functools.cached_property
+    def _data_read_at(self) -> Array:
+        """For each lane of each warp, when it last read anything but a signal."""
+        return np.zeros((self._warps, self._warp_size), np.int32)
+
+    def read(self, threads: Array, offsets: Array, width: int) -> Array:
+        data = super().read(threads, offsets, width)
+        self._data_read_at.flat[threads] = self._time
+        return data
+
+    def read_signal(self, threads: Array, offsets: Array, width: int) -> Array:
+        return super().read(threads, offsets, width)
+
+    def release_by(self, threads: Array) -> Array:
+        """`release` for some lanes. They speak for the others' reads only up to the warp's last barrier."""
+        others = self._data_read_at.copy()
+        others.flat[threads] = 0
+        known = self.release(warps := np.unique(threads // self._warp_size))
+        behind = warps[others[warps].max(axis=1) > self._ordered[warps, warps]]
+        known[behind] = self._ordered[behind, behind]
+        return known
+
     def order_all(self) -> None:
         super().order_all()
         if self._chunks:
@@ -109,6 +131,7 @@ class BulkSharedMemory(SharedMemory):
         self._check_bulk(access.threads, access.offsets, CHUNK_BYTES, "writes")
         times = self._written_at.gather(access.offsets, CHUNK_BYTES)
         self._check_fenced(threads[:1], access.offsets, times, "writes")
+        self._check_reads_fenced(thread, access.offsets)
         self._data.scatter(access.offsets, data)
         self._written_at.fill(access.offsets, CHUNK_BYTES, IN_BULK)
         tables.written_at[chunks], tables.signal[chunks] = access.time, self._column(signal)
@@ -157,6 +180,15 @@ class BulkSharedMemory(SharedMemory):
                 f"before the wait for the asynchronous copy to it{self._place(tables.write_site[chunk])}"
             )
             _report(thread, verb, chunk * CHUNK_BYTES, problem)
+
+    def _check_reads_fenced(self, thread: int, offsets: Array) -> None:
+        """Who read a byte is not kept, so any fence after the read will do."""
+        fenced = self._ordered[thread // self._warp_size, self._warps : 2 * self._warps].max()
+        if (late := self._read_at.gather(offsets, CHUNK_BYTES) > fenced).any():
+            row, byte = np.argwhere(late)[0]
+            _report(
+                thread, "writes", offsets[row] + byte, "asynchronously, with no proxy fence since its read"
+            )
 
     def _check_fenced(self, threads: Array, offsets: Array, times: Array, verb: str) -> None:
         count, warps = self._warps, threads // self._warp_size

@@ -117,8 +117,7 @@ class _Waits:
 
     def _may_outlast(self, old: _Product, body: Block, local: set[Op]) -> bool:
         """Whether its sum only goes round the loop, and the next trip writes its operands elsewhere."""
-        owners = [forms.owner(buffer) for buffer in old.buffers]
-        if any(x in local or x.attrs.get("slots") == 1 for x in owners):
+        if not _has_spare_slots(old.buffers, local):
             return False
         a = old.dot.operands[0]
         if a not in self._program.buffers and not _follows_product(a, local):
@@ -165,6 +164,8 @@ class _Waits:
         """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
         if op.kind in CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
+        if old.dot.operands[0].op is None:
+            return True  # The assembler would put a carried `a` and the next one in the same registers.
         if old.inherited:
             return self._refills_buffer(op, old)
         # A trip fills other slots than it reads, and `old` keeps its buffers alive: so room is all it costs.
@@ -180,6 +181,11 @@ class _Waits:
     def _refills_buffer(self, op: Op, old: _Product) -> bool:
         filled = op.operands if forms.ROLES.get(op.kind, forms.Role()).starts == "write" else ()
         return any(x in self._program.buffers and forms.owner(x).result in old.buffers for x in filled)
+
+
+def _has_spare_slots(buffers: Sequence[Value], local: set[Op]) -> bool:
+    """Whether each is a slot of a ring that has more, or is not written in the loop at all."""
+    return not any(x in local or x.attrs.get("slots") == 1 for x in map(forms.owner, buffers))
 
 
 def _sources(value: Value, local: set[Op]) -> set[Value]:

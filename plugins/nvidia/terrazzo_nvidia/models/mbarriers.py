@@ -71,7 +71,7 @@ def find(block: Block, threads: Array, offset: int) -> MBarrier:
     """The barrier that these threads name. They read it, so they must come after its `init`."""
     if offset % 8:
         raise MisalignedAccessError(f"an mbarrier is at byte {offset}, which is not a multiple of 8")
-    content = block.shared.read(threads, np.full(len(threads), offset, np.uint64), 8)
+    content = block.shared.read_signal(threads, np.full(len(threads), offset, np.uint64), 8)
     if content[0].tobytes() != _ALIVE.tobytes():
         raise SimulationError(f"the mbarrier at byte {offset} is not initialised, or has been overwritten")
     return block.state[MBarrier, offset]
@@ -91,8 +91,7 @@ def _space(instruction: Instruction) -> int:
 
 
 def _release(block: Block, barrier: MBarrier, threads: Array) -> None:
-    warps = np.unique(threads // block.warp_size)
-    barrier.gathered = np.maximum(barrier.gathered, block.shared.release(warps))
+    barrier.gathered = np.maximum(barrier.gathered, block.shared.release_by(threads))
 
 
 @define("mbarrier.init")

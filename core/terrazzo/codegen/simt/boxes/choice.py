@@ -184,16 +184,12 @@ class _Rewriter(Copier):
             return self.lookup(op.operands[:1])
         if op in self._tensors:
             return self._access(op, self._tensors[op])
-        if not (self._tensors and _orders_program(op)):
+        if not (self._tensors and op.kind is ops.barrier):
             return super().copy_op(op)
-        # One thread makes an atomic, and perhaps another the boxes.
-        around = [] if op.kind is ops.barrier else [ops.barrier]
-        for kind in (forms.flush, *around):
+        # Assembly or a volatile load may take it to order the program's accesses with another program's.
+        for kind in (forms.flush, ops.barrier, forms.flush):
             self.b.create(kind, ())
-        results = super().copy_op(op)
-        for kind in (*around, forms.flush):
-            self.b.create(kind, ())
-        return results
+        return ()
 
     def _order(self, pairs: Sequence[ordering.Conflict], loads: bool) -> bool:
         """Returns whether it is for all threads, and so unconditional: only boxes have known extents."""
@@ -267,13 +263,6 @@ def _corner(access: Op) -> Sequence[Value]:
 def _proviso(access: Op) -> Value | None:
     provided = _window(access).operands[0].defined_by(forms.provided)
     return provided.operands[1] if provided else None
-
-
-def _orders_program(op: Op) -> bool:
-    """Whether `op` orders the accesses of all the program's threads, or may."""
-    if op.kind is ops.atomic_rmw or op.kind is ops.atomic_cas:
-        return op.result.type.size == 1 and op.attrs["ordering"] != "relaxed"
-    return op.kind is ops.barrier
 
 
 def _as_i32(value: Value) -> Value | None:

@@ -1,0 +1,211 @@
+"""Without any one of the compiler's waits, fences and signals for Hopper, a generated kernel fails."""
+
+import functools
+import itertools
+import re
+import tempfile
+
+import pytest
+from terrazzo import simulator
+from terrazzo.codegen.simt import distribution, emitter, fences, forms, overlap
+from terrazzo.codegen.simt.assignment import CONTROL
+from terrazzo.codegen.simt.boxes import forms as boxes
+from terrazzo.codegen.simt.boxes import ordering, producer
+from terrazzo.codegen.simt.emitter import detours
+from terrazzo.codegen.simt.pipelining import loops
+from terrazzo.errors import TerrazzoError
+from terrazzo_nvidia.writer import PTXWriter
+
+from .hopper_kernels import Generated
+
+#: How many other kernels are tried if the compiler has changed, so that a rule's own no longer needs it.
+TRIES = 200
+TRY_WAIT = r"\bdone\b"
+
+
+def without(instruction, kind=None):
+    """Leaves an instruction out of the code for one kind of op, or for all."""
+
+    def switch_off(patch):
+        assemble, call_void, inside = PTXWriter.assemble, PTXWriter.call_void, [kind is None]
+
+        def assemble_less(self, text, *rest):
+            kept = [line for line in text.split("\n") if not (inside[-1] and re.search(instruction, line))]
+            return assemble(self, "\n".join(kept), *rest)
+
+        def call_less(self, name, *args):
+            if not (inside[-1] and instruction in name):
+                call_void(self, name, *args)
+
+        def emit(emit_op, context, op):
+            inside.append(op.kind is kind)
+            results = emit_op(context, op)
+            inside.pop()
+            return results
+
+        patch.setattr(PTXWriter, "assemble", assemble_less)
+        patch.setattr(PTXWriter, "call_void", call_less)
+        for each, emit_op in emitter._EMITTERS.items() if kind else ():
+            patch.setitem(emitter._EMITTERS, each, functools.partial(emit, emit_op))
+
+    return switch_off
+
+
+def answering(owner, name, answer):
+    return lambda patch: patch.setattr(owner, name, lambda *args, **options: answer)
+
+
+def altering(owner, name, change):
+    """`change` takes the function's result and its arguments."""
+
+    def switch_off(patch):
+        function = getattr(owner, name)
+        patch.setattr(owner, name, lambda *args: change(function(*args), *args))
+
+    return switch_off
+
+
+def with_no_barrier(kind, starts="", ends=""):
+    return lambda patch: patch.setitem(forms.ROLES, kind, forms.Role(starts, ends))
+
+
+def with_no_fence(kind):
+    return lambda patch: patch.delitem(fences.ENGINES, kind)
+
+
+def unordered(conflicts, earlier=None, later=None):
+    """Drops the conflicts whose `earlier` or `later` access is, or is not, a box."""
+
+    def rest(pairs, body, chosen):
+        def is_dropped(pair):
+            return all(
+                is_box in (None, op in chosen) for op, is_box in zip(pair, (earlier, later), strict=True)
+            )
+
+        return itertools.filterfalse(is_dropped, pairs)
+
+    return altering(ordering, conflicts, rest)
+
+
+def unless_control(waits, _, op, *rest):
+    return waits and op.kind not in CONTROL
+
+
+def unless_box(tests, _, op):
+    return [] if op.kind is boxes.load_box else tests
+
+
+def drop_hold(_, program):
+    body = program.function.body
+    body.ops = [op for op in body.ops if op.kind is not producer.hold]
+
+
+def release_early(patch):
+    emit = emitter._EMITTERS[producer.release]
+
+    def emit_early(context, op):
+        op.attrs = {"keep": 0}
+        return emit(context, op)
+
+    patch.setitem(emitter._EMITTERS, producer.release, emit_early)
+
+
+#: Each with the seed of a kernel that needs it.
+RULES = {
+    # Products
+    "wgmma.fence": (3, without("wgmma.fence")),
+    "commit products": (3, without("wgmma.commit_group")),
+    "await products": (3, without("wgmma.wait_group", overlap.finish)),
+    "await imprecise sums": (11, without("wgmma.wait_group", overlap.product)),
+    "await a sum before its use": (3, answering(overlap._Waits, "_takes_sum", False)),
+    "await before control flow": (49, altering(overlap._Waits, "_needs", unless_control)),
+    "await before a slot is refilled": (7, answering(overlap._Waits, "_refills_buffer", False)),
+    "await before a buffer is rewritten": (32, answering(overlap, "_has_spare_slots", True)),
+    "await before a left operand is remade": (509, answering(overlap, "_follows_product", True)),
+    "await before a sum is restarted": (26, answering(overlap, "_starts_from", True)),
+    "barrier before a product": (5, with_no_barrier(overlap.product)),
+    "barrier after a wait": (3, with_no_barrier(overlap.finish)),
+    # Shared memory that the hardware touches
+    "fence before a product": (7, with_no_fence(overlap.product)),
+    "fence before a load": (3, with_no_fence(boxes.start_boxes)),
+    "fence before a store": (4, with_no_fence(boxes.store_box)),
+    "barrier before a load": (3, with_no_barrier(boxes.start_boxes)),
+    "barrier before a store": (4, with_no_barrier(boxes.store_box, ends="read")),
+    "barrier after a store": (6, with_no_barrier(boxes.store_box, starts="read")),
+    # Signals
+    "open signals": (3, without("mbarrier.init")),
+    "close signals": (3, without("mbarrier.inval")),
+    "barrier before opening": (15, with_no_barrier(boxes.open_signals, ends="write")),
+    "barrier after opening": (3, with_no_barrier(boxes.open_signals, starts="write")),
+    "barrier before closing": (3, with_no_barrier(boxes.close_signals, ends="write")),
+    "barrier after closing": (44, with_no_barrier(boxes.close_signals, starts="write")),
+    "expect bytes": (3, without("expect_tx")),
+    "await a load": (3, without(TRY_WAIT, boxes.await_signal)),
+    "commit a store": (4, without("bulk.commit_group", boxes.store_box)),
+    "await a store's reads": (5, without("bulk.wait_group", boxes.store_box)),
+    # Maps
+    "barrier before a map": (35, with_no_barrier(boxes.build_map, ends="write")),
+    "barrier after a map": (4, with_no_barrier(boxes.build_map, starts="write")),
+    "join lanes over a map": (3, without("bar.warp.sync", boxes.build_map)),
+    "acquire a map": (3, without("tensormap::generic.acquire")),
+    # Global memory
+    "order a store after stores": (4, unordered("around_stores", earlier=True, later=True)),
+    "order a store after threads": (75, unordered("around_stores", earlier=False)),
+    "order threads after a store": (75, unordered("around_stores", later=False)),
+    "order a load after stores": (50, unordered("before_loads", earlier=True)),
+    "order a load after threads": (33, unordered("before_loads", earlier=False)),
+    "compare extents": (713, altering(ordering, "may_overlap", lambda it, *_: it & False)),
+    "wait of an order": (4, without("bulk.wait_group", boxes.order)),
+    "fence of an order": (33, without("fence.proxy.async", boxes.order)),
+    "barrier of an order": (75, without("barrier.cta", boxes.order)),
+    "no pipeline over a store": (33, altering(loops.Loop, "_overlap_tests", unless_box)),
+    "flush at a barrier": (35, without("bulk.wait_group", boxes.flush)),
+    "fences of a detour": (4, answering(detours, "_fence", None)),
+    # The producer
+    "barrier before the fork": (5, without("barrier.cta", producer.fork)),
+    "give up registers": (5, without("setmaxnreg.dec")),
+    "await an empty slot": (5, without(TRY_WAIT, producer.send)),
+    "await a full slot": (5, without(TRY_WAIT, producer.receive)),
+    "release a slot": (5, without("mbarrier.arrive", producer.release)),
+    "join lanes before a release": (6, without("bar.warp.sync", producer.release)),
+    "keep a slot for a running product": (10, release_early),
+    "fence before a release": (6, with_no_fence(producer.release)),
+    "drain before a new map": (17, without(TRY_WAIT, producer.drain)),
+    "hold the producer's memory": (5, altering(distribution, "release_slots", drop_hold)),
+    "meet at a write": (147, answering(PTXWriter, "meet_producer", None)),
+    "meet around a lookup": (180, answering(producer, "_meetings", set())),
+    "no producer over a barrier": (103, answering(producer, "_orders_loads", False)),
+}
+
+
+@pytest.fixture
+def fails(tmp_path, simulate, monkeypatch):
+    simulate("sm90")
+
+    def fails(seed, switch_off=lambda patch: None):
+        with monkeypatch.context() as patch:
+            patch.setenv("TERRAZZO_CACHE_DIR", tempfile.mkdtemp(dir=tmp_path))
+            switch_off(patch)
+            try:
+                Generated(seed).check(tmp_path, patch, lengths=[4])
+            except TerrazzoError as error:
+                is_unsupported = isinstance(error, simulator.UnsupportedError)
+                return isinstance(error, simulator.SimulationError) and not is_unsupported
+            except AssertionError as error:
+                return "Arrays are not equal" in str(error)
+        return False
+
+    return fails
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_generated_kernel_needs_the_rule(rule, fails):
+    known, switch_off = RULES[rule]
+    if not fails(known, switch_off):
+        assert any(fails(seed, switch_off) and not fails(seed) for seed in range(TRIES))
+
+
+@pytest.mark.parametrize("seed", sorted({seed for seed, _ in RULES.values()}))
+def test_those_kernels_are_right_with_every_rule(seed, tmp_path, simulate, monkeypatch):
+    simulate("sm90")
+    Generated(seed).check(tmp_path, monkeypatch)
