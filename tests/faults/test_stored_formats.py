@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
-from terrazzo import knobs
+from terrazzo import ir, knobs
 from terrazzo.cli import _profile
 from terrazzo.runtime.constants import constant_key
 
@@ -36,6 +36,15 @@ def check(launch):
 
 def test_the_text_of_the_ir():
     check(terrazzo.compile(STORED / "row_sums.ttir")[(2,)])
+
+
+def test_the_text_of_the_ir_with_a_descriptor_that_only_names_show():
+    function = ir.parse((STORED / "copy_block.ttir").read_text())
+    assert function.descriptors == [ir.DescriptorPositions(base=0, rank=2)]
+    assert [parameter.argument for parameter in function.parameters] == ["source"] * 6 + ["pair"] * 2
+    x, out = np.arange(256, dtype=np.float32).reshape(16, 16), np.zeros((16, 16), np.float32)
+    terrazzo.compile(STORED / "copy_block.ttir")[(1,)](x, 16, 16, 16, 1, False, out, 16)
+    assert (out == x).all()
 
 
 @on_x86

@@ -8,7 +8,7 @@ from terrazzo.ir import Block, Builder, Function, Parameter, Type, ops, types
 from terrazzo.passes import copy_function
 
 SAMPLE = """\
-version 1
+version 2
 kernel sample(%x: *f32 with(divisibility=16), %n: i32, %0: **u8 with(name="n")) with(unroll=(2,)) {
   %1: i32 = const(value=-1, dtype=i32) @1
   %2: f32 = const(value=-inf, dtype=f32) @0
@@ -127,7 +127,7 @@ def test_a_python_object_prints_but_does_not_parse():
 @pytest.mark.parametrize(
     ("old", "new", "line", "message"),
     [
-        ("version 1", "version 2", 1, "version 2"),
+        ("version 2", "version 3", 1, "version 3"),
         ("divisibility=16", "colour=16", 2, "colour"),
         ("divisibility=16", "divisibility=0", 2, "positive"),
         ("%n: i32", "%n: i32[4]", 2, "scalar"),
@@ -174,3 +174,20 @@ def test_damaged_text_is_valid_or_refused():
 def test_a_pass_copies_an_op_whose_attribute_is_a_list():
     function = ir.parse("version 1 kernel f(%x: i32) { %y = test.tagged(%x, tag=[1, {2: 3}]) }")
     assert ir.to_text(copy_function(function)) == ir.to_text(function)
+
+
+LIKE_A_DESCRIPTOR = (
+    "kernel f(%n: i32, %d.base: *f32, %d.shape.0: i32, %d.stride.0: i64, %d.pads_with_nan: i1) {}"
+)
+
+
+def test_only_version_1_takes_names_for_structure():
+    old, new = (ir.parse(f"version {version} {LIKE_A_DESCRIPTOR}") for version in (1, 2))
+    assert round_trip(old).descriptors == [(1, 1)] and new.descriptors == []
+    assert ir.parse("version 1 " + LIKE_A_DESCRIPTOR.replace("d.shape.0", "d.size")).descriptors == []
+
+
+@pytest.mark.parametrize("part", ["base", "stride", "tail"])
+def test_a_descriptor_must_be_whole(part):
+    with pytest.raises(IRError, match="a descriptor's parts"):
+        ir.parse(f'version 2 kernel f(%d: *f32 with(part="{part}")) {{}}')

@@ -9,7 +9,7 @@ from terrazzo import knobs
 from terrazzo.errors import CompilationError, Span
 from terrazzo.frontend import calls
 from terrazzo.frontend.semantic import Semantic
-from terrazzo.ir import Block, Builder, Function, Parameter, Type, Value
+from terrazzo.ir import Block, Builder, DescriptorPositions, Function, Parameter, Type, Value
 from terrazzo.language import core as tl
 from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.function import DeviceFunction
@@ -43,7 +43,7 @@ def build_function(
     semantic = semantic_class(Builder(function.body), options, target, capabilities, interpreting)
     token = active_semantic.set(semantic)
     try:
-        variables = _Parameters(semantic, function, divisibility).declare_all(fn, argument_types)
+        variables = _Parameters(semantic, function, fn, divisibility).declare_all(argument_types)
         calls.inline(semantic, fn, variables)
     except CompilationError as error:
         if knobs.compilation.front_end_debugging:
@@ -68,18 +68,23 @@ def _in_callee(error: CompilationError) -> CompilationError | None:
 
 
 class _Parameters:
-    def __init__(self, semantic: Semantic, function: Function, divisibility: Mapping[Path, int]) -> None:
+    """Flattens a kernel's arguments into the function's scalar parameters."""
+
+    def __init__(
+        self, semantic: Semantic, function: Function, fn: DeviceFunction, divisibility: Mapping[Path, int]
+    ) -> None:
         self.semantic = semantic
         self.function = function
+        self.fn = fn
         self.divisibility = divisibility
 
-    def declare_all(self, fn: DeviceFunction, types: Sequence[Any]) -> dict[str, Any]:
-        variables = {}
-        for position, (name, type) in enumerate(zip(fn.arg_names, types, strict=True)):
+    def declare_all(self, types: Sequence[Any]) -> dict[str, Any]:
+        variables, source = {}, self.fn.source
+        for position, (name, type) in enumerate(zip(self.fn.arg_names, types, strict=True)):
             try:
                 variables[name] = self.declare(name, type, (position,))
             except (TypeError, ValueError) as error:
-                span = Span(fn.source.file, fn.source.line, fn.source.indent, 999, fn.__name__)
+                span = Span(source.file, source.line, source.indent, 999, self.fn.__name__)
                 raise CompilationError(f"argument {name}: {error}", span) from error
         return variables
 
@@ -92,24 +97,28 @@ class _Parameters:
                 [self.declare(f"{name}.{label}", type[k], (*path, k)) for k, label in labels], type
             )
         if isinstance(type, tl.tensor_descriptor_type):
-            return self.descriptor(name, type.block_type, self.divisibility.get(path, 16))
-        return self.scalar(name, type, self.divisibility.get(path, 1))
+            return self.descriptor(name, type.block_type, path)
+        return self.scalar(Parameter(name, self.divisibility.get(path, 1), self.fn.arg_names[path[0]]), type)
 
-    def scalar(self, name: str, type: Any, divisibility: int = 1) -> tl.tensor:
+    def scalar(self, parameter: Parameter, type: Any) -> tl.tensor:
         type = self.semantic.element_type(type)
-        self.function.parameters.append(Parameter(name, divisibility))
+        self.function.parameters.append(parameter)
         self.function.body.args.append(Value(Type(type.ir)))
         return tl.tensor(self.function.body.args[-1], type)
 
-    def descriptor(self, name: str, block: tl.block_type, alignment: int) -> tl.tensor_descriptor:
-        axes = range(len(block.shape))
-        # The base and the rows of a descriptor are aligned to 16 bytes.
-        base = self.scalar(f"{name}.base", tl.pointer_type(block.element_ty), alignment)
+    def descriptor(self, name: str, block: tl.block_type, path: Path) -> tl.tensor_descriptor:
+        rank, argument = len(block.shape), self.fn.arg_names[path[0]]
+        positions = DescriptorPositions(0, rank)
+        # A descriptor promises that its base and its rows are aligned to 16 bytes, and its last stride is 1.
         row = 16 // block.element_ty.ir.bytes
-        shape = [self.scalar(f"{name}.shape.{axis}", tl.int32) for axis in axes]
-        strides = [self.scalar(f"{name}.stride.{k}", tl.int64, 1 if k == axes[-1] else row) for k in axes]
-        strides[-1] = self.semantic.constant(1, tl.int64)  # as every descriptor promises
-        pads_with_nan = self.scalar(f"{name}.pads_with_nan", tl.int1)
+        types = [tl.pointer_type(block.element_ty), *[tl.int32] * rank, *[tl.int64] * rank, tl.int1]
+        divisors = [self.divisibility.get(path, 16), *[1] * rank, *[row] * (rank - 1), 1, 1]
+        described = zip(positions.names(name), divisors, positions.parts, types, strict=True)
+        base, *per_axis, pads_with_nan = [
+            self.scalar(Parameter(label, divisor, argument, part), type)
+            for label, divisor, part, type in described
+        ]
+        shape, strides = per_axis[:rank], [*per_axis[rank:-1], self.semantic.constant(1, tl.int64)]
         return tl.tensor_descriptor(
             base, tl.tuple(shape), tl.tuple(strides), as_constexpr(block.shape), pads_with_nan
         )

@@ -3,7 +3,8 @@
 from terrazzo.ir import numerics, ops, types
 from terrazzo.ir.builder import Builder
 from terrazzo.ir.expr import Expr
-from terrazzo.ir.nodes import Block, Function, Op, Parameter, Value
+from terrazzo.ir.nodes import Block, Function, Op, Value
+from terrazzo.ir.parameters import DescriptorPositions, Parameter
 from terrazzo.ir.parser import parse
 from terrazzo.ir.printer import to_text
 from terrazzo.ir.simplify import constant_of, unbroadcast
@@ -16,6 +17,7 @@ __all__ = [
     "Block",
     "Builder",
     "DType",
+    "DescriptorPositions",
     "Expr",
     "Function",
     "Kind",

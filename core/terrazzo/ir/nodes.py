@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import Span
+from terrazzo.ir.parameters import DescriptorPositions, Parameter, find_descriptors
 from terrazzo.ir.types import DType, Shape, Type
 
 if TYPE_CHECKING:
@@ -93,14 +94,6 @@ def used_values(op: Op) -> Iterator[Value]:
             yield from used_values(inner)
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """What is known of a kernel's argument. `divisibility` counts bytes for a pointer."""
-
-    name: str
-    divisibility: int = 1
-
-
 @dataclass
 class Function:
     """A kernel with every call inlined. `body.args` are scalars, one for each of `parameters`."""
@@ -109,3 +102,8 @@ class Function:
     parameters: list[Parameter]
     body: Block
     attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def descriptors(self) -> list[DescriptorPositions]:
+        """The tensor descriptors that the host passes, in order."""
+        return find_descriptors(self.parameters)

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from terrazzo.errors import IRError, Span
-from terrazzo.ir.nodes import Block, Function, Op, Parameter, Value
+from terrazzo.ir.nodes import Block, Function, Op, Value
+from terrazzo.ir.parameters import Parameter, structured_by_name
 from terrazzo.ir.printer import TEXT_VERSION, WORD
 from terrazzo.ir.table import TABLE
 from terrazzo.ir.types import DType, Type
-from terrazzo.ir.verifier import attribute_problem, parameter_problem
+from terrazzo.ir.verifier import attribute_problem, descriptor_problem, parameter_problem
 
 T = TypeVar("T")
 
@@ -166,13 +167,17 @@ class _Parser(_Reader):
 
     def file(self) -> Function:
         self.expect("version")
-        if (version := self.integer()) != TEXT_VERSION:
-            self.fail(f"this is version {version}, and terrazzo reads {TEXT_VERSION}", self.tokens[1])
+        if (version := self.integer()) not in range(1, TEXT_VERSION + 1):
+            self.fail(f"this is version {version}, and terrazzo reads 1 to {TEXT_VERSION}", self.tokens[1])
         spans_start = self._span_table()
         self.expect("kernel")
         name, body = self.name(), Block()
         self.expect("(")
         parameters = self.until(")", lambda: self._parameter(body))
+        if version == 1:
+            parameters = structured_by_name(parameters)
+        if problem := descriptor_problem(parameters):
+            self.fail(problem)
         attrs = self.with_clause()
         self._statements(body)
         if body.results:

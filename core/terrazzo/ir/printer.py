@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 import re
@@ -10,10 +9,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from terrazzo.errors import Span
-from terrazzo.ir.nodes import Block, Function, Op, Parameter, Value
+from terrazzo.ir.nodes import Block, Function, Op, Value
+from terrazzo.ir.parameters import Parameter
 from terrazzo.ir.types import DType, Type
 
-TEXT_VERSION = 1
+TEXT_VERSION = 2
 WORD = r"[A-Za-z_][A-Za-z0-9_.]*"
 
 
@@ -40,8 +40,7 @@ class _Printer:
         return "\n".join([*self._lines, *self._span_lines, ""])
 
     def _parameter(self, parameter: Parameter, value: Value) -> str:
-        facts = {f.name: getattr(parameter, f.name) for f in dataclasses.fields(parameter)}
-        facts = _without_defaults(facts, {f.name: f.default for f in dataclasses.fields(parameter)})
+        facts = {"name": parameter.name} | _without_defaults(vars(parameter), vars(Parameter(parameter.name)))
         label = None
         if re.fullmatch(WORD, parameter.name) and parameter.name not in self._parameter_names:
             self._parameter_names.add(label := facts.pop("name"))

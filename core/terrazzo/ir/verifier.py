@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from terrazzo.errors import IRError
 from terrazzo.ir import numerics, ops
-from terrazzo.ir.nodes import Block, Function, Op, Parameter, Value
+from terrazzo.ir.nodes import Block, Function, Op, Value
+from terrazzo.ir.parameters import Parameter, find_descriptors
 from terrazzo.ir.table import TABLE, OpKind, require
 
 
@@ -22,14 +23,25 @@ def verify(function: Function) -> None:
     for parameter, value in zip(function.parameters, body.args, strict=True):
         if problem := parameter_problem(parameter, value):
             raise IRError(problem)
+    if problem := descriptor_problem(function.parameters):
+        raise IRError(problem)
     _Verifier().block(body, None)
 
 
 def parameter_problem(parameter: Parameter, value: Value) -> str | None:
-    if not isinstance(parameter.name, str) or value.shape:
+    if not isinstance(parameter.name, str) or not isinstance(parameter.argument, str) or value.shape:
         return f"the parameter {parameter.name!r} must be a scalar with a name"
     if type(parameter.divisibility) is not int or parameter.divisibility < 1:
         return f"the divisibility of {parameter.name!r} must be a positive integer"
+    return None
+
+
+def descriptor_problem(parameters: Sequence[Parameter]) -> str | None:
+    expected: list[str | None] = [None] * len(parameters)
+    for descriptor in find_descriptors(parameters):
+        expected[descriptor.span] = descriptor.parts
+    if [parameter.part for parameter in parameters] != expected:
+        return "a descriptor's parts are its base, a shape and a stride for each axis, and pads_with_nan"
     return None
 
 
