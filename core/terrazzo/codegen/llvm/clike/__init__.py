@@ -1,0 +1,80 @@
+"""Native code such as thread pools and launchers, in Python that reads like C and comes out as LLVM IR.
+
+Types are those of `ctypes`, so one `Structure` describes memory to both Python and the native code.
+
+    @function
+    def take(queue: Annotated[Value, POINTER(Queue)], wanted: I64) -> I64:
+        first = queue.at.taken.atomic("add", wanted, "monotonic")
+        with if_(first >= queue.length):
+            C.usleep(50)
+            return_(-1)
+        return first
+
+    text = write_module({"queue_take": take})
+
+A body runs once, while the module is written. So Python's own `if`, `for` and calls act like C's macros.
+"""
+
+from terrazzo.codegen.llvm.clike.definitions import (
+    C,
+    External,
+    Function,
+    Global,
+    data,
+    function,
+    write_module,
+)
+from terrazzo.codegen.llvm.clike.statements import (
+    break_,
+    break_if,
+    clear,
+    for_,
+    if_,
+    local,
+    loop,
+    return_,
+    return_if,
+    stack_array,
+)
+from terrazzo.codegen.llvm.clike.values import (
+    I32,
+    I64,
+    U64,
+    Bool,
+    Pointer,
+    Value,
+    apply,
+    maximum,
+    minimum,
+    select,
+)
+
+__all__ = [
+    "I32",
+    "I64",
+    "U64",
+    "Bool",
+    "C",
+    "External",
+    "Function",
+    "Global",
+    "Pointer",
+    "Value",
+    "apply",
+    "break_",
+    "break_if",
+    "clear",
+    "data",
+    "for_",
+    "function",
+    "if_",
+    "local",
+    "loop",
+    "maximum",
+    "minimum",
+    "return_",
+    "return_if",
+    "select",
+    "stack_array",
+    "write_module",
+]
