@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from terrazzo import ir
 from terrazzo.ir import Expr, ops, types
-from terrazzo.passes import DECOMPOSITIONS, PRIMITIVES, decompose
+from terrazzo.passes import DECOMPOSITIONS, PRIMITIVES, decompose, decompose_optional_ops
 
 from .harness import Program, addresses, branch, kinds, loop, region, repeat
 
@@ -43,7 +43,7 @@ def numbers(shape, dtype=np.int32, seed=0):
 def test_every_op_is_primitive_or_has_a_rule():
     core = {kind for kind in vars(ops).values() if isinstance(kind, ir.OpKind)}
     of_floats = {kind for kind in vars(ops.math).values() if isinstance(kind, ir.OpKind)} - {ops.patch}
-    foreign = {ops.extern, ops.inline_asm, ops.host_call}
+    foreign = {ops.extern, ops.inline_asm, ops.host_call, ops.clock}
     assert core - of_floats - foreign == PRIMITIVES | DECOMPOSITIONS.keys()
     assert not PRIMITIVES & DECOMPOSITIONS.keys()
 
@@ -211,3 +211,23 @@ def test_code_grows_with_the_logarithm_of_the_tile():
         return len(kinds(to_primitives(Program(body, np.zeros((size, size), np.int32)).function)))
 
     assert size_of_code(1023) < 2.5 * size_of_code(31)
+
+
+@pytest.mark.parametrize("k_packed", [(True, False), (False, True)])
+@pytest.mark.parametrize("scaled", [(True, True), (False, True), (True, False)])
+@pytest.mark.parametrize("other", [np.uint8, np.float16])
+def test_dot_scaled(k_packed, scaled, other):
+    rng = np.random.default_rng(0)
+    a = rng.integers(0, 256, (2, 4, 16) if k_packed[0] else (2, 2, 32)).astype(np.uint8)
+    packed = (2, 16, 6) if k_packed[1] else (2, 32, 3)
+    b = rng.integers(0, 256, packed) if other is np.uint8 else rng.integers(-4, 5, (2, 32, 6))
+    exponents, floats = rng.integers(125, 130, (2, 4, 2)).astype(np.uint8), rng.integers(1, 4, (2, 6, 2))
+    exponents[0, :3] = [[0, 0], [255, 127], [135, 127]]
+    scales = [scale for scale, given in zip((exponents, floats.astype("f2")), scaled, strict=True) if given]
+
+    def body(builder, *operands):
+        return builder.emit(ops.dot_scaled, *operands, scaled=scaled, k_packed=k_packed)
+
+    program = Program(body, a, b.astype(other), np.zeros((2, 4, 6), np.float32), *scales)
+    assert ops.dot_scaled not in kinds(program.check(decompose_optional_ops))
+    assert decompose_optional_ops(program.function, ["dot_scaled"]) is program.function

@@ -4,7 +4,7 @@ from terrazzo.passes.access import ACCESSES, Bound, MaskBounds, Strided, source_
 from terrazzo.passes.combiners import flatten_combiners, identity_of, single_combiner
 from terrazzo.passes.dce import remove_dead_code
 from terrazzo.passes.decompose import chain_rules, decompose
-from terrazzo.passes.decompositions import DECOMPOSITIONS, PRIMITIVES
+from terrazzo.passes.decompositions import DECOMPOSITIONS, PRIMITIVES, decompose_optional_ops
 from terrazzo.passes.dot_sums import fuse_dot_sums
 from terrazzo.passes.hoist import hoist_invariants
 from terrazzo.passes.idioms import index_along
@@ -29,6 +29,7 @@ __all__ = [
     "chain_rules",
     "copy_function",
     "decompose",
+    "decompose_optional_ops",
     "find_users",
     "flatten_combiners",
     "fuse_dot_sums",

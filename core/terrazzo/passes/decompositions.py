@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from terrazzo.ir import Builder, Expr, Op, OpKind, Type, Value, ops, types
+from terrazzo.ir import Builder, Expr, Function, Op, OpKind, Type, Value, ops, types
 from terrazzo.ir.types import f32, i1, i32, i64, u64
 from terrazzo.passes.combiners import reduce_by_pairs, scan_by_doubling
 from terrazzo.passes.idioms import index_along, reduce_all, take, trip_count
 from terrazzo.passes.lift import lift
-from terrazzo.passes.rewrite import Copier, Rule
+from terrazzo.passes.microscaling import scale_then_dot
+from terrazzo.passes.rewrite import Copier, Rule, rewrite
 
 #: All that `DECOMPOSITIONS` leaves, but for the functions of floats, whose rules are in `codegen.math`,
-#: and `extern`, `inline_asm` and `host_call`, which mean nothing on most targets.
+#: and `extern`, `inline_asm`, `host_call` and `clock`, which mean nothing on most targets.
 PRIMITIVES = frozenset(
     {
         *(ops.const, ops.add, ops.sub, ops.mul, ops.div, ops.rem),
@@ -32,7 +33,17 @@ DECOMPOSITIONS: dict[OpKind, Rule] = {
     ops.guarded: lambda b, op: op.operands[2],
     ops.hint: lambda b, op: op.operands,
     ops.assume: lambda b, op: (),
+    ops.dot_scaled: scale_then_dot,
 }
+
+#: Ops for hardware that few targets have. A back end sees one only if its `Capabilities` name it.
+OPTIONAL_OPS = frozenset({ops.dot_scaled})
+
+
+def decompose_optional_ops(function: Function, keep: Collection[str] = ()) -> Function:
+    """Decompose the `OPTIONAL_OPS`, except those whose names are in `keep`."""
+    rules = {kind: DECOMPOSITIONS[kind] for kind in OPTIONAL_OPS if kind.name not in keep}
+    return rewrite(function, rules) if any(op.kind in rules for op in function.body.walk()) else function
 
 
 def _rule(kind: OpKind) -> Callable[[Rule], Rule]:

@@ -62,4 +62,5 @@ from terrazzo.ir.ops.memory import (
     store,
     strided,
 )
+from terrazzo.ir.ops.microscaling import dot_scaled
 from terrazzo.ir.ops.shape import broadcast, concat, gather, iota, permute, reshape, slice_
