@@ -240,3 +240,45 @@ def test_the_driver_is_given_the_address_in_place_of_the_last_stride(cuda):
     stepping[(1,)](TensorDescriptor(tensor, [16, 64], [64, 1], [8, 64]), 3, "host")
     numbers = [int.from_bytes(x, "little") for x in cuda.launches[0].parameters[1:6]]
     assert numbers == [16, 64, 64, ADDRESS, 3]
+
+
+def test_a_kernel_does_without_a_producer_that_it_has_no_room_for(compile_for):
+    @terrazzo.jit
+    def persistent(a, b, c, n, stride):
+        left = tl.make_tensor_descriptor(a, [n, n], [stride, 1], [128, 64])
+        right = tl.make_tensor_descriptor(b, [n, n], [stride, 1], [64, 256])
+        result = tl.make_tensor_descriptor(c, [n, n], [stride, 1], [128, 256])
+        for row in tl.range(0, n, 128, warp_specialize=True):
+            total = tl.zeros((128, 256), tl.float32)
+            for k in range(0, n, 64):
+                total = tl.dot(left.load([row, k]), right.load([k, 0]), total)
+            result.store([row, 0], total.to(tl.float16))
+
+    kernel = compile_for(
+        "sm90", persistent, *numbers(3, 8, dtype=np.float16), 512, 512, num_warps=8, num_stages=4
+    )
+    assert LOAD in kernel.asm["ptx"] and kernel.metadata.num_warps == 8
+
+
+def test_a_block_that_outgrows_shared_memory_is_stored_by_threads(compile_for):
+    @terrazzo.jit
+    def clear(x, row):
+        tl.make_tensor_descriptor(x, [300, 256], [256, 1], [256, 256]).store(
+            [row, 0], tl.zeros((256, 256), tl.float32)
+        )
+
+    assert STORE not in compile_for("sm90", clear, numbers(4), 3, num_warps=16).asm["ptx"]
+
+
+def test_a_mapped_function_loads_what_a_box_stored(compare):
+    @terrazzo.jit
+    def twice(pointer):
+        return 2 * tl.load(pointer)
+
+    @terrazzo.jit
+    def kernel(x, y):
+        i = tl.arange(0, 128)
+        tl.make_tensor_descriptor(x, [128], [1], [128]).store([0], i.to(tl.float32))
+        tl.store(y + i, tl.map_elementwise(twice, x + 127 - i))
+
+    assert STORE in compare(lambda x, y: kernel[(1,)](x, y), *numbers(2, 128)).asm["ptx"]

@@ -89,6 +89,10 @@ class GPUBackend(Backend):
 
         def llir(function: Function, metadata: Metadata) -> str:
             program = simt.distribute(function, hardware, self.program_passes(options))
+            if program.shared_bytes > self.max_shared_bytes and program.extra_warps:
+                # A producer never lends its buffers to the rest of the kernel, and is only a hint.
+                alone = dataclasses.replace(hardware, producer_warps=0)
+                program = simt.distribute(function, alone, self.program_passes(options))
             if program.shared_bytes > self.max_shared_bytes and not program.has_rings:
                 # Prefetched tiles are all shared at once, which `num_stages` did not ask for.
                 plain = self.program_passes(dataclasses.replace(options, num_stages=1))

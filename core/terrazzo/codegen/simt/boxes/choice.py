@@ -25,7 +25,8 @@ from terrazzo.passes import ACCESSES, Copier, copy_function
 
 #: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
 ALIGNMENT = 16
-_SMALLEST_BYTES = 128
+#: The sizes of a box. A larger one would not fit in shared memory.
+_BOX_BYTES = range(128, 128 * 1024 + 1)
 
 
 class _Tensor(NamedTuple):
@@ -108,7 +109,7 @@ class _Choice:
     def _suits(self, tensor: _Tensor, uses: _Uses) -> bool:
         (base, pads, *rest), tile = tensor.fields, tensor.tile
         strides, unit = forms.halves(rest)[1], tile.dtype.bytes
-        if tile.shape != padded(tile.shape) or tile.size * unit < _SMALLEST_BYTES or uses.varies_in_loop:
+        if tile.shape != padded(tile.shape) or tile.size * unit not in _BOX_BYTES or uses.varies_in_loop:
             return False
         if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_aligned_corner, uses.accesses)):
             return False

@@ -27,6 +27,7 @@ class Timeline:
 
     def __init__(self, body: Block) -> None:
         self.times: dict[Op, int] = {}
+        #: The ops around each that may run it many times.
         self._loops: dict[Op, tuple[Op, ...]] = {}
         self._visit(body, ())
 
@@ -34,7 +35,7 @@ class Timeline:
         for op in block.ops:
             self.times[op], self._loops[op] = len(self.times), loops
             for region in op.regions:
-                self._visit(region, (*loops, op) if op.kind in (ops.for_, ops.while_) else loops)
+                self._visit(region, loops if op.kind is ops.if_ else (*loops, op))
 
     def before(self, pairs: Iterable[Conflict]) -> dict[Op, list[Conflict]]:
         """Those that may run in this order, by the op to part them before: the later one, or a loop."""
