@@ -290,16 +290,27 @@ def test_a_producer_loads_through_pointers_that_walk_a_tensor(how, order, maps, 
     assert (kernel.metadata.global_scratch_size, kernel.metadata.num_warps) == (128 * maps, 5)
 
 
+def lowered(kernel, stages):
+    backend = CUDABackend(kernel.metadata.target)
+    options = backend.parse_options({"num_stages": stages})
+    hardware = backend.hardware(options)
+    function = simt.prepare(ir.parse(kernel.asm["ttir"]), hardware)
+    return simt.distribute(passes.remove_dead_code(function), hardware, backend.program_passes(options))
+
+
+def test_a_lowered_detour_means_what_its_access_does():
+    x, flat = whole_numbers((5, 48), most=99)[::-1], np.ones((8, 32), np.float16)
+    program = lowered(strided.warmup(x, flat, -48, False, grid=(1,)), 1)
+    interpreter.run(program.function, (1,), [x.ctypes.data, flat.ctypes.data, -48])
+    np.testing.assert_array_equal(flat, np.pad(x[:, :32], [(0, 3), (0, 0)]))
+
+
 @pytest.mark.parametrize(("stages", "specialize"), [(1, False), (3, False), (2, True)])
 def test_the_lowered_ops_mean_what_the_kernel_does(stages, specialize):
     a, b, c = whole_numbers((70, 80)), whole_numbers((80, 48)), np.ones((70, 48), np.float32)
     sizes = 70, 48, 80
     kernel = product.warmup(a, b, c, *sizes, 64, 32, 32, False, specialize, grid=(1,), num_stages=stages)
-    backend = CUDABackend(kernel.metadata.target)
-    options = backend.parse_options({"num_stages": stages})
-    hardware = backend.hardware(options)
-    function = simt.prepare(ir.parse(kernel.asm["ttir"]), hardware)
-    program = simt.distribute(passes.remove_dead_code(function), hardware, backend.program_passes(options))
+    program = lowered(kernel, stages)
     assert (program.built_maps, program.extra_warps) == (3, specialize)
     interpreter.run(program.function, (1,), [*(x.ctypes.data for x in (a, b, c)), *sizes])
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b)
