@@ -46,6 +46,22 @@ def test_a_load_is_as_wide_as_can_be_proven(offsets, n, width):
     assert outcome.program.shared_bytes == 0
 
 
+@pytest.mark.parametrize(
+    ("offsets", "tested"),
+    [
+        ("j % n", True),
+        ("i % 64", False),
+        ("tl.multiple_of(j % n, 16)", True),
+        ("tl.max_contiguous(tl.multiple_of(j % n, 16), 16)", False),
+    ],
+)
+def test_a_division_is_tested_only_if_a_wide_access_needs_it(offsets, tested):
+    code = f"i = tl.arange(0, 1024)\nj = n + i\ntl.store(Y + i, tl.load(X + ({offsets})))"
+    outcome = paper.check(NARROW, code, X=data(4096), Y=data(1024), n=48)
+    assert outcome.access_bytes() == [16, 16]
+    assert bool(outcome.program.speculative) == tested
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
 @pytest.mark.parametrize("mask", ["i < n", "(i >= 3) & (i < n)", "i % 3 != 0"])
 def test_a_mask_may_end_inside_a_vector(dtype, mask):

@@ -1,101 +1,16 @@
-"""What is certain of integer and pointer tiles: which elements are neighbours, equal, or aligned.
-
-The facts are about the bits of the index, not about axes, so they pass through any reshape or permutation.
-"""
+"""The analysis that finds the `Facts` of each integer and pointer in a function."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.facts import LARGEST, Facts, divisor_of
 from terrazzo.codegen.simt.layout import axis_bits
 from terrazzo.codegen.simt.speculation import DIVISIONS, has_floats, is_formula
 from terrazzo.codegen.simt.views import VIEWS, view_of
 from terrazzo.ir import Block, DType, Function, Op, OpKind, Value, constant_of, ops
-
-_LARGEST = 1 << 30
-
-
-def _divisor(number: int) -> int:
-    return min(number & -number or _LARGEST, _LARGEST)
-
-
-class Facts(NamedTuple):
-    """Setting bit `k` of the index adds `steps[k]` to the element, in its type's wrapping arithmetic.
-
-    None is an unknown step. Pointers count bytes. In `pid * 64 + arange(4)` the steps are (1, 2), and the
-    divisor is 64.
-    """
-
-    steps: tuple[int | None, ...]
-    #: A power of two that divides each element whose index has none of the bits with known steps.
-    divisor: int = 1
-    #: The index bits whose steps are wrong if a narrower integer wrapped. Good for a guess, not for a proof.
-    doubtful: int = 0
-    #: If set, every element is from zero to this.
-    limit: int | None = None
-    #: Stronger facts, which hold of an element unless a division in its formula has a negative dividend or
-    #: a divisor of zero. Whoever uses them must test that at run time: see `speculation`.
-    speculative: Facts | None = None
-
-    @property
-    def natural(self) -> bool:
-        """Whether no element can be negative, not even by overflow."""
-        return self.limit is not None
-
-    @property
-    def usual(self) -> Facts:
-        return self.speculative or self
-
-    def forgetting(self, mask: int) -> Facts:
-        """Without the steps of the index bits in `mask`."""
-        if not mask:
-            return self
-        steps = tuple(None if mask >> k & 1 else step for k, step in enumerate(self.steps))
-        return self._replace(steps=steps, divisor=self.alignment(~mask), doubtful=self.doubtful & ~mask)
-
-    def proven(self) -> Facts:
-        return self.forgetting(self.doubtful)
-
-    def alignment(self, clear: int = 0) -> int:
-        """What divides every element whose index has none of the bits `clear`."""
-        steps = (step for k, step in enumerate(self.steps) if step and not clear >> k & 1)
-        return min((self.divisor, *map(_divisor, steps)))
-
-    def bits_with(self, test: Callable[[int], object]) -> int:
-        return sum(1 << k for k, step in enumerate(self.steps) if step is not None and test(step))
-
-    @property
-    def constant_bits(self) -> int:
-        return self.bits_with(lambda step: step == 0) & ~self.doubtful
-
-    def block(self, most: int) -> tuple[int, int]:
-        """A power of two up to `most`, and the index bits that move an element only within an aligned
-        block of that many numbers. So those bits cause no carry, no wrap and no change of sign."""
-        size = min(self.divisor, most)
-        while True:
-            small = [step for step in self.steps if step and step % size]
-            if sum(small) < size and all(step > 0 for step in small):
-                return size, self.bits_with(lambda step: step == 0 or step in small)  # noqa: B023
-            size //= 2
-
-    def run(self, unit: int) -> list[int]:
-        """The index bits whose steps are `unit`, twice that, and so on."""
-        found: list[int] = []
-        while unit << len(found) in self.steps:
-            found.append(1 << self.steps.index(unit << len(found)))
-        return found
-
-    def are_distinct(self, bits: int) -> bool:
-        """Whether no two elements are equal, in a type of so many bits."""
-        reach = 0
-        for step in sorted(abs(step or 0) for step in self.proven().steps):
-            if step <= reach:
-                return False
-            reach += step
-        return reach < 1 << bits
 
 
 def analyse(function: Function) -> dict[Value, Facts]:
@@ -164,7 +79,7 @@ def _fitted(facts: Facts, dtype: DType) -> Facts:
     half = _highest(dtype) + 1
     limit = facts.limit if facts.limit is not None and facts.limit < half else None
     steps = tuple(step and (step + half) % (2 * half) - half for step in facts.steps)
-    certain = Facts(steps, min(facts.divisor, half, _LARGEST), facts.doubtful, limit)
+    certain = Facts(steps, min(facts.divisor, half, LARGEST), facts.doubtful, limit)
     if facts.speculative is None or (usual := _fitted(facts.speculative, dtype)) == certain:
         return certain
     return certain._replace(speculative=usual)
@@ -174,7 +89,7 @@ class _Analysis:
     def __init__(self, function: Function) -> None:
         self.facts: dict[Value, Facts] = {}
         self._carried: dict[Op, list[Facts]] = {}
-        self.run(function.body, [Facts((), _divisor(each.divisibility)) for each in function.parameters])
+        self.run(function.body, [Facts((), divisor_of(each.divisibility)) for each in function.parameters])
 
     def run(self, block: Block, args: Iterable[Facts]) -> list[Facts]:
         self._record(block.args, args)
@@ -202,9 +117,7 @@ class _Analysis:
     def _computed(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
         if (rule := _rule_for(op)) is None:
             return map(_unknown, op.results)
-        facts = rule(
-            op, *(each._replace(speculative=None) if each.speculative else each for each in operands)
-        )
+        facts = rule(op, *(each.certain for each in operands))
         divides = op.kind in DIVISIONS
         if not (divides or any(each.speculative for each in operands)):
             return [facts]
@@ -217,25 +130,23 @@ class _Analysis:
 
     def _promised(self, hint: Op, facts: Facts) -> Facts:
         """`tl.multiple_of` speaks of the starts of runs, so of the usual ones where none are certain."""
-        usual = _hint(hint, self.facts[hint.operands[0]].usual)
-        certain = usual.forgetting(~facts.bits_with(lambda _: True)).divisor
+        operand, inner = self.facts[hint.operands[0]], hint.operands[0].defined_by(ops.hint)
+        usual = _hint(hint, operand.usual)
+        divisor = usual.forgetting(~facts.bits_with(lambda _: True)).divisor
         if hint.attrs["fact"] == "divisibility":
-            return facts._replace(
-                divisor=max(self.facts[hint.operands[0]].divisor, certain), speculative=usual
-            )
-        inner = hint.operands[0].defined_by(ops.hint)
-        if inner is not None and inner.attrs["fact"] == "divisibility":
-            facts = facts._replace(divisor=max(facts.divisor, min(certain, _hint(inner, facts).divisor)))
+            facts = operand._replace(divisor=max(operand.divisor, divisor))
+        elif inner is not None and inner.attrs["fact"] == "divisibility":  # whose runs are now promised too
+            facts = facts._replace(divisor=max(facts.divisor, min(divisor, _hint(inner, facts).divisor)))
         return facts._replace(speculative=usual)
 
     def _loop(self, op: Op, index: list[Facts], initial: list[Facts]) -> list[Facts]:
-        # Starting from what an outer loop's last round found keeps nested loops from taking exponential time.
         limits = [_counter_limit(op, k, each) for k, each in enumerate(initial)]
 
         def widened(olds: list[Facts], news: list[Facts]) -> list[Facts]:
             pairs = zip(map(_widen, olds, news), limits, strict=True)
             return [facts if limit is None else facts._replace(limit=limit) for facts, limit in pairs]
 
+        # Starting from what an outer loop's last round found keeps nested loops from taking exponential time.
         carried = widened(self._carried.get(op, initial), initial)
         while True:
             yielded = [self.run(region, [*index, *carried]) for region in op.regions][-1]
@@ -315,7 +226,7 @@ def _pointwise(op: Op, *operands: Facts) -> Facts:
 @_rule(ops.const)
 def _const(op: Op) -> Facts:
     number = int(op.attrs["value"])
-    return Facts((), _divisor(number), limit=number if number >= 0 else None)
+    return Facts((), divisor_of(number), limit=number if number >= 0 else None)
 
 
 @_rule(ops.program_id, ops.num_programs)
@@ -325,19 +236,19 @@ def _grid(op: Op) -> Facts:
 
 @_rule(ops.iota)
 def _iota(op: Op) -> Facts:
-    return Facts(tuple(gf2.bits(op.attrs["size"] - 1)), _LARGEST, limit=op.attrs["size"] - 1)
+    return Facts(tuple(gf2.bits(op.attrs["size"] - 1)), LARGEST, limit=op.attrs["size"] - 1)
 
 
 def _scaled(a: Facts, factor: int) -> Facts:
     steps = tuple(step and step * factor for step in a.steps)
     limit = a.limit * factor if a.limit is not None and factor >= 0 else None
-    return Facts(steps, a.divisor * _divisor(factor), a.doubtful, limit)
+    return Facts(steps, a.divisor * divisor_of(factor), a.doubtful, limit)
 
 
 def _widened(a: Facts) -> Facts:
     if a.limit is not None and not a.doubtful and sum(abs(step or 0) for step in a.steps) <= a.limit:
         return a
-    return a._replace(doubtful=a.doubtful | a.bits_with(bool) & ~a.block(_LARGEST)[1])
+    return a._replace(doubtful=a.doubtful | a.bits_with(bool) & ~a.block(LARGEST)[1])
 
 
 @_rule(ops.add, ops.sub, ops.addptr)
@@ -391,10 +302,10 @@ def _and(op: Op, a: Facts, b: Facts) -> Facts:
         return _pointwise(op, a, b)._replace(divisor=max(a.alignment(), b.alignment()))
     mask, a = int(number), a.proven()
     if mask & 1:
-        size, inner = a.block(_divisor(mask + 1))
+        size, inner = a.block(divisor_of(mask + 1))
         facts = Facts(a.forgetting(~inner).steps, size)
     else:
-        facts = _equal_along(a.block(_divisor(mask))[1], len(a.steps), _divisor(mask))
+        facts = _equal_along(a.block(divisor_of(mask))[1], len(a.steps), divisor_of(mask))
     return facts._replace(limit=b.limit)
 
 
@@ -451,11 +362,12 @@ def _cast(op: Op, a: Facts) -> Facts:
 def _hint(op: Op, a: Facts) -> Facts:
     fact, per_axis, dtype = op.attrs["fact"], op.attrs["per_axis"], op.result.dtype
     if fact == "divisibility":
-        return a._replace(divisor=max((a.divisor, *map(_divisor, filter(None, per_axis)))), doubtful=0)
+        a = a._replace(divisor=max((a.divisor, *map(divisor_of, filter(None, per_axis)))))
+        return a._replace(doubtful=a.doubtful & ~a.block(LARGEST)[1])  # nothing wraps within an aligned run
     unit = 0 if fact == "constancy" else dtype.pointee.bytes if dtype.pointee else 1
     steps, promised = list(a.steps), 0
     for axis, length in enumerate(per_axis[: len(op.result.shape)]):
-        for k, bit in enumerate(axis_bits(op.result.shape, axis)[: gf2.log2(_divisor(length or 1))]):
+        for k, bit in enumerate(axis_bits(op.result.shape, axis)[: gf2.log2(divisor_of(length or 1))]):
             steps[gf2.log2(bit)] = unit << k
             promised |= bit
     return a._replace(steps=tuple(steps), doubtful=a.doubtful & ~promised)

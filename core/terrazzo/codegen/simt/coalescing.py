@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from terrazzo.codegen.simt import gf2
-from terrazzo.codegen.simt.alignment import Facts
+from terrazzo.codegen.simt.facts import Facts
 from terrazzo.codegen.simt.forms import Program
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_mask
