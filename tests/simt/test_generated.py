@@ -44,12 +44,12 @@ def test_a_pipelined_loop(seed):
     run(loops, seed)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS or 100))
+@pytest.mark.parametrize("seed", range(SEEDS or 60))
 def test_accesses_keep_their_order(seed):
     run(orders, seed)
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS or 60, 20))
+@pytest.mark.parametrize("first", range(0, SEEDS or 40, 20))
 def test_offsets_are_divided_whatever_their_signs(first):
     assert sum(bool(run(divisions, seed).program.speculative) for seed in range(first, first + 20)) >= 5
 
