@@ -15,7 +15,7 @@ import terrazzo
 import terrazzo.language as tl
 import torch
 import vector_add
-from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 from workloads import BF16, FP8, FP16, persistent_matmul, pointer_matmul
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         set_allocator,
     )
     from terrazzo.runtime.autotuner import Config, autotune, heuristics
-    from terrazzo.runtime.compiler import compile
+    from terrazzo.runtime.compile.compiler import compile
     from terrazzo.runtime.driver import driver
     from terrazzo.runtime.jit import jit
     from terrazzo.runtime.kernel import CompiledKernel
@@ -97,7 +97,10 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'terrazzo' has no attribute {name!r}")
     home = next((module for module, names in _HOMES.items() if name in names.split()), None)
-    module = importlib.import_module(f"terrazzo.{home or name}")
+    from terrazzo.host.locks import unforked
+
+    with unforked():
+        module = importlib.import_module(f"terrazzo.{home or name}")
     globals()[name] = value = getattr(module, name) if home else module
     return value
 

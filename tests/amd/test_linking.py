@@ -10,7 +10,7 @@ import terrazzo.language as tl
 from elftools.elf.elffile import ELFFile
 from terrazzo.codegen.llvm import machine
 from terrazzo.errors import CompilationError, TargetError
-from terrazzo.runtime.workers import isolated
+from terrazzo.host.workers import isolated
 from terrazzo_amd import hsaco, linker, tools
 from terrazzo_amd.chips import CHIPS
 

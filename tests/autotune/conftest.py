@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from terrazzo.runtime import autotune_sandbox
+from terrazzo.runtime.tuning import sandbox as autotune_sandbox
 
 
 @pytest.fixture(params=["alone", "beside a thread"])

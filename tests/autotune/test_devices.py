@@ -9,10 +9,10 @@ import terrazzo
 import terrazzo.language as tl
 from cuda_stand_in import cuda, cuda_headers, stand_in_binary  # noqa: F401
 from stand_ins import Exporter
-from terrazzo.runtime import autotune_device_arrays, autotune_guards
-from terrazzo.runtime.autotune_allocations import allocations_of
+from terrazzo.runtime.arguments.tensors import view_of
 from terrazzo.runtime.driver import device_holding
-from terrazzo.runtime.tensors import view_of
+from terrazzo.runtime.tuning import device_arrays, guards
+from terrazzo.runtime.tuning.allocations import allocations_of
 
 
 @pytest.mark.parametrize("setting", ["restore_value", "reset_to_zero"])
@@ -42,12 +42,12 @@ def test_device_arrays_copy_and_zero_their_own_elements(part, monkeypatch):
         yield ctypes.addressof(_ := ctypes.create_string_buffer(size))
 
     driver = device_holding("cpu", 0).driver
-    monkeypatch.setattr(autotune_device_arrays, "GPUDriver", type(driver))
+    monkeypatch.setattr(device_arrays, "GPUDriver", type(driver))
     monkeypatch.setattr(driver, "using", contextlib.nullcontext, raising=False)
     monkeypatch.setattr(driver, "temporary", temporary, raising=False)
     original = np.arange(1, 2001, dtype=np.float16).reshape(40, 50)
     x, zeroed = original.copy(), original.copy()
-    array = autotune_device_arrays.DeviceArray(view_of(x[part]))
+    array = device_arrays.DeviceArray(view_of(x[part]))
     saved = array.clone()
     array.zero_()
     zeroed[part] = 0
@@ -59,17 +59,17 @@ def test_device_arrays_copy_and_zero_their_own_elements(part, monkeypatch):
 @pytest.mark.parametrize("is_read", [True, False])
 def test_the_guards_that_go_through_torch(is_read, monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(autotune_guards, "_DEVICE_CHUNK", 24)
+    monkeypatch.setattr(guards, "_DEVICE_CHUNK", 24)
     x = torch.arange(100.0).clamp(20, 80)
     original, view = x.clone(), x[10:90:2]
     (allocation,) = allocations_of([view])
     allocation.location = ("cuda", 0)
 
-    stand_in = autotune_guards.StandIn(allocation, is_read)
+    stand_in = guards.StandIn(allocation, is_read)
     stand_in.reset()
     assert stand_in.tensors[id(view)].add_(1).equal(view + 1) and x.equal(original)
 
-    backup = autotune_guards.Backup(allocation, is_read)
+    backup = guards.Backup(allocation, is_read)
     x.fill_(-1)
     backup.close()
     assert x.equal(original)

@@ -6,7 +6,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo.compiler import ASTSource
 from terrazzo.plugin import Options
-from terrazzo.runtime.writes import AddressTracer, Footprint
+from terrazzo.runtime.compile.footprint import AddressTracer, Footprint
 
 INT32 = tl.constexpr(tl.pointer_type(tl.int32))
 

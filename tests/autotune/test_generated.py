@@ -6,7 +6,7 @@ import warnings
 import pytest
 import terrazzo
 import terrazzo.language as tl
-from terrazzo.runtime import autotune_sandbox
+from terrazzo.runtime.tuning import sandbox as autotune_sandbox
 
 from ..differential.cases import REACH, Pointer
 from ..differential.compare import examine_each

@@ -12,7 +12,8 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import Config, autotune, heuristics
-from terrazzo.runtime import Autotuner, autotune_guards
+from terrazzo.runtime import Autotuner
+from terrazzo.runtime.tuning import guards
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -155,8 +156,8 @@ def test_in_every_mode(mode, company):
 
 @pytest.mark.parametrize("start", [np.zeros, np.ones, np.arange])
 def test_the_losers_stores_to_an_output_are_undone(start, company, monkeypatch):
-    monkeypatch.setattr(autotune_guards, "_HOST_CHUNK", 24)
-    monkeypatch.setattr(autotune_guards, "_SPOOLED", 48)
+    monkeypatch.setattr(guards, "_HOST_CHUNK", 24)
+    monkeypatch.setattr(guards, "_SPOOLED", 48)
     sums, expected = start(40, dtype=np.int32), start(40, dtype=np.int32)
     autotune(blocks(), ["n"], do_bench=LastWins())(partial_sums)[grid](fresh(), sums, 128, 1)
     expected[:8] = fresh().reshape(8, 16).sum(1)
@@ -378,7 +379,7 @@ def test_what_a_dry_run_would_misread_rules_it_out(steered):
 
 
 def test_with_no_memory_for_a_copy(company, monkeypatch):
-    monkeypatch.setattr(autotune_guards, "free_memory", lambda: 0)
+    monkeypatch.setattr(guards, "free_memory", lambda: 0)
     check(bump, VIEWS["in place"])
     x = fresh()
     with pytest.warns(RuntimeWarning, match="lack of memory"):

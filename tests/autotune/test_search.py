@@ -4,9 +4,9 @@ import io
 import sys
 
 import pytest
-from terrazzo.runtime import autotune_search
-from terrazzo.runtime.autotune_search import Progress, Site, Stopwatch, spread
-from terrazzo.runtime.system import free_memory
+from terrazzo.host.memory import free_memory
+from terrazzo.runtime.tuning import search as autotune_search
+from terrazzo.runtime.tuning.search import Progress, Site, Stopwatch, spread
 
 
 def test_spread_covers_a_sorted_list_early():

@@ -6,7 +6,7 @@ import sys
 import textwrap
 
 import pytest
-from terrazzo.runtime.system import _cgroup_quota
+from terrazzo.host.processes import _cgroup_quota
 
 PRELUDE = """
 import os, threading, time

@@ -12,7 +12,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import knobs
 from terrazzo.dependencies import Record
-from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
 
 from .routes import PLAIN, ROUTES, change, write_program
 

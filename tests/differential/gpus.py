@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 from terrazzo import ir
+from terrazzo.host import workers
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime import workers
 from terrazzo.runtime.simulated import SimulatedLauncher
 
 #: Each vendor's simulator, and the chips that take turns in it.

@@ -18,7 +18,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import ir, knobs
 from terrazzo.cli import _profile
-from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.arguments.constants import constant_key
 
 STORED = Path(__file__).with_name("stored")
 FORM = (tl.float32, 2.5)

@@ -14,7 +14,7 @@ from stand_ins import ADDRESS, STREAM, Exporter, NativeLaunches, Tensor, pretend
 from terrazzo import simulator
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.runtime.driver import simulated_chip
-from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
 from terrazzo.testing import do_bench
 from terrazzo_nvidia.driver import CUDADriver
 

@@ -11,7 +11,7 @@ import terrazzo
 import terrazzo.language as tl
 from stand_ins import ADDRESS, STREAM, Tensor, pretend_torch
 from terrazzo.errors import TargetError
-from terrazzo.runtime import _allocation
+from terrazzo.runtime import allocator
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 #: The stand-in sets this bit of every map, and it must be cleared for a tensor of under 128 KiB.
@@ -94,7 +94,7 @@ def launch_with_scratch(cuda, monkeypatch):
         return int.from_bytes(cuda.launches[-1].parameters[2], "little"), size
 
     cuda.widths = [8, 4, 8]
-    monkeypatch.setattr(_allocation, "_allocator", _allocation.NullAllocator())
+    monkeypatch.setattr(allocator, "_allocator", allocator.NullAllocator())
     return launch
 
 

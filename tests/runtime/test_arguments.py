@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from terrazzo.runtime.arguments.tensors import view_of
 from terrazzo.runtime.jit import mangle_type
-from terrazzo.runtime.tensors import view_of
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 

@@ -10,8 +10,9 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import AsyncCompileMode, FutureKernel, knobs
 from terrazzo.errors import CompileTimeAssertionFailure
-from terrazzo.runtime import CompileWorkers, pipeline
-from terrazzo.runtime.workers import WorkerError
+from terrazzo.host.workers import WorkerError
+from terrazzo.runtime import CompileWorkers
+from terrazzo.runtime.compile import pipeline
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
@@ -268,3 +269,41 @@ def test_a_worker_with_another_compiler_is_not_believed(workers, add):
     with pytest.warns(RuntimeWarning, match="another version"), AsyncCompileMode(workers):
         add[(1,)](x, x, 4)
     assert x.tolist() == [1] * 4
+
+
+FIRST_USES = {
+    "launch": "for _ in range(300): filled(1)",
+    "interpreter": "knobs.runtime.interpret = True; filled(1)",
+    "simulator": "knobs.runtime.simulate, knobs.runtime.override_arch = True, 'sm90'; filled(1)",
+    "tuning": "terrazzo.autotune([terrazzo.Config({'VALUE': k}) for k in (1, 2)], [])(fill)[(1,)](out)",
+    "compile": "terrazzo.compile(terrazzo.ASTSource(fill, {'out': '*i32'}, {'VALUE': 1}))[(1,)](out)",
+    "driver": "terrazzo.runtime.driver.active.get_current_target()",
+    "DLPack": "fill[(1,)](Exporter(), 1)",
+    "ufunc": "for _ in range(40): negated(out)",
+}
+
+
+@pytest.mark.parametrize("use", FIRST_USES)
+def test_no_fork_can_catch_a_first_use_in_an_import(python, use):
+    """The child would wait for ever for that module's lock."""
+    python(f"""
+        from terrazzo.host import locks
+        out = np.zeros(8, np.int32)
+
+        class Exporter:
+            __dlpack__, __dlpack_device__ = out.__dlpack__, out.__dlpack_device__
+
+        @terrazzo.ufunc
+        def negated(x):
+            return -x
+
+        class Spy:
+            def find_spec(self, name, path, target):
+                if not locks._state.busy:
+                    exposed.append(name)
+
+        exposed = []
+        sys.meta_path.insert(0, Spy())
+        {FIRST_USES[use]}
+        assert not exposed, exposed
+    """)

@@ -14,7 +14,7 @@ import terrazzo.language as tl
 from terrazzo import knobs
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.interpreter import OutOfBoundsError
-from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.arguments.constants import constant_key
 
 SCALE = tl.constexpr(2)
 

@@ -8,7 +8,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import knobs
-from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
 
 OFFSET = tl.constexpr(0)
 

@@ -117,7 +117,8 @@ class OpCoverage:
         self.seen = {}
 
     def watch(self, mode, monkeypatch):
-        from terrazzo.runtime import pipeline, sources
+        from terrazzo.runtime import sources
+        from terrazzo.runtime.compile import pipeline
 
         seen, build, chosen = self.seen.setdefault(mode, set()), sources.ASTSource.build, []
 

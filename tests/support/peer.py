@@ -14,8 +14,8 @@ from unittest import mock
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import simulator
+from terrazzo.runtime.arguments.relaunch import named_extents
 from terrazzo.runtime.driver import simulated_chip
-from terrazzo.runtime.relaunch import named_extents
 from terrazzo.runtime.sources import walk_types
 
 HEADER = """\

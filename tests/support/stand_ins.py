@@ -13,8 +13,8 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo.errors import TargetError
-from terrazzo.runtime import dlpack
-from terrazzo.runtime.native import LAUNCHES_PER_RECORDING
+from terrazzo.runtime.arguments import dlpack
+from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
 
 ADDRESS, STREAM = 0x7F00_1234_5600, 0x5500_0000_0000
 

@@ -92,7 +92,7 @@ def test_assert_close():
 
 def test_do_bench_leaves_out_the_first_call_and_the_warm_up(monkeypatch):
     clock, durations = [0.0], iter([500, 20, 20, 1, 2, 3, 10] * 3)
-    for module in (terrazzo.runtime.timing, terrazzo.plugin.interfaces):
+    for module in (terrazzo.runtime.tuning.timing, terrazzo.plugin.interfaces):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     tensor = SimpleNamespace(grad=1)
 

@@ -12,9 +12,9 @@ import numpy as np
 from terrazzo._ufunc.elements import FLOAT64, Element, Promotion, element_of, name_of
 from terrazzo._ufunc.geometry import Layout
 from terrazzo._ufunc.library import NUMBERS, Guard, Library
+from terrazzo.host.cpython import array_address
 from terrazzo.ir.numerics import numpy_dtype
-from terrazzo.runtime.system import array_address
-from terrazzo.runtime.tensors import HOST, Location
+from terrazzo.runtime.arguments.tensors import HOST, Location
 
 
 def _dtype(element: Element) -> np.dtype:

@@ -22,10 +22,10 @@ from terrazzo.language.function import DeviceFunction, SourceFunction
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.suggestions import SUGGESTIONS
-from terrazzo.runtime.constants import constant_key
+from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.tensors import Location
+from terrazzo.runtime.compile.validity import check_global_constants
 from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.tensors import Location
-from terrazzo.runtime.validity import check_global_constants
 
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic

@@ -13,17 +13,17 @@ from terrazzo._ufunc.geometry import Layout, ShapeError, Sizes
 from terrazzo._ufunc.kernel import Form, KernelSource, Walk, arrange
 from terrazzo._ufunc.library import NUMBERS, Library
 from terrazzo.errors import CompilationError
+from terrazzo.host.locks import unforked
 from terrazzo.ir.numerics import wrap
 from terrazzo.plugin import Target
-from terrazzo.runtime.arguments import ALIGNMENT, readers
+from terrazzo.runtime.arguments.placement import Placement
+from terrazzo.runtime.arguments.readers import ALIGNMENT, readers
+from terrazzo.runtime.arguments.tensors import HOST, NOWHERE, Location, TensorWrapper
 from terrazzo.runtime.binder import complete_grid
-from terrazzo.runtime.compiler import Compilation, trimmed
+from terrazzo.runtime.compile.compiler import Compilation, trimmed
 from terrazzo.runtime.driver import Device, current_target, device_holding, driver
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.locks import unforked
 from terrazzo.runtime.mode import Mode, launch_mode
-from terrazzo.runtime.placement import Placement
-from terrazzo.runtime.tensors import HOST, NOWHERE, Location, TensorWrapper
 
 
 def target_at(location: Location) -> Target | None:
@@ -32,6 +32,7 @@ def target_at(location: Location) -> Target | None:
 
 
 @functools.lru_cache(maxsize=64)
+@unforked()
 def _place(location: Location, mode: Mode, active: object) -> tuple[Device | None, Target | None]:
     if mode.interpret and location not in (HOST, NOWHERE):
         raise ValueError(f"the interpreter runs on the host's memory, but the tensors are on {location[0]}")

@@ -12,11 +12,11 @@ import numpy as np
 from terrazzo._ufunc.elements import FLOAT32, FLOAT64, Element
 from terrazzo._ufunc.launch import Plan
 from terrazzo.dependencies import Guards
+from terrazzo.host import cpython
 from terrazzo.plugin import NativeEntry
-from terrazzo.runtime import system
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.native.launcher import native_launcher
-from terrazzo.runtime.native.recipe import INSTRUCTION, MAX_VALUES, Code, Fact, Recipe, Unsupported
+from terrazzo.runtime.replay.launcher import native_launcher
+from terrazzo.runtime.replay.recipe import INSTRUCTION, MAX_VALUES, Code, Fact, Recipe, Unsupported
 
 _ARRAY_ALIGNED = 0x100
 _FLOAT_VALUE_OFFSET = object.__basicsize__
@@ -98,7 +98,7 @@ class _PlanRecipe(Recipe):
     def _array(self, array: np.ndarray, is_written: bool) -> None:
         if type(array) is not np.ndarray:
             raise Unsupported
-        flags = _ARRAY_ALIGNED | system.ARRAY_WRITEABLE * is_written
-        self._add(Code.FIELD, 0, system.ARRAY_FLAGS_OFFSET, flags)
+        flags = _ARRAY_ALIGNED | cpython.ARRAY_WRITEABLE * is_written
+        self._add(Code.FIELD, 0, cpython.ARRAY_FLAGS_OFFSET, flags)
         self._add(Code.IS, flags)
-        self._add(Code.FIELD, 0, system.ARRAY_DATA_OFFSET, -1)
+        self._add(Code.FIELD, 0, cpython.ARRAY_DATA_OFFSET, -1)

@@ -13,6 +13,7 @@ from numpy import generic, ndarray
 
 from terrazzo._ufunc import overlap
 from terrazzo._ufunc.library import NUMBERS, Guard
+from terrazzo.host.locks import unforked
 
 if TYPE_CHECKING:
     from terrazzo._ufunc.launch import Plan
@@ -96,6 +97,7 @@ def _key(given: Sequence[Any], variant: Hashable) -> Any:
     return tuple(parts)
 
 
+@unforked()
 def _record(plan: Plan, given: Sequence[Any], is_tuple: bool, reads: Guards | None) -> Run | None:
     from terrazzo._ufunc.recipe import native_launch
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from terrazzo.aot._binaries import architecture_name, binary_of, compiled, exporter_for
 from terrazzo.errors import TargetError
 from terrazzo.plugin.export import CLauncher
-from terrazzo.runtime.placement import argument_name
-from terrazzo.runtime.signature import Signature, Typed
-from terrazzo.runtime.tensors import element_bytes
+from terrazzo.runtime.arguments.placement import argument_name
+from terrazzo.runtime.arguments.signature import Signature, Typed
+from terrazzo.runtime.arguments.tensors import element_bytes
 
 _BAD_GRID = -1000
 _GRID = ("grid_x", "grid_y", "grid_z")

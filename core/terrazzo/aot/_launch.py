@@ -11,7 +11,11 @@ from terrazzo.aot._encoding import encode_signature, is_same_form
 from terrazzo.aot._file import BundleError, Entry
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Target
-from terrazzo.runtime.arguments import Spec
+from terrazzo.runtime.arguments.options import differences, require_options
+from terrazzo.runtime.arguments.placement import Placement, argument_name
+from terrazzo.runtime.arguments.readers import Spec
+from terrazzo.runtime.arguments.signature import Constant, Misfit, Signature
+from terrazzo.runtime.arguments.tensors import is_tensor_type
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.cache.managers import as_bytes
@@ -25,10 +29,6 @@ from terrazzo.runtime.driver import (
 )
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.options import differences, require_options
-from terrazzo.runtime.placement import Placement, argument_name
-from terrazzo.runtime.signature import Constant, Misfit, Signature
-from terrazzo.runtime.tensors import is_tensor_type
 
 
 class _StoredKernel(CompiledKernel):

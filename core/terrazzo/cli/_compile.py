@@ -88,7 +88,7 @@ def _default(output: Path | None, kernels: int) -> str:
 
 def _options(texts: Sequence[str], targets: Sequence[Target]) -> dict[str, Any]:
     """An option must be known to one of the targets. The others pass over it."""
-    from terrazzo.runtime.compiler import RUNTIME_OPTIONS
+    from terrazzo.runtime.compile.compiler import RUNTIME_OPTIONS
     from terrazzo.runtime.driver import make_backend
 
     known, options = set(RUNTIME_OPTIONS), {}
@@ -114,7 +114,7 @@ def _build(
 ) -> list[Build]:
     from terrazzo.aot._binaries import architecture_name
     from terrazzo.cli._outputs import Build
-    from terrazzo.runtime.specialization import implied_options
+    from terrazzo.runtime.compile.specialization import implied_options
 
     jobs: list[tuple[Any, dict[str, Any]]] = [(source, options)]
     if not source.endswith(".ttir"):

@@ -85,7 +85,7 @@ def _positive(text: str) -> int:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from terrazzo.runtime.system import usable_cores
+    from terrazzo.host.processes import usable_cores
     from terrazzo.testing.conformance.runner import Runner, UnknownArchitecture
 
     names = _selected(arguments.texts)

@@ -13,9 +13,9 @@ import terrazzo
 from terrazzo import aot, knobs
 from terrazzo._table import format_table
 from terrazzo.aot._binaries import architecture_name
+from terrazzo.runtime.arguments.signature import Signature
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.signature import Signature
 
 _PRODUCTS = ("bundle", "header", "summary")
 
@@ -94,7 +94,7 @@ def _stage_files(builds: Sequence[Build], stages: Sequence[str]) -> dict[str, st
 
 def _every_stage(build: Build) -> dict[str, str | bytes]:
     """Compile again, to see the outputs that a kernel does not keep."""
-    from terrazzo.runtime.pipeline import as_kept
+    from terrazzo.runtime.compile.pipeline import as_kept
 
     outputs = {}
 

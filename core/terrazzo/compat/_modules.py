@@ -41,7 +41,7 @@ FACADES: dict[str, dict[str, str]] = {
     },
     "triton._utils": {
         "terrazzo.compat._runtime": "canonicalize_dtype find_paths_if get_iterable_path",
-        "terrazzo.runtime.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
+        "terrazzo.runtime.arguments.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
     },
     "triton.backends": {
         "terrazzo.compat._runtime": "backends",
@@ -61,9 +61,9 @@ FACADES: dict[str, dict[str, str]] = {
         "terrazzo.runtime": f"{_LAUNCHING} RedisRemoteCacheBackend RemoteCacheBackend driver",
         "terrazzo.runtime.autotuner": _TUNING,
     },
-    "triton.runtime._allocation": {"terrazzo.runtime._allocation": "Allocator NullAllocator set_allocator"},
+    "triton.runtime._allocation": {"terrazzo.runtime.allocator": "Allocator NullAllocator set_allocator"},
     "triton.runtime._async_compile": {
-        "terrazzo.runtime._async_compile": "AsyncCompileMode FutureKernel active_mode",
+        "terrazzo.runtime.compile.asynchronous": "AsyncCompileMode FutureKernel active_mode",
     },
     "triton.runtime.autotuner": {
         "terrazzo.compat._runtime": "PTXASError",
@@ -88,7 +88,7 @@ FACADES: dict[str, dict[str, str]] = {
         "terrazzo.language.function": "JITCallable=SourceFunction",
         "terrazzo.runtime.jit": f"""{_LAUNCHING} ConstexprFunction KernelParam T constexpr_function driver jit
             mangle_type""",
-        "terrazzo.runtime.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
+        "terrazzo.runtime.arguments.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
     },
     "triton.testing": {
         "terrazzo.compat._runtime": "do_bench_cudagraph",

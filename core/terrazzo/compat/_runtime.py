@@ -10,9 +10,9 @@ from typing import Any
 from terrazzo.plugin import Driver, Family
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.tools import ToolError
+from terrazzo.runtime.arguments.tensors import element_name
 from terrazzo.runtime.driver import driver
 from terrazzo.runtime.jit import JITFunction
-from terrazzo.runtime.tensors import element_name
 
 Path = tuple[int, ...]
 

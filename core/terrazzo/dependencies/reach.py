@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import builtins
 import collections
 import contextlib
 import dis
@@ -127,7 +128,7 @@ class Reach:
         self._names |= names
         for name in variables:
             value = self._guards.entry(function.__globals__, name)
-            yield function.__builtins__.get(name) if value is MISSING else value
+            yield vars(builtins).get(name) if value is MISSING else value
         yield from map(sys.modules.get, modules)
 
     def _bases(self, kind: type) -> list[type]:

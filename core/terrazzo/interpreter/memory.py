@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from terrazzo._host_memory import accessible, bytes_at
 from terrazzo.errors import LocatedError, Span
+from terrazzo.host.memory import accessible, bytes_at
 from terrazzo.interpreter.pointers import origin_of
 from terrazzo.ir.numerics import Array
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from terrazzo._floating_point import default_environment
 from terrazzo.errors import CompilationError, Span
+from terrazzo.host.floating_point import default_environment
 from terrazzo.language import source
 from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.values import as_constexpr, unwrap

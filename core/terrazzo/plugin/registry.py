@@ -17,6 +17,7 @@ import pluggy
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
+from terrazzo.host.locks import unforked
 from terrazzo.plugin import hooks
 from terrazzo.plugin.interfaces import API_VERSION, Family
 from terrazzo.plugin.suggestions import suggest
@@ -160,6 +161,7 @@ class Registry:
 
 
 @functools.cache
+@unforked()
 def registry() -> Registry:
     """The plugins, which are loaded on the first call."""
     found = Registry()

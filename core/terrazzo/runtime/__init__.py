@@ -8,9 +8,10 @@ from typing import Any
 from terrazzo import errors, knobs
 from terrazzo.errors import LocatedError as InterpreterError
 from terrazzo.errors import OutOfResources
-from terrazzo.runtime._allocation import set_allocator
-from terrazzo.runtime._async_compile import AsyncCompileMode, FutureKernel
+from terrazzo.host.locks import unforked
+from terrazzo.runtime.allocator import set_allocator
 from terrazzo.runtime.cache import RedisRemoteCacheBackend, RemoteCacheBackend
+from terrazzo.runtime.compile.asynchronous import AsyncCompileMode, FutureKernel
 from terrazzo.runtime.driver import driver
 from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, TensorWrapper, reinterpret
 
@@ -38,14 +39,15 @@ __all__ = [
 ]
 
 # What a plain launch does not need is imported on first use.
-_LAZY = dict.fromkeys(["Autotuner", "Config", "Heuristics", "autotune"], "autotuner")
-_LAZY |= dict.fromkeys(["CompileWorkers", "compile_workers"], "workers")
+_LAZY = dict.fromkeys(["Autotuner", "Config", "Heuristics", "autotune"], "runtime.autotuner")
+_LAZY |= dict.fromkeys(["CompileWorkers", "compile_workers"], "host.workers")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    with unforked():
+        return getattr(importlib.import_module(f"terrazzo.{_LAZY[name]}"), name)
 
 
 if knobs.proton.record_dir:

@@ -13,17 +13,16 @@ from typing import Any
 
 from terrazzo import knobs
 from terrazzo.errors import OutOfResources
-from terrazzo.runtime import autotune_buffers as buffers
-from terrazzo.runtime import timing
-from terrazzo.runtime.autotune_choice import Choice
-from terrazzo.runtime.autotune_config import UNFIT, AutotunerError, Config, NoSafeTrial, hashable, with_config
-from terrazzo.runtime.autotune_sandbox import Sandbox, in_trial
-from terrazzo.runtime.autotune_search import QUANTILES, Site, Stopwatch
-from terrazzo.runtime.heuristics import Heuristics, argument_names, forward, heuristics, layers
+from terrazzo.host.locks import exclusive
 from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, _traceable
-from terrazzo.runtime.locks import exclusive
 from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.native import Shortcut
+from terrazzo.runtime.replay import Shortcut
+from terrazzo.runtime.tuning import buffers, timing
+from terrazzo.runtime.tuning.choice import Choice
+from terrazzo.runtime.tuning.config import UNFIT, AutotunerError, Config, NoSafeTrial, hashable, with_config
+from terrazzo.runtime.tuning.heuristics import Heuristics, argument_names, forward, heuristics, layers
+from terrazzo.runtime.tuning.sandbox import Sandbox, in_trial
+from terrazzo.runtime.tuning.search import QUANTILES, Site, Stopwatch
 
 __all__ = ["Autotuner", "AutotunerError", "Config", "Heuristics", "OutOfResources", "autotune", "heuristics"]
 

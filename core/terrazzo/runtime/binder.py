@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from terrazzo.plugin import Grid
-from terrazzo.runtime.arguments import Readers, readers
-from terrazzo.runtime.constants import constant_key
-from terrazzo.runtime.tensors import SIGNATURE_NAMES
+from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.readers import Readers, readers
+from terrazzo.runtime.arguments.tensors import SIGNATURE_NAMES
 
 #: Called as the kernel is. Returns the key's part for each parameter, the flat numbers, each parameter's
 #: argument, and the keywords that name no parameter.

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
+from terrazzo.host.locks import exclusive, unforked
 from terrazzo.plugin import Backend, Driver, Family, Launcher, Metadata, Target
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.locks import exclusive
 
 if TYPE_CHECKING:
     from terrazzo.simulator import Chip
@@ -135,6 +135,7 @@ def _has_device(family: Family) -> bool:
     return family.driver_class().is_active()
 
 
+@unforked()
 def _default_family() -> Family | None:
     families = registry().families
     if name := knobs.runtime.default_backend:
@@ -269,5 +270,6 @@ def make_backend(target: Target) -> Backend:
         fits = override is not None and override.backend == target.backend
         target = override if override and fits else device_running(target).driver.get_current_target()
     if target not in backends:
-        backends[target] = family.make_backend(target)
+        with unforked():
+            backends[target] = family.make_backend(target)
     return backends[target]

@@ -115,8 +115,8 @@ class GPUBackend(Backend):
 
     def _optimize(self, text: str, function: Function, options: Any) -> str:
         from terrazzo.codegen.llvm import machine, quoted
+        from terrazzo.host.workers import isolated
         from terrazzo.ir import ops
-        from terrazzo.runtime.workers import isolated
 
         calls = {op.attrs["symbol"]: op.span for op in function.body.walk() if op.kind is ops.extern}
         text = isolated(

@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from terrazzo import interpreter, ir, knobs
-from terrazzo._floating_point import default_environment
 from terrazzo.dependencies import recording
+from terrazzo.host.floating_point import default_environment
 from terrazzo.plugin import Launcher, Options
+from terrazzo.runtime.arguments.relaunch import named_extents
 from terrazzo.runtime.cache.keys import digest
+from terrazzo.runtime.compile.fingerprint import ir_digest
+from terrazzo.runtime.compile.footprint import Footprint, written_parameters
+from terrazzo.runtime.compile.pipeline import FIRST_STAGE, clean
+from terrazzo.runtime.compile.validity import Validity
 from terrazzo.runtime.driver import Device
-from terrazzo.runtime.fingerprint import ir_digest
 from terrazzo.runtime.kernel import CompiledKernel, Handles
-from terrazzo.runtime.pipeline import FIRST_STAGE, clean
-from terrazzo.runtime.relaunch import named_extents
 from terrazzo.runtime.sources import ASTSource
-from terrazzo.runtime.validity import Validity
-from terrazzo.runtime.writes import Footprint, written_parameters
 
 
 class InterpretedKernel(CompiledKernel):

@@ -12,20 +12,20 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from terrazzo import knobs
 from terrazzo.errors import CompilationError
+from terrazzo.host.locks import exclusive, unforked
 from terrazzo.language.function import ConstexprFunction, DeviceFunction, constexpr_function
-from terrazzo.runtime._async_compile import FutureKernel, active_mode
-from terrazzo.runtime.arguments import mangle_type
+from terrazzo.runtime.arguments.placement import Placement
+from terrazzo.runtime.arguments.readers import mangle_type
+from terrazzo.runtime.arguments.tensors import MockTensor, TensorWrapper, reinterpret
 from terrazzo.runtime.binder import Binder, KernelParam, complete_grid, make_binder
-from terrazzo.runtime.compiler import Compilation, trimmed
+from terrazzo.runtime.compile.asynchronous import FutureKernel, active_mode
+from terrazzo.runtime.compile.compiler import Compilation, trimmed
+from terrazzo.runtime.compile.specialization import Specialization
+from terrazzo.runtime.compile.validity import check_global_constants
 from terrazzo.runtime.driver import active_device, driver
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.locks import exclusive, unforked
 from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.native import Shortcut
-from terrazzo.runtime.placement import Placement
-from terrazzo.runtime.specialization import Specialization
-from terrazzo.runtime.tensors import MockTensor, TensorWrapper, reinterpret
-from terrazzo.runtime.validity import check_global_constants
+from terrazzo.runtime.replay import Shortcut
 
 __all__ = [
     "ConstexprFunction",
@@ -258,13 +258,13 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
     def _call_hook(self, hook: knobs.HookChain, variant: Specialization, warmup: bool) -> Any:
         if not hook:
             return None
-        from terrazzo.runtime.preload import hook_arguments
+        from terrazzo.runtime.compile.preload import hook_arguments
 
         return hook(**hook_arguments(self, variant, warmup))
 
     def preload(self, specialization_data: str) -> CompiledKernel | FutureKernel | None:
         """Compile, or fetch from the cache, the kernel that a hook's `specialization_data` describes."""
-        from terrazzo.runtime.preload import deserialize
+        from terrazzo.runtime.compile.preload import deserialize
 
         return self._kernel_for(deserialize(self, specialization_data), warmup=True)
 

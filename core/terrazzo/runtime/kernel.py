@@ -12,18 +12,18 @@ from types import MappingProxyType
 from typing import Any
 
 from terrazzo import knobs
+from terrazzo.host.locks import exclusive
 from terrazzo.plugin import Grid, Launcher, Metadata, Options, Target
-from terrazzo.runtime.arguments import Path
+from terrazzo.runtime.arguments.placement import Placement
+from terrazzo.runtime.arguments.readers import Path
+from terrazzo.runtime.arguments.relaunch import Relauncher, named_extents
+from terrazzo.runtime.arguments.signature import freeze_constants
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.entries import read_files
 from terrazzo.runtime.cache.managers import as_bytes
+from terrazzo.runtime.compile.validity import unconditional
 from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
-from terrazzo.runtime.locks import exclusive
-from terrazzo.runtime.placement import Placement
-from terrazzo.runtime.relaunch import Relauncher, named_extents
-from terrazzo.runtime.signature import freeze_constants
 from terrazzo.runtime.sources import Source
-from terrazzo.runtime.validity import unconditional
 
 
 def pack_files(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from terrazzo import knobs
-from terrazzo.runtime.locks import unforked
-from terrazzo.runtime.system import ENVIRONMENT, newest_variable, variables_set
+from terrazzo.host.environment import ENVIRONMENT, newest_variable, variables_set
+from terrazzo.host.locks import unforked
 
 
 @dataclass(frozen=True, eq=False)

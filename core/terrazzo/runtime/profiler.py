@@ -15,7 +15,7 @@ import time
 from typing import Any
 
 from terrazzo import knobs
-from terrazzo.runtime.timing import synchronizer
+from terrazzo.runtime.tuning.timing import synchronizer
 
 FORMAT = 1
 #: The files of this format.

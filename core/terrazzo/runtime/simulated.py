@@ -13,8 +13,8 @@ from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.ir import numerics
 from terrazzo.plugin import Grid, Launcher
 from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
+from terrazzo.runtime.arguments.relaunch import named_extents
 from terrazzo.runtime.driver import simulated_chip
-from terrazzo.runtime.relaunch import named_extents
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel

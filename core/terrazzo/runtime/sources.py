@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from terrazzo import language as tl
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
-from terrazzo.runtime.arguments import Path, like_tuple
+from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.readers import Path, like_tuple
 from terrazzo.runtime.cache.keys import digest
-from terrazzo.runtime.constants import constant_key
 
 if TYPE_CHECKING:
     from terrazzo import ir
@@ -203,7 +203,7 @@ class IRSource:
         return []
 
     def build(self, options: Options | None = None, backend: Backend | None = None) -> ir.Function:
-        from terrazzo.runtime.pipeline import parse_file
+        from terrazzo.runtime.compile.pipeline import parse_file
 
         return parse_file(self.src, self.path)
 

@@ -13,7 +13,7 @@ import torch
 
 import terrazzo.language as tl
 from terrazzo.language.function import SourceFunction
-from terrazzo.runtime.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.torch_graph import dynamo, operator
 from terrazzo.runtime.torch_graph.site import Site, held, hold, settings
 from terrazzo.runtime.tracing import UncheckedDescriptor, innermost

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from terrazzo.dependencies import Guards, recording
 from terrazzo.errors import TerrazzoError
 from terrazzo.ir import Function, ops
-from terrazzo.runtime.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.compile.footprint import AddressTracer, Footprint
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.writes import AddressTracer, Footprint
 
 _REPORTS = (ops.print_, ops.assert_, ops.host_call)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo._host_memory import accessible, bytes_at
+from terrazzo.host.memory import accessible, bytes_at
 from terrazzo.simulator import addresses
 from terrazzo.simulator.faults import OutOfBoundsError
 from terrazzo.simulator.values import UNDEFINED_BYTE, Array, round_up

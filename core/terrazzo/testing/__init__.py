@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from terrazzo.runtime.timing import do_bench
+from terrazzo.runtime.tuning.timing import do_bench
 from terrazzo.testing._assertions import assert_close
 from terrazzo.testing._data import (
     dtypes,

@@ -11,7 +11,7 @@ import numpy as np
 import terrazzo.language as tl
 from terrazzo import TensorWrapper, reinterpret
 from terrazzo.ir import numerics, types
-from terrazzo.runtime.tensors import element_name
+from terrazzo.runtime.arguments.tensors import element_name
 
 int_dtypes = [f"int{bits}" for bits in (8, 16, 32, 64)]
 uint_dtypes = [f"u{name}" for name in int_dtypes]

@@ -115,14 +115,14 @@ class HIPBackend(GPUBackend):
         return {"amdgcn": lambda outputs: self._assembly(outputs["llir"])}
 
     def _assembly(self, llir: str) -> str:
-        from terrazzo.runtime.workers import isolated
+        from terrazzo.host.workers import isolated
 
         from terrazzo_amd import generation
 
         return isolated(generation.assembly, llir, self.machine())
 
     def _object(self, llir: str) -> bytes:
-        from terrazzo.runtime.workers import isolated
+        from terrazzo.host.workers import isolated
 
         from terrazzo_amd import generation
 

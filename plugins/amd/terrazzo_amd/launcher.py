@@ -16,7 +16,7 @@ from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
 from terrazzo.plugin.reports import HEADER_WORDS, Reports
-from terrazzo.runtime.native.gpu import NativeKernel
+from terrazzo.runtime.replay.gpu import NativeKernel
 
 from terrazzo_amd.chips import grid_limits
 from terrazzo_amd.libhip import Attribute, Status

@@ -15,9 +15,9 @@ from typing import Any
 import llvmlite
 from terrazzo.codegen.llvm import host, machine
 from terrazzo.errors import DeviceAssertionError, OutOfResources, Span
+from terrazzo.host.processes import on_fork
 from terrazzo.plugin import Grid, Metadata, NativeEntry
 from terrazzo.runtime.cache import cached_bytes
-from terrazzo.runtime.system import on_fork
 
 from terrazzo_cpu import crashes, threads
 

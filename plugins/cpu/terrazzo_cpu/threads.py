@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from terrazzo import knobs
-from terrazzo.runtime.system import on_fork, usable_cores
+from terrazzo.host.processes import on_fork, usable_cores
 
 _FORKED_WITHOUT_EXEC = 0x40
 _forked = False

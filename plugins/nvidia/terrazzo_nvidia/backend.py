@@ -148,7 +148,7 @@ class CUDABackend(GPUBackend):
 
     def _ptx(self, llir: str, options: CUDAOptions) -> str:
         from terrazzo.codegen.llvm import machine
-        from terrazzo.runtime.workers import isolated
+        from terrazzo.host.workers import isolated
 
         version = self._ptx_version(options.ptx_version)
         text = ptx.without_escaped_quotes(isolated(machine.assembly, llir, self.machine()))

@@ -13,7 +13,7 @@ from terrazzo.plugin import Grid, Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.native import DriverError, ParameterPacker
 from terrazzo.plugin.reports import HEADER_WORDS, USED, Reports
-from terrazzo.runtime.native.gpu import NativeKernel, scratch
+from terrazzo.runtime.replay.gpu import NativeKernel, scratch
 
 from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, chip_for
 from terrazzo_nvidia.libcuda import (

@@ -1,7 +1,7 @@
 """LLVM's optimiser and code generator.
 
 LLVM ends the process on some errors. So these functions take and return only plain data, and a back end that
-cannot rule those out runs them through `terrazzo.runtime.workers.isolated`.
+cannot rule those out runs them through `terrazzo.host.workers.isolated`.
 """
 
 from __future__ import annotations

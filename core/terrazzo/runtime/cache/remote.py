@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from terrazzo import knobs
+from terrazzo.host.processes import on_fork
 from terrazzo.runtime.cache.managers import (
     CacheManager,
     FileCacheManager,
@@ -19,7 +20,6 @@ from terrazzo.runtime.cache.managers import (
     group_file,
     write_atomically,
 )
-from terrazzo.runtime.system import on_fork
 
 T = TypeVar("T")
 

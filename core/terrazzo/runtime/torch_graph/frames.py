@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from terrazzo.runtime.autotuner import Autotuner
-from terrazzo.runtime.heuristics import Heuristics
 from terrazzo.runtime.jit import JITFunction, _traced_launch
+from terrazzo.runtime.tuning.heuristics import Heuristics
 
 _KERNELS = (JITFunction, Autotuner, Heuristics)
 

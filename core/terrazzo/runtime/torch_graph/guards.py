@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 
-from terrazzo.runtime.tensors import view_of
+from terrazzo.runtime.arguments.tensors import view_of
 from terrazzo.runtime.torch_graph.bases import storage_id
 
 

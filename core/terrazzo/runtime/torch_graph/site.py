@@ -9,10 +9,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from terrazzo.errors import TerrazzoError
-from terrazzo.runtime.arguments import like_tuple
+from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.readers import like_tuple
 from terrazzo.runtime.autotuner import Autotuner
-from terrazzo.runtime.descriptor import TensorDescriptor
-from terrazzo.runtime.heuristics import Heuristics, layers
 from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.tracing import (
     ANY_NUMBER,
@@ -22,6 +21,7 @@ from terrazzo.runtime.tracing import (
     descriptor_to_come,
     innermost,
 )
+from terrazzo.runtime.tuning.heuristics import Heuristics, layers
 
 #: What graphs name by position in this list, since they cannot hold it.
 held: list[Any] = []

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from terrazzo._host_memory import bytes_at
+from terrazzo.host.memory import bytes_at
 from terrazzo.plugin import Driver
-from terrazzo.runtime.arguments import ALIGNMENT
-from terrazzo.runtime.descriptor import TensorDescriptor
-from terrazzo.runtime.tensors import HOST, TensorWrapper, View, is_tensor_type, view_of
+from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.readers import ALIGNMENT
+from terrazzo.runtime.arguments.tensors import HOST, TensorWrapper, View, is_tensor_type, view_of
 
 
 class _DeviceCopy:

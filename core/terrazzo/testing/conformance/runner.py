@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from terrazzo.errors import TargetError
-from terrazzo.runtime.system import DETACHED, describe_exit
+from terrazzo.host.processes import DETACHED, describe_exit
 
 #: Loading plugins and tools is not a case, and a short time limit for those must not stop it.
 _START_SECONDS = 300.0

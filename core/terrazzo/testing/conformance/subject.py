@@ -17,8 +17,8 @@ import numpy as np
 import terrazzo.language as tl
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.plugin import Capabilities
+from terrazzo.runtime.arguments.tensors import element_name
 from terrazzo.runtime.jit import JITFunction
-from terrazzo.runtime.tensors import element_name
 from terrazzo.testing.conformance.snippets import define, lines_of
 
 #: Makes a launch: `run(kernel, *args, grid=grid, warmup=False, **options)`.

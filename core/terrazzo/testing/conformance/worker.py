@@ -18,11 +18,11 @@ import numpy as np
 
 from terrazzo import knobs
 from terrazzo.errors import CompilationError, TargetError, TerrazzoError
+from terrazzo.host.processes import on_fork
 from terrazzo.plugin import Driver, Family, Target
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime.driver import driver, make_backend
 from terrazzo.runtime.jit import JITFunction
-from terrazzo.runtime.system import on_fork
 from terrazzo.testing.conformance.catalog import Unsupported, cases
 from terrazzo.testing.conformance.copies import run_on_copies
 from terrazzo.testing.conformance.snippets import define

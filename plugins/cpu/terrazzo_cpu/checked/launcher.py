@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from terrazzo.errors import DeviceAssertionError, Span
+from terrazzo.host.memory import mapped_ranges
 from terrazzo.plugin import Grid, Metadata
-from terrazzo.runtime.system import mapped_ranges
 
 from terrazzo_cpu.pool import LoadedKernel
 

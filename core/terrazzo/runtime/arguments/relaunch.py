@@ -1,0 +1,117 @@
+"""Fitting arguments to a kernel that is compiled already, whose signature decides how they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from terrazzo.runtime.arguments.options import require_options
+from terrazzo.runtime.arguments.placement import Placement, argument_name
+from terrazzo.runtime.arguments.readers import Spec, follow, views
+from terrazzo.runtime.arguments.signature import ABSENT, Misfit, Signature, WrongArgument, leaf_readers
+from terrazzo.runtime.arguments.tensors import is_tensor_type
+from terrazzo.runtime.driver import Device
+from terrazzo.runtime.sources import Source, walk_types
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.kernel import CompiledKernel
+
+
+class Relauncher:
+    """Both ways to bind give the placement, the flat values, and an argument for each parameter."""
+
+    def __init__(self, kernel: CompiledKernel, default_device: Device | None) -> None:
+        src, declared = kernel.src, Signature.of(kernel)
+        # The kernel has one value of each constexpr, so one that is left out means that and not its default.
+        parameters = [p._replace(default=ABSENT) if p.is_constexpr else p for p in declared.parameters]
+        self._signature = Signature(declared.name, parameters, declared.fields)
+        self._default_device = default_device
+        self._target, self._options = kernel.metadata.target, kernel._options
+        everything = range(len(parameters))
+        unspecialized = [index for index in everything if (index,) not in src.constants]
+        undeclared = [
+            index for index in everything if not parameters[index].is_constexpr or index in unspecialized
+        ]
+        #: The constants that a list of arguments leaves out, with their positions, by its length.
+        self._omitted = {
+            len(given): [(index, src.constants[index,]) for index in everything if index not in given]
+            for given in (unspecialized, undeclared, everything)
+        }
+        self._constexprs = [index for index in everything if parameters[index].is_constexpr]
+        self._placements: dict[tuple[Any, ...], Placement] = {}
+
+    def bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Placement, list[Any], Sequence[Any]]:
+        """As `@jit` does, refusing what it would compile another kernel for."""
+        signature = self._signature
+        try:
+            if kwargs and self._target and (names := kwargs.keys() - signature.arg_names):
+                require_options(self._target, self._options, {name: kwargs[name] for name in names})
+            try:
+                arguments, _ = signature.arrange(args, kwargs)
+                parts, values = signature.bind(arguments)
+            except Misfit as misfit:
+                if kwargs or not self._is_short_form(args, misfit):
+                    raise
+                parts, values = signature.bind(arguments := self._complete(args))
+        except WrongArgument as wrong:
+            demand = f"must be {wrong.wanted}" + f", not {wrong.given}" * bool(wrong.given)
+            problem = demand if wrong.wanted else f"is {wrong.given}"
+            raise ValueError(
+                f"argument {wrong.name!r} of {signature.name} {problem}: it was compiled as {signature}. "
+                "Launch the @jit function, which compiles what is needed"
+            ) from None
+        except Misfit as misfit:
+            raise TypeError(f"cannot launch the compiled kernel {signature.name}: {misfit}") from None
+        return self._placements.get(parts) or self._place(arguments, parts), values, arguments
+
+    def _is_short_form(self, args: Sequence[Any], misfit: Misfit) -> bool:
+        """Whether a call that `@jit` could not have meant is to be read as `bind_trusted` reads it."""
+        if not isinstance(misfit, WrongArgument):
+            return True
+        if any(parameter.is_variadic for parameter in self._signature.parameters):
+            return len(args) == len(self._signature.parameters) and isinstance(args[-1], tuple)
+        skips_a_constexpr = any(is_tensor_type(type(args[at])) for at in self._constexprs if at < len(args))
+        return skips_a_constexpr and len(args) in self._omitted
+
+    def bind_trusted(self, args: Sequence[Any]) -> tuple[Placement, list[Any], Sequence[Any]]:
+        """Callers pass every argument, or leave out the constexpr parameters, or leave out all constants."""
+        if len(args) != len(self._signature.arg_names):
+            args = self._complete(args)
+        parts, values = self._signature.read(args)
+        return self._placements.get(parts) or self._place(args, parts), values, args
+
+    def _complete(self, args: Sequence[Any]) -> list[Any]:
+        if len(args) not in self._omitted:
+            counts = " or ".join(map(str, sorted(self._omitted)))
+            raise TypeError(
+                f"the compiled kernel {self._signature.name} takes {counts} arguments, not {len(args)}"
+            )
+        complete = list(args)
+        for index, value in self._omitted[len(args)]:
+            complete.insert(index, value)
+        return complete
+
+    def _place(self, arguments: Sequence[Any], parts: tuple[Spec, ...]) -> Placement:
+        signature = self._signature
+        for (path, form), part in zip(signature.typed.items(), parts, strict=True):
+            if not isinstance(part, Spec) or part.type != form.type:
+                name = argument_name(signature.arg_names, path)
+                raise ValueError(f"argument {name!r} of {signature.name} must be {form.type}")
+        placement = signature.place(arguments, parts, interpret=self._default_device is None)
+        placement.settle_on(placement.device or self._default_device)
+        self._placements[parts] = placement
+        return placement
+
+
+def named_extents(src: Source, args: Sequence[Any]) -> tuple[list[str], list[tuple[int, int] | None]]:
+    """For each flat value, the argument that it belongs to, and the memory that it may reach."""
+    names, extents = [], []
+    for path, type_name in walk_types(src.types()):
+        if type_name != "constexpr":
+            argument = follow(args, path)
+            for view in views(argument, leaf_readers(type_name)[type(argument)](argument, [])):
+                names.append(argument_name(src.arg_names, path))
+                extents.append(view.extent if view else None)
+    return names, extents

@@ -1,0 +1,1 @@
+"""From a specialised function to a binary, by way of the cache."""

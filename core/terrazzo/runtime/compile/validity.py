@@ -1,0 +1,52 @@
+"""Whether a kernel in memory is still what compiling its function would give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from terrazzo.dependencies import Record
+from terrazzo.dependencies.guards import is_same
+from terrazzo.language.function import SourceFunction
+from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.readers import Path, follow
+
+
+class Validity:
+    """The guards watch the objects that the kernel was compiled with, and a launch may pass look-alikes."""
+
+    def __init__(self, record: Record, constants: Mapping[Path, Any]) -> None:
+        self.guards, self.global_constants = record.guards, record.constants
+        #: The constexpr arguments that are or hold functions and modules, with those.
+        self._passed = [(path, x, named) for path, x in constants.items() if (named := _named_in(x))]
+
+    def holds(self, arguments: Any, find: Callable[[Any, Path], Any] = follow) -> bool:
+        """`find(arguments, path)` is one of the launch's constants."""
+        for path, constant, named in self._passed:
+            if (given := find(arguments, path)) is not constant and _named_in(given) != named:
+                return False
+        return self.guards.hold()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unconditional, ()
+
+
+def unconditional() -> Validity:
+    """That of a kernel that has no function in this process, such as one that was pickled."""
+    return Validity(Record(), {})
+
+
+def _named_in(constant: Any) -> list[Any]:
+    named: list[Any] = []
+    constant_key(constant, named=named)
+    return named
+
+
+def check_global_constants(fn: SourceFunction) -> None:
+    """A global constant that changes is an error, as in Triton: each change would cost a compilation."""
+    for (name, _), (old, namespace) in list(fn.used_global_vals.items()):
+        if not is_same(new := namespace.get(name, old), old):
+            raise RuntimeError(
+                f"Global variable {name} has changed since we compiled this kernel, from {old!r} to {new!r}. "
+                f"Pass it to {fn.__name__} as a `tl.constexpr` argument instead."
+            )
