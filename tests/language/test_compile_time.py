@@ -81,3 +81,12 @@ def test_builtins_work_only_in_kernels():
         tl.arange(0, 4)
     with pytest.raises(RuntimeError, match="outside of the scope of a kernel"):
         tree_sum(1)
+
+
+def test_an_override_of_a_builtins_rule_is_given_every_argument_by_position(build):
+    class Precise(Semantic):
+        def dot(self, lhs, rhs, acc, precision, *options):
+            return super().dot(lhs, rhs, acc, "tf32x3", *options)
+
+    code = "a = tl.full([16, 16], x, tl.float32)\ntl.dot(other=a, input=a)"
+    assert build(code, x="fp32", semantic_class=Precise).body.ops[-1].attrs["precision"] == "tf32x3"

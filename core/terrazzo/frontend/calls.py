@@ -15,6 +15,7 @@ from terrazzo.errors import CompilationError, LocatedError, MissingCapability, S
 from terrazzo.frontend import host
 from terrazzo.frontend.loops import FunctionVisitor
 from terrazzo.language import core as tl
+from terrazzo.language.builtins.core import bind_arguments
 from terrazzo.language.function import ConstexprFunction, DeviceFunction
 from terrazzo.language.source_key import TOO_DEEP
 from terrazzo.language.values import as_constexpr, base_value, unwrap, wrap
@@ -31,7 +32,8 @@ def call(semantic: Semantic, callee: Any, args: Sequence[Any], kwargs: Mapping[s
         callee, args = callee.__func__, [callee.__self__, *args]
     try:
         if isinstance(callee, DeviceFunction):
-            variables = _bind(callee, args, kwargs)
+            arguments = bind_arguments(callee.__name__, callee.signature, args, kwargs)
+            variables = {name: as_constexpr(value) for name, value in arguments.items()}
             if callee.noinline and not semantic.interpreting:
                 _require_scalars(callee, variables)
             return inline(semantic, callee, variables)
@@ -75,15 +77,6 @@ def _describe(error: Exception) -> str:
         return TOO_DEEP
     is_plain = type(error) in (TypeError, ValueError, MissingCapability)
     return str(error) if is_plain else f"{type(error).__name__}: {error}"
-
-
-def _bind(function: DeviceFunction, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        bound = function.signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise TypeError(f"cannot call {function.__name__}: {error}") from None
-    bound.apply_defaults()
-    return {name: as_constexpr(value) for name, value in bound.arguments.items()}
 
 
 def _require_scalars(function: DeviceFunction, variables: Mapping[str, Any]) -> None:

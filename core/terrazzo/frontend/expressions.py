@@ -109,8 +109,8 @@ class ExpressionVisitor:
         return method(node)
 
     def _grow(self, node: ast.expr | ast.stmt, still_to_come: int = 0) -> None:
-        self.semantic._size += 1
-        if self.semantic._size + still_to_come > MAX_UNROLLED_SIZE:
+        self.semantic.unrolled_size += 1
+        if self.semantic.unrolled_size + still_to_come > MAX_UNROLLED_SIZE:
             raise self.error(
                 node,
                 f"with its calls inlined and its loops unrolled, the kernel has over {MAX_UNROLLED_SIZE} "
@@ -261,7 +261,7 @@ class ExpressionVisitor:
     visit_GeneratorExp = visit_ListComp
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> constexpr:
-        fields: list[host.Field] = []
+        fields: list[Any] = []
         for part in node.values:
             if isinstance(part, ast.FormattedValue):
                 spec = unwrap(self.visit(part.format_spec)) if part.format_spec else ""

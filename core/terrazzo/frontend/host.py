@@ -7,17 +7,9 @@ from typing import Any
 
 from terrazzo.errors import Span
 from terrazzo.ir import Builder, ops
+from terrazzo.language.builtins.debug import Field, RuntimeText
 from terrazzo.language.core import tensor
 from terrazzo.language.values import composite, unwrap
-
-#: A field of an f-string: the value, its conversion such as `repr`, and its format.
-Field = tuple[Any, Callable[[Any], Any], str]
-
-
-class RuntimeText(str):
-    """An f-string with tensors in it. While compiling it shows their types, and `print` their values."""
-
-    fields: Sequence[Field]
 
 
 def format_fields(fields: Sequence[Field]) -> str:

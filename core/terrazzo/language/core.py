@@ -25,6 +25,7 @@ from terrazzo.language.builtins.collective import (
     map_elementwise,
     reduce,
 )
+from terrazzo.language.builtins.conversion import TRITON_MAX_TENSOR_NUMEL
 from terrazzo.language.builtins.core import TRITON_BUILTIN, builtin, is_builtin, must_use_result
 from terrazzo.language.builtins.debug import (
     assume,
@@ -114,8 +115,6 @@ from terrazzo.language.types import (
 from terrazzo.language.values import CONSTEXPR_0, base_value, constexpr, tuple
 from terrazzo.language.values import unwrap as _unwrap_if_constexpr
 from terrazzo.language.windows import tensor_descriptor
-
-TRITON_MAX_TENSOR_NUMEL = 1 << 20
 
 slice = _python.slice
 extern = builtin

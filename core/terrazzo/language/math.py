@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import OpKind, ops
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.arithmetic import ArithmeticRules
+from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 def _unary(name: str, kind: OpKind, doc: str, **attrs: Any) -> Callable[..., tensor]:
-    def function(x: Any, _semantic: Any = None) -> tensor:
+    def function(x: Any, _semantic: Semantic = ACTIVE) -> tensor:
         return _semantic.float_op(kind, x, **attrs)
 
     function.__name__ = function.__qualname__ = name
@@ -31,23 +35,14 @@ ceil = _unary("ceil", ops.ceil, "Round up to a whole number.")
 rsqrt = _unary("rsqrt", ops.rsqrt, "One over the square root.")
 sqrt = _unary("sqrt", ops.sqrt, "The square root, within 2 ulp.", approximate=True)
 sqrt_rn = _unary("sqrt_rn", ops.sqrt, "The square root, correctly rounded.")
-
-
-@tensor_method
-@plain_builtin
-def abs(x: Any, _semantic: Any = None) -> tensor:
-    """The absolute value."""
-    return _semantic.abs(x)
+abs = tensor_method(builtin_for(ArithmeticRules.abs, __name__))
+umulhi = builtin_for(ArithmeticRules.umulhi, __name__)
 
 
 @plain_builtin
-def umulhi(x: Any, y: Any, _semantic: Any = None) -> tensor:
-    """The upper half of the double-width product of two integers, both read as unsigned."""
-    return _semantic.umulhi(x, y)
-
-
-@plain_builtin
-def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False, _semantic: Any = None) -> tensor:
+def fdiv(
+    x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False, _semantic: Semantic = ACTIVE
+) -> tensor:
     """The quotient of two floats: within 2 ulp, or correctly rounded with `ieee_rounding`."""
     if ieee_rounding and approx:
         raise ValueError("fdiv takes ieee_rounding or approx, not both")
@@ -55,12 +50,12 @@ def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False, _sem
 
 
 @plain_builtin
-def div_rn(x: Any, y: Any, _semantic: Any = None) -> tensor:
+def div_rn(x: Any, y: Any, _semantic: Semantic = ACTIVE) -> tensor:
     """The quotient of two floats, correctly rounded."""
     return _semantic.fdiv(x, y, True)
 
 
 @plain_builtin
-def fma(x: Any, y: Any, z: Any, _semantic: Any = None) -> tensor:
+def fma(x: Any, y: Any, z: Any, _semantic: Semantic = ACTIVE) -> tensor:
     """`x * y + z`, rounded once."""
     return _semantic.float_op(ops.fma, x, y, z)

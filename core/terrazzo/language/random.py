@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import core, math
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.tile import tensor
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 N_ROUNDS_DEFAULT = core.constexpr(10)
 
@@ -35,7 +38,7 @@ def philox_impl(
     k0: Any,
     k1: Any,
     n_rounds: Any = N_ROUNDS_DEFAULT,
-    _semantic: Any = None,
+    _semantic: Semantic = ACTIVE,
 ) -> Any:
     """The Philox rounds on a counter of four unsigned words and a key of two."""
     multipliers, steps = _CONSTANTS[_word_bits(c0)]
@@ -55,7 +58,13 @@ def philox_impl(
 
 @plain_builtin
 def philox(
-    seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None
+    seed: Any,
+    c0: Any,
+    c1: Any,
+    c2: Any,
+    c3: Any,
+    n_rounds: Any = N_ROUNDS_DEFAULT,
+    _semantic: Semantic = ACTIVE,
 ) -> Any:
     """Four random words for a seed of up to 64 bits and a counter of four words."""
     seed, *counter = map(core.to_tensor, (seed, c0, c1, c2, c3))
@@ -69,7 +78,7 @@ def philox(
 
 
 @plain_builtin
-def randint4x(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None) -> Any:
+def randint4x(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Semantic = ACTIVE) -> Any:
     """Four tiles of random uint32, one element for each offset."""
     offset = core.to_tensor(offset)
     low = offset.to(core.uint32)
@@ -79,13 +88,13 @@ def randint4x(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semanti
 
 
 @plain_builtin
-def randint(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None) -> tensor:
+def randint(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Semantic = ACTIVE) -> tensor:
     """A random uint32 for each offset."""
     return randint4x(seed, offset, n_rounds)[0]
 
 
 @plain_builtin
-def uint_to_uniform_float(x: Any, _semantic: Any = None) -> tensor:
+def uint_to_uniform_float(x: Any, _semantic: Semantic = ACTIVE) -> tensor:
     """Map random words to float32 in [0, 1)."""
     bits = _word_bits(x)
     signed = x.to(core.get_int_dtype(bits, signed=True), bitcast=True)
@@ -93,19 +102,19 @@ def uint_to_uniform_float(x: Any, _semantic: Any = None) -> tensor:
 
 
 @plain_builtin
-def rand(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None) -> tensor:
+def rand(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Semantic = ACTIVE) -> tensor:
     """A uniform float32 in [0, 1) for each offset."""
     return uint_to_uniform_float(randint(seed, offset, n_rounds))
 
 
 @plain_builtin
-def rand4x(seed: Any, offsets: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None) -> Any:
+def rand4x(seed: Any, offsets: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Semantic = ACTIVE) -> Any:
     """Four tiles of uniform float32 in [0, 1)."""
     return tuple(map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds)))
 
 
 @plain_builtin
-def pair_uniform_to_normal(u1: Any, u2: Any, _semantic: Any = None) -> Any:
+def pair_uniform_to_normal(u1: Any, u2: Any, _semantic: Semantic = ACTIVE) -> Any:
     """Two standard normal values from two uniform ones, by the Box-Muller transform."""
     radius = math.sqrt(math.log(core.maximum(u1, 1.0e-7)) * -2.0)
     angle = u2 * 6.283185307179586
@@ -113,13 +122,13 @@ def pair_uniform_to_normal(u1: Any, u2: Any, _semantic: Any = None) -> Any:
 
 
 @plain_builtin
-def randn(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None) -> tensor:
+def randn(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Semantic = ACTIVE) -> tensor:
     """A standard normal float32 for each offset."""
     return pair_uniform_to_normal(*rand4x(seed, offset, n_rounds)[:2])[0]
 
 
 @plain_builtin
-def randn4x(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Any = None) -> Any:
+def randn4x(seed: Any, offset: Any, n_rounds: Any = N_ROUNDS_DEFAULT, _semantic: Semantic = ACTIVE) -> Any:
     """Four tiles of standard normal float32."""
     uniform = rand4x(seed, offset, n_rounds)
     return (*pair_uniform_to_normal(*uniform[:2]), *pair_uniform_to_normal(*uniform[2:]))

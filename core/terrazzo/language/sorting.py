@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import core
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 def _merge_runs(keys: tensor, run: int) -> tensor:
@@ -50,7 +53,9 @@ def _order_bits(bits: tensor) -> tensor:
     return bits ^ ((bits >> (bits.dtype.int_bitwidth - 1)) & bits.dtype.get_int_max_value())
 
 
-def _arrange(x: Any, dim: Any, descending: Any, network: Callable[[tensor], tensor], semantic: Any) -> tensor:
+def _arrange(
+    x: Any, dim: Any, descending: Any, network: Callable[[tensor], tensor], semantic: Semantic
+) -> tensor:
     """Apply a network that sorts integers upward along the last axis."""
     x = semantic.to_tensor(x)
     dtype, order = x.dtype, list(range(len(x.shape)))
@@ -69,13 +74,13 @@ def _arrange(x: Any, dim: Any, descending: Any, network: Callable[[tensor], tens
 
 @tensor_method
 @plain_builtin
-def sort(x: Any, dim: Any = None, descending: Any = core.CONSTEXPR_0, _semantic: Any = None) -> tensor:
+def sort(x: Any, dim: Any = None, descending: Any = core.CONSTEXPR_0, _semantic: Semantic = ACTIVE) -> tensor:
     """Sort along an axis, by default the last."""
     return _arrange(x, dim, descending, lambda keys: _least(keys, keys.handle.shape[-1]), _semantic)
 
 
 @plain_builtin
-def topk(x: Any, k: Any, dim: Any = None, descending: Any = True, _semantic: Any = None) -> tensor:
+def topk(x: Any, k: Any, dim: Any = None, descending: Any = True, _semantic: Semantic = ACTIVE) -> tensor:
     """The `k` greatest elements along an axis, greatest first; or the least, if not `descending`."""
 
     def network(keys: tensor) -> tensor:
@@ -88,7 +93,7 @@ def topk(x: Any, k: Any, dim: Any = None, descending: Any = True, _semantic: Any
 
 @plain_builtin
 def bitonic_merge(
-    x: Any, dim: Any = None, descending: Any = core.CONSTEXPR_0, _semantic: Any = None
+    x: Any, dim: Any = None, descending: Any = core.CONSTEXPR_0, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """Sort rows that first rise and then fall, or the reverse, in fewer steps than `sort`."""
 

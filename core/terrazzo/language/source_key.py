@@ -23,12 +23,13 @@ import numpy as np
 
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.builtins.core import is_builtin
-from terrazzo.language.function import MISSING, SourceFunction
+from terrazzo.language.definition import Definition
 from terrazzo.language.types import base_type
 from terrazzo.language.values import constexpr
 
 TOO_DEEP = "the kernel's calls, branches and expressions nest too deeply to compile"
 
+_UNRESOLVED = object()
 _DATA = (constexpr, base_type, int, float, str, tuple, enum.Enum, type(None))
 _CONTAINERS = (list, dict, set, frozenset)
 
@@ -38,7 +39,7 @@ class References:
     """What one function's own text refers to."""
 
     facts: list[str] = field(default_factory=list)
-    functions: list[SourceFunction] = field(default_factory=list)
+    functions: list[Definition] = field(default_factory=list)
 
 
 def is_stable(value: object) -> bool:
@@ -52,7 +53,7 @@ def _package_of(value: object) -> str:
     return module.partition(".")[0]
 
 
-def source_key(root: SourceFunction) -> str:
+def source_key(root: Definition) -> str:
     reached, facts = [root], []
     for function in reached:
         references = _Scanner(function).scan()
@@ -64,12 +65,12 @@ def source_key(root: SourceFunction) -> str:
 class _Scanner(ast.NodeVisitor):
     """Looks at every branch, dead ones too, so a name that resolves to nothing is no error here."""
 
-    def __init__(self, function: SourceFunction) -> None:
+    def __init__(self, function: Definition) -> None:
         self.function = function
         self.found = References()
         self.parameters = set(function.arg_names)
         self.assigned: set[str] = set()
-        #: It keeps the objects, so that their ids are not used again.
+        #: The objects met so far, by id. Holding them keeps Python from using an id again.
         self.described: dict[int, object] = {}
         #: Where the function and its builtins are from. Other code is not followed: it may be all of torch.
         self.packages = {_package_of(function)}
@@ -112,30 +113,30 @@ class _Scanner(ast.NodeVisitor):
         if not isinstance(node.ctx, ast.Load):
             self.assigned.add(name)
         if name in self.parameters or not isinstance(node.ctx, ast.Load):
-            return MISSING
-        value = self.function.namespace_of(name).get(name, MISSING)
+            return _UNRESOLVED
+        value = self.function.namespace_of(name).get(name, _UNRESOLVED)
         # An assignment may be in a dead branch, which leaves the global visible.
-        if name not in self.assigned or isinstance(value, constexpr | base_type | SourceFunction):
+        if name not in self.assigned or isinstance(value, constexpr | base_type | Definition):
             self.record(name, value)
         return value
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
         if not isinstance(owner, ModuleType | type) or is_stable(owner):
-            return MISSING
-        value = getattr(owner, node.attr, MISSING)
+            return _UNRESOLVED
+        value = getattr(owner, node.attr, _UNRESOLVED)
         self.record(node.attr, value)
         return value
 
     def record(self, name: str, value: Any) -> None:
-        if value is not MISSING:
+        if value is not _UNRESOLVED:
             self.found.facts.append(f"{name}={self.describe(value)}")
 
     def describe(self, value: Any) -> str:
         """Text that is the same in every process. Functions in `value` are queued to be scanned."""
         if isinstance(value, constexpr):
             return f"constexpr({self.describe(value.value)})"
-        if isinstance(value, SourceFunction):
+        if isinstance(value, Definition):
             self.found.functions.append(value)
             return f"function {value.__module__}.{value.__qualname__} #{self.found.functions.index(value)}"
         if isinstance(value, MethodType | staticmethod | classmethod):
@@ -199,7 +200,7 @@ class _Scanner(ast.NodeVisitor):
     def describe_class(self, cls: type) -> str:
         if not self.is_new(cls):
             return ""
-        kinds = (*_DATA, SourceFunction, FunctionType, staticmethod, classmethod, property)
+        kinds = (*_DATA, Definition, FunctionType, staticmethod, classmethod, property)
         members = [(name, getattr(member, "device_function", member)) for name, member in _members(cls)]
         return self.describe(
             [
@@ -218,7 +219,7 @@ def _reached_by(function: FunctionType) -> list[Any]:
     """What the result of a plain Python function rests on besides its code: defaults, closure and globals."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it is empty
+        with contextlib.suppress(ValueError):  # the cell is empty
             values.append(cell.cell_contents)
     codes = [function.__code__]
     for code in codes:
@@ -226,5 +227,5 @@ def _reached_by(function: FunctionType) -> list[Any]:
         names = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
         values += [function.__globals__[name] for name in names if name in function.__globals__]
     # Python's other objects, such as locks, have an address in their text and no say in the result.
-    kinds = (*_DATA, *_CONTAINERS, SourceFunction, FunctionType, type, functools.partial, SimpleNamespace)
+    kinds = (*_DATA, *_CONTAINERS, Definition, FunctionType, type, functools.partial, SimpleNamespace)
     return [value for value in values if isinstance(value, kinds) or not is_stable(type(value))]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import core, math
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.builtins.shapes import flip, interleave, ravel, squeeze, unsqueeze, zeros, zeros_like
 from terrazzo.language.function import constexpr_function, device_function
 from terrazzo.language.sorting import bitonic_merge, sort, topk
 from terrazzo.language.tile import tensor, tensor_method
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 @constexpr_function
@@ -24,14 +27,14 @@ def _is_power_of_two(i: int) -> bool:
 
 @tensor_method
 @plain_builtin
-def cdiv(x: Any, div: Any, _semantic: Any = None) -> Any:
+def cdiv(x: Any, div: Any, _semantic: Semantic = ACTIVE) -> Any:
     """`x / div` rounded up, for `x` that is not negative. Two constexprs give a constexpr."""
     return (x + (div - 1)) // div
 
 
 @tensor_method
 @plain_builtin
-def sigmoid(x: Any, _semantic: Any = None) -> tensor:
+def sigmoid(x: Any, _semantic: Semantic = ACTIVE) -> tensor:
     """`1 / (1 + exp(-x))`."""
     return 1 / (1 + math.exp(-x))
 
@@ -39,7 +42,7 @@ def sigmoid(x: Any, _semantic: Any = None) -> tensor:
 @tensor_method
 @plain_builtin
 def softmax(
-    x: Any, dim: Any = None, keep_dims: Any = None, ieee_rounding: bool = False, _semantic: Any = None
+    x: Any, dim: Any = None, keep_dims: Any = None, ieee_rounding: bool = False, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """The softmax along an axis, by default the first. `keep_dims` is ignored."""
     axis = 0 if dim is None else dim
@@ -48,7 +51,7 @@ def softmax(
 
 
 @plain_builtin
-def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any, _semantic: Any = None) -> Any:
+def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any, _semantic: Semantic = ACTIVE) -> Any:
     """Map row-major indices to an order that walks down each column of `size_g` rows before the next."""
     position, per_group = i * size_j + j, size_g * size_j
     top = position // per_group * size_g
@@ -122,7 +125,7 @@ def max(
     return_indices: bool = False,
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
-    _semantic: Any = None,
+    _semantic: Semantic = ACTIVE,
 ) -> Any:
     """The greatest element along an axis, or of all, skipping NaN; with `return_indices`, its index too."""
     return _extreme(input, axis, core.maximum, return_indices, keep_dims)
@@ -136,7 +139,7 @@ def min(
     return_indices: bool = False,
     return_indices_tie_break_left: bool = True,
     keep_dims: bool = False,
-    _semantic: Any = None,
+    _semantic: Semantic = ACTIVE,
 ) -> Any:
     """The least element along an axis, or of all, skipping NaN; with `return_indices`, its index too."""
     return _extreme(input, axis, core.minimum, return_indices, keep_dims)
@@ -145,7 +148,7 @@ def min(
 @tensor_method
 @plain_builtin
 def argmax(
-    input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool = False, _semantic: Any = None
+    input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool = False, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """The index of the first greatest element along an axis."""
     return _extreme(input, axis, core.maximum, True, keep_dims)[1]
@@ -154,7 +157,7 @@ def argmax(
 @tensor_method
 @plain_builtin
 def argmin(
-    input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool = False, _semantic: Any = None
+    input: Any, axis: Any, tie_break_left: bool = True, keep_dims: bool = False, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """The index of the first least element along an axis."""
     return _extreme(input, axis, core.minimum, True, keep_dims)[1]
@@ -163,7 +166,7 @@ def argmin(
 @tensor_method
 @plain_builtin
 def sum(
-    input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None, _semantic: Any = None
+    input: Any, axis: Any = None, keep_dims: bool = False, dtype: Any = None, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """The sum along an axis, or of all, computed in `dtype`."""
     return _accumulate(core.reduce, input, dtype, axis, _wrapping_add, keep_dims)
@@ -171,14 +174,14 @@ def sum(
 
 @tensor_method
 @plain_builtin
-def xor_sum(input: Any, axis: Any = None, keep_dims: bool = False, _semantic: Any = None) -> tensor:
+def xor_sum(input: Any, axis: Any = None, keep_dims: bool = False, _semantic: Semantic = ACTIVE) -> tensor:
     """The bitwise xor of integers along an axis, or of all."""
     return core.reduce(input, axis, tensor.__xor__, keep_dims)
 
 
 @tensor_method
 @plain_builtin
-def reduce_or(input: Any, axis: Any, keep_dims: bool = False, _semantic: Any = None) -> tensor:
+def reduce_or(input: Any, axis: Any, keep_dims: bool = False, _semantic: Semantic = ACTIVE) -> tensor:
     """The bitwise or of integers along an axis."""
     return core.reduce(input, axis, tensor.__or__, keep_dims)
 
@@ -186,7 +189,7 @@ def reduce_or(input: Any, axis: Any, keep_dims: bool = False, _semantic: Any = N
 @tensor_method
 @plain_builtin
 def cumsum(
-    input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None, _semantic: Any = None
+    input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """The running sum along an axis, computed in `dtype`."""
     return _accumulate(core.associative_scan, input, dtype, axis, _wrapping_add, reverse)
@@ -195,7 +198,7 @@ def cumsum(
 @tensor_method
 @plain_builtin
 def cumprod(
-    input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None, _semantic: Any = None
+    input: Any, axis: Any = 0, reverse: bool = False, dtype: Any = None, _semantic: Semantic = ACTIVE
 ) -> tensor:
     """The running product along an axis, computed in `dtype`."""
     return _accumulate(core.associative_scan, input, dtype, axis, _wrapping_mul, reverse)

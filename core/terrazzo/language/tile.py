@@ -8,14 +8,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from terrazzo.ir import Value, constant_of
 from terrazzo.language import types, values
-from terrazzo.language.builtins.core import current_semantic, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, current_semantic, plain_builtin
 from terrazzo.language.values import base_value, constexpr, unwrap
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 F = TypeVar("F")
 
 
 def _binary(rule: str, swapped: bool = False) -> Callable[..., Any]:
-    def method(self: tensor, other: Any, _semantic: Any = None) -> Any:
+    def method(self: tensor, other: Any, _semantic: Semantic = ACTIVE) -> Any:
         other = unwrap(other)
         if not isinstance(other, tensor | int | float | complex):
             return NotImplemented
@@ -30,7 +33,7 @@ def _both_ways(rule: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def _unary(rule: str) -> Callable[..., Any]:
-    def method(self: tensor, _semantic: Any = None) -> Any:
+    def method(self: tensor, _semantic: Semantic = ACTIVE) -> Any:
         return getattr(_semantic or current_semantic("a tensor's operator"), rule)(self)
 
     return method
@@ -66,7 +69,7 @@ class tensor(base_value):
         dtype: Any,
         fp_downcast_rounding: str | None = None,
         bitcast: bool = False,
-        _semantic: Any = None,
+        _semantic: Semantic = ACTIVE,
     ) -> tensor:
         """The same as `tl.cast`."""
         return (
@@ -74,7 +77,7 @@ class tensor(base_value):
         )
 
     @plain_builtin
-    def __getitem__(self, slices: Any, _semantic: Any = None) -> tensor:
+    def __getitem__(self, slices: Any, _semantic: Semantic = ACTIVE) -> tensor:
         return _semantic.subscript(self, slices)
 
     __add__, __radd__ = _both_ways("add")
@@ -120,8 +123,14 @@ class tensor(base_value):
         def __getattr__(self, name: str) -> Any: ...
 
 
-def tensor_method(fn: F) -> F:
-    """Make a builtin or a device function a method of tensors too."""
-    function: Any = fn
-    setattr(tensor, function.__name__, property(lambda self: python_types.MethodType(function, self)))
-    return fn
+def method_of(owner: type[base_value]) -> Callable[[F], F]:
+    """Make a builtin or a device function a method of that class too."""
+
+    def attach(fn: Any) -> Any:
+        setattr(owner, fn.__name__, property(lambda self: python_types.MethodType(fn, self)))
+        return fn
+
+    return attach
+
+
+tensor_method = method_of(tensor)

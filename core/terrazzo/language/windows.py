@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import types, values
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.tile import tensor
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,7 +37,7 @@ class window(values.composite):
 
 @dataclasses.dataclass(eq=False)
 class block_pointer(window):
-    """What `tl.make_block_ptr` returns: a block that starts at `offsets`."""
+    """What `tl.make_block_ptr` returns: a block that starts at `offsets`. It has `advance` and `store`."""
 
     offsets: values.tuple
 
@@ -48,20 +51,9 @@ class block_pointer(window):
         kind.element_ty, kind.scalar = self.block_type, self.dtype
         return kind
 
-    @plain_builtin
-    def advance(self, offsets: Any, _semantic: Any = None) -> block_pointer:
-        return _semantic.advance(self, offsets)
-
-    advance._must_use_result = "advance returns a new block pointer, and leaves this one as it is."  # type: ignore[attr-defined]
-
-    def store(self, *args: Any, **kwargs: Any) -> None:
-        from terrazzo.language.builtins.memory import store
-
-        store(self, *args, **kwargs)
-
 
 def _reduction(update: str) -> Callable[..., None]:
-    def reduce(self: tensor_descriptor, offsets: Any, value: Any, _semantic: Any = None) -> None:
+    def reduce(self: tensor_descriptor, offsets: Any, value: Any, _semantic: Semantic = ACTIVE) -> None:
         _semantic.descriptor_atomic(self, offsets, value, update)
 
     reduce.__name__ = f"atomic_{update}"
@@ -84,22 +76,22 @@ class tensor_descriptor(window):
         return types.tensor_descriptor_type(self.block_type)
 
     @plain_builtin
-    def load(self, offsets: Any, _semantic: Any = None) -> tensor:
+    def load(self, offsets: Any, _semantic: Semantic = ACTIVE) -> tensor:
         """The block that starts at `offsets`."""
         return _semantic.descriptor_load(self, offsets)
 
     @plain_builtin
-    def store(self, offsets: Any, value: Any, _semantic: Any = None) -> None:
+    def store(self, offsets: Any, value: Any, _semantic: Semantic = ACTIVE) -> None:
         """Write the block that starts at `offsets`."""
         _semantic.descriptor_store(self, offsets, value)
 
     @plain_builtin
-    def gather(self, *args: Any, _semantic: Any = None) -> tensor:
+    def gather(self, *args: Any, _semantic: Semantic = ACTIVE) -> tensor:
         """`gather(rows, column)`: one block of a single row for each of `rows`."""
         return _semantic.descriptor_gather(self, *args)
 
     @plain_builtin
-    def scatter(self, value: Any, *args: Any, _semantic: Any = None) -> None:
+    def scatter(self, value: Any, *args: Any, _semantic: Semantic = ACTIVE) -> None:
         """`scatter(value, rows, column)`: the reverse of `gather`."""
         _semantic.descriptor_scatter(self, value, *args)
 

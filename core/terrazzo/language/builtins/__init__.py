@@ -1,1 +1,1 @@
-"""The functions that kernels call, by topic. Each states a signature; `Semantic` holds the rules."""
+"""The builtins of `tl`, by topic. A topic's class holds its rules, which are methods of `Semantic`."""

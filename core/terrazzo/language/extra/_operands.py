@@ -6,9 +6,12 @@ The arguments under a capital letter are converted to one type, that of the wide
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import terrazzo.language as tl
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 class _Rule(NamedTuple):
@@ -50,7 +53,7 @@ def mismatch(signature: str, args: Sequence[Any]) -> str | None:
     return None
 
 
-def convert(signature: str, args: Sequence[Any], semantic: Any) -> list[tl.tensor]:
+def convert(signature: str, args: Sequence[Any], semantic: Semantic) -> list[tl.tensor]:
     """Tensors of one shape, with the types that the library computes in."""
     tensors = []
     for letter, arg in zip(signature, args, strict=True):

@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import terrazzo.language as tl
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.extra import _operands
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 class _Overload(NamedTuple):
@@ -104,12 +107,12 @@ def _builtin(name: str, overloads: list[_Overload]) -> Callable[..., tl.tensor]:
     either, arity = inspect.Parameter.POSITIONAL_OR_KEYWORD, len(overloads[0].signature)
     declared = inspect.Signature([inspect.Parameter(f"arg{k}", either) for k in range(arity)])
 
-    def function(*given: Any, _semantic: Any = None, **keywords: Any) -> tl.tensor:
+    def function(*given: Any, _semantic: Semantic = ACTIVE, **keywords: Any) -> tl.tensor:
         args = declared.bind(*given, **keywords).args
         for signature, topic, implementation, constants in overloads:
             if not _operands.mismatch(signature, args):
                 compute = getattr(importlib.import_module(f"{__package__}._library.{topic}"), implementation)
-                with _semantic._meaning_to_overflow():
+                with _semantic.allow_overflow():
                     result = compute(*_operands.convert(signature, args, _semantic), *constants)
                 return _operands.narrowed(result, signature, args)
         problem = _operands.mismatch(overloads[0].signature, args)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import terrazzo.language as tl
 from terrazzo.ir import OpKind, ops
-from terrazzo.language.builtins.core import plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
+
+if TYPE_CHECKING:
+    from terrazzo.frontend import Semantic
 
 
 def _op(kind: OpKind, **attrs: Any) -> Callable[..., Any]:
     @plain_builtin
-    def function(*operands: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    def function(*operands: tl.tensor, _semantic: Semantic = ACTIVE) -> tl.tensor:
         """The operands have one type and one shape."""
         value = _semantic.builder.emit(kind, *(operand.handle for operand in operands), **attrs)
         return tl.tensor(value, operands[0].dtype)

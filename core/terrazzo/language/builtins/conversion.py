@@ -1,21 +1,23 @@
-"""Constants, casts and broadcasting: what every other rule is built on."""
+"""Constants, casts, broadcasting, and the checks of types, shapes and axes that every topic needs."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import MissingCapability
-from terrazzo.frontend import calls
-from terrazzo.ir import Builder, OpKind, Shape, Value
-from terrazzo.language import core as tl
-from terrazzo.language.core import dtype, tensor
+from terrazzo.ir import OpKind, Shape
+from terrazzo.language.tile import tensor
+from terrazzo.language.types import dtype, float32, float64, int1, int32, int64, uint32, uint64
 from terrazzo.language.values import unwrap
 
 if TYPE_CHECKING:
-    from terrazzo.plugin import Capabilities, Options, Target
+    from terrazzo.frontend import Semantic
+
+
+TRITON_MAX_TENSOR_NUMEL = 1 << 20
 
 Operand = tensor | int | float
 
@@ -27,51 +29,36 @@ def listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
+def choice(name: str, given: Any, allowed: Sequence[str], default: str = "") -> str:
+    """Check an option that is one of a few strings."""
+    if (given or default) not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {given!r}")
+    return given or default
+
+
 def literal_type(number: float) -> dtype:
     """The type of a Python number that stands alone."""
     if isinstance(number, bool):
-        return tl.int1
+        return int1
     if isinstance(number, float):
         fits = (
             number == 0
             or not math.isfinite(number)
             or _FLOAT32_NORMAL[0] <= abs(number) <= _FLOAT32_NORMAL[1]
         )
-        return tl.float32 if fits else tl.float64
-    for type in (tl.int32, tl.uint32, tl.int64, tl.uint64):
+        return float32 if fits else float64
+    for type in (int32, uint32, int64, uint64):
         if type.holds(number):
             return type
     raise ValueError(f"{number} is out of range for every integer type")
 
 
 class ConversionRules:
-    def __init__(
-        self,
-        builder: Builder,
-        options: Options,
-        target: Target | None = None,
-        capabilities: Capabilities | None = None,
-        interpreting: bool = False,
-    ) -> None:
-        self.builder = builder
-        self.options = options
-        self.target = target
-        self.capabilities = capabilities
-        self.interpreting = interpreting
-        #: Loop arguments that turned out never to change, and the values that they stand for.
-        self.invariants: dict[Value, Value] = {}
-        #: How many statements, expressions and unrolled iterations have been compiled.
-        self._size = 0
-
-    def call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
-        """Call anything that a kernel can call. A device function is inlined."""
-        return calls.call(self, fn, args, kwargs or {})  # type: ignore[arg-type]
-
-    def emit(self, kind: OpKind, type: dtype, /, *operands: tensor, **attrs: Any) -> tensor:
+    def emit(self: Semantic, kind: OpKind, type: dtype, /, *operands: tensor, **attrs: Any) -> tensor:
         """Build an op whose result has the element type `type`."""
         return tensor(self.builder.emit(kind, *[operand.handle for operand in operands], **attrs), type)
 
-    def element_type(self, type: Any) -> dtype:
+    def element_type(self: Semantic, type: Any) -> dtype:
         """Check a type that the user named."""
         if not isinstance(type, dtype) or type.is_void():
             raise TypeError(f"expected an element type such as tl.float32, not {type!r}")
@@ -79,14 +66,14 @@ class ConversionRules:
             raise MissingCapability(f"type {type.scalar} is not supported in this architecture")
         return type.scalar
 
-    def shape(self, sizes: Any) -> Shape:
+    def shape(self: Semantic, sizes: Any) -> Shape:
         """Check a shape that the user gave, or that a builtin is about to make."""
         if not isinstance(sizes, list | tuple):
             raise TypeError(f"a shape must be a list or tuple of constexpr integers, not {sizes!r}")
         shape = tuple(map(operator.index, sizes))
         if any(size < 1 for size in shape):
             raise ValueError(f"every size in a shape must be positive, not {list(shape)}")
-        limit = self.capabilities.max_tile_elements if self.capabilities else tl.TRITON_MAX_TENSOR_NUMEL
+        limit = self.capabilities.max_tile_elements if self.capabilities else TRITON_MAX_TENSOR_NUMEL
         if math.prod(shape) > limit:
             raise MissingCapability(
                 f"a tile of shape {list(shape)} has {math.prod(shape)} elements, which exceeds the maximum "
@@ -94,7 +81,7 @@ class ConversionRules:
             )
         return shape
 
-    def axis(self, axis: Any, rank: int) -> int:
+    def axis(self: Semantic, axis: Any, rank: int) -> int:
         """Check an axis, which counts from the end if it is negative."""
         axis = operator.index(axis)
         if not -rank <= axis < rank:
@@ -103,28 +90,29 @@ class ConversionRules:
             )
         return axis % rank
 
-    def constant(self, number: float, type: dtype, shape: Shape = ()) -> tensor:
+    def constant(self: Semantic, number: float, type: dtype, shape: Shape = ()) -> tensor:
         if type.is_ptr():
-            return self.bitcast(self.constant(number, tl.int64, shape), type)
+            return self.bitcast(self.constant(number, int64, shape), type)
         return tensor(self.builder.const(number, type.ir, shape), type)
 
-    def to_tensor(self, value: Any) -> tensor:
-        if isinstance(value, tensor):
-            return value
-        value = self.operand(value)
-        return value if isinstance(value, tensor) else self.constant(value, literal_type(value))
+    def to_tensor(self: Semantic, x: Any) -> tensor:
+        """A Python number as a scalar of the first type that holds it."""
+        if isinstance(x, tensor):
+            return x
+        x = self.operand(x)
+        return x if isinstance(x, tensor) else self.constant(x, literal_type(x))
 
-    def operand(self, value: Any) -> Operand:
+    def operand(self: Semantic, value: Any) -> Operand:
         """Check that `value` is a tensor or a number."""
         value = unwrap(value)
         if isinstance(value, tensor | int | float):
             return value
         raise TypeError(f"expected a tensor or a number, not {value!r} of type {type(value).__name__}")
 
-    def to_bool(self, value: Any) -> tensor:
-        return self.cast(value, tl.int1)
+    def to_bool(self: Semantic, value: Any) -> tensor:
+        return self.cast(value, int1)
 
-    def cast(self, input: Any, type: Any, fp_downcast_rounding: str | None = None) -> tensor:
+    def cast(self: Semantic, input: Any, type: Any, fp_downcast_rounding: str | None = None) -> tensor:
         input, target = self.to_tensor(input), self.element_type(type)
         source = input.dtype
         if source == target:
@@ -143,17 +131,17 @@ class ConversionRules:
             return self._cast_pointer(input, target)
         return tensor(self.builder.cast(input.handle, target.ir, fp_downcast_rounding or "rtne"), target)
 
-    def _cast_pointer(self, input: tensor, target: dtype) -> tensor:
+    def _cast_pointer(self: Semantic, input: tensor, target: dtype) -> tensor:
         source = input.dtype
         if source.is_int():
-            input = self.cast(input, tl.int64)
+            input = self.cast(input, int64)
         elif target.is_bool():
-            return self.cast(self.cast(input, tl.int64), target)
+            return self.cast(self.cast(input, int64), target)
         elif source.is_floating() or target.is_floating() or target.primitive_bitwidth != 64:
             raise TypeError(f"cannot cast {source} to {target}: pointers convert to and from 64-bit integers")
         return tensor(self.builder.bitcast(input.handle, target.ir), target)
 
-    def bitcast(self, input: Any, type: Any) -> tensor:
+    def bitcast(self: Semantic, input: Any, type: Any) -> tensor:
         input, target = self.to_tensor(input), self.element_type(type)
         if input.dtype.is_ptr() or target.is_ptr():
             return self.cast(input, target)
@@ -164,7 +152,7 @@ class ConversionRules:
             )
         return tensor(self.builder.bitcast(input.handle, target.ir), target)
 
-    def broadcast_to(self, input: Any, shape: Any) -> tensor:
+    def broadcast_to(self: Semantic, input: Any, shape: Any) -> tensor:
         input = self.to_tensor(input)
         if shape == input.handle.shape:
             return input
@@ -176,7 +164,7 @@ class ConversionRules:
             value = self.builder.reshape(value, padded)
         return tensor(self.builder.broadcast(value, shape), input.dtype)
 
-    def broadcast(self, *operands: Any) -> list[tensor]:
+    def broadcast(self: Semantic, *operands: Any) -> list[tensor]:
         """Repeat tiles to their common shape, aligning their last axes as NumPy does."""
         tensors = [self.to_tensor(operand) for operand in operands]
         shapes = [operand.handle.shape for operand in tensors]
