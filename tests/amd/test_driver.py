@@ -15,12 +15,14 @@ import terrazzo.language as tl
 from stand_ins import ADDRESS, STREAM, NativeLaunches, Tensor, pretend_torch
 from terrazzo import simulator
 from terrazzo.errors import DeviceAssertionError, OutOfResources, TargetError
-from terrazzo.plugin import Target, reports
+from terrazzo.plugin import Target
+from terrazzo.plugin.gpu import reports
 from terrazzo.testing import do_bench
 from terrazzo_amd import libhip
-from terrazzo_amd.chips import CHIPS
 from terrazzo_amd.driver import HIPDriver
-from terrazzo_amd.models import simulated
+from terrazzo_amd.models import simulated_chip
+
+GFX942 = simulated_chip(Target("hip", "gfx942", 64))
 
 
 @pytest.fixture
@@ -216,7 +218,7 @@ def check():
 def test_what_a_kernel_reports_reaches_the_host(hip, check, capsys):
     x = np.arange(3, dtype=np.float32)
     compiled = check.warmup(Tensor(), True, grid=(1,))
-    code = simulator.Kernel(compiled.asm["llir"], simulated(CHIPS["gfx942"]), 4, compiled.metadata.shared)
+    code = simulator.Kernel(compiled.asm["llir"], GFX942, 4, compiled.metadata.shared)
 
     def run(launch):
         with contextlib.suppress(simulator.SimulationError):  # the wave ends
@@ -237,7 +239,7 @@ def test_a_wave_does_not_pass_an_assertion_that_another_has_failed(hip):
         tl.device_assert(tl.load(x + i) == 0)
         tl.store(x + i, 1)
 
-    code = simulator.Kernel(guarded.warmup(Tensor(), grid=(1,)).asm["llir"], simulated(CHIPS["gfx942"]), 4)
+    code = simulator.Kernel(guarded.warmup(Tensor(), grid=(1,)).asm["llir"], GFX942, 4)
     x, header = np.zeros(256, np.float32), np.zeros(reports.HEADER_WORDS, np.uint64)
     header[reports.FAILED] = 1
     with pytest.raises(simulator.SimulationError, match="a wave ended"):

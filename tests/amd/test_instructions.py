@@ -8,7 +8,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo.errors import DeviceAssertionError, TargetError
-from terrazzo.plugin import print_writer
+from terrazzo.plugin.gpu import report_writer
 from terrazzo_amd.chips import CHIPS
 
 both_kinds = pytest.mark.archs("gfx942", "gfx1100")
@@ -149,7 +149,7 @@ def test_lines_that_do_not_fit_are_an_error(simulate, monkeypatch, capsys):
         tl.device_print("of which few fit", tl.arange(0, 64))
 
     simulate("gfx942")
-    monkeypatch.setattr(print_writer, "LINE_WORDS", 64)
+    monkeypatch.setattr(report_writer, "LINE_WORDS", 64)
     with pytest.raises(TargetError, match=r"talk has run, but it printed 3072 bytes.* the first 512"):
         talk[(1,)]()
     lines = capsys.readouterr().out.splitlines()

@@ -11,7 +11,7 @@ import terrazzo
 import terrazzo.language as tl
 from stand_ins import ADDRESS, STREAM, Tensor, pretend_torch
 from terrazzo.errors import TargetError
-from terrazzo.runtime import allocator
+from terrazzo.plugin import allocator
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 #: The stand-in sets this bit of every map, and it must be cleared for a tensor of under 128 KiB.

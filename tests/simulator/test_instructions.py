@@ -124,7 +124,7 @@ def simulated_as_ptx(text, inputs):
         body,
     )
     callee = 'asm "{}", "=l,l,l,l"'.format(body.replace("\n", r"\0A").replace('"', ""))
-    return simulated("", inputs, callee, models.chip(Target("cuda", 90, 32)))
+    return simulated("", inputs, callee, models.simulated_chip(Target("cuda", 90, 32)))
 
 
 def intrinsic(name, arguments="T %a, T %b", result="T"):

@@ -33,7 +33,7 @@ define ptx_kernel void @kernel(ptr addrspace(1) %data) {{
   store {results} %out, ptr addrspace(1) %at
   ret void
 }}"""
-    kernel = simulator.Kernel(text, models.chip(Target("cuda", 120, 32)), 1, shared=1024)
+    kernel = simulator.Kernel(text, models.simulated_chip(Target("cuda", 120, 32)), 1, shared=1024)
     kernel((1,), 0, [data.ctypes.data])
     return data[:, 0] if outputs == 1 else data[:, :outputs]
 

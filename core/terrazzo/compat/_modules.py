@@ -61,7 +61,7 @@ FACADES: dict[str, dict[str, str]] = {
         "terrazzo.runtime": f"{_LAUNCHING} RedisRemoteCacheBackend RemoteCacheBackend driver",
         "terrazzo.runtime.autotuner": _TUNING,
     },
-    "triton.runtime._allocation": {"terrazzo.runtime.allocator": "Allocator NullAllocator set_allocator"},
+    "triton.runtime._allocation": {"terrazzo.plugin.allocator": "Allocator NullAllocator set_allocator"},
     "triton.runtime._async_compile": {
         "terrazzo.runtime.compile.asynchronous": "AsyncCompileMode FutureKernel active_mode",
     },

@@ -9,7 +9,7 @@ from terrazzo import errors, knobs
 from terrazzo.errors import LocatedError as InterpreterError
 from terrazzo.errors import OutOfResources
 from terrazzo.host.locks import unforked
-from terrazzo.runtime.allocator import set_allocator
+from terrazzo.plugin.allocator import set_allocator
 from terrazzo.runtime.cache import RedisRemoteCacheBackend, RemoteCacheBackend
 from terrazzo.runtime.compile.asynchronous import AsyncCompileMode, FutureKernel
 from terrazzo.runtime.driver import driver

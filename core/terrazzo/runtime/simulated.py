@@ -8,11 +8,14 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from terrazzo import ir, simulator
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.ir import numerics
 from terrazzo.plugin import Grid, Launcher
-from terrazzo.plugin.gpu import COOPERATIVE_GRID_HINT, grid_error
+from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, grid_error
+from terrazzo.plugin.gpu.reports import Reports
 from terrazzo.runtime.arguments.relaunch import named_extents
 from terrazzo.runtime.driver import simulated_chip
 
@@ -34,7 +37,7 @@ class SimulatedLauncher:
             kernel.asm["llir"], chip, metadata.num_warps, metadata.shared, self._is_cooperative
         )
         self._src = kernel.src
-        self._around_launch = functools.partial(chip.around_launch, metadata)
+        self._reports = Reports.of(metadata._asdict())
         self._arguments = functools.partial(chip.arguments, metadata)
         self._floats = [_FLOATS.get(name) for name in metadata.parameters]
 
@@ -45,8 +48,15 @@ class SimulatedLauncher:
             numerics.to_array(value, dtype)[()] if dtype else value
             for value, dtype in zip(values, self._floats, strict=True)
         ]
-        with self._around_launch() as more:
-            self._kernel(grid, stream, [*self._arguments(grid, numbers), *more], extents, names)
+        arguments = self._arguments(grid, numbers)
+        if self._reports is None:
+            self._kernel(grid, stream, arguments, extents, names)
+            return
+        buffer = np.zeros(self._reports.words, np.uint64)
+        try:
+            self._kernel(grid, stream, [*arguments, buffer.ctypes.data], extents, names)
+        finally:
+            self._reports.deliver(lambda size: buffer[: size // 8].tobytes())
 
     def _check_grid(self, grid: Grid) -> None:
         limits = self._limits

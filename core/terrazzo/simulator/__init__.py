@@ -20,7 +20,6 @@ from terrazzo.simulator.faults import (
 from terrazzo.simulator.in_flight import InFlight as InFlight
 from terrazzo.simulator.kernel import Kernel
 from terrazzo.simulator.models import Call, Chip, Limits, Model, Models
-from terrazzo.simulator.printing import format_printf
 from terrazzo.simulator.proxies import Access as Access
 from terrazzo.simulator.values import Array, Type, choose, from_bytes, reinterpret, signed, to_bytes, unsigned
 
@@ -53,7 +52,6 @@ __all__ = [
     "convert_pointers",
     "count",
     "floats",
-    "format_printf",
     "from_bytes",
     "reinterpret",
     "signed",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,10 +97,8 @@ class Chip:
     #: Shared memory has this many banks of four bytes, and global memory moves in sectors of this size.
     banks: int = 32
     sector_bytes: int = 32
-    #: Does what the driver would before and after a launch. It is given the kernel's metadata, and the
-    #: context gives the arguments that follow the kernel's own.
-    around_launch: Callable[[Any], AbstractContextManager[Sequence[int]]] = lambda metadata: nullcontext(())
     #: Is given the metadata, the grid and a launch's numbers, and returns them as `Kernel` is to get them.
+    #: A kernel that prints or asserts through a buffer is given that buffer after them.
     arguments: Callable[[Any, Sequence[int], list[Any]], list[Any]] = lambda metadata, grid, numbers: numbers
     #: Is given a kernel's metadata.
     limits: Callable[[Any], Limits] = lambda metadata: Limits()

@@ -93,9 +93,7 @@ class HIPBackend(GPUBackend):
     def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
         from terrazzo_amd.writer import symbol_for
 
-        is_watched = bool(writer.formats or writer.assertions)
-        reports = {**writer.describe_prints(), "assertions": list(writer.assertions)}
-        return {"symbol": symbol_for(function.name), "is_watched": is_watched, **reports}
+        return {"symbol": symbol_for(function.name), **writer.reports_metadata}
 
     def binary_stages(self, options: HIPOptions) -> list[Stage]:
         linked: dict[bytes, bytes | None] = {}

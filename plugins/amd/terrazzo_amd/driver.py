@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from terrazzo_amd import libhip
 from terrazzo_amd.libhip import Attribute, LibHIP, Status
 
 _OLDEST_RELEASE = (6, 0)
+_FILTERS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _PROPERTIES = {
     "max_shared_mem": "sharedMemPerBlock",
     "max_num_regs": "regsPerBlock",
@@ -68,9 +70,6 @@ class HIPDriver(GPUDriver):
             self._properties[device] = libhip.read_properties(self.api, device)
         return self._properties[device]
 
-    def get_current_target(self) -> Target:
-        return self.target_of(self.get_current_device())
-
     def target_of(self, device: int) -> Target:
         properties = self.properties(device)
         return Target("hip", properties["gcnArchName"].partition(":")[0], properties["warpSize"])
@@ -81,6 +80,12 @@ class HIPDriver(GPUDriver):
     def describe(self, device: int) -> str:
         properties, release = self.properties(device), dotted(self.api.release())
         return f"cuda:{device} ({properties['name']}, {properties['gcnArchName']}, HIP {release})"
+
+    def explain_absence(self) -> str:
+        libhip.library()  # raises if there is no HIP at all
+        if filters := [f"{name}={os.environ[name]!r}" for name in _FILTERS if name in os.environ]:
+            return f"none is visible with {' and '.join(filters)}; unset that"
+        return "HIP finds none; load amdgpu, and give a container /dev/kfd and /dev/dri"
 
     @contextlib.contextmanager
     def using(self, device: int) -> Iterator[None]:
@@ -97,12 +102,6 @@ class HIPDriver(GPUDriver):
     def device_of_thread(self) -> int:
         return self.api.get("current_device") if self._properties else 0
 
-    def is_capturing(self, stream: int) -> bool:
-        status = ctypes.c_uint()
-        if stream:  # the default stream cannot be captured
-            self.api.capture_status(stream, status)
-        return bool(status.value)
-
     def device_address(self, address: int, device: int) -> int | None:
         mapped = ctypes.c_void_p()
         with self.using(device):
@@ -116,7 +115,6 @@ class HIPDriver(GPUDriver):
         return mapped.value
 
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
-        from terrazzo_amd.launcher import LoadedKernel, ReportingKernel
+        from terrazzo_amd.launcher import HIPLauncher
 
-        kind = ReportingKernel if metadata["is_watched"] else LoadedKernel
-        return kind(self, binary, metadata, target, device)
+        return HIPLauncher(self, binary, metadata, target, device)

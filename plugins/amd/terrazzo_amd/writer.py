@@ -11,9 +11,9 @@ from terrazzo.codegen.simt import Hardware, MatrixInstruction
 from terrazzo.errors import CompilationError
 from terrazzo.ir import DType, Function, Op, ops
 from terrazzo.ir.types import bf16, f16, i1, i32, i64, pointer_to
+from terrazzo.plugin.gpu.report_writer import ReportWriter
 
 from terrazzo_amd.arithmetic import ArithmeticInstructions
-from terrazzo_amd.assertions import AssertionWriter
 from terrazzo_amd.chips import Chip
 from terrazzo_amd.matrix import Intrinsic
 
@@ -57,15 +57,20 @@ def symbol_for(name: str) -> str:
     return f"kernel_{plain}" if re.fullmatch(r"|\d.*|shared_memory|__.*|_DYNAMIC", plain) else plain
 
 
-class GCNWriter(ArithmeticInstructions, AssertionWriter):
+class GCNWriter(ArithmeticInstructions, ReportWriter):
     """Only intrinsics are used, since the LLVM at hand cannot parse assembly."""
 
+    report_buffer = "ptr addrspace(1) %reports"
     sync_scopes = {"cta": "workgroup", "gpu": "agent", "sys": ""}  # noqa: RUF012
 
     def __init__(self, hardware: Hardware, chip: Chip, options: HIPOptions, line_info: bool) -> None:
         super().__init__(hardware, options.enable_fp_fusion, line_info)
         self.chip, self.options = chip, options
         self._has_just_shared = False
+
+    def begin(self, function: Function) -> list[Reg]:
+        self._asserts = any(op.kind is ops.assert_ for op in function.body.walk())
+        return super().begin(function)
 
     def header(self, name: str, parameters: list[str]) -> str:
         # PyTorch launches code objects itself, and always passes two more pointers.
@@ -110,7 +115,19 @@ class GCNWriter(ArithmeticInstructions, AssertionWriter):
         self.do('fence syncscope("workgroup") release')
         self.call_void("llvm.amdgcn.s.barrier")
         self.do('fence syncscope("workgroup") acquire')
-        self.end_after_a_failure()
+        if self._asserts:  # a barrier does not wait for a wave that has failed, so the others must end too
+            with self.when(self.has_buffer()), self.when(self.has_failed(), likely=False):
+                self.call_void("llvm.amdgcn.endpgm")
+
+    def fail(self, message: str) -> None:
+        """HIP's own assertion traps, which ends the process. That is left for a kernel with no buffer."""
+        with self.when(self.has_buffer()) as otherwise:
+            self.report_failure(message)
+            # `endpgm` ends the whole wave, so all its failing lanes must have reported by then.
+            self.call_void("llvm.amdgcn.wave.barrier")
+            self.call_void("llvm.amdgcn.endpgm")
+            otherwise()
+            self.call_void("llvm.trap")
 
     def read_lane(self, word: Reg, lane: Reg) -> Reg:
         return self._gcn("ds.bpermute", word.dtype, self.op(ops.mul, lane, 4), word)

@@ -2,76 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import functools
+from pkgutil import resolve_name
 
-from terrazzo.plugin import Backend, Driver, Family, Target, hookimpl
+from terrazzo.plugin import Family, hookimpl
 
 from terrazzo_nvidia.chips import CHIPS, parse_architecture
 from terrazzo_nvidia.knobs import nvidia_knobs
-
-if TYPE_CHECKING:
-    from terrazzo.plugin.export import Exporter
-    from terrazzo.plugin.tools import Tool
-    from terrazzo.simulator import Chip
 
 TERRAZZO_API_VERSION = 1
 
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
-def _make_backend(target: Target) -> Backend:
-    from terrazzo_nvidia.backend import CUDABackend
-
-    return CUDABackend(target)
-
-
-def _driver_class() -> type[Driver]:
-    from terrazzo_nvidia.driver import CUDADriver
-
-    return CUDADriver
-
-
-def _tools() -> Sequence[Tool]:
-    from terrazzo_nvidia.tools import Cuobjdump, Nvdisasm, Ptxas
-
-    return Ptxas(), Nvdisasm(), Cuobjdump()
-
-
-def _simulated_chip(target: Target) -> Chip:
-    from terrazzo_nvidia.models import chip
-
-    return chip(target)
-
-
-def _exporter() -> Exporter:
-    from terrazzo_nvidia.export import CUDAExporter
-
-    return CUDAExporter()
-
-
-def _describe_devices() -> Sequence[str]:
-    from terrazzo_nvidia.diagnosis import describe_devices
-
-    return describe_devices()
-
-
 @hookimpl
 def terrazzo_family() -> Family:
+    driver_class = functools.cache(lambda: resolve_name("terrazzo_nvidia.driver:CUDADriver"))
     return Family(
         name="nvidia",
         backend="cuda",
         device_types=("cuda",),
         architectures=tuple(f"sm{capability}" for capability in CHIPS),
         parse_architecture=parse_architecture,
-        make_backend=_make_backend,
-        driver_class=_driver_class,
+        make_backend=lambda target: resolve_name("terrazzo_nvidia.backend:CUDABackend")(target),
+        driver_class=driver_class,
         language_extras={"cuda": "terrazzo_nvidia.language"},
         dlpack_device_types=(_DLPACK_CUDA, _DLPACK_CUDA_MANAGED),
-        tools=_tools,
-        simulated_chip=_simulated_chip,
-        exporter=_exporter,
-        describe_devices=_describe_devices,
+        tools=lambda: resolve_name("terrazzo_nvidia.tools:TOOLS"),
+        simulated_chip=lambda target: resolve_name("terrazzo_nvidia.models:simulated_chip")(target),
+        exporter=lambda: resolve_name("terrazzo_nvidia.export:CUDAExporter")(),
+        describe_devices=lambda: driver_class()().describe_devices(),
     )
 
 

@@ -121,7 +121,7 @@ class CUDABackend(GPUBackend):
             "global_scratch_align": 128 if writer.scratch_bytes else 1,
             "profile_scratch_size": 0,
             "traded_registers": writer.traded_registers,
-            **writer.describe_prints(),
+            **writer.reports_metadata,
         }
 
     def binary_stages(self, options: CUDAOptions) -> list[Stage]:

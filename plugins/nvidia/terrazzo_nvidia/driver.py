@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -39,7 +40,7 @@ class CUDADriver(GPUDriver):
 
     def __init__(self) -> None:
         self._contexts: dict[int, int] = {}
-        #: The pinned buffers that no printing kernel is using, by their words. Pinning memory is slow.
+        #: The idle buffers of printing kernels, by their size in words, kept because pinning memory is slow.
         self.print_buffers: defaultdict[int, list[int]] = defaultdict(list)
 
     @classmethod
@@ -82,9 +83,6 @@ class CUDADriver(GPUDriver):
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
         return divmod(self.capability(self.get_current_device() if device is None else device), 10)
 
-    def get_current_target(self) -> Target:
-        return self.target_of(self.get_current_device())
-
     def target_of(self, device: int) -> Target:
         return Target("cuda", self.capability(device), WARP_SIZE)
 
@@ -96,6 +94,12 @@ class CUDADriver(GPUDriver):
         self.api.device_name(name, len(name), self._handle(device))
         driver = f"a driver for CUDA {dotted(libcuda.driver_version() or ())}"
         return f"cuda:{device} ({name.value.decode(errors='replace')}, sm{self.capability(device)}, {driver})"
+
+    def explain_absence(self) -> str:
+        libcuda.library()  # raises if there is no driver at all
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            return f"CUDA_VISIBLE_DEVICES={visible!r} names no device; unset it"
+        return "the driver finds none; try nvidia-smi, and start a container with --gpus all"
 
     def context(self, device: int) -> int:
         if device not in self._contexts:
@@ -149,12 +153,6 @@ class CUDADriver(GPUDriver):
                     raise
         return None
 
-    def is_capturing(self, stream: int) -> bool:
-        status = ctypes.c_int()
-        if stream:  # the default stream cannot be captured
-            self.api.capture_status(stream, status)
-        return bool(status.value)
-
     def binary_for(self, outputs: Mapping[str, Any], target: Target, device: int) -> bytes | None:
         """A later device is given the PTX, which its driver assembles."""
         chip, capability = chip_for(target.arch), self.capability(device)
@@ -169,10 +167,9 @@ class CUDADriver(GPUDriver):
         return ptx.with_header(outputs["ptx"], version, f"sm_{chip.capability}").encode()
 
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
-        from terrazzo_nvidia.launcher import LoadedKernel, PrintingKernel
+        from terrazzo_nvidia.launcher import CUDALauncher
 
-        kind = PrintingKernel if metadata.get("print_formats") else LoadedKernel
-        return kind(self, binary, metadata, target, device)
+        return CUDALauncher(self, binary, metadata, target, device)
 
 
 def _with_hint(error: DriverError) -> DriverError:

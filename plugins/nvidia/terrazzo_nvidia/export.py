@@ -9,8 +9,9 @@ from terrazzo.errors import TargetError
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_nvidia.chips import WARP_SIZE
-from terrazzo_nvidia.launcher import SCRATCH_POINTERS, SHARED_BY_DEFAULT, launch_attributes
+from terrazzo_nvidia.launcher import SHARED_BY_DEFAULT, CUDALauncher, launch_attributes
 
+SCRATCH_POINTERS = len(CUDALauncher.hidden_pointers)
 _NOTES = (
     "Puts the kernel on `stream`, a CUstream or a cudaStream_t, in the calling thread's current context, and "
     "does not wait for it. Pointers are the device's. A status above 0 is a CUresult. "

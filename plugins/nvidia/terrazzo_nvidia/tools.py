@@ -82,6 +82,9 @@ class Cuobjdump(_CUDATool):
     remedy = "it is needed only where there is no nvdisasm"
 
 
+TOOLS = Ptxas(), Nvdisasm(), Cuobjdump()
+
+
 def disassemble(cubin: bytes) -> str:
     files = {"kernel.cubin": cubin}
     if not Nvdisasm().search().found and Cuobjdump().search().found:

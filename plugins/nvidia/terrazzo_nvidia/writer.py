@@ -11,7 +11,7 @@ from terrazzo.codegen.simt.engines import MAP_BYTES
 from terrazzo.errors import Span
 from terrazzo.ir import Function, OpKind, ops, types
 from terrazzo.ir.types import f16, i32, i64
-from terrazzo.plugin.print_writer import PrintWriter
+from terrazzo.plugin.gpu.report_writer import ReportWriter
 
 from terrazzo_nvidia.arithmetic import ArithmeticInstructions
 from terrazzo_nvidia.assembly import COLLECTIVE, constraint, operand_list
@@ -30,7 +30,7 @@ _BYTES = types.pointer_to(types.u8)
 _PRODUCER_REGISTERS = 40
 
 
-class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions, PrintWriter):
+class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions, ReportWriter):
     report_buffer = "ptr addrspace(1) %profile_scratch"
     sync_scopes = {"cta": "block", "gpu": "device", "sys": ""}  # noqa: RUF012
     _has_forked = False

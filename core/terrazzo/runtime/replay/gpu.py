@@ -1,20 +1,17 @@
-"""What the launchers of GPUs share: a way to launch with no Python, and scratch memory for one launch."""
+"""A way to launch a GPU's kernel with no Python."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
 import llvmlite
 
 from terrazzo.plugin import Grid, NativeEntry
-from terrazzo.plugin.gpu import GPUDriver, grid_error
-from terrazzo.runtime import allocator
+from terrazzo.plugin.gpu.launcher import grid_error
 from terrazzo.runtime.cache import cached_bytes
 
 _SYMBOL = "terrazzo_gpu_launch"
@@ -62,19 +59,3 @@ def _function() -> int:
         f"{chip.triple} {llvmlite.__version__} {text}", lambda: machine.object_code(text, chip)
     )
     return host.load(code, [_SYMBOL], permanent=True)[_SYMBOL]
-
-
-@contextlib.contextmanager
-def scratch(driver: GPUDriver, size: int, alignment: int, device: int, stream: int) -> Iterator[int]:
-    """Memory for the work that is put on `stream` meanwhile: the user's, if they have set an allocator."""
-    if isinstance(allocator._allocator, allocator.NullAllocator):
-        with driver.temporary(size, device, stream) as address:
-            yield address
-        return
-    memory: Any = allocator.allocate(size, alignment, stream)
-    if (address := memory.data_ptr()) % alignment or getattr(memory, "is_cpu", False):
-        raise ValueError(
-            f"the allocator given to `set_allocator` must return memory on the device that is aligned to "
-            f"{alignment} bytes, and not {type(memory).__name__} at {address:#x}"
-        )
-    yield address

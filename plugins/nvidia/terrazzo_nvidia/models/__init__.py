@@ -17,7 +17,7 @@ from terrazzo_nvidia.models.nvvm import MODELS
 from terrazzo_nvidia.tensor_maps import map_parameters
 
 
-def chip(target: Target) -> simulator.Chip:
+def simulated_chip(target: Target) -> simulator.Chip:
     real = chip_for(target.arch)
     limits = functools.partial(_limits, real)
     return simulator.Chip(
@@ -36,6 +36,5 @@ def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[A
     for parameter in map_parameters(getattr(metadata, "tensordesc_meta", None)):
         parameter.substitute(arguments, encode(parameter, parameter.tensor(numbers[parameter.span])))
         arguments[parameter.padding_position] = None
-    if scratch_bytes := getattr(metadata, "global_scratch_size", 0):
-        arguments.append(b"\xcd" * scratch_bytes * math.prod(grid))
-    return arguments
+    scratch = b"\xcd" * getattr(metadata, "global_scratch_size", 0) * math.prod(grid)
+    return [*arguments, scratch or 0]

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 from terrazzo.errors import DeviceAssertionError
-from terrazzo.simulator import Array, Block, Call, Model, Models, format_printf
+from terrazzo.plugin.gpu.printf import format_printf
+from terrazzo.simulator import Array, Block, Call, Model, Models
 
 from terrazzo_nvidia.models.assembly import assemble
 

@@ -27,6 +27,10 @@ def set_allocator(allocator: Allocator) -> None:
     _allocator = allocator
 
 
+def has_allocator() -> bool:
+    return not isinstance(_allocator, NullAllocator)
+
+
 def allocate(size: int, alignment: int, stream: int | None) -> Any:
     """For drivers: memory from the user's allocator."""
     return _allocator(size, alignment, stream)

@@ -1,4 +1,4 @@
-"""The code with which a GPU's thread prints into the buffer that `reports` describes."""
+"""The code with which a GPU's thread prints, or fails an assertion, into the buffer that `reports` reads."""
 
 from __future__ import annotations
 
@@ -9,26 +9,25 @@ from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import ThreadWriter
 from terrazzo.ir import ops
 from terrazzo.ir.types import i1, u64
+from terrazzo.plugin.debugging import DebugSites
+from terrazzo.plugin.gpu.reports import FAILED, HEADER_WORDS, LINE_WORDS, PROGRAM_ID, USED
 from terrazzo.plugin.interfaces import Metadata
-from terrazzo.plugin.reports import HEADER_WORDS, LINE_WORDS, USED
 
 
-class PrintWriter(ThreadWriter):
+class ReportWriter(ThreadWriter):
     #: The kernel's parameter. It is null if the launcher knows nothing of it, or the launch goes in a graph.
     report_buffer: str
 
     @functools.cached_property
-    def formats(self) -> dict[str, int]:
-        """The number of each line that the kernel may print."""
-        return {}
-
-    def describe_prints(self) -> Metadata:
-        """What `Reports` needs to read the lines."""
-        return {"print_formats": list(self.formats), "print_words": LINE_WORDS}
+    def reports_metadata(self) -> Metadata:
+        """What `Reports` needs to read the buffer. It grows as the kernel is written."""
+        return {"print_formats": [], "print_words": LINE_WORDS, "assertions": []}
 
     def print_line(self, format: str, args: Sequence[Reg]) -> None:
-        with self.when(self._has_buffer()) as otherwise:
-            self._append_line(self.formats.setdefault(format, len(self.formats)), args)
+        if format not in (formats := self.reports_metadata["print_formats"]):
+            formats.append(format)
+        with self.when(self.has_buffer()) as otherwise:
+            self._append_line(formats.index(format), args)
             otherwise()
             self.print_without_buffer(format, args)
 
@@ -45,7 +44,21 @@ class PrintWriter(ThreadWriter):
             with self.when(self.op(ops.lt, start, LINE_WORDS)):
                 self._report(self.op(ops.add, start, HEADER_WORDS), [self.zero(u64)])
 
-    def _has_buffer(self) -> Reg:
+    def report_failure(self, message: str) -> None:
+        """For `fail`, where the kernel has a buffer. Only the first thread to fail leaves its record."""
+        number = DebugSites(self.reports_metadata).add_assertion(message, self.span)
+        swap = f"{self._report_address(FAILED)}, i64 0, i64 {number} {self._scope('gpu')}"
+        outcome = self.raw(f"cmpxchg {swap}monotonic monotonic, align 8")
+        with self.when(self.emit(i1, 1, f"extractvalue {{i64, i1}} {outcome}, 1")):
+            ids = [self._word_of(self.program_id(axis)) for axis in range(3)]
+            self._report(constant(PROGRAM_ID, u64), ids)
+
+    def has_failed(self) -> Reg:
+        """Whether any thread of the launch has reported a failure."""
+        flag = f"{self._report_address(FAILED)} {self._scope('gpu')}monotonic, align 8"
+        return self.op(ops.ne, self.emit(u64, 1, f"load atomic i64, {flag}"), 0)
+
+    def has_buffer(self) -> Reg:
         return self.emit(i1, 1, f"icmp ne {self.report_buffer}, null")
 
     def _word_of(self, value: Reg) -> Reg:

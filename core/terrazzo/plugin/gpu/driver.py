@@ -1,4 +1,4 @@
-"""What the plugins for GPUs have in common: their options, and most of a driver."""
+"""Most of a driver for any GPU whose library is modelled on CUDA's."""
 
 from __future__ import annotations
 
@@ -7,48 +7,16 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import operator
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from terrazzo.errors import TargetError
-from terrazzo.plugin.interfaces import Driver, Grid, OptionError, Options, Timer
+from terrazzo.plugin import allocator
+from terrazzo.plugin.interfaces import Driver, Target, Timer
 from terrazzo.plugin.native import CLibrary, DriverError
-
-COOPERATIVE_GRID_HINT = "A cooperative grid must fit on the device at once; make it smaller"
-
-
-@dataclass(frozen=True)
-class GPUOptions(Options):
-    """A subclass checks its own options in `__post_init__`."""
-
-    def __post_init__(self) -> None:
-        self.require_integer("num_warps", range(1, 33), power_of_two=True)
-        self.require_integer("num_ctas", range(1, 17), power_of_two=True)
-        self.require_integer("num_stages", range(65))
-
-    def require_integer(self, name: str, within: range, power_of_two: bool = False) -> None:
-        """Check an option, and make it a plain int."""
-        given = getattr(self, name)
-        value = operator.index(given) if hasattr(given, "__index__") else None
-        if value is None or value not in within or (power_of_two and value & value - 1):
-            kind = "a power of 2" if power_of_two else "an integer"
-            raise OptionError(f"{name} must be {kind} from {within[0]} to {within[-1]}, not {given!r}")
-        object.__setattr__(self, name, value)
-
-
-def grid_error(kernel: str, grid: Grid, limits: Grid) -> ValueError:
-    """For a grid that is over the limit along some axis."""
-    axis = next(axis for axis in range(3) if grid[axis] > limits[axis])
-    remedy = "; put the long dimension on axis 0" if grid[axis] <= limits[0] else ""
-    return ValueError(
-        f"the grid {tuple(grid)} of {kernel} is too large: this device runs at most {limits[axis]} programs "
-        f"along axis {axis}{remedy}"
-    )
 
 
 def count_visible(listed: str | None, installed: int) -> int:
@@ -70,9 +38,10 @@ def _raw_stream_reader() -> Callable[[int], int] | None:
 class GPUDriver(Driver):
     """A driver on a library in the manner of CUDA's, which follows torch's current device and stream.
 
-    `api` must have these functions, with the parameters of CUDA's: `module_load`, `module_function`,
-    `module_unload`, `event_create` (with flags), `event_record`, `event_synchronize`, `event_elapsed`,
-    `event_destroy`, `allocate`, `free`, `fill_async` (of bytes) and `synchronize`.
+    `api` must have these functions, with the parameters of CUDA's: `device_count`, `module_load`,
+    `module_function`, `module_unload`, `capture_status`, `event_create` (with flags), `event_record`,
+    `event_synchronize`, `event_elapsed`, `event_destroy`, `allocate`, `free`, `fill_async` (of bytes) and
+    `synchronize`.
     """
 
     #: The attribute of `torch.version` that is set in the builds of torch for these devices.
@@ -92,6 +61,26 @@ class GPUDriver(Driver):
     def device_of_thread(self) -> int:
         """The library's current device, or 0 if there is none yet."""
 
+    @abc.abstractmethod
+    def target_of(self, device: int) -> Target: ...
+
+    @abc.abstractmethod
+    def describe(self, device: int) -> str:
+        """The device's name, its architecture and the library's version, for messages."""
+
+    @abc.abstractmethod
+    def explain_absence(self) -> str:
+        """Why no device is found, and what to do about it."""
+
+    def describe_devices(self) -> list[str]:
+        """For `Family.describe_devices`."""
+        if not self.is_active():
+            raise TargetError(self.explain_absence())
+        return [self.describe(device) for device in range(self.api.get("device_count"))]
+
+    def get_current_target(self) -> Target:
+        return self.target_of(self.get_current_device())
+
     @classmethod
     def takes_torch_tensors(cls) -> bool:
         """torch calls its GPUs `cuda`, whichever vendor it was built for."""
@@ -105,7 +94,10 @@ class GPUDriver(Driver):
 
     def is_capturing(self, stream: int) -> bool:
         """Whether launches on the stream are being recorded in a graph."""
-        return False
+        status = self.api.signatures["capture_status"][-1]._type_()
+        if stream:  # the default stream cannot be captured
+            self.api.capture_status(stream, status)
+        return bool(status.value)
 
     def _torch(self) -> Any:
         """`torch.cuda`, if the program uses these devices through torch."""
@@ -148,6 +140,21 @@ class GPUDriver(Driver):
         finally:
             release()
 
+    @contextlib.contextmanager
+    def scratch(self, size: int, alignment: int, device: int, stream: int) -> Iterator[int]:
+        """Like `temporary`, but from the user's allocator if one is set."""
+        if not allocator.has_allocator():
+            with self.temporary(size, device, stream) as address:
+                yield address
+            return
+        memory = allocator.allocate(size, alignment, stream)
+        if (address := memory.data_ptr()) % alignment or getattr(memory, "is_cpu", False):
+            raise ValueError(
+                f"the allocator given to `set_allocator` must return memory on the device that is aligned to "
+                f"{alignment} bytes, and not {type(memory).__name__} at {address:#x}"
+            )
+        yield address
+
     def get_active_torch_device(self) -> Any:
         import torch
 
@@ -162,14 +169,18 @@ class GPUDriver(Driver):
         """The handle of a kernel in `binary`, which stays loaded for as long as `owner` lives."""
         with self.using(device):
             module = self.api.get("module_load", binary)
-            weakref.finalize(owner, self._unload, module, device, os.getpid()).atexit = False
+            self.release_with(owner, "module_unload", module, device)
             return self.api.get("module_function", module, symbol.encode())
 
-    def _unload(self, module: int, device: int, process: int) -> None:
-        # After a kernel has faulted every call fails, and nobody is there to hear of it.
+    def release_with(self, owner: object, release: str, handle: int, device: int) -> None:
+        """Give `handle` to the library's function `release` when `owner` is dropped, but not in a fork."""
+        weakref.finalize(owner, self._release, release, handle, device, os.getpid()).atexit = False
+
+    def _release(self, release: str, handle: int, device: int, process: int) -> None:
+        # After a kernel has faulted every call fails, and a finaliser has no caller to tell.
         if process == os.getpid():
             with contextlib.suppress(DriverError), self.using(device):
-                self.api.module_unload(module)
+                getattr(self.api, release)(handle)
 
     @contextlib.contextmanager
     def timer(self, device: int | None = None) -> Iterator[Timer]:

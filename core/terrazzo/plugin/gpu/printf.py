@@ -1,4 +1,4 @@
-"""C's `printf`, for the models of each vendor's way to print."""
+"""C's `printf`, on arguments that are read from a GPU's memory."""
 
 from __future__ import annotations
 
