@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from terrazzo.codegen import printing
 from terrazzo.codegen.llvm import Reg, constant, type_name
 from terrazzo.ir import ops, types
-from terrazzo.ir.ops.debug import print_format
 from terrazzo.ir.types import i32, i64, u64
 
 from terrazzo_cpu.emit.action import ActionEmitter
@@ -71,26 +71,14 @@ class PrintEmitter(_Serial):
         w, op = self.w, self.op
         args = [*PROGRAM_ID, *(w.cast(coord.first, i32) for coord in at)]
         if self.action.inputs:
-            label = self.action.operand if len(op.operands) > 1 else None
-            conversion, number = self._formatted(*self.inputs(evaluator, at))
-            format, args = (
-                print_format(op.attrs["prefix"], self.loops.nest.shape, label) + conversion,
-                [*args, number],
-            )
+            (element,) = self.inputs(evaluator, at)
+            format, number = printing.element_line(w, op, self.action.operand, self.loops.nest.shape, element)
+            args.append(number)
         else:
-            format = "pid (%d, %d, %d)" + op.attrs["prefix"].replace("%", "%%")
+            format = printing.bare_line(op)
         # One write for each line keeps the lines of different threads apart.
-        function, text = w.declare("dprintf", "i32", ["i32", "ptr", "..."]), w.string(format + "\n")
-        w.do(f"call i32 (i32, ptr, ...) {function}(i32 1, {text}, {', '.join(map(str, args))})")
-
-    def _formatted(self, value: Reg) -> tuple[str, Reg]:
-        w, dtype = self.w, value.dtype
-        if self.op.attrs["hex"] or dtype.is_pointer:
-            bits = w.op(ops.bitcast, value, dtype=types.integer(dtype.bits, signed=False))
-            return f"0x%0{2 * dtype.bytes}llx", w.cast(bits, u64)
-        if dtype.is_float:
-            return "%f", w.cast(value, types.f64)
-        return ("%lld", w.cast(value, i64)) if dtype.is_signed else ("%llu", w.cast(value, u64))
+        function = w.declare("dprintf", "i32", ["i32", "ptr", "..."])
+        w.do(f"call i32 (i32, ptr, ...) {function}(i32 1, {w.string(format)}, {', '.join(map(str, args))})")
 
 
 class ExternEmitter(_Serial):
