@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from llvmlite import binding
 from terrazzo.errors import CompilationError, OutOfResources, TargetError
 from terrazzo.plugin import Target
-from terrazzo_amd import hsaco
+from terrazzo_amd import generation, hsaco
 from terrazzo_amd.chips import RELATIVES
 
 X = np.zeros(1024, np.float32)
@@ -146,3 +147,11 @@ def test_the_dump_knob(compile_for, monkeypatch, capsys):
     monkeypatch.setenv("AMDGCN_ENABLE_DUMP", "1")
     compile_for("gfx1201", double, X, 7, num_warps=1)
     assert "s_endpgm" in capsys.readouterr().out
+
+
+def test_the_second_try_at_scheduling_reaches_the_kernel_or_fails(compile_for, copy):
+    llir = compile_for("gfx942", copy, np.float32, np.float32).asm["llir"]
+    kernel = binding.parse_assembly(generation._scheduled_for_registers(llir)).get_function("copy")
+    assert b'"amdgpu-sched-strategy"="iterative-minreg"' in b" ".join(kernel.attributes)
+    with pytest.raises(CompilationError, match="no group of attributes"):
+        generation._scheduled_for_registers("define amdgpu_kernel void @bare() {\n  ret void\n}")

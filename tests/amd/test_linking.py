@@ -1,6 +1,7 @@
 """Finding ld.lld, and the built-in linker held against it."""
 
 import io
+import os
 import struct
 
 import numpy as np
@@ -11,6 +12,7 @@ from elftools.elf.elffile import ELFFile
 from terrazzo.codegen.llvm import machine
 from terrazzo.errors import CompilationError, TargetError
 from terrazzo.host.workers import isolated
+from terrazzo.plugin.tools import ToolError
 from terrazzo_amd import hsaco, linker, tools
 from terrazzo_amd.chips import CHIPS
 
@@ -39,12 +41,17 @@ def relocatable(llir, arch):
     return isolated(machine.object_code, llir, machine.Machine("amdgcn-amd-amdhsa", arch))
 
 
+def link_with_lld(code):
+    with tools.linking(tools.linker()) as link:
+        return link(code)
+
+
 @pytest.fixture
 def both():
     """`both(llir, arch)`: the code object from the built-in linker, and that from ld.lld."""
     if not tools.linker():
         pytest.skip("needs ld.lld")
-    return lambda *code: [Loaded(link(relocatable(*code))) for link in (linker.link, tools.Lld().link)]
+    return lambda *code: [Loaded(link(relocatable(*code))) for link in (linker.link, link_with_lld)]
 
 
 class Loaded:
@@ -171,7 +178,25 @@ def test_lld_links_the_same_from_a_pipe(compile_for):
     if tools.linker() is None:
         pytest.skip("needs ld.lld")
     code = relocatable(compile_for("gfx942", square, np.zeros(1, np.float16), 32).asm["llir"], "gfx942")
-    with tools.head_start(tools.linker()) as link:
-        assert link(code) == tools.Lld().link(code)
-    with tools.head_start(tools.linker()) as link:
-        assert link(b"no object") is None
+    from_a_file = ["-shared", "--no-undefined", "kernel.o", "-o", "kernel.hsaco"]
+    assert link_with_lld(code) == tools.Lld().run(from_a_file, {"kernel.o": code}, "kernel.hsaco").product
+    with pytest.raises(ToolError, match=r"ld\.lld exited with status 1"):
+        link_with_lld(b"no object")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_is_forked_meanwhile_does_not_hold_up_lld(monkeypatch):
+    if tools.linker() is None:
+        pytest.skip("needs ld.lld")
+    code, (hold, release) = relocatable(LOOKUP.format(linkage="internal"), "gfx942"), os.pipe()
+    monkeypatch.setenv("TERRAZZO_COMPILE_TIMEOUT", "20")
+    with tools.linking(tools.linker()) as link:
+        if not (child := os.fork()):
+            os._exit(len(os.read(hold, 1)))
+        try:
+            assert link(code).startswith(b"\x7fELF")
+        finally:
+            os.write(release, b".")
+            os.waitpid(child, 0)
+            os.close(hold)
+            os.close(release)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import IO, NamedTuple
 
 from terrazzo import knobs
 from terrazzo.errors import CompilationError, TargetError
+from terrazzo.host.processes import on_fork
 
 Version = tuple[int, ...]
 
@@ -100,18 +103,34 @@ class Tool:
         import tempfile
         from pathlib import Path
 
-        program = self.locate()
         with tempfile.TemporaryDirectory(prefix="terrazzo-", ignore_cleanup_errors=True) as folder:
             for name, content in inputs.items():
                 Path(folder, name).write_bytes(content)
-            command = [os.path.abspath(shutil.which(program.path) or program.path), *arguments]
-            failure, stdout, stderr = _execute(command, knobs.compilation.timeout, folder)
-            if not failure and product and not Path(folder, product).is_file():
-                failure = "wrote no output"
-            if failure:
-                report = (stderr or stdout).strip()[-4000:]
-                raise ToolError(f"{self.name} {failure}\n{report}\nIt ran as {program} {' '.join(arguments)}")
+            with self.started(arguments, folder) as finish:
+                stdout, stderr = (_text(output) for output in finish(b""))
+            if product and not Path(folder, product).is_file():
+                raise self._error("wrote no output", stderr or stdout, arguments)
             return Output(stdout, stderr, Path(folder, product).read_bytes() if product else b"")
+
+    @contextlib.contextmanager
+    def started(
+        self, arguments: Sequence[str], folder: str | None = None
+    ) -> Iterator[Callable[[bytes], tuple[bytes, bytes]]]:
+        """Start the program now. The function gives it its standard input, and returns its two outputs."""
+        path = self.locate().path
+        with _Process([os.path.abspath(shutil.which(path) or path), *arguments], folder) as process:
+
+            def finish(input: bytes) -> tuple[bytes, bytes]:
+                failure, stdout, stderr = process.finish(input, knobs.compilation.timeout)
+                if failure:
+                    raise self._error(failure, _text(stderr or stdout), arguments)
+                return stdout, stderr
+
+            yield finish
+
+    def _error(self, failure: str, report: str, arguments: Sequence[str]) -> ToolError:
+        command = f"{self.locate()} {' '.join(arguments)}"
+        return ToolError(f"{self.name} {failure}\n{report.strip()[-4000:]}\nIt ran as {command}")
 
 
 def dotted(version: Version) -> str:
@@ -141,28 +160,50 @@ def _version_of(path: str, pattern: str) -> Version | str:
 
 @functools.cache
 def _ask_version(path: str, pattern: str, identity: object) -> Version | str:
-    failure, stdout, stderr = _execute([path, "--version"], _VERSION_TIMEOUT, None)
-    match = re.search(pattern, stdout + stderr)
+    with _Process([path, "--version"], None) as process:
+        failure, stdout, stderr = process.finish(b"", _VERSION_TIMEOUT)
+    match = re.search(pattern, _text(stdout + stderr))
     return failure or (tuple(map(int, match[1].split("."))) if match else "does not say its version")
 
 
-def _execute(command: list[str], timeout: float, folder: str | None) -> tuple[str, str, str]:
-    """What went wrong, if anything, and the two outputs."""
-    import subprocess
+def _text(output: bytes) -> str:
+    return output.decode(errors="replace").replace(os.linesep, "\n")
 
-    try:
-        done = subprocess.run(
-            command,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=timeout,
-            errors="replace",
-        )
-    except subprocess.TimeoutExpired:
-        return f"was stopped after {timeout:g} s", "", ""
-    except (OSError, ValueError) as error:
-        return f"cannot be run: {error}", "", ""
-    status = done.returncode
-    failure = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-    return failure if status else "", done.stdout, done.stderr
+
+#: The standard inputs of running tools. A forked child that kept one open would make its tool wait for more.
+_inputs: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+on_fork(after_in_child=lambda: [pipe.close() for pipe in _inputs])
+
+
+class _Process(contextlib.ExitStack):
+    """A running program, which is killed on leaving."""
+
+    def __init__(self, command: list[str], folder: str | None) -> None:
+        from subprocess import PIPE, Popen
+
+        super().__init__()
+        self._failure = ""
+        try:
+            self._child = self.enter_context(
+                Popen(command, 0, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=folder)
+            )
+        except (OSError, ValueError) as error:
+            self._failure = f"cannot be run: {error}"
+            return
+        assert self._child.stdin
+        _inputs.add(self._child.stdin)
+        self.callback(self._child.kill)
+
+    def finish(self, input: bytes, timeout: float) -> tuple[str, bytes, bytes]:
+        """What went wrong, if anything, and the two outputs."""
+        from subprocess import TimeoutExpired
+
+        if self._failure:
+            return self._failure, b"", b""
+        try:
+            stdout, stderr = self._child.communicate(input, timeout)
+        except TimeoutExpired:
+            return f"was stopped after {timeout:g} s", b"", b""
+        status = self._child.returncode
+        failure = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        return failure if status else "", stdout, stderr

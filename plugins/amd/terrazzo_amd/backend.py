@@ -65,7 +65,7 @@ class HIPBackend(GPUBackend):
 
         chip = self._chip
         instructions = matrix_instructions(chip, options.matrix_instr_nonkdim)
-        # A program's waves share four SIMDs, and on CDNA each of those has 512 registers a lane.
+        # A program's waves share four SIMDs, and on CDNA a SIMD has 512 registers for each lane.
         registers = min(2048 // options.num_warps, 256) if chip.is_cdna else 256
         return Hardware(
             chip.warp_size,
@@ -96,18 +96,7 @@ class HIPBackend(GPUBackend):
         return {"symbol": symbol_for(function.name), **writer.reports_metadata}
 
     def binary_stages(self, options: HIPOptions) -> list[Stage]:
-        linked: dict[bytes, bytes | None] = {}
-
-        def generate(llir: str, _: Metadata) -> bytes:
-            with tools.head_start(tools.linker()) as link:
-                relocatable = self._object(llir)
-                linked[relocatable] = link(relocatable)
-            return relocatable
-
-        def finish(relocatable: bytes, metadata: Metadata) -> bytes:
-            return _link(relocatable, linked.pop(relocatable, None), metadata)
-
-        return [Stage("object", generate), Stage("hsaco", finish, kept=True)]
+        return [Stage("hsaco", self._code_object, kept=True)]
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
         return {"amdgcn": lambda outputs: self._assembly(outputs["llir"])}
@@ -119,26 +108,20 @@ class HIPBackend(GPUBackend):
 
         return isolated(generation.assembly, llir, self.machine())
 
-    def _object(self, llir: str) -> bytes:
+    def _code_object(self, llir: str, metadata: Metadata) -> bytes:
         from terrazzo.host.workers import isolated
 
-        from terrazzo_amd import generation
+        from terrazzo_amd import generation, hsaco
 
         if knobs.amd.dump_amdgcn:
             print(self._assembly(llir))
-        return isolated(generation.object_code, llir, self.machine())
-
-
-def _link(relocatable: bytes, binary: bytes | None, metadata: Metadata) -> bytes:
-    from terrazzo_amd import hsaco, linker
-
-    lld = tools.linker()
-    binary = binary or (tools.Lld().link(relocatable) if lld else linker.link(relocatable))
-    kernel = hsaco.kernel_metadata(binary)
-    metadata.update(
-        n_regs=kernel[".vgpr_count"],
-        n_spills=kernel[".private_segment_fixed_size"] // 4,
-        static_shared=kernel[".group_segment_fixed_size"],
-        linker=str(lld or "the built-in linker"),
-    )
-    return binary
+        with tools.linking(lld := tools.linker()) as link:
+            binary = link(isolated(generation.object_code, llir, self.machine()))
+        kernel = hsaco.kernel_metadata(binary)
+        metadata.update(
+            n_regs=kernel[".vgpr_count"],
+            n_spills=kernel[".private_segment_fixed_size"] // 4,
+            static_shared=kernel[".group_segment_fixed_size"],
+            linker=str(lld or "the built-in linker"),
+        )
+        return binary

@@ -12,9 +12,7 @@ from terrazzo.plugin.tools import Candidate, Program, Tool, Version, in_packages
 
 _OLDEST = 16
 _BUILTIN = "builtin"
-_LINK = ("-shared", "--no-undefined", "--threads=1")
-#: In seconds. A process forked meanwhile keeps the pipe open, and ld.lld then waits for its end.
-_PIPE_PATIENCE = 5
+_STDIN = "/dev/stdin"
 
 
 def in_rocm(relative_path: str) -> Iterator[Candidate]:
@@ -48,40 +46,24 @@ class Lld(Tool):
             yield from (Candidate(path, "PATH") for path in sorted(paths, reverse=True))
 
     def objection(self, version: Version) -> str | None:
+        if not os.path.lexists(_STDIN):
+            return f"cannot be given its input on a system with no {_STDIN}"
         return f"is too old: code objects need {_OLDEST} or later" if version[0] < _OLDEST else None
-
-    def link(self, relocatable: bytes) -> bytes:
-        arguments = [*_LINK, "kernel.o", "-o", "kernel.hsaco"]
-        return self.run(arguments, {"kernel.o": relocatable}, "kernel.hsaco").product
 
 
 @contextlib.contextmanager
-def head_start(lld: Program | None) -> Iterator[Callable[[bytes], bytes | None]]:
-    """ld.lld takes longer to start than a small kernel to compile, so it starts before its input exists.
+def linking(lld: Program | None) -> Iterator[Callable[[bytes], bytes]]:
+    """Yields a function from a relocatable object to a code object. `lld` is what `linker` returns.
 
-    Yields a function that links. It gives None after any trouble, which `Lld.link` then avoids or reports.
+    ld.lld takes longer to start than a small kernel to compile, so it starts before its input exists.
     """
-    import subprocess
+    if lld is None:
+        from terrazzo_amd.linker import link
 
-    process, pipe = None, subprocess.PIPE
-    if lld is not None:
-        with contextlib.suppress(OSError):
-            command = [lld.path, *_LINK, "/dev/stdin", "-o", "-"]
-            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-
-    def link(relocatable: bytes) -> bytes | None:
-        if process is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                binary = process.communicate(relocatable, _PIPE_PATIENCE)[0]
-                return binary if process.returncode == 0 and binary.startswith(b"\x7fELF") else None
-        return None
-
-    with process or contextlib.nullcontext():
-        try:
-            yield link
-        finally:
-            if process is not None:
-                process.kill()
+        yield link
+        return
+    with Lld().started(["-shared", "--no-undefined", "--threads=1", _STDIN, "-o", "-"]) as finish:
+        yield lambda relocatable: finish(relocatable)[0]
 
 
 def linker() -> Program | None:
