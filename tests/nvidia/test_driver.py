@@ -238,10 +238,15 @@ def test_what_was_printed_before_a_fault_is_shown(cuda, talk, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 128
 
 
-def test_a_captured_launch_prints_through_the_driver(cuda, talk, torch):
+def test_a_captured_launch_prints_through_the_driver(cuda, talk, torch, capsys):
     cuda["capturing"], cuda.run = 1, lambda launch: None
-    assert "vprintf" in talk[(1,)](7).asm["ptx"]
+    compiled = talk[(1,)](7)
+    assert "vprintf" in compiled.asm["ptx"]
     assert cuda.launches[0].parameters[1:] == [bytes(8)] * 2
+    simulator.Kernel(compiled.asm["llir"], simulated_chip(compiled.metadata.target), 4)((1,), 0, [7])
+    assert capsys.readouterr().out.splitlines() == [
+        f"pid (0, 0, 0) idx ({i:3}) i: {i + 7}" for i in range(128)
+    ]
 
 
 def test_grid_limits(cuda, copy):

@@ -53,7 +53,7 @@ class CLibrary:
         return function
 
     def address(self, name: str) -> int | None:
-        """Of the function, for native code to call."""
+        """The function's address, for native code to call."""
         return ctypes.cast(self.unchecked(name), ctypes.c_void_p).value
 
     def error(self, name: str, status: int) -> DriverError:

@@ -19,7 +19,7 @@ from terrazzo_amd.chips import Chip
 if TYPE_CHECKING:
     from terrazzo_amd.backend import HIPOptions
 
-#: CDNA does these on two f32 at once.
+#: CDNA has packed instructions, such as v_pk_fma_f32, that do these ops on two f32.
 _PACKED = (ops.add, ops.sub, ops.mul, ops.fma)
 
 
@@ -110,5 +110,5 @@ class ArithmeticInstructions(HalfArithmetic):
         return self.intrinsic("exp2", self.op(ops.mul, value, math.log2(math.e)))
 
     def _op_exp2(self, value: Reg) -> Reg:
-        """The instruction flushes denormal results. For `exp2`, LLVM scales round it to keep them."""
+        """v_exp_f32 flushes denormal results. LLVM's `exp2` keeps them, by scaling."""
         return self.intrinsic("amdgcn.exp2" if self.options.allow_flush_denorm else "exp2", value)

@@ -22,7 +22,7 @@ class Chip(NamedTuple):
     shared_banks: int
     #: The IR's names for what its instructions call `fp8` and `bf8`, if it has any.
     float8: tuple[str, ...] = ()
-    #: Those of the whole die, which no device exceeds, if that is known.
+    #: The compute units of the whole die, which no device exceeds, if they are known.
     compute_units: int | None = None
 
     @property
@@ -62,7 +62,7 @@ CHIPS = {
         ("gfx1250", 32, 320, 64, _OCP, None),
     )
 }
-#: Chips that differ from one of those only in ways that LLVM takes care of.
+#: Chips that differ from one of `CHIPS` only in ways that LLVM takes care of.
 RELATIVES = dict.fromkeys(["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"], "gfx1100") | {
     "gfx1200": "gfx1201"
 }

@@ -58,7 +58,7 @@ class HIPDriver(GPUDriver):
         return "api" in vars(self) or self._torch() is not None
 
     def properties(self, device: int) -> dict[str, Any]:
-        """By HIP's own names."""
+        """The fields of `hipDeviceProp_t`, by HIP's own names."""
         if device not in self._properties:
             try:
                 count = self.api.get("device_count")

@@ -13,7 +13,7 @@ _NT_AMDGPU_METADATA = 32
 
 
 def kernel_metadata(binary: bytes) -> dict[str, Any]:
-    """The entry of its one kernel, with such keys as `.vgpr_count` and `.args`. It need not be linked."""
+    """The note on an object's one kernel, with such keys as `.vgpr_count`. Unlinked objects have it too."""
     elf: Any = ELFFile(io.BytesIO(binary))
     for section in elf.iter_sections("SHT_NOTE"):
         for note in section.iter_notes():

@@ -13,7 +13,7 @@ from terrazzo.errors import TargetError
 from terrazzo.plugin import Metadata, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, Reports
-from terrazzo.runtime.native.gpu import NativeKernel
+from terrazzo.runtime.replay.gpu import NativeKernel
 
 from terrazzo_amd.chips import grid_limits
 from terrazzo_amd.libhip import Attribute, Status

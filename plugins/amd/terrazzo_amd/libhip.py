@@ -23,12 +23,12 @@ from terrazzo.plugin.native import CLibrary, DriverError
 from terrazzo_amd.tools import in_rocm
 
 _NAME = "libamdhip64.so"
-#: The kernel's driver lists each processor here, CPUs included.
+#: Linux's amdgpu driver lists each processor here, CPUs included.
 TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
 
 
 class Status(enum.IntEnum):
-    """The members of these classes have the names that the header gives them."""
+    """Members here and in `Attribute` have the names that hip_runtime_api.h gives them."""
 
     hipErrorInvalidValue = 1
     hipErrorInvalidImage = 200
@@ -110,7 +110,7 @@ class LibHIP(CLibrary):
 
 
 def _mapped() -> list[str]:
-    """The copies that this process has loaded."""
+    """The copies of the library that this process has loaded."""
     with contextlib.suppress(OSError):
         maps = Path("/proc/self/maps").read_text(errors="replace")
         return re.findall(rf" (/.*/{re.escape(_NAME)}[-.\w]*)$", maps, re.M)
@@ -118,7 +118,7 @@ def _mapped() -> list[str]:
 
 
 def _candidates() -> Iterator[str]:
-    """A process must have only one copy. So that is torch's, even if torch is imported only later."""
+    """A process must have only one HIP runtime, so torch's comes first even before torch is imported."""
     yield from _mapped()
     folders = [os.path.join(folder, "torch", "lib") for folder in sys.path if folder]
     folders += filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
@@ -147,7 +147,7 @@ def library() -> LibHIP:
 
 
 def has_device() -> bool:
-    """Where the kernel's driver can tell, HIP is not initialised: a forked child could not use it then."""
+    """Asks Linux if it can, since a forked child cannot use a HIP that its parent has initialised."""
     build = getattr(sys.modules.get("torch"), "version", None)
     installed = _installed_devices(TOPOLOGY)
     is_expected = installed or (installed is None and (knobs.amd.libhip_path or getattr(build, "hip", None)))

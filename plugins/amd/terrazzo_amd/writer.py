@@ -26,9 +26,10 @@ _ZEROS = "@.zeros"
 _ARITHMETIC_MAY_CROSS = 0b111
 _TRUE, _FALSE = constant(True, i1), constant(False, i1)
 
-#: The DPP controls that read from the lane's number xor a mask, within a row of 16 lanes, on every chip.
+#: For a mask, the DPP control with which a lane reads lane `lane ^ mask` of its row of 16, on every chip.
+#: 0xB1 is quad_perm:[1,0,3,2], 0x141 is row_half_mirror, 0x128 is row_ror:8, and 0x140 is row_mirror.
 _ROW_XOR = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}
-#: RDNA has one for any mask.
+#: RDNA's row_xmask, which takes any mask in its low four bits.
 _ROW_XMASK = 0x160
 
 #: On gfx1250, a wave's first vector instruction must be a safe one, and its first access to memory must be in
@@ -104,7 +105,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return self.op(ops.and_, number, 0xFFFF) if axis == 1 and self.chip.packs_program_ids else number
 
     def num_programs(self, axis: int) -> Reg:
-        """They are the first of the hidden arguments."""
+        """The grid's extents are the first of the hidden arguments."""
         type = "ptr addrspace(4)"
         hidden = self.raw(f"call {type} {self.declare('llvm.amdgcn.implicitarg.ptr', type, [])}()")
         address = self.raw(f"getelementptr inbounds i32, {type} {hidden}, i32 {axis}")
@@ -135,13 +136,16 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
     def exchange_lanes(self, word: Reg, mask: int) -> Reg:
         if mask >= 32:
             return super().exchange_lanes(word, mask)
-        if mask >= 16 and self.chip.is_cdna:  # the pattern has masks to xor, or and and with
+        if mask >= 16 and self.chip.is_cdna:
+            # ds_swizzle has three masks for the lane's number: xor in bits 10-14, or in 5-9, and in 0-4.
             return self._gcn("ds.swizzle", word.dtype, word, mask << 10 | 31)
         if mask >= 16:
+            # v_permlanex16 reads from the other row of 16, at the lane that a nibble of `picks` names.
             picks = sum((lane ^ mask & 15) << 4 * lane for lane in range(16))
             return self._gcn("permlanex16.i32", word.dtype, word, word, picks, picks >> 32, _FALSE, _FALSE)
         if not self.chip.is_cdna:
             return self._dpp(word, _ROW_XMASK | mask)
+        # CDNA takes two steps for other masks: 5 is 7 and then 2, since 7 ^ 2 == 5.
         coarse = {0: 0, 4: 7, 8: 8, 12: 15}[mask & 12]
         for step in filter(None, (coarse, mask ^ coarse)):
             word = self._dpp(word, _ROW_XOR[step])
@@ -152,7 +156,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return self._gcn("update.dpp.i32", word.dtype, self.zero(), word, control, 15, 15, _TRUE)
 
     def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
-        """A masked lane reads zeros instead. With a branch round each load, LLVM could not schedule them."""
+        """A masked lane reads zeros instead. LLVM cannot schedule loads that are behind branches."""
         if self._has_just_shared:  # the load can then reuse the registers that were stored
             self.call_void("llvm.amdgcn.sched.barrier", constant(_ARITHMETIC_MAY_CROSS, i32))
             self._has_just_shared = False
@@ -179,8 +183,8 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return 2 if op.attrs["update"] == "add" and op.result.dtype in (f16, bf16) else 1
 
     def atomic_metadata(self, op: Op) -> str:
-        """Without this, LLVM writes a loop where the chip's instruction would lose updates of pinned memory,
-        or flush denormals."""
+        """Without this metadata, LLVM writes a compare-and-swap loop wherever the chip's own instruction
+        would lose updates of pinned memory, or flush denormals."""
         if op.attrs["scope"] == "sys" or not self.options.unsafe_atomics:
             return ""
         return ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}"
@@ -216,6 +220,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
             raise CompilationError(f"tl.extra.hip.smid is not available on {self.chip.name}", self.span)
         number = self.zero()
         for register, offset, bits in _UNIT_FIELDS[self.chip.isa]:
+            # s_getreg's operand has the register in bits 0-5, the offset in 6-10, and the size less 1 above.
             field = self._gcn("s.getreg", i32, register | offset << 6 | bits - 1 << 11)
             number = self.op(ops.add, self.op(ops.mul, number, 1 << bits), field)
         return number

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 #: What a call promises if it is a function of its operands alone, so that LLVM may merge, move or drop it.
 PURE = "nounwind willreturn memory(none)"
-#: The same, for an instruction that the lanes of a warp run together.
+#: `PURE`, for an instruction that the lanes of a warp run together.
 COLLECTIVE = f"convergent {PURE}"
 
 

@@ -9,7 +9,7 @@ from terrazzo.errors import TargetError
 from terrazzo.plugin import Target
 
 WARP_SIZE = 32
-#: Those of a multiprocessor, and those of each lane in each of its quarters.
+#: A multiprocessor has 65,536 registers: 512 for each of the 32 lanes of each of its four quarters.
 BLOCK_REGISTERS, _LANE_REGISTERS = 1 << 16, 512
 #: The shared memory that the driver adds to each block's.
 _RESERVED_BYTES = 1024
@@ -25,7 +25,7 @@ class Chip(NamedTuple):
     oldest_ptx: int
     #: The most shared memory that one block can have.
     shared_bytes: int
-    #: Those of the whole die, which no device exceeds, and the most warps and blocks that each holds.
+    #: The multiprocessors of the whole die, which no device exceeds, and the warps and blocks that one holds.
     multiprocessors: int
     resident_warps: int
     resident_blocks: int
@@ -41,9 +41,9 @@ class Chip(NamedTuple):
         return self.capability == 90
 
     def limit_for_another_block(self, registers: int, warps: int, shared_bytes: int) -> int | None:
-        """A few less than `registers`, if with those a multiprocessor holds a second or a third block.
+        """A limit a little under `registers` with which a multiprocessor holds a second or third block.
 
-        ptxas takes registers freely, and may pass such a step for no need.
+        ptxas takes registers freely: with 4 warps and 176 registers two blocks fit, and with 168 three do.
         """
         per_quarter = -(-warps // 4)
         blocks = _warps_in_a_quarter(registers) // per_quarter + 1
@@ -72,7 +72,7 @@ def _warps_in_a_quarter(registers: int) -> int:
 
 
 def most_threads(registers: int) -> int:
-    """Of a block whose threads each have this many registers."""
+    """The largest block whose threads each have this many registers."""
     return min(4 * _warps_in_a_quarter(registers) * WARP_SIZE, MAX_THREADS)
 
 

@@ -16,7 +16,7 @@ _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F
 
 class Resources(NamedTuple):
     registers: int
-    #: Of each thread's stack frame, which holds the spilled registers and the arguments of a print.
+    #: The size of each thread's stack frame, which holds the spilled registers and the arguments of a print.
     local_bytes: int
     #: From sm_90 on, this includes the KiB that the driver reserves in a block that has shared memory.
     static_shared_bytes: int

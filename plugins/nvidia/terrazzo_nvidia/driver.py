@@ -107,7 +107,7 @@ class CUDADriver(GPUDriver):
         return self._contexts[device]
 
     def using(self, device: int) -> contextlib.AbstractContextManager[object]:
-        """A green context stays current: it is the primary one, on the multiprocessors that were chosen."""
+        """A green context stays current: it is the primary one, on multiprocessors that the user chose."""
         return contextlib.nullcontext() if self._is_in_green_context(device) else self._using_primary(device)
 
     def _is_in_green_context(self, device: int) -> bool:
@@ -136,7 +136,7 @@ class CUDADriver(GPUDriver):
                 self.api.synchronize()
 
     def load_function(self, binary: bytes, symbol: str, device: int, owner: object) -> int:
-        """A kernel must outlive any green context that it is first launched in."""
+        """Loads in the primary context, since a kernel may outlive the green one that first launches it."""
         with self._using_primary(device):
             return super().load_function(binary, symbol, device, owner)
 

@@ -12,7 +12,7 @@ from terrazzo.plugin import Metadata, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, USED, Reports
 from terrazzo.plugin.native import DriverError
-from terrazzo.runtime.native.gpu import NativeKernel
+from terrazzo.runtime.replay.gpu import NativeKernel
 
 from terrazzo_nvidia.chips import MAX_GRID, chip_for
 from terrazzo_nvidia.libcuda import (

@@ -173,7 +173,7 @@ class LibCUDA(CLibrary):
 
     @functools.cached_property
     def has_green_contexts(self) -> bool:
-        """They came with CUDA 12.4."""
+        """Green contexts came with CUDA 12.4."""
         return hasattr(self._library, self.signatures["green_context"][0])
 
     def initialized_devices(self) -> int | None:

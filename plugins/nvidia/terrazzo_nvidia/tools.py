@@ -50,7 +50,7 @@ class _CUDATool(Tool):
 
 
 class Ptxas(_CUDATool):
-    """One that knows `chip`, and whose binaries this machine's driver can load."""
+    """A ptxas that knows `chip`, and whose binaries this machine's driver can load."""
 
     name = "ptxas"
     remedy = "install nvidia-cuda-nvcc-cu12, or set TERRAZZO_PTXAS_PATH"

@@ -29,7 +29,7 @@ def simulated_chip(target: Target) -> simulator.Chip:
 
 
 def _limits(chip: Chip, metadata: Any) -> simulator.Limits:
-    """LLVM keeps to the registers that the workgroup's size allows."""
+    """Registers limit no workgroup's size, since LLVM keeps to as many as that size allows."""
     return simulator.Limits(
         grid=grid_limits(metadata.num_warps * chip.warp_size),
         resident=chip.resident_programs(metadata.num_warps, metadata.shared),

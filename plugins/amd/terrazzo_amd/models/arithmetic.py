@@ -10,7 +10,7 @@ from terrazzo.simulator import Array, Block, Call, Model, Models, floats, reinte
 
 from terrazzo_amd.chips import Chip
 
-#: The bit FP16_OVFL of the register MODE.
+#: s_setreg's operand for the bit FP16_OVFL: register 1, which is MODE, at offset 23.
 _SATURATE = 1 | 23 << 6
 _ESTIMATES = {
     "exp2": np.exp2,
@@ -31,7 +31,7 @@ def float8_type(chip: Chip, name: str) -> Any:
 def register(models: Models, chip: Chip) -> None:
     @models.factory(rf"llvm\.amdgcn\.({'|'.join(_ESTIMATES)})\.f32")
     def estimate(call: Call, name: str) -> Model:
-        """They flush denormals. The hardware may be off by an ulp, and this is not."""
+        """These instructions flush denormals. The hardware may be off by an ulp; the model is not."""
         function = _ESTIMATES[name]
         return lambda block, x: floats.flush(function(floats.flush(x).astype(np.float64)).astype(np.float32))
 

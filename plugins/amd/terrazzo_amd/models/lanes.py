@@ -32,6 +32,11 @@ def _dpp_sources(control: int, chip: Chip) -> Array:
     return sources
 
 
+def first_active_lane(block: Block, value: Array) -> Array:
+    """v_readfirstlane."""
+    return block.from_lane(value, block.by_warp(block.active).argmax(axis=1)[block.warp])
+
+
 def _pull(block: Block, value: Array, lanes: Array) -> Array:
     """A lane that is not active gives zero."""
     return choose(block.from_lane(block.active, lanes), block.from_lane(value, lanes), np.zeros_like(value))
@@ -63,6 +68,7 @@ def register(models: Models, chip: Chip) -> None:
         pattern, lane = call.constants[1], np.arange(chip.warp_size)
         if pattern >= 0xC000:
             return None
+        # Bits 0-4, 5-9 and 10-14 are masks to and, or and xor with: 0x041F makes lane 6 read lane 7.
         by_masks = lane & 32 | (lane & pattern & 31 | pattern >> 5 & 31) ^ pattern >> 10 & 31
         sources = _dpp_sources(pattern & 0xFF, chip) if pattern & 0x8000 else by_masks
         return lambda block, value, _: _pull(block, value, sources[block.lane])
@@ -94,9 +100,7 @@ def register(models: Models, chip: Chip) -> None:
     def read_lane(block: Block, value: Array, lane: Array) -> Array:
         return block.from_lane(value, lane)
 
-    @models.model(r"llvm\.amdgcn\.readfirstlane\..*")
-    def read_first_lane(block: Block, value: Array) -> Array:
-        return block.from_lane(value, block.by_warp(block.active).argmax(axis=1)[block.warp])
+    models.model(r"llvm\.amdgcn\.readfirstlane\..*")(first_active_lane)
 
     @models.factory(r"llvm\.amdgcn\.ballot\..*")
     def ballot(call: Call) -> Model:

@@ -8,6 +8,7 @@ import numpy as np
 from terrazzo.simulator import GLOBAL, SHARED, Array, Block, Call, Model, Models, from_bytes, to_bytes
 
 from terrazzo_amd.chips import Chip
+from terrazzo_amd.models.lanes import first_active_lane
 
 #: A buffer's base and its size in bytes.
 _Resource = tuple[Array, Array]
@@ -28,10 +29,9 @@ def _whole_waves(block: Block) -> Array:
 def _copy_in_lane_order(block: Block, base: Array, data: Array, is_marked: str | None) -> None:
     """The wave has one address in LDS, and each lane's bytes go in its own slot from there on.
 
-    Copies are waited for by the marks between them, or else by their number.
+    A wait counts the `asyncmark`s between marked copies, and otherwise each copy.
     """
-    first = block.from_lane(base, block.by_warp(block.active).argmax(axis=1)[block.warp])
-    block.copy_async(first + block.lane * max(data.shape[1], 4), data)
+    block.copy_async(first_active_lane(block, base) + block.lane * max(data.shape[1], 4), data)
     if not is_marked:
         block.shared.commit_copies(_whole_waves(block))
 
@@ -112,6 +112,7 @@ def register(models: Models, chip: Chip) -> None:
     @models.factory(r"llvm\.amdgcn\.s\.waitcnt")
     def wait_for_counters(call: Call) -> Model:
         """`vmcnt` is read as on the chips that copy to LDS. It counts other loads too, so no fewer land."""
+        # Its low four bits are bits 0-3 of the operand, and its high two are bits 14-15.
         pending = call.constants[0] & 15 | call.constants[0] >> 10 & 48
 
         def model(block: Block, _: Array) -> None:

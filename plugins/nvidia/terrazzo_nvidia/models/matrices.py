@@ -1,4 +1,4 @@
-"""The instructions whose operands are matrices spread over a warp.
+"""`mma.sync`, `ldmatrix`, `stmatrix` and `movmatrix`, whose operands are matrices spread over a warp.
 
 Lane `4 * group + member` holds a part of row `group` of each 8-row matrix: the four members of a group share
 that row in order, a register each.

@@ -1,4 +1,4 @@
-"""Loads, stores, atomics and asynchronous copies."""
+"""Loads, stores, atomics and `cp.async`."""
 
 from __future__ import annotations
 
