@@ -58,7 +58,8 @@ TERRAZZO_OVERRIDE_ARCH={name} python your_program.py
 
 | `{package}/` | Job |
 |---|---|
-| `__init__.py` | Names the architectures |
+| `__init__.py` | Declares the plugin |
+| `targets.py` | Names the architectures |
 | `backend.py` | The stages of compiling, and what the hardware lacks |
 | `codegen.py` | Code for each primitive op |
 | `driver.py` | Loads binaries and launches them |

@@ -13,9 +13,6 @@ __all__ = ["TRITON_VERSION", "install"]
 #: The release of Triton whose language and API terrazzo follows.
 TRITON_VERSION = "3.9.0"
 
-#: Holds the package `triton` and its metadata. Any process with this folder on its path has the alias.
-_SITE = os.path.join(os.path.dirname(os.path.realpath(__file__)), "site")
-
 
 def install() -> None:
     """Make `import triton` give terrazzo, here and in child processes, even if Triton is installed.
@@ -32,8 +29,9 @@ def install() -> None:
             "terrazzo.compat.install() before anything imports it, or start Python with `terrazzo run`."
         )
     _importer.register()
-    sys.path[:] = _site_first(sys.path)
-    _export()
+    sys.path[:] = _put_first(_importer.SITE, sys.path)
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ["PYTHONPATH"] = os.pathsep.join(_put_first(_importer.SITE, inherited))
     if imported is None and "torch._dynamo" in sys.modules:
         warnings.warn(
             "PyTorch's compiler is already imported and has found no Triton, so torch.compile cannot "
@@ -47,11 +45,5 @@ def install() -> None:
     _terrazzo_watch.start()
 
 
-def _export() -> None:
-    """Give the alias to the processes that this one starts."""
-    inherited = os.environ.get("PYTHONPATH")
-    os.environ["PYTHONPATH"] = os.pathsep.join(_site_first(inherited.split(os.pathsep) if inherited else []))
-
-
-def _site_first(path: list[str]) -> list[str]:
-    return [_SITE, *(entry for entry in path if entry != _SITE)]
+def _put_first(folder: str, path: list[str]) -> list[str]:
+    return [folder, *(entry for entry in path if entry != folder)]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from terrazzo.compat import _SITE
 from terrazzo.compat._modules import ALIASES, FACADES
+
+#: Holds the package `triton` and its metadata. Any process with this folder on its path has the alias.
+SITE = os.path.join(os.path.dirname(os.path.realpath(__file__)), "site")
 
 
 def register() -> None:
@@ -32,7 +35,7 @@ class _Importer:
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "triton":
-            return PathFinder.find_spec(name, [_SITE])
+            return PathFinder.find_spec(name, [SITE])
         if name in FACADES or (name.startswith("triton.") and _aliased_module(name)):
             return ModuleSpec(name, cls, is_package=bool(_submodules(name)))  # type: ignore[arg-type]
         return None

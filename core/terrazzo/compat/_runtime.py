@@ -7,6 +7,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
+from terrazzo.compat._driver import Utils
 from terrazzo.plugin import Driver, Family
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.tools import ToolError
@@ -45,7 +46,7 @@ def get_device_key() -> int:
 
 
 def max_shared_mem(device: int) -> int:
-    return driver.active.get_device_properties(device)["max_shared_mem"]
+    return Utils(driver.active).get_device_properties(device)["max_shared_mem"]
 
 
 def do_bench_cudagraph(

@@ -11,6 +11,8 @@ import pytest
 
 import terrazzo.language as tl
 from terrazzo import knobs, testing
+from terrazzo.compat._driver import get_active_torch_device
+from terrazzo.compat._runtime import max_shared_mem
 from terrazzo.runtime.driver import driver
 
 
@@ -26,13 +28,13 @@ requires_tma = pytest.mark.skipif(not testing.supports_tma(), reason=tma_skip_ms
 
 
 def get_hip_lds_size() -> int:
-    return driver.active.get_device_properties(driver.active.get_current_device())["max_shared_mem"]
+    return max_shared_mem(driver.active.get_current_device())
 
 
 def default_alloc_fn(size: int, align: int, _: object) -> Any:
     import torch
 
-    return torch.empty(size, dtype=torch.int8, device=driver.active.get_active_torch_device())
+    return torch.empty(size, dtype=torch.int8, device=get_active_torch_device(driver.active))
 
 
 def _fresh_knobs_impl(

@@ -95,6 +95,8 @@ class Capabilities:
     max_tile_elements: int = 1 << 20
     #: The names of the ops that the target lacks, such as "atomic_cas".
     missing_ops: frozenset[str] = frozenset()
+    #: The names of the ops that the back end wants whole, although the core can decompose them: "dot_scaled".
+    optional_ops: frozenset[str] = frozenset()
 
 
 #: Facts that stages record for the driver. They are cached as JSON.
@@ -186,6 +188,8 @@ def time_once(fn: Callable[[], object], synchronize: Callable[[], None]) -> floa
 class Driver(abc.ABC):
     """Runs binaries on a family's devices. Its constructor takes no arguments."""
 
+    #: Where its own tensors are, as torch names devices.
+    device_type = "cpu"
     #: Whether some of the host's memory can be given to a kernel. If so, `device_address` says which.
     reaches_host_memory = False
 
@@ -203,10 +207,6 @@ class Driver(abc.ABC):
     def get_current_target(self) -> Target: ...
 
     @abc.abstractmethod
-    def get_device_properties(self, device: int) -> dict[str, Any]:
-        """At least `multiprocessor_count`, `max_shared_mem`, `max_num_regs` and `warpSize`."""
-
-    @abc.abstractmethod
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
         """Load what the last stage made, or raise `TargetError` if the device cannot run it.
 
@@ -214,6 +214,10 @@ class Driver(abc.ABC):
         of its parameters, as in `["*f32", "i32"]`. The code is unloaded when the launcher is dropped.
         One thread at a time calls this for a device.
         """
+
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        """Facts for programs to read. `multiprocessor_count`, how many programs run at once, is required."""
+        return {"multiprocessor_count": 1}
 
     def target_of(self, device: int) -> Target:
         """The target of one device. A driver whose devices can differ overrides this."""
@@ -246,7 +250,7 @@ class Driver(abc.ABC):
         import torch
 
         host = torch.frombuffer(data, dtype=torch.uint8)
-        copy = host.to(self.get_active_torch_device(), copy=True)
+        copy = host.to(torch.device(self.device_type, device), copy=True)
         yield copy.data_ptr()
         host.copy_(copy)
 
@@ -254,28 +258,6 @@ class Driver(abc.ABC):
     def timer(self, device: int | None = None) -> Iterator[Timer]:
         """Set up for timing launches. By default the host's clock does it."""
         yield lambda fn: time_once(fn, self.synchronize)
-
-    @property
-    def utils(self) -> Driver:
-        """Where Triton's users look for `get_device_properties`."""
-        return self
-
-    def get_active_torch_device(self) -> Any:
-        import torch
-
-        return torch.device("cpu")
-
-    def get_device_interface(self) -> Any:
-        """torch's module for the device, such as `torch.cpu`."""
-        import torch
-
-        return getattr(torch, self.get_active_torch_device().type)
-
-    def get_benchmarker(self) -> Callable[..., Any]:
-        """The function that times a launch on this device."""
-        import terrazzo
-
-        return terrazzo.testing.do_bench
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,6 @@ class InterpreterDriver(Driver):
     def get_current_target(self) -> Target:
         return Target("cpu", "interpreter", 1)
 
-    def get_device_properties(self, device: int) -> dict[str, Any]:
-        return {"multiprocessor_count": 1, "max_shared_mem": 1 << 30, "max_num_regs": 1 << 16, "warpSize": 1}
-
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
         raise TargetError("the interpreter cannot load machine code")
 

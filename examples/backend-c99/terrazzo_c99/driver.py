@@ -28,9 +28,6 @@ class C99Driver(Driver):
     def get_current_target(self) -> Target:
         return TARGET
 
-    def get_device_properties(self, device: int) -> dict[str, Any]:
-        return {"multiprocessor_count": 1, "max_shared_mem": 1 << 30, "max_num_regs": 1 << 10, "warpSize": 1}
-
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
         return _LoadedKernel(binary, metadata)
 

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 from terrazzo.plugin import Backend, Driver, Family, Target, hookimpl
 
+from .targets import NAME, TARGETS
+
 #: The version of the plugin API that this was written for. terrazzo checks it when it loads the plugin.
 TERRAZZO_API_VERSION = 1
-
-NAME = "skeleton"
-#: By the names that `--arch` and TERRAZZO_OVERRIDE_ARCH take.
-TARGETS = {NAME: Target(backend=NAME, arch=NAME, warp_size=1)}
 
 
 def _make_backend(target: Target) -> Backend:

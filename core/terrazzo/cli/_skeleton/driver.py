@@ -12,7 +12,8 @@ import numpy as np
 from terrazzo.errors import OutOfResources
 from terrazzo.plugin import DebugSites, Driver, Grid, Launcher, Metadata, Target
 
-from . import NAME, TARGETS, machine
+from . import machine
+from .targets import NAME, TARGETS
 
 #: One launch at a time, whichever thread makes it, is what makes atomics atomic.
 _device = threading.Lock()
@@ -25,9 +26,6 @@ class DeviceDriver(Driver):
 
     def get_current_target(self) -> Target:
         return TARGETS[NAME]
-
-    def get_device_properties(self, device: int) -> dict[str, Any]:
-        return {"multiprocessor_count": 1, "max_shared_mem": 1 << 30, "max_num_regs": 1 << 10, "warpSize": 1}
 
     def load(self, binary: bytes, metadata: Metadata, target: Target, device: int) -> Launcher:
         names, sites = dict(vars(machine)), DebugSites(metadata)

@@ -123,9 +123,10 @@ def _memory(pages: str) -> int:
 
 
 def _properties(device: object = None) -> SimpleNamespace:
+    from terrazzo.compat._driver import Utils
     from terrazzo.runtime.driver import driver
 
-    facts = driver.active.get_device_properties(0)
+    facts = Utils(driver.active).get_device_properties(0)
     return SimpleNamespace(
         name=_NAME,
         major=CAPABILITY // 10,

@@ -102,6 +102,7 @@ def clean(function: ir.Function) -> ir.Function:
 
 
 def _admit(function: ir.Function, backend: Backend) -> ir.Function:
+    function = passes.decompose_optional_ops(function, backend.capabilities.optional_ops)
     missing = backend.capabilities.missing_ops
     if unknown := sorted(map(repr, missing - ir.TABLE.keys())):
         raise CompilationError(f"missing_ops must hold the names of ops, and has {', '.join(unknown)}")
