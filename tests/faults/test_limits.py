@@ -78,7 +78,7 @@ def test_unrolling_nesting_and_recursion(capped):
 
         assert result(returns(100)) == 5 and result(elifs(100), 96) == 96
         assert result("tl.store(x, n" + " + n" * 300 + ")") == 602
-        for body in (returns(300), returns(2000), elifs(400), "tl.store(x, n" + " + n" * 900 + ")"):
+        for body in (returns(300), returns(2000), elifs(400), "tl.store(x, n" + " + n" * 1500 + ")"):
             refused(CompilationError, "nest too deeply", body)
 
         @terrazzo.jit
@@ -89,7 +89,7 @@ def test_unrolling_nesting_and_recursion(capped):
 
         assert result("tl.store(x, deeper(n, 47, 1))") == 50
         refused(CompilationError, "more than 48 deep", "deeper(n, 48, 1)")
-        terrazzo.frontend.expressions.MAX_UNROLLED_SIZE = 5000  # to reach it sooner
+        terrazzo.frontend.frame.MAX_UNROLLED_SIZE = 5000  # to reach it sooner
         refused(CompilationError, "over 5000 statements", "deeper(n, 40, 2)")
         """
     )

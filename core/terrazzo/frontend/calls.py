@@ -13,7 +13,8 @@ from terrazzo import knobs
 from terrazzo.dependencies import active_record
 from terrazzo.errors import CompilationError, LocatedError, MissingCapability, Span
 from terrazzo.frontend import host
-from terrazzo.frontend.loops import FunctionVisitor
+from terrazzo.frontend.frame import Frame
+from terrazzo.frontend.statements import run_function
 from terrazzo.language import core as tl
 from terrazzo.language.builtins.core import bind_arguments
 from terrazzo.language.function import ConstexprFunction, DeviceFunction
@@ -52,9 +53,9 @@ def inline(semantic: Semantic, function: DeviceFunction, variables: dict[str, An
             f"calls nest more than {MAX_CALL_DEPTH} deep. Every call is inlined, so recursion must end "
             "on a condition that is a constexpr."
         )
-    visitor = FunctionVisitor(semantic, function, variables)
+    frame = Frame(semantic, function, variables)
     try:
-        return visitor.run_function()
+        return run_function(frame)
     except LocatedError as error:
         raise _locate(error, semantic.builder.span) from error.__cause__
     except Exception as error:

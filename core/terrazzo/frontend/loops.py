@@ -11,7 +11,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.frontend.expressions import assigned_names
+from terrazzo.frontend.expressions import condition, evaluate, iterate
+from terrazzo.frontend.frame import Frame, ImplicitJump, assigned_names
 from terrazzo.frontend.scope import (
     ABSENT,
     Branch,
@@ -25,7 +26,6 @@ from terrazzo.frontend.scope import (
     same_type,
     zip_values,
 )
-from terrazzo.frontend.statements import ImplicitJump, StatementVisitor
 from terrazzo.ir import Block, Type, Value, constant_of, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import tensor
@@ -33,6 +33,9 @@ from terrazzo.language.values import type_of, unwrap
 
 if TYPE_CHECKING:
     from terrazzo.frontend.semantic import Semantic
+
+#: Compiles the statements of a loop's body.
+Run = Callable[[Frame, Sequence[ast.stmt]], None]
 
 
 class _ConstexprChanged(Exception):
@@ -104,193 +107,181 @@ class _Loop:
 
     @property
     def exits(self) -> list[Any]:
+        """The flags of the jumps that leave the loop."""
         return [flag for jump, flag in self.end.jumps.items() if jump is not Jump.CONTINUE]
 
+    def stays(self) -> tensor:
+        return ~functools.reduce(self.semantic.logical_or, self.exits, self.semantic.to_tensor(False))
 
-class FunctionVisitor(StatementVisitor):
-    @functools.cached_property
-    def _varying(self) -> dict[ast.stmt, set[str]]:
-        """For each loop, the constexprs that it was found to change. A nest never finds one twice."""
-        return {}
 
-    def run_function(self) -> Any:
-        definition = self.function.parse().body[0]
-        assert isinstance(definition, ast.FunctionDef)
-        self.at(definition)
-        self.run(ImplicitJump.after(definition.body, Jump.RETURN))
-        return tl.constexpr(None) if self.scope.result is ABSENT else self.scope.result
+def run_loop(frame: Frame, node: ast.For | ast.While, run: Run) -> None:
+    if node.orelse:
+        raise frame.error(node, "a loop with an `else` clause is not supported in a kernel")
+    if isinstance(node, ast.While):
+        _while(frame, node, run)
+    elif isinstance(iterable := evaluate(frame, node.iter), tl.range):
+        _count(frame, node, iterable, run)
+    else:
+        _unroll(frame, node, iterable, run)
 
-    def visit_For(self, node: ast.For) -> None:
-        self._refuse_else(node)
-        iterable = self.visit(node.iter)
-        if isinstance(iterable, tl.range):
-            self._count(node, iterable)
-        else:
-            self._unroll(node, iterable)
 
-    def _refuse_else(self, node: ast.For | ast.While) -> None:
-        if node.orelse:
-            raise self.error(node, "a loop with an `else` clause is not supported in a kernel")
+def _unroll(frame: Frame, node: ast.For, iterable: Any, run: Run) -> None:
+    def iteration(item: Any) -> None:
+        frame.assign(node.target, item, keep_constexpr=True)
+        run(frame, node.body)
+        frame.scope.land(Jump.CONTINUE)
 
-    def _unroll(self, node: ast.For, iterable: Any) -> None:
-        def iteration(item: Any) -> None:
-            self.assign(node.target, item, keep_constexpr=True)
-            self.run(node.body)
-            self.scope.land(Jump.CONTINUE)
+    outer, frame.loop_variables = frame.loop_variables, None
+    may_leave = any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))
+    for item in iterate(frame, node.iter, iterable, to_the_end=not may_leave):
+        if not frame.scope.live:
+            break
+        frame.unless_jumped(functools.partial(iteration, item))
+    frame.scope.land(Jump.BREAK)
+    frame.loop_variables = outer
 
-        outer, self.loop_variables = self.loop_variables, None
-        may_leave = any(isinstance(part, ast.Break | ast.Return) for part in ast.walk(node))
-        for item in self.iterate(node.iter, iterable, to_the_end=not may_leave):
-            if not self.scope.live:
-                break
-            self.unless_jumped(functools.partial(iteration, item))
-        self.scope.land(Jump.BREAK)
-        self.loop_variables = outer
 
-    def _bounds(self, node: ast.For, bounds: tl.range) -> tuple[list[tensor], tl.dtype]:
-        """The start, stop and step in one type, and the type of the index."""
-        semantic = self.semantic
-        self.at(node.iter)
-        given = [semantic.to_tensor(bound) for bound in (bounds.start, bounds.end, bounds.step)]
-        if not all(bound.dtype.is_int() and bound.handle.type.size == 1 for bound in given):
-            raise self.error(
-                node.iter, f"the bounds and step of a range must be integer scalars, not {given}"
-            )
-        if constant_of(given[2].handle) == 0:
-            raise self.error(node.iter, "the step of a range must not be zero")
-        type = functools.reduce(semantic.integer_type, [bound.dtype for bound in given])
-        known = [constant_of(bound.handle) for bound in given]
-        negative = any(
-            b.dtype.is_int_signed() and (k is None or k < 0) for b, k in zip(given, known, strict=True)
-        )
-        counted = tl.int64 if type.is_bool() or (negative and type.is_int_unsigned()) else type
-        return [semantic.cast(semantic.reshape(bound, ()), counted) for bound in given], type
+def _bounds(frame: Frame, node: ast.For, bounds: tl.range) -> tuple[list[tensor], tl.dtype]:
+    """The start, stop and step in one type, and the type of the index."""
+    semantic = frame.semantic
+    frame.at(node.iter)
+    given = [semantic.to_tensor(bound) for bound in (bounds.start, bounds.end, bounds.step)]
+    if not all(bound.dtype.is_int() and bound.handle.type.size == 1 for bound in given):
+        raise frame.error(node.iter, f"the bounds and step of a range must be integer scalars, not {given}")
+    if constant_of(given[2].handle) == 0:
+        raise frame.error(node.iter, "the step of a range must not be zero")
+    type = functools.reduce(semantic.integer_type, [bound.dtype for bound in given])
+    known = [constant_of(bound.handle) for bound in given]
+    negative = any(
+        b.dtype.is_int_signed() and (k is None or k < 0) for b, k in zip(given, known, strict=True)
+    )
+    counted = tl.int64 if type.is_bool() or (negative and type.is_int_unsigned()) else type
+    return [semantic.cast(semantic.reshape(bound, ()), counted) for bound in given], type
 
-    def _count(self, node: ast.For, bounds: tl.range) -> None:
-        if not isinstance(node.target, ast.Name):
-            raise self.error(node.target, "the index of a range must be a single name")
-        (start, stop, step), type = self._bounds(node, bounds)
-        name, index = node.target.id, tensor(Value(Type(start.dtype.ir)), start.dtype)
-        # The index outlives the loop only if it has a value of its type when the loop runs no iteration.
-        if type_of(self.scope.variables.get(name)) != type:
-            self.scope.variables.pop(name, None)
 
-        def enter() -> None:
-            self.scope.variables[name] = self.semantic.cast(index, type)
+def _count(frame: Frame, node: ast.For, bounds: tl.range, run: Run) -> None:
+    if not isinstance(node.target, ast.Name):
+        raise frame.error(node.target, "the index of a range must be a single name")
+    (start, stop, step), type = _bounds(frame, node, bounds)
+    name, index = node.target.id, tensor(Value(Type(start.dtype.ir)), start.dtype)
+    # The index outlives the loop only if it has a value of its type when the loop runs no iteration.
+    if type_of(frame.scope.variables.get(name)) != type:
+        frame.scope.variables.pop(name, None)
 
-        loop = self._compile_body(node, node.body, enter, name)
-        if loop.exits:
-            self._count_until_exit(loop, index, start, stop, step)
-            return
-        loop.body.args.insert(0, index.handle)
-        operands = [start.handle, stop.handle, step.handle, *loop.initial]
-        loop.bind_outputs(self.builder.create(ops.for_, operands, [loop.body], hints=bounds.hints))
-        self.scope = Scope(loop.variables)
+    def enter() -> None:
+        frame.scope.variables[name] = frame.semantic.cast(index, type)
 
-    def _count_until_exit(
-        self, loop: _Loop, index: tensor, start: tensor, stop: tensor, step: tensor
-    ) -> None:
-        """A range as a `while`. Distances are compared unsigned, so that an index near its limit is safe."""
-        semantic, upward = self.semantic, step > 0
-        unsigned = tl.get_int_dtype(index.dtype.int_bitwidth, signed=False)
-        starts = semantic.where(upward, start < stop, (step != 0) & (stop < start))
-        with self.builder.inside(loop.body):
-            ahead = semantic.sub(stop, index, sanitize_overflow=False)
-            distance, stride = (
-                semantic.where(upward, x, -x).to(unsigned, bitcast=True) for x in (ahead, step)
-            )
-            loop.carry(start.handle, index.handle, semantic.add(index, step, sanitize_overflow=False))
-            proceeds = loop.carry(starts.handle, None, (distance > stride) & self._stays(loop))
-        self._emit_while(loop, lambda: proceeds)
+    loop = _compile_body(frame, node, node.body, run, enter, name)
+    if loop.exits:
+        _count_until_exit(frame, loop, index, start, stop, step)
+        return
+    loop.body.args.insert(0, index.handle)
+    operands = [start.handle, stop.handle, step.handle, *loop.initial]
+    loop.bind_outputs(frame.builder.create(ops.for_, operands, [loop.body], hints=bounds.hints))
+    frame.scope = Scope(loop.variables)
 
-    def _stays(self, loop: _Loop) -> tensor:
-        return ~functools.reduce(self.semantic.logical_or, loop.exits, self.semantic.to_tensor(False))
 
-    def visit_While(self, node: ast.While) -> None:
-        self._refuse_else(node)
-        body, test = node.body, node.test
-        if any(isinstance(part, ast.NamedExpr) for part in ast.walk(test)):
-            leave = ast.If(
-                test, [ast.copy_location(ast.Pass(), test)], [ast.copy_location(ast.Break(), test)]
-            )
-            body, test = [ast.copy_location(leave, test), *body], ast.copy_location(ast.Constant(True), test)
-        loop = self._compile_body(node, body, lambda: None)
+def _count_until_exit(
+    frame: Frame, loop: _Loop, index: tensor, start: tensor, stop: tensor, step: tensor
+) -> None:
+    """A range as a `while`. Distances are compared unsigned, so that an index near its limit is safe."""
+    semantic, upward = frame.semantic, step > 0
+    unsigned = tl.get_int_dtype(index.dtype.int_bitwidth, signed=False)
+    starts = semantic.where(upward, start < stop, (step != 0) & (stop < start))
+    with frame.builder.inside(loop.body):
+        ahead = semantic.sub(stop, index, sanitize_overflow=False)
+        distance, stride = (semantic.where(upward, x, -x).to(unsigned, bitcast=True) for x in (ahead, step))
+        loop.carry(start.handle, index.handle, semantic.add(index, step, sanitize_overflow=False))
+        proceeds = loop.carry(starts.handle, None, (distance > stride) & loop.stays())
+    _emit_while(frame, loop, lambda: proceeds)
 
-        def holds() -> tensor:
-            self.scope = Scope(dict(loop.variables))
-            return self.semantic.to_tensor(self.condition(test))
 
-        def holds_unless_left() -> tensor:
-            # The condition may have effects, so it is not evaluated again after a jump.
-            branch = Branch(self.semantic, proceeds)
-            with self.builder.inside(branch.blocks[0]):
-                value = holds()
-            result = branch.join(value, tl.constexpr(False))
-            branch.close()
-            return result
+def _while(frame: Frame, node: ast.While, run: Run) -> None:
+    body, test = node.body, node.test
+    if any(isinstance(part, ast.NamedExpr) for part in ast.walk(test)):
+        leave = ast.If(test, [ast.copy_location(ast.Pass(), test)], [ast.copy_location(ast.Break(), test)])
+        body, test = [ast.copy_location(leave, test), *body], ast.copy_location(ast.Constant(True), test)
+    loop = _compile_body(frame, node, body, run, lambda: None)
 
-        if loop.exits:
-            entered = self.semantic.to_tensor(True)
-            with self.builder.inside(loop.body):
-                proceeds = loop.carry(entered.handle, None, self._stays(loop))
-        self._emit_while(loop, holds_unless_left if loop.exits else holds)
+    def holds() -> tensor:
+        frame.scope = Scope(dict(loop.variables))
+        return frame.semantic.to_tensor(condition(frame, test))
 
-    def _emit_while(self, loop: _Loop, test: Callable[[], tensor]) -> None:
-        after, span = Scope(loop.variables), self.builder.span
-        if (returned := loop.end.jumps.get(Jump.RETURN)) is not None:
+    def holds_unless_left() -> tensor:
+        # The condition may have effects, so it is not evaluated again after a jump.
+        branch = Branch(frame.semantic, proceeds)
+        with frame.builder.inside(branch.blocks[0]):
+            value = holds()
+        result = branch.join(value, tl.constexpr(False))
+        branch.close()
+        return result
 
-            def carry_out(value: tensor) -> tensor:
-                return loop.carry(placeholder(self.semantic, value), None, value)
+    if loop.exits:
+        entered = frame.semantic.to_tensor(True)
+        with frame.builder.inside(loop.body):
+            proceeds = loop.carry(entered.handle, None, loop.stays())
+    _emit_while(frame, loop, holds_unless_left if loop.exits else holds)
 
-            after.jumps[Jump.RETURN] = carry_out(self.semantic.to_tensor(returned))
-            after.result = map_tensors(loop.end.result, carry_out)
-        with self.builder.inside(Block(value.type for value in loop.initial)) as condition:
-            loop.bind_outputs(condition.args)
-            condition.results = [test().handle]
-        self.builder.span = span
-        loop.bind_outputs(self.builder.create(ops.while_, loop.initial, [condition, loop.body]))
-        self.scope = after
 
-    def _compile_body(
-        self, node: ast.stmt, body: Sequence[ast.stmt], enter: Callable[[], None], index: str = ""
-    ) -> _Loop:
-        """Constexprs are taken to be constant. If one changes after all, the body is compiled again."""
-        before, outer = self.scope.variables, self.loop_variables
-        self.loop_variables = names = [name for name in assigned_names([node]) if name in before]
-        varying = self._varying.setdefault(node, set())
-        while True:
-            self.at(node)
-            varied = {name: self._vary(name, before[name]) for name in names if name in varying}
-            loop = _Loop(self.semantic, before | varied, index)
-            entry = {name: map_tensors(loop.variables[name], loop.add_argument) for name in names}
-            self.scope = Scope(loop.variables | entry)
-            with self.builder.inside(loop.body):
-                enter()
-                self.run(ImplicitJump.after(body, Jump.CONTINUE))
-            self.at(node)
-            loop.end = self.scope
-            changed = {name for name, argument in entry.items() if not loop.close_variable(name, argument)}
-            if not changed:
-                break
-            if changed <= varying:
-                raise TypeError(f"the loop changes the structure of {min(changed)}, which must stay the same")
-            varying |= changed
-        self.semantic.invariants.update(
-            (argument, value.handle) for argument, value in loop.unchanged.items()
-        )
-        self.loop_variables = outer
-        return loop
+def _emit_while(frame: Frame, loop: _Loop, test: Callable[[], tensor]) -> None:
+    after, span = Scope(loop.variables), frame.builder.span
+    if (returned := loop.end.jumps.get(Jump.RETURN)) is not None:
 
-    def _vary(self, name: str, value: Any) -> Any:
-        """What stands for a constexpr in a loop that changes it."""
+        def carry_out(value: tensor) -> tensor:
+            return loop.carry(placeholder(frame.semantic, value), None, value)
 
-        def can_vary(value: Any) -> bool:
-            if isinstance(value, tl.tuple):
-                return all(map(can_vary, value))
-            return is_number(value) or isinstance(value, tensor)
+        after.jumps[Jump.RETURN] = carry_out(frame.semantic.to_tensor(returned))
+        after.result = map_tensors(loop.end.result, carry_out)
+    with frame.builder.inside(Block(value.type for value in loop.initial)) as region:
+        loop.bind_outputs(region.args)
+        region.results = [test().handle]
+    frame.builder.span = span
+    loop.bind_outputs(frame.builder.create(ops.while_, loop.initial, [region, loop.body]))
+    frame.scope = after
 
-        if can_vary(value):
-            return self.materialise(value)
-        return Unusable(
-            f"{name} is {unwrap(value)!r} before a loop that changes it; only tensors can change."
-        )
+
+def _compile_body(
+    frame: Frame,
+    node: ast.stmt,
+    body: Sequence[ast.stmt],
+    run: Run,
+    enter: Callable[[], None],
+    index: str = "",
+) -> _Loop:
+    """Constexprs are taken to be constant. If one changes after all, the body is compiled again."""
+    before, outer = frame.scope.variables, frame.loop_variables
+    frame.loop_variables = names = [name for name in assigned_names([node]) if name in before]
+    varying = frame.varying.setdefault(node, set())
+    while True:
+        frame.at(node)
+        varied = {name: _vary(frame, name, before[name]) for name in names if name in varying}
+        loop = _Loop(frame.semantic, before | varied, index)
+        entry = {name: map_tensors(loop.variables[name], loop.add_argument) for name in names}
+        frame.scope = Scope(loop.variables | entry)
+        with frame.builder.inside(loop.body):
+            enter()
+            run(frame, ImplicitJump.after(body, Jump.CONTINUE))
+        frame.at(node)
+        loop.end = frame.scope
+        changed = {name for name, argument in entry.items() if not loop.close_variable(name, argument)}
+        if not changed:
+            break
+        if changed <= varying:
+            raise TypeError(f"the loop changes the structure of {min(changed)}, which must stay the same")
+        varying |= changed
+    frame.semantic.invariants.update((argument, value.handle) for argument, value in loop.unchanged.items())
+    frame.loop_variables = outer
+    return loop
+
+
+def _vary(frame: Frame, name: str, value: Any) -> Any:
+    """What stands for a constexpr in a loop that changes it."""
+
+    def can_vary(value: Any) -> bool:
+        if isinstance(value, tl.tuple):
+            return all(map(can_vary, value))
+        return is_number(value) or isinstance(value, tensor)
+
+    if can_vary(value):
+        return frame.materialise(value)
+    return Unusable(f"{name} is {unwrap(value)!r} before a loop that changes it; only tensors can change.")
