@@ -81,10 +81,8 @@ def _stage_files(builds: Sequence[Build], stages: Sequence[str]) -> dict[str, st
         others = {} if all(stage in kept for stage in stages) else _every_stage(build)
         seen |= dict.fromkeys([*others, *kept, *make_backend(build.kernel.metadata.target).derived_outputs()])
         for stage in stages:
-            if stage in kept or stage in others:
-                files[".".join([build.name, *build.labels, stage])] = (kept if stage in kept else others)[
-                    stage
-                ]
+            if stage in (outputs := kept if stage in kept else others):
+                files[".".join([build.name, *build.labels, stage])] = outputs[stage]
     for stage in set(stages) - seen.keys():
         raise ArgumentTypeError(
             f"--emit: the kernel has no {stage!r}; it has {', '.join([*seen, *_PRODUCTS])}"
@@ -116,7 +114,7 @@ def _every_stage(build: Build) -> dict[str, str | bytes]:
 
 
 def summary(builds: Sequence[Build]) -> str:
-    """A program's threads, their registers and spilled words, and bytes of memory and of binary."""
+    """A table of each kernel's resources. Spills count words; shared, scratch and binary count bytes."""
     rows = []
     for kernel, _, _ in builds:
         facts, target = kernel.metadata._asdict(), kernel.metadata.target

@@ -110,7 +110,7 @@ def _run(semantic: Semantic, callee: Any, args: Sequence[Any], kwargs: Mapping[s
 
 @functools.lru_cache(maxsize=1024)
 def _context_parameters(function: FunctionType) -> list[str]:
-    """The names under which a function asks for the `Semantic`."""
+    """The names under which a function asks for the `Semantic`. Triton's builtins have used all three."""
     code = inspect.unwrap(function).__code__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return [name for name in ("_semantic", "_builder", "_generator") if name in names]

@@ -38,7 +38,7 @@ class Frame:
         #: Every read of Python's state goes through this.
         self.record = active_record()
         self.record.body(function)
-        self._wide_lines = None if self.source.text.isascii() else self.source.text.encode().split(b"\n")
+        self._utf8_lines = None if self.source.text.isascii() else self.source.text.encode().split(b"\n")
         #: Names declared as `name: tl.constexpr` that have not been given their value yet.
         self.declared_constexpr: set[str] = set()
         #: The variables of the innermost loop, unless it is unrolled.
@@ -49,8 +49,8 @@ class Frame:
     def at(self, node: ast.expr | ast.stmt) -> Span:
         """Attribute the ops and errors that follow to `node`."""
         start, end = node.col_offset, (node.end_lineno == node.lineno and node.end_col_offset) or 999
-        if self._wide_lines:  # the tree counts bytes
-            line = self._wide_lines[node.lineno - 1]
+        if self._utf8_lines:  # `ast` counts columns in bytes, and a span in characters
+            line = self._utf8_lines[node.lineno - 1]
             start, end = (len(line[:offset].decode(errors="ignore")) for offset in (start, end))
         _, file, first, indent = self.source
         span = Span(

@@ -9,13 +9,13 @@ from terrazzo.frontend import calls
 from terrazzo.ir import Builder, Value
 from terrazzo.language import core as tl
 from terrazzo.language.builtins.arithmetic import ArithmeticRules
+from terrazzo.language.builtins.block_access import BlockAccessRules
+from terrazzo.language.builtins.coercion import CoercionRules
 from terrazzo.language.builtins.collective import CollectiveRules
-from terrazzo.language.builtins.conversion import ConversionRules
 from terrazzo.language.builtins.debug import DebugRules
 from terrazzo.language.builtins.matmul import MatmulRules
 from terrazzo.language.builtins.memory import MemoryRules
 from terrazzo.language.builtins.shapes import ShapeRules
-from terrazzo.language.builtins.windows import WindowRules
 from terrazzo.language.core import dtype
 
 if TYPE_CHECKING:
@@ -23,18 +23,18 @@ if TYPE_CHECKING:
 
 
 class Semantic(
-    ConversionRules,
+    CoercionRules,
     ArithmeticRules,
     ShapeRules,
     MemoryRules,
-    WindowRules,
+    BlockAccessRules,
     DebugRules,
     CollectiveRules,
     MatmulRules,
 ):
     """What a builtin is given as `_semantic`. A back end overrides the members that differ on its target.
 
-    The topics, in `language/builtins/`, know nothing of each other, and reach the rest through `self`.
+    The topics are in `language/builtins/`. None inherits from another; each reaches the rest through `self`.
     A rule takes tensors and plain Python values, never constexprs. It reports a user's mistake with a
     TypeError or ValueError, to which the front end adds the kernel's line.
     """

@@ -19,7 +19,7 @@ from terrazzo.passes import may_wait
 #: An op, and its meaning as a function from operands to results.
 _Step = tuple[Op, Callable[[list[Array]], Sequence[Array]]]
 #: The trips after which a loop that watches memory is taken to be waiting for another program.
-_PATIENCE = 32
+_TRIPS_BEFORE_WAITING = 32
 
 
 def run(
@@ -56,7 +56,7 @@ def run(
     turns = Turns(((i, j, k) for k in range(z) for j in range(y) for i in range(x)), run_program)
     try:
         turns.run()
-    except LocatedError as error:  # it shows the kernel's lines, to which our frames add nothing
+    except LocatedError as error:  # the error shows the kernel's lines; our frames would add nothing
         raise error.with_traceback(None) from None
 
 
@@ -89,7 +89,7 @@ class _Interpreter:
         arrays.update(zip(block.args, args, strict=True))
         if block in self._trips:
             self._trips[block] += 1
-            if self._trips[block] > _PATIENCE:
+            if self._trips[block] > _TRIPS_BEFORE_WAITING:
                 self._give_way()
         steps = self._steps.get(block)
         if steps is None:

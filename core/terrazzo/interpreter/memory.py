@@ -66,7 +66,10 @@ class Memory:
         window[offsets] = values[mask].view(window.dtype)
 
     def _locate(self, pointers: Array, mask: Array, width: int, writing: bool) -> tuple[Array, Array]:
-        """An array with an element at every byte of the stretch accessed, and the live lanes' indices."""
+        """A view of the bytes accessed, and each live lane's index in it.
+
+        The view's elements overlap, one starting at every byte, so that addresses need not be aligned.
+        """
         live = np.asarray(pointers)[mask]
         if not live.size:
             return np.empty(0, f"u{width}"), live

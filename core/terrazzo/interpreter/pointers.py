@@ -26,7 +26,7 @@ _MOVES = {
 
 
 class Pointers(np.ndarray):
-    """Addresses, with one `origin` for all or an array of them. What NumPy derives from it has none."""
+    """Addresses, with one `origin` for all or an array of them. NumPy's own operations drop it."""
 
     origin: Array = UNKNOWN
 

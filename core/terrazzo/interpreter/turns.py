@@ -1,6 +1,6 @@
-"""Running a grid's programs one at a time, and setting one aside while it waits for others.
+"""A cooperative scheduler: a grid's programs run one at a time, and one that waits gives way to the others.
 
-A program that is set aside keeps its Python stack, and so a thread. Only the thread whose turn it is runs.
+A waiting program keeps its Python stack, and so needs a thread. Only the thread whose turn it is runs.
 """
 
 from __future__ import annotations

@@ -63,7 +63,7 @@ def attribute_problem(kind: OpKind, attrs: Mapping[str, Any]) -> str | None:
 def _annotations(kind: OpKind) -> dict[str, Any]:
     try:
         return typing.get_type_hints(kind.meaning)
-    except NameError:  # they name what is imported only for type checkers
+    except NameError:  # the annotations name something that is imported only for type checkers
         return {}
 
 

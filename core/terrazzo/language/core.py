@@ -15,6 +15,7 @@ from terrazzo.language.builtins.arithmetic import (
     sub,
     where,
 )
+from terrazzo.language.builtins.coercion import TRITON_MAX_TENSOR_NUMEL
 from terrazzo.language.builtins.collective import (
     associative_scan,
     dot,
@@ -25,7 +26,6 @@ from terrazzo.language.builtins.collective import (
     map_elementwise,
     reduce,
 )
-from terrazzo.language.builtins.conversion import TRITON_MAX_TENSOR_NUMEL
 from terrazzo.language.builtins.core import TRITON_BUILTIN, builtin, is_builtin, must_use_result
 from terrazzo.language.builtins.debug import (
     assume,

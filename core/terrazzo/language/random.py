@@ -98,6 +98,7 @@ def uint_to_uniform_float(x: Any, _semantic: Semantic = ACTIVE) -> tensor:
     """Map random words to float32 in [0, 1)."""
     bits = _word_bits(x)
     signed = x.to(core.get_int_dtype(bits, signed=True), bitcast=True)
+    # A negative word is inverted, so -1 counts as 0 and the least word as the greatest.
     return (signed ^ (signed >> (bits - 1))) * _UNIT_SCALES[bits]
 
 

@@ -49,7 +49,11 @@ def _least(keys: tensor, count: int) -> tensor:
 
 
 def _order_bits(bits: tensor) -> tensor:
-    """Turn a float's bits into a signed integer of the same order, or back."""
+    """Turn a float's bits into a signed integer of the same order, or back.
+
+    A negative float has all but its sign inverted: in f16, -1.0 is 0xBC00 and -2.0 is 0xC000, which become
+    0xC3FF (-15361) and 0xBFFF (-16385).
+    """
     return bits ^ ((bits >> (bits.dtype.int_bitwidth - 1)) & bits.dtype.get_int_max_value())
 
 

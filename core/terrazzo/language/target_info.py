@@ -16,7 +16,7 @@ def current_target() -> Any:
     import terrazzo
 
     try:
-        return getattr(terrazzo, "driver").active.get_current_target()  # noqa: B009  (a layer above this one)
+        return getattr(terrazzo, "driver").active.get_current_target()  # noqa: B009  (`driver` is in a higher layer)
     except RuntimeError:
         return None
 

@@ -29,7 +29,7 @@ class base_type:
 
 
 def _bare(value: Any) -> Any:
-    """What a constexpr holds. Constexprs are defined on top of this module."""
+    """What a constexpr holds, or else `value`. The class itself cannot be imported: it needs this module."""
     return value.value if getattr(type(value), "_is_constexpr", False) else value
 
 

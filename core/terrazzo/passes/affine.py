@@ -61,7 +61,11 @@ class Affine:
         return wide
 
     def _fills_aligned_block(self) -> bool:
-        """Integers wrap at a power of two, so they cannot within a smaller aligned block."""
+        """Whether the tile lies within one aligned block, and so cannot wrap.
+
+        Integers wrap at a power of two. `pid * 128 + arange(0, 128)` starts at a multiple of 128 and reaches
+        127 further, so no larger power of two falls inside it.
+        """
         strides = [constant_of(stride.value) for stride in self.strides]
         reach = 0
         for stride, size in zip(strides, self.shape, strict=True):

@@ -96,7 +96,7 @@ def _flatten(b: Builder, op: Op) -> Sequence[Value] | None:
         if not (passes_through or _is_simple(inner)) or any(value.shape for value in inner.results):
             return (reduce_by_pairs if op.kind is ops.reduce else scan_by_doubling)(b, op)
     flattener = _Flattener(b)
-    for inner in invariant:  # when the region is copied, the builder finds these and makes no second ones
+    for inner in invariant:  # built outside the region, where the builder reuses them when it is copied
         flattener.copies.update(zip(inner.results, flattener.copy_op(inner), strict=True))
     return b.create(op.kind, op.operands, [flattener.copy_region(region)], **op.attrs)
 

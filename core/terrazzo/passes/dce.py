@@ -15,7 +15,7 @@ _LOOPS = {ops.for_: (3, 1), ops.while_: (0, 0)}
 
 def remove_dead_code(function: Function) -> Function:
     """Drop unused ops, results and carried values, and inline each `if_` whose condition is constant."""
-    function = make_spins_volatile(function)  # they have no effect, but are not dead
+    function = make_spins_volatile(function)  # a loop that spins has no effect, but is not dead
     aliases: dict[Value, Value] = {}
     _find_aliases(function.body, aliases)
     folded = copy_function(function, lambda builder: _Folder(builder, aliases))
@@ -154,7 +154,6 @@ def _always_needed(op: Op) -> Iterable[Value]:
 
 
 def _sweep(block: Block, live: _Liveness) -> None:
-    """Works in place, on a copy that nobody else has seen."""
     block.ops = [op for op in block.ops if op in live.ops]
     for op in block.ops:
         for region in op.regions:

@@ -10,8 +10,8 @@ from terrazzo.ir.types import f32, i1, i32, i64, u64
 from terrazzo.passes.combiners import reduce_by_pairs, scan_by_doubling
 from terrazzo.passes.idioms import index_along, reduce_all, take, trip_count
 from terrazzo.passes.lift import lift
-from terrazzo.passes.microscaling import scale_then_dot
 from terrazzo.passes.rewrite import Copier, Rule, rewrite
+from terrazzo.passes.scaled_dot import scale_then_dot
 
 #: All that `DECOMPOSITIONS` leaves, but for the functions of floats, whose rules are in `codegen.math`,
 #: and `extern`, `inline_asm`, `host_call` and `clock`, which mean nothing on most targets.
@@ -107,6 +107,7 @@ def _mulhi(lhs: Expr, rhs: Expr) -> Expr:
     if dtype.bits < 64:
         wide = types.integer(2 * dtype.bits, dtype.is_signed)
         return (lhs.cast(wide) * rhs.cast(wide) >> dtype.bits).cast(dtype)
+    # Long multiplication in 32-bit digits: `first` and `second` are the middle products plus carries.
     (x_high, x_low), (y_high, y_low) = (
         (x.bitcast(u64) >> 32, x.bitcast(u64) & 0xFFFFFFFF) for x in (lhs, rhs)
     )

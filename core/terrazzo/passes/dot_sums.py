@@ -11,7 +11,7 @@ from terrazzo.passes.users import find_users
 
 
 def fuse_dot_sums(function: Function) -> Function:
-    """Leaves the first product unused; remove dead code afterwards."""
+    """This pass leaves each original `dot` unused, so remove dead code afterwards."""
     users = find_users(function.body)
     sums = {
         total: dot for block in all_blocks(function.body) for total, dot in _sums_of_products(block, users)

@@ -17,7 +17,7 @@ from terrazzo.passes.rewrite import Copier, copy_function
 
 
 def recover_accesses(function: Function) -> Function:
-    """Leaves unused scalar arithmetic behind; remove dead code afterwards."""
+    """This pass leaves unused scalar arithmetic behind, so remove dead code afterwards."""
     return copy_function(function, _Recovery)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.ir import Function, Op, Value, constant_of, ops, unbroadcast
+from terrazzo.ir import Function, Op, Value, constant_of, ops
+from terrazzo.ir.nodes import used_values
 from terrazzo.ir.types import i1
 from terrazzo.passes.rewrite import Copier, copy_function
 
@@ -16,10 +17,9 @@ def may_wait(loop: Op) -> bool:
     """
     if loop.kind is not ops.while_:
         return False
-    inside = [op for region in loop.regions for op in region.walk()]
-    blocks = [*loop.regions, *(region for op in inside for region in op.regions)]
-    used = {value for op in inside for value in op.operands} | {v for block in blocks for v in block.results}
-    return any(op.kind.reads and not used.isdisjoint(op.results) and _is_poll(op) for op in inside)
+    used = set(used_values(loop))
+    reads = (op for region in loop.regions for op in region.walk() if op.kind.reads)
+    return any(not used.isdisjoint(read.results) and _is_poll(read) for read in reads)
 
 
 def make_spins_volatile(function: Function) -> Function:
@@ -38,22 +38,20 @@ def make_spins_volatile(function: Function) -> Function:
 
 
 def _is_poll(read: Op) -> bool:
-    """An atomic that adds something takes a ticket or sums a result, and a plain load reads data."""
+    """Whether `read` is how programs poll: a volatile load, or any atomic but one that adds to a counter."""
     if read.attrs.get("update") == "add":
-        return constant_of(unbroadcast(read.operands[1])) == 0
+        return constant_of(read.operands[1]) == 0
     return read.kind is not ops.load or read.attrs["volatile"]
 
 
 def _only_watches(loop: Op) -> bool:
-    """Whether a trip changes nothing by itself: it neither writes, nor counts, nor chases a pointer."""
+    """Whether an iteration changes nothing by itself: it neither writes, nor counts, nor chases a pointer."""
     if any(op.kind.writes and op.kind is not ops.barrier for region in loop.regions for op in region.walk()):
         return False
     body = loop.regions[1]
     changing = [(old, new) for old, new in zip(body.args, body.results, strict=True) if new is not old]
     derived = {old for old, _ in changing if old.dtype is not i1}  # a flag only says when to stop
     for op in body.ops:
-        inner = [each for region in op.regions for each in region.walk()]
-        yielded = [value for each in (op, *inner) for region in each.regions for value in region.results]
-        if not derived.isdisjoint([*yielded, *(value for each in (op, *inner) for value in each.operands)]):
+        if not derived.isdisjoint(used_values(op)):
             derived.update(op.results)
     return derived.isdisjoint(new for _, new in changing)

@@ -102,7 +102,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in ("fresh_knobs", "fresh_knobs_including_libraries", "fresh_triton_cache"):
-        from terrazzo.testing import fixtures  # it needs pytest
+        from terrazzo.testing import fixtures  # only `fixtures` needs pytest
 
         return getattr(fixtures, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

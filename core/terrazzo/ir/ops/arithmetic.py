@@ -76,13 +76,13 @@ def abs_(value: Array) -> Array:
 
 @define(same(Kind.NUMBER), _SYMMETRIC)
 def minimum(lhs: Array, rhs: Array, *, propagate_nan: bool = False) -> Array:
-    """Of two zeros, either may be chosen."""
+    """Between 0.0 and -0.0, either may be chosen."""
     return np.minimum(lhs, rhs) if propagate_nan else _skipping_nan(lhs < rhs, lhs, rhs)
 
 
 @define(same(Kind.NUMBER), _SYMMETRIC)
 def maximum(lhs: Array, rhs: Array, *, propagate_nan: bool = False) -> Array:
-    """Of two zeros, either may be chosen."""
+    """Between 0.0 and -0.0, either may be chosen."""
     return np.maximum(lhs, rhs) if propagate_nan else _skipping_nan(lhs > rhs, lhs, rhs)
 
 
@@ -113,7 +113,7 @@ def shl(value: Array, count: Array) -> Array:
 
 @define(same(Kind.INTEGER), _EACH)
 def shr(value: Array, count: Array) -> Array:
-    """Arithmetic for a signed type. The count is as for `shl`."""
+    """An arithmetic shift for a signed type, and a logical one otherwise. The count is as for `shl`."""
     return np.right_shift(value, count)
 
 

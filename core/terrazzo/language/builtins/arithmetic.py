@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import OpKind, ops
-from terrazzo.language.builtins.conversion import Operand, literal_type
+from terrazzo.language.builtins.coercion import Operand, literal_type
 from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
 from terrazzo.language.types import (
@@ -101,7 +101,7 @@ class ArithmeticRules:
         )
 
     def _compute(self: Semantic, kind: OpKind, *operands: tensor, **attrs: Any) -> tensor:
-        """An op on numbers of one type. The IR does no arithmetic on bools or on 8-bit floats."""
+        """An op on numbers of one type. Bools and 8-bit floats widen: the IR does no arithmetic on them."""
         type = operands[0].dtype
         if type.is_ptr():
             raise _invalid(kind.name, *operands)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import Block, OpKind, Type, ops
-from terrazzo.language.builtins.conversion import listed
+from terrazzo.language.builtins.coercion import listed
 from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.builtins.matmul import MatmulRules
 from terrazzo.language.tile import tensor, tensor_method

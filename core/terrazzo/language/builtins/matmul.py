@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from terrazzo import knobs
 from terrazzo.ir import ops
 from terrazzo.ir.ops.collective import DOT_PRECISIONS
-from terrazzo.language.builtins.conversion import choice
+from terrazzo.language.builtins.coercion import choice
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import (
     bfloat16,

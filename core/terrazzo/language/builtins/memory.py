@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import Value, ops
 from terrazzo.ir.ops.memory import ORDERINGS, SCOPES
-from terrazzo.language.builtins.conversion import choice
+from terrazzo.language.builtins.block_access import BlockAccessRules
+from terrazzo.language.builtins.coercion import choice
 from terrazzo.language.builtins.core import ACTIVE, builtin_for, must_use_result, plain_builtin
-from terrazzo.language.builtins.windows import WindowRules
 from terrazzo.language.tile import method_of, tensor, tensor_method
 from terrazzo.language.types import (
     dtype,
@@ -99,7 +99,7 @@ class MemoryRules:
         return type
 
     def _ordering(self: Semantic, sem: Any, scope: Any, allowed: Sequence[str] = ORDERINGS) -> dict[str, str]:
-        """The last of `allowed` is the default."""
+        """An atomic's attributes. The last of the `allowed` orderings is the default."""
         ordering = choice("sem", sem, allowed, allowed[-1])
         return {"ordering": ordering, "scope": choice("scope", scope, SCOPES, "gpu")}
 
@@ -172,7 +172,7 @@ class MemoryRules:
             return [(tensor(waiting, int1).reduce_or(None) & (tensor(left, int64) >= 0)).handle]
 
         def attempt(waiting: Value, left: Value) -> list[Value]:
-            # The time comes first, so that the last attempt is made after it is up.
+            # The clock is read before memory, so that the last attempt is made after the time is up.
             remaining, mask = time_left(tensor(left, int64)), tensor(waiting, int1)
             still = mask & (self.atomic_load(pointer, mask, sem, scope) != expected_value)
             return [still.handle, remaining.handle]
@@ -194,10 +194,10 @@ class MemoryRules:
         self.builder.create(ops.barrier, [])
 
 
-make_block_ptr = builtin_for(WindowRules.make_block_ptr, __name__)
-advance = method_of(block_pointer)(builtin_for(WindowRules.advance, __name__))
+make_block_ptr = builtin_for(BlockAccessRules.make_block_ptr, __name__)
+advance = method_of(block_pointer)(builtin_for(BlockAccessRules.advance, __name__))
 must_use_result(advance, "advance returns a new block pointer, and leaves its argument as it is.")
-make_tensor_descriptor = builtin_for(WindowRules.make_tensor_descriptor, __name__)
+make_tensor_descriptor = builtin_for(BlockAccessRules.make_tensor_descriptor, __name__)
 atomic_cas = tensor_method(builtin_for(MemoryRules.atomic_cas, __name__))
 atomic_load = tensor_method(builtin_for(MemoryRules.atomic_load, __name__))
 atomic_store = tensor_method(builtin_for(MemoryRules.atomic_store, __name__))

@@ -7,7 +7,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import OpKind, ops
-from terrazzo.language.builtins.conversion import ConversionRules, listed
+from terrazzo.language.builtins.coercion import CoercionRules, listed
 from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
 from terrazzo.language.types import (
@@ -178,7 +178,7 @@ class ShapeRules:
 
 program_id = builtin_for(ShapeRules.program_id, __name__)
 num_programs = builtin_for(ShapeRules.num_programs, __name__)
-to_tensor = builtin_for(ConversionRules.to_tensor, __name__)
+to_tensor = builtin_for(CoercionRules.to_tensor, __name__)
 arange = builtin_for(ShapeRules.arange, __name__)
 full = builtin_for(ShapeRules.full, __name__)
 expand_dims = tensor_method(builtin_for(ShapeRules.expand_dims, __name__))

@@ -50,7 +50,7 @@ def run_on_copies(
     _map_arrays(note, (*args, *kwargs.values()))
     with contextlib.ExitStack() as stack:
         for first, end in _merged(extents):
-            # It ends with a spare byte, so that even an empty array has an address.
+            # The copy ends with a spare byte, so that even an empty array has an address.
             staged = bytearray(first % ALIGNMENT) + bytes_at(first, end - first).tobytes() + b"\0"
             address = stack.enter_context(driver.device_copy(memoryview(staged), index))
             copies.append((first, end, staged, address + first % ALIGNMENT - first))
@@ -58,7 +58,7 @@ def run_on_copies(
         driver.synchronize()
     for first, end, staged, _ in copies:
         host, content = bytes_at(first, end - first), staged[first % ALIGNMENT : -1]
-        if host.tobytes() != content:  # it may be read-only
+        if host.tobytes() != content:  # the host's array may be read-only
             host[:] = memoryview(content)
     return result
 

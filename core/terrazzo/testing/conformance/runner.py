@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from terrazzo.errors import TargetError
 from terrazzo.host.processes import DETACHED, describe_exit
 
-#: Loading plugins and tools is not a case, and a short time limit for those must not stop it.
+#: The time for loading plugins and tools, which a short `--timeout` for the cases must not cut off.
 _START_SECONDS = 300.0
 _OUTPUT_BYTES = 20_000
 # With `-m`, a folder in the working directory could be imported in the place of an installed package.
@@ -68,7 +68,7 @@ class _Worker:
             reply = json.loads(line)
         else:
             reply = {"outcome": "crashed", "detail": f"the process {describe_exit(process.wait())}"}
-        if reply.pop("is_spent", not line):
+        if reply.pop("needs_restart", not line):
             self.stop()
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
         output = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0].strip()

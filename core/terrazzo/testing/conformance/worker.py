@@ -60,12 +60,12 @@ def _present_architecture(family: Family | None) -> str:
 
 
 def rehearse(arch: str, way: str) -> Reply:
-    """What would stop every case, such as a missing tool or a device of another kind. Cases show the rest."""
+    """Compile a trivial kernel, to find what would stop every case: a missing tool, or the wrong device."""
     target = _select(arch, way)
     family, kernel = registry().family_of(target), define(["Out"], "tl.store(Out, 1)")
     try:
         with knobs.compilation.scope():
-            knobs.compilation.dump_ir = False  # the user wants to read the cases
+            knobs.compilation.dump_ir = False  # a dump should hold only the cases' kernels
             compiled = kernel.warmup(np.int32, grid=(1,))
         if way == "device":
             compiled._init_handles()
@@ -87,10 +87,15 @@ def run_case(arch: str, way: str, name: str) -> Reply:
         return {"outcome": "unsupported", "detail": str(reason)}
     except Exception as error:
         # Code that was run may have damaged this process.
-        is_spent = not isinstance(error, CompilationError)
+        needs_restart = not isinstance(error, CompilationError)
         source = subject.source if subject else ""
-        return {"outcome": "failed", "detail": _explain(error), "source": source, "is_spent": is_spent}
-    return {"outcome": "passed", "is_spent": case.fails_an_assertion and way == "device"}
+        return {
+            "outcome": "failed",
+            "detail": _explain(error),
+            "source": source,
+            "needs_restart": needs_restart,
+        }
+    return {"outcome": "passed", "needs_restart": case.fails_an_assertion and way == "device"}
 
 
 def _select(arch: str, way: str) -> Target:
@@ -119,7 +124,7 @@ def _compile_and_interpret(kernel: JITFunction, *args: Any, **kwargs: Any) -> No
 
 
 def _explain(error: BaseException) -> str:
-    """With a traceback only where it leads to a fault in Python code."""
+    """The text of a failure. It has a traceback only where that leads to a fault in Python code."""
     if type(error) is AssertionError and error.args:
         return str(error).strip()
     if isinstance(error, TerrazzoError):
@@ -137,11 +142,11 @@ def serve() -> None:
     os.dup2(2, 1)
     on_fork(after_in_child=replies.close)  # or a child of the plugin's would hide this process's end
     faulthandler.enable()
-    cases()  # not on the first case's time
+    cases()  # import the cases now, so that it does not count toward the first one's time limit
     actions: dict[str, Any] = {action.__name__: action for action in (identify, rehearse, run_case)}
     for line in requests:
         action, seconds, *arguments = json.loads(line)
-        # This needs no GIL, and so also ends a kernel that spins.
+        # The watchdog needs no GIL, and so also ends a kernel that spins.
         faulthandler.dump_traceback_later(seconds, exit=True)
         try:
             reply = actions[action](*arguments)

@@ -44,7 +44,7 @@ def as_word(x: tl.tensor) -> tl.tensor:
 
 @device_function
 def is_negative(x: tl.tensor) -> tl.tensor:
-    """True of -0.0 too."""
+    """Whether the sign bit is set, as it is in -0.0."""
     return as_word(x) < 0
 
 
@@ -93,14 +93,14 @@ def split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @device_function
 def power_of_two(exponent: tl.tensor, dtype: tl.dtype) -> tl.tensor:
-    """For the exponent of a normal float."""
+    """2 to the power of an exponent that a normal float can have."""
     field = (exponent + dtype.exponent_bias).to(tl.int64 if dtype.is_fp64() else tl.int32)
     return (field << dtype.fp_mantissa_width).to(dtype, bitcast=True)
 
 
 @device_function
 def ldexp(x: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """Only the last product rounds."""
+    """`x 2^n`. The power is applied in two halves, and only the second product rounds."""
     reach: tl.constexpr = 2 * x.dtype.exponent_bias - 2
     significand, exponent = split(x)
     exponent += tl.minimum(tl.maximum(n, -4096), 4096)

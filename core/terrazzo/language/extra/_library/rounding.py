@@ -101,7 +101,7 @@ def fma(x: tl.tensor, y: tl.tensor, z: tl.tensor, mode: str) -> tl.tensor:
 
 @device_function
 def to_float(x: tl.tensor, dtype: tl.dtype, mode: str) -> tl.tensor:
-    """From an integer or a wider float."""
+    """Convert an integer or a wider float, in a rounding mode."""
     nearest = x.to(dtype)
     back = nearest.to(x.dtype)
     lack = (back < x).to(tl.int32) - (back > x).to(tl.int32)

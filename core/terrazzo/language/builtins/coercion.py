@@ -53,7 +53,7 @@ def literal_type(number: float) -> dtype:
     raise ValueError(f"{number} is out of range for every integer type")
 
 
-class ConversionRules:
+class CoercionRules:
     def emit(self: Semantic, kind: OpKind, type: dtype, /, *operands: tensor, **attrs: Any) -> tensor:
         """Build an op whose result has the element type `type`."""
         return tensor(self.builder.emit(kind, *[operand.handle for operand in operands], **attrs), type)

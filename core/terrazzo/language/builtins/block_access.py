@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import constant_of, ops
 from terrazzo.language import values
-from terrazzo.language.builtins.conversion import choice, listed
+from terrazzo.language.builtins.coercion import choice, listed
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import (
     dtype,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
 
 
-class WindowRules:
+class BlockAccessRules:
     def _scalars(self: Semantic, name: str, items: Any, rank: int, type: dtype) -> values.tuple:
         scalars = [self.to_tensor(item) for item in listed(items)]
         if len(scalars) != rank or not all(x.dtype.is_int() and x.handle.type.size == 1 for x in scalars):
