@@ -20,7 +20,6 @@ from terrazzo.runtime.arguments.placement import argument_name
 from terrazzo.runtime.arguments.signature import Signature, Typed
 from terrazzo.runtime.arguments.tensors import element_bytes
 
-_BAD_GRID = -1000
 _GRID = ("grid_x", "grid_y", "grid_z")
 _C_TYPES = {"u1": "bool", "fp32": "float", "fp64": "double"} | {
     f"{sign}{bits}": f"{prefix}int{bits}_t"
@@ -43,13 +42,6 @@ class _Argument(NamedTuple):
         return _C_TYPES.get(element, f"uint{8 * element_bytes(element)}_t")
 
     @property
-    def llvm_type(self) -> str:
-        type = self.form.type
-        if type[0] == "*":
-            return "ptr"
-        return {"fp32": "float", "fp64": "double"}.get(type) or f"i{8 * element_bytes(type)}"
-
-    @property
     def requirement(self) -> str:
         multiple = self.form.multiple_of
         is_pointer = self.form.type[0] == "*"
@@ -60,7 +52,7 @@ class _Argument(NamedTuple):
 
 def export_c(kernel: Any, path: str | os.PathLike[str]) -> None:
     """For the path `NAME.h`, write that and `NAME.o`, with the functions `NAME_launch` and `NAME_error`."""
-    from terrazzo.codegen.llvm import machine
+    from terrazzo.aot._c_code import object_code
 
     kernel, path = compiled(kernel), Path(path)
     stem = path.stem if path.suffix in (".h", ".o") else path.name
@@ -72,8 +64,7 @@ def export_c(kernel: Any, path: str | os.PathLike[str]) -> None:
     signature, binary = Signature.of(kernel), binary_of(kernel)
     arguments = list(_arguments(signature, binary.metadata["written"]))
     launcher = exporter_for(binary.target).c_launcher(binary)
-    text = "\n".join([launcher.llir, *_launch(name, arguments, launcher), *_error(name, arguments, launcher)])
-    code = machine.object_code(text, launcher.machine, tidy=True)
+    code = object_code(name, arguments, launcher)
     title = f"{signature}, compiled by terrazzo for {architecture_name(binary.target)}."
     path.with_name(f"{stem}.o").write_bytes(code)
     path.with_name(f"{stem}.h").write_text(_header(name, title, arguments, launcher), encoding="utf-8")
@@ -88,62 +79,6 @@ def _arguments(signature: Signature, written: Sequence[int]) -> Iterator[_Argume
                 "pass a pointer, or put the kernel in a bundle"
             )
         yield _Argument(name, form, position in written)
-
-
-def _status_of(position: int) -> int:
-    return _BAD_GRID - 1 - position
-
-
-def _launch(name: str, arguments: Sequence[_Argument], launcher: CLauncher) -> Iterator[str]:
-    head = f"{launcher.context_type} %context, i32 %x, i32 %y, i32 %z"
-    typed = [f"{argument.llvm_type} %a{position}" for position, argument in enumerate(arguments)]
-    words = f"[{len(arguments) + launcher.spare_words} x i64]"
-    yield f"define i32 @{name}_launch({', '.join([head, *typed])}) nounwind {{"
-    yield f"  %words = alloca {words}"
-    yield f"  store {words} zeroinitializer, ptr %words"
-
-    def leave_if(label: str, condition: str, status: int) -> str:
-        return (
-            f"  %{label} = {condition}\n  br i1 %{label}, label %{label}.yes, label %{label}.no\n"
-            f"{label}.yes:\n  ret i32 {status}\n{label}.no:"
-        )
-
-    for axis in "xyz":
-        yield leave_if(f"{axis}.negative", f"icmp slt i32 %{axis}, 0", _BAD_GRID)
-    for axis in "xyz":
-        yield leave_if(f"{axis}.empty", f"icmp eq i32 %{axis}, 0", 0)
-    for k, (argument, value) in enumerate(zip(arguments, typed, strict=True)):
-        if (multiple := argument.form.multiple_of) > 1:
-            widen = {"*": "ptrtoint", "i": "sext", "u": "zext"}[argument.form.type[0]]
-            yield f"  %wide{k} = {widen} {value} to i128"
-            yield f"  %rest{k} = srem i128 %wide{k}, {multiple}"
-            yield leave_if(f"misfit{k}", f"icmp ne i128 %rest{k}, 0", _status_of(k))
-        yield f"  %word{k} = getelementptr i64, ptr %words, i64 {k}"
-        yield f"  store {value}, ptr %word{k}"
-    yield f"  %status = call i32 @terrazzo.launch({head}, ptr %words)"
-    yield "  ret i32 %status\n}"
-
-
-def _error(name: str, arguments: Sequence[_Argument], launcher: CLauncher) -> Iterator[str]:
-    from terrazzo.codegen.llvm import quoted
-
-    messages = {
-        0: "success",
-        _BAD_GRID: "an extent of the grid is negative",
-        **{_status_of(k): each.requirement for k, each in enumerate(arguments) if each.form.multiple_of > 1},
-        **launcher.messages,
-    }
-    for label, message in [*messages.items(), ("unknown", "an unknown status")]:
-        data = message.encode(errors="replace") + b"\0"
-        yield f"@message.{label} = private constant [{len(data)} x i8] c{quoted(data)}"
-    cases = " ".join(f"i32 {status}, label %is.{status}" for status in messages)
-    yield f"define ptr @{name}_error(i32 %status) nounwind {{"
-    yield f"  switch i32 %status, label %other [{cases}]"
-    yield from (f"is.{status}:\n  ret ptr @message.{status}" for status in messages)
-    yield "other:\n  %text = call ptr @terrazzo.explain(i32 %status)"
-    yield "  %none = icmp eq ptr %text, null"
-    yield "  %answer = select i1 %none, ptr @message.unknown, ptr %text"
-    yield "  ret ptr %answer\n}"
 
 
 def _header(name: str, title: str, arguments: Sequence[_Argument], launcher: CLauncher) -> str:

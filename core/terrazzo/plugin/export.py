@@ -47,6 +47,8 @@ class CLauncher(NamedTuple):
     #: C that the header needs before the function.
     declarations: str = ""
     spare_words: int = 0
+    #: LLVM's attributes for the core's functions, such as a "target-cpu" older than `machine`'s.
+    attributes: str = ""
 
 
 class Exporter:

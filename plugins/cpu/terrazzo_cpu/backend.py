@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
 
 #: The most scratch memory that one program may need.
 MAX_SCRATCH_BYTES = 1 << 30
-
-_CHECKS = str(Path(__file__).with_name("checked") / "checks.ll")
 
 
 class CPUBackend(Backend):
@@ -69,8 +66,13 @@ class CPUBackend(Backend):
         symbol = "terrazzo_" + function.name.replace("\0", "_")
         text = emitter.emit(symbol)
         if calls := [op for op in function.body.walk() if op.kind is ops.extern]:
-            libraries = [path for _, path in options.extern_libs] + [_CHECKS] * ("checked" in metadata)
-            text = self._link(text, calls, libraries)
+            if "checked" in metadata:
+                from terrazzo_cpu.checked import slow_path
+
+                text = machine.join(
+                    [text, slow_path.module_text()], self._chip.for_llvm, [*slow_path.EXPORTS]
+                )
+            text = self._link(text, calls, [path for _, path in options.extern_libs])
         metadata.update(
             symbol=symbol,
             scratch=scratch,
@@ -100,8 +102,8 @@ def _checked(structure: Stage) -> list[Stage]:
     from terrazzo_cpu.checked.instrument import instrument
 
     def add_tests(function: Function, metadata: Metadata) -> Function:
-        function, sites, has_strays = expand(function)
-        metadata.update(checked=True, sites=sites, has_strays=has_strays)
+        function, sites, has_unknown_origins = expand(function)
+        metadata.update(checked=True, sites=sites, has_unknown_origins=has_unknown_origins)
         return function
 
     return [

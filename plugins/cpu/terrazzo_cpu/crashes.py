@@ -10,22 +10,11 @@ from typing import Any
 
 from terrazzo.plugin import Metadata
 
+from terrazzo_cpu.pool.abi import SignalAction
+
 _SA_SIGINFO, _SA_ONSTACK, _SA_NODEFER = 0x4, 0x08000000, 0x40000000
-#: The room that `signals.ll` has for each signal's previous action.
-_ACTION_BYTES = 256
 
 _watched: set[int] = set()
-
-
-class _Action(ctypes.Structure):
-    """Linux's `struct sigaction`."""
-
-    _fields_ = (
-        ("handler", ctypes.c_void_p),
-        ("mask", ctypes.c_uint64 * 16),
-        ("flags", ctypes.c_int),
-        ("restorer", ctypes.c_void_p),
-    )
 
 
 @functools.cache
@@ -35,8 +24,8 @@ def _sigaction() -> Any:
     return function
 
 
-def watch(handler: int, previous: int) -> None:
-    """Put `handler` in front of those for faults of memory, and keep them in the array at `previous`.
+def watch(handler: int, previous: ctypes.Array[SignalAction]) -> None:
+    """Put `handler` in front of those for faults of memory, and keep them in `previous`.
 
     A handler that is installed later passes the signal on to ours, so ours goes in a second time only if
     nothing is left: `faulthandler.disable()` restores what it found.
@@ -44,16 +33,16 @@ def watch(handler: int, previous: int) -> None:
     if sys.platform != "linux":
         return
     # Without SA_NODEFER, a previous handler that raises the signal again would return to the fault first.
-    current, ours = _Action(), _Action(handler, flags=_SA_SIGINFO | _SA_ONSTACK | _SA_NODEFER)
+    current, ours = SignalAction(), SignalAction(handler, flags=_SA_SIGINFO | _SA_ONSTACK | _SA_NODEFER)
     for number in (signal.SIGSEGV, signal.SIGBUS):
         _sigaction()(number, None, ctypes.byref(current))
         if current.handler != handler and (number not in _watched or not current.handler):
             _watched.add(number)
-            ctypes.memmove(previous + number * _ACTION_BYTES, ctypes.byref(current), ctypes.sizeof(current))
+            previous[number] = current
             _sigaction()(number, ctypes.byref(ours), None)
 
 
-def last_words(metadata: Metadata) -> bytes:
+def message(metadata: Metadata) -> bytes:
     place = f" of {file}" if (file := metadata.get("source_file")) else ""
     advice = "" if metadata.get("checked") else " Run with TERRAZZO_CHECK=1 to find the line."
     text = f"terrazzo: the kernel {metadata['name']}{place} made an invalid memory access.{advice}\n"

@@ -10,7 +10,7 @@ from terrazzo.plugin import Driver, Launcher, Metadata, Target
 
 from terrazzo_cpu.backend import MAX_SCRATCH_BYTES
 from terrazzo_cpu.chips import CHIPS, chip_named, host_chip, runs_here
-from terrazzo_cpu.pool import LoadedKernel
+from terrazzo_cpu.launcher import LoadedKernel
 from terrazzo_cpu.threads import thread_counter
 
 

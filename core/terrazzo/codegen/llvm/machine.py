@@ -45,12 +45,13 @@ def link(text: str, machine: Machine, libraries: Sequence[str]) -> tuple[str, li
 
 
 def join(texts: Sequence[str], machine: Machine, private: Sequence[str] = ()) -> str:
-    """Several modules as one, in which the functions named `private` are internal."""
+    """Several modules as one, in which the functions and variables named `private` are internal."""
     module = _parse(texts[0], machine)
     for text in texts[1:]:
         module.link_in(_parse(text, machine, module._context))
-    for name in private:
-        module.get_function(name).linkage = "internal"
+    for each in (*module.functions, *module.global_variables):
+        if each.name in private:
+            each.linkage = "internal"
     return str(module)
 
 

@@ -16,6 +16,7 @@ from terrazzo.ir import DType, numerics, types
 from terrazzo.ir.numerics import Number
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     """Floats narrower than f32 are carried as their bits."""
     element = (
@@ -55,6 +56,12 @@ class Reg(NamedTuple):
         return f"{self.type} {self.ref}"
 
 
+@functools.lru_cache(maxsize=1024)
+def _integer(number: int, dtype: DType) -> tuple[int, str]:
+    """The number wrapped to its type, and as LLVM spells it, which is always signed."""
+    return numerics.wrap(number, dtype), str(numerics.wrap(number, types.integer(dtype.bits)))
+
+
 def constant(number: Number, dtype: DType, lanes: int = 1) -> Reg:
     if dtype in (types.f32, types.f64):
         number = float(number) if dtype is types.f64 else numerics.to_array(number, dtype).item()
@@ -67,8 +74,7 @@ def constant(number: Number, dtype: DType, lanes: int = 1) -> Reg:
         number = bool(number)
         literal = str(number).lower()
     else:
-        number = numerics.wrap(int(number), dtype)
-        literal = str(numerics.wrap(number, types.integer(dtype.bits)))
+        number, literal = _integer(int(number), dtype)
     return Reg(dtype, lanes, literal if lanes == 1 else f"splat ({type_name(dtype)} {literal})", number)
 
 

@@ -4,6 +4,7 @@ from terrazzo.runtime.cache.entries import cached_bytes, get_bytes, get_cache_ma
 from terrazzo.runtime.cache.eviction import CacheInfo, clear, info
 from terrazzo.runtime.cache.keys import compiler_key
 from terrazzo.runtime.cache.managers import CacheManager, FileCacheManager
+from terrazzo.runtime.cache.native_code import load_native
 from terrazzo.runtime.cache.remote import RedisRemoteCacheBackend, RemoteCacheBackend, RemoteCacheManager
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "get_bytes",
     "get_cache_manager",
     "info",
+    "load_native",
     "put_bytes",
 ]

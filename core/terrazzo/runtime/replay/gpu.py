@@ -5,17 +5,25 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import c_int32, c_int64, c_void_p
-from pathlib import Path
-
-import llvmlite
+from ctypes import c_int32, c_int64, c_uint32, c_void_p
 
 from terrazzo.plugin import Grid, NativeEntry
 from terrazzo.plugin.gpu.launcher import grid_error
-from terrazzo.runtime.cache import cached_bytes
+from terrazzo.runtime.cache import load_native
 
-_SYMBOL = "terrazzo_gpu_launch"
-_GRID_TOO_LARGE = -1
+GRID_TOO_LARGE = -1
+
+
+class LaunchConfig(ctypes.Structure):
+    """`CUlaunchConfig`."""
+
+    _fields_ = (
+        *((f"{extent}Dim{axis}", c_uint32) for extent in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", c_uint32),
+        ("hStream", c_void_p),
+        ("attrs", c_void_p),
+        ("numAttrs", c_uint32),
+    )
 
 
 class NativeKernel(ctypes.Structure):
@@ -45,17 +53,11 @@ class NativeKernel(ctypes.Structure):
     def entry(self, name: str, stream: Callable[[], int], failure: Callable[[int], Exception]) -> NativeEntry:
         def fail(status: int, detail: int, grid: Grid) -> None:
             x, y, z = self.limits
-            raise grid_error(name, grid, (x, y, z)) if status == _GRID_TOO_LARGE else failure(status)
+            raise grid_error(name, grid, (x, y, z)) if status == GRID_TOO_LARGE else failure(status)
 
         return NativeEntry(_function(), ctypes.addressof(self), stream, fail)
 
 
 @functools.cache
 def _function() -> int:
-    from terrazzo.codegen.llvm import host, machine
-
-    text, chip = Path(__file__).with_suffix(".ll").read_text(), host.host_machine()
-    code = cached_bytes(
-        f"{chip.triple} {llvmlite.__version__} {text}", lambda: machine.object_code(text, chip)
-    )
-    return host.load(code, [_SYMBOL], permanent=True)[_SYMBOL]
+    return load_native("terrazzo.runtime.replay.gpu_code", ["gpu_launch"])["gpu_launch"]

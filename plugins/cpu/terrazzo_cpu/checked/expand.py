@@ -3,7 +3,7 @@
 1. If the pointer is strided, the corners of the box that its mask allows: a few scalar operations.
    If it is a sum of smaller tiles, the sum of their ranges.
 2. All live lanes, in vectors.
-3. One lane at a time, in `checks.ll`, which also reports the first that is wrong.
+3. One lane at a time, in `slow_path`, which also reports the first that is wrong.
 
 A later test runs only if the earlier ones could not prove the access safe.
 """
@@ -21,27 +21,38 @@ from terrazzo.ir.types import i1, i32, i64
 from terrazzo.passes import MaskBounds, Strided
 
 from terrazzo_cpu.checked.instrument import check
-from terrazzo_cpu.checked.launcher import EXTENTS, Site
 from terrazzo_cpu.checked.ranges import fold
+from terrazzo_cpu.checked.table import Table
 
 #: With strides below this, the corners of a box cannot wrap past each other.
 _MAX_STRIDE = 1 << 36
+
+
+class Site(NamedTuple):
+    """An access in the kernel, whose elements are `width` bytes wide."""
+
+    access: str
+    width: int
+    shape: tuple[int, ...]
+    span: Span | None
 
 
 class Expansion(NamedTuple):
     function: Function
     sites: list[Site]
     #: Whether some pointer may come from no argument.
-    has_strays: bool
+    has_unknown_origins: bool
 
 
 def expand(function: Function) -> Expansion:
     sites: list[Site] = []
     expanded = passes.copy_function(function, lambda b: _Expander(b, sites))
-    return Expansion(passes.remove_dead_code(expanded), sites, any(map(_makes_stray, function.body.walk())))
+    return Expansion(
+        passes.remove_dead_code(expanded), sites, any(map(_has_unknown_origin, function.body.walk()))
+    )
 
 
-def _makes_stray(op: Op) -> bool:
+def _has_unknown_origin(op: Op) -> bool:
     if not any(value.dtype.is_pointer for value in op.results):
         return False
     from_pointers = any(value.dtype.is_pointer for value in op.operands)
@@ -94,7 +105,7 @@ class _Tests:
         return Expr(b, *b.create(ops.if_, [proved.value], regions))
 
     def _call(self, symbol: str, *args: Expr) -> Expr:
-        """Whether a function of `checks.ll` says yes."""
+        """Whether a function of `slow_path` says yes."""
         access = self._number(self._site.width), self._number(self._site.access != "load")
         values = [self._table.value, *(arg.cast(i64).value for arg in (self._origin, *access, *args))]
         shape = max(value.shape for value in values)
@@ -103,8 +114,8 @@ class _Tests:
 
     def _in_argument(self, lowest: Expr, highest: Expr) -> Expr:
         b, bounds = self.b, []
-        for word in (EXTENTS, EXTENTS + 1):
-            at = self._table.apply(ops.addptr, self._origin * 2 + word).value
+        for word in range(2):  # of the origin's `Extent`
+            at = self._table.apply(ops.addptr, self._origin * 2 + (Table.extents.offset // 8 + word)).value
             bounds.append(
                 Expr(b, b.emit(ops.load, at, b.const(0, i64, at.shape), b.const(True, i1, at.shape)))
             )

@@ -24,11 +24,11 @@ from terrazzo_cpu.emit.dot_prefetch import Prefetcher, operand_loads
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.emit.polling import Poller
 from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tails import TailTracker
 from terrazzo_cpu.emit.transpose import emit_transpose
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to
-from terrazzo_cpu.polling import Poller
 from terrazzo_cpu.schedule import make_schedule
 from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
 

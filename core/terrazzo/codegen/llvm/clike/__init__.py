@@ -10,7 +10,7 @@ Types are those of `ctypes`, so one `Structure` describes memory to both Python 
             return_(-1)
         return first
 
-    text = write_module({"queue_take": take})
+    text = write_module(prefixed("queue_", take))
 
 A body runs once, while the module is written. So Python's own `if`, `for` and calls act like C's macros.
 """
@@ -20,8 +20,10 @@ from terrazzo.codegen.llvm.clike.definitions import (
     External,
     Function,
     Global,
+    cold,
     data,
     function,
+    prefixed,
     write_module,
 )
 from terrazzo.codegen.llvm.clike.statements import (
@@ -44,6 +46,7 @@ from terrazzo.codegen.llvm.clike.values import (
     Pointer,
     Value,
     apply,
+    as_value,
     maximum,
     minimum,
     select,
@@ -61,9 +64,11 @@ __all__ = [
     "Pointer",
     "Value",
     "apply",
+    "as_value",
     "break_",
     "break_if",
     "clear",
+    "cold",
     "data",
     "for_",
     "function",
@@ -72,6 +77,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "prefixed",
     "return_",
     "return_if",
     "select",

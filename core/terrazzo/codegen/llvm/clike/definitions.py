@@ -38,7 +38,7 @@ class Function(_Definition):
     def __init__(
         self, name: str, body: Callable[..., Operand], parameters: Sequence[CType], result: CType | None
     ) -> None:
-        super().__init__(name, c_void_p, body=body, parameters=parameters, result=result)
+        super().__init__(name, c_void_p, body=body, parameters=parameters, result=result, attributes="")
 
     def __call__(self, *args: Operand) -> Value:  # type: ignore[override]
         converted = (as_value(*pair) for pair in zip(args, self._parameters, strict=True))
@@ -55,7 +55,8 @@ class Function(_Definition):
             w.do("unreachable")
 
         parameters = ", ".join(str(arg._reg) for arg in args)
-        return w.function(f"define {linkage} {llvm_type(self._result)} {symbol}({parameters})", body)
+        header = f"define {linkage} {llvm_type(self._result)} {symbol}({parameters}) {self._attributes}"
+        return w.function(header, body)
 
 
 def function(body: Callable[..., Operand]) -> Function:
@@ -63,6 +64,12 @@ def function(body: Callable[..., Operand]) -> Function:
     hints = typing.get_type_hints(body, include_extras=True)
     *parameters, result = (getattr(hint, "__metadata__", [None])[0] for hint in hints.values())
     return Function(body.__name__, body, parameters, result)
+
+
+def cold(function: Function) -> Function:
+    """Mark a function whose speed does not matter. LLVM then spends far less time on it."""
+    vars(function)["_attributes"] = "optnone noinline"
+    return function
 
 
 class Global(_Definition):
@@ -129,6 +136,11 @@ class _Library:
 C = _Library()
 
 
+def prefixed(prefix: str, *definitions: Value) -> dict[str, Value]:
+    """Exports whose symbols are their own names, after `prefix`."""
+    return {prefix + definition._name: definition for definition in definitions}
+
+
 def write_module(
     exports: Mapping[str, Value], internal: Sequence[Value] = (), linkage: str = "", attributes: str = ""
 ) -> str:
@@ -146,4 +158,4 @@ def write_module(
         texts = [definition._text(*how) for definition, *how in w.definitions]
     finally:
         current.reset(token)
-    return "\n".join([*w.all_declarations(), *texts, ""])
+    return "\n".join([*w.declarations.values(), *texts, ""])

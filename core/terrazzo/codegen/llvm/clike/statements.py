@@ -7,6 +7,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from ctypes import POINTER, c_bool, c_int8, c_int64
+from typing import Any
 
 from terrazzo.codegen.llvm.clike.values import (
     ADDRESS,
@@ -61,7 +62,7 @@ def return_if(condition: Operand, value: Operand = None) -> None:
         return_(value)
 
 
-def local(ctype: CType, initial: Operand = None, /, *, align: int = 0, **fields: Operand) -> Value:
+def local(ctype: CType, initial: Operand = None, /, *, align: Any = 0, **fields: Operand) -> Value:
     """The address of a new variable. An array or struct starts as zeros if given `fields` or 0."""
     slot = current.get().slot(llvm_type(ctype), align or ctypes.alignment(ctype))
     address = Value(address_type(ctype), Reg(ADDRESS, 1, slot))

@@ -27,6 +27,7 @@ def dtype_of(ctype: CType) -> DType:
     return _DTYPES.get(code) or types.integer(8 * sizeof(ctype), signed=code.islower())
 
 
+@functools.cache
 def llvm_type(ctype: CType | None) -> str:
     if ctype is None:
         return "void"
@@ -49,7 +50,7 @@ def as_value(operand: Operand, ctype: CType = None) -> Value:
     if isinstance(operand, int):
         return Value(ctype or c_int32, constant(operand, dtype_of(ctype or c_int32)))
     value = operand if isinstance(operand, Value) else as_value(operand.value, type(operand))
-    return value.cast(ctype) if ctype else value
+    return value if ctype in (None, value._ctype) else value.cast(ctype)
 
 
 def _common(operands: Sequence[Operand]) -> list[Value]:

@@ -22,6 +22,7 @@ class ModuleWriter(ArithmeticWriter):
         #: Each function and variable so far, with its symbol and linkage.
         self.definitions: list[tuple[Any, str, str]] = []
         self._symbols: dict[int, str] = {}
+        #: Of external symbols. Intrinsics need none.
         self.declarations: dict[str, str] = {}
         #: The present function's name and ctypes result, and the label after each of its open loops.
         self.name, self.result = "", None
@@ -62,6 +63,3 @@ class ModuleWriter(ArithmeticWriter):
     def break_if(self, condition: Reg) -> None:
         rest = self._label()
         self._lines += [f"  br {condition}, label %{self._exits[-1]}, label %{rest}", f"{rest}:"]
-
-    def all_declarations(self) -> list[str]:
-        return [*self.declarations.values(), *self._globals.values()]

@@ -2,7 +2,7 @@
 
 They ask the function `int32 (void)` in the object's weak variable `POLL`, which is null unless the loader
 sets it. A result other than zero ends the program with that status. A loop that may be waiting for another
-program calls `int32 (int64 *mark)` in `WAIT` too, and far more often: see `waiting.ll`.
+program calls `int32 (int64 *mark)` in `WAIT` too, and far more often: see `pool/helpers.py`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from terrazzo.ir import Block, Op, constant_of, ops
 from terrazzo.ir.types import i1, i32, i64, pointer_to, u8
 from terrazzo.passes import may_wait
 
-from terrazzo_cpu.pool import POLL, WAIT
+from terrazzo_cpu.pool.abi import POLL, WAIT
 
 #: Operations on elements between two polls: from a fraction of a millisecond's work to tens of them.
 _BUDGET = 1 << 22

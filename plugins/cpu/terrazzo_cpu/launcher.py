@@ -1,0 +1,88 @@
+"""A kernel that is loaded in this process, and is launched on its thread pool."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from terrazzo.codegen.llvm import host
+from terrazzo.errors import DeviceAssertionError, OutOfResources, Span
+from terrazzo.plugin import Grid, Metadata, NativeEntry
+from terrazzo.plugin.launch_record import LaunchRecord
+
+from terrazzo_cpu import crashes, threads
+from terrazzo_cpu.pool.abi import INTERRUPTED, NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, Kernel
+from terrazzo_cpu.pool.loaded import process_pool
+
+_RECORD_HEADER = f"={LaunchRecord.arguments.offset // 8}q"
+_ARGUMENT_FORMATS = {"i1": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
+_NARROW_FLOATS = ("f8", "f16", "bf16")
+
+
+class LoadedKernel:
+    """A `Launcher`."""
+
+    def __init__(self, code: bytes, metadata: Metadata) -> None:
+        self._pool = pool = process_pool()
+        hooks = [name for name in pool.hooks if name.encode() + b"\0" in code]
+        self._library = host.load(code, [metadata["symbol"], *hooks])
+        for name in hooks:
+            ctypes.c_void_p.from_address(self._library[name]).value = pool.hooks[name]
+        crashes.watch(pool.on_crash, pool.previous_actions)
+        self._kernel = kernel = Kernel.of(metadata)
+        kernel.function, kernel.crash_message = self._library[metadata["symbol"]], crashes.message(metadata)
+        self._address = ctypes.addressof(kernel)
+        self._prints = metadata["prints"]
+        self._assertions = metadata["assertions"]
+        parameters = metadata["parameters"]
+        self._narrow = {k: name for k, name in enumerate(parameters) if name.startswith(_NARROW_FLOATS)}
+        formats = ("Q" if name[0] == "*" else _ARGUMENT_FORMATS.get(name, "q") for name in parameters)
+        self._pack = struct.Struct(_RECORD_HEADER + "".join(formats)).pack
+
+    def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
+        if self._narrow:
+            args = self._encode_narrow_floats(args)
+        if self._prints:
+            sys.stdout.flush()
+        if not (settings := self._pool.settings).openmp_parallel:
+            # In this order, since another thread may be launching.
+            settings.openmp_thread_number, settings.openmp_parallel = threads.openmp_functions()[::-1]
+        # Nothing else has these bytes, so the pool may write its answer into them.
+        record = self._pack(*grid, threads.thread_counter()(), 0, *args)
+        if status := self._pool.launch(self._address, record):
+            self._fail(status, LaunchRecord.from_buffer_copy(record).detail, grid)
+
+    def native_entry(self) -> NativeEntry | None:
+        entry = NativeEntry(self._pool.entry, self._address, threads.thread_counter(), self._fail)
+        return None if self._prints else entry
+
+    def _fail(self, status: int, detail: int, grid: Grid) -> None:
+        if status == INTERRUPTED:
+            self._pool.reraise()
+        if status == TOO_MANY_PROGRAMS:
+            raise ValueError(f"the grid {grid} has 2^62 programs or more")
+        if status == TOO_FEW_THREADS:
+            advice = "Each program needs its own thread: use a smaller grid, or raise TERRAZZO_NUM_THREADS."
+            raise OutOfResources(math.prod(grid), detail, "threads for a cooperative launch", advice)
+        if status == NO_MEMORY:
+            raise MemoryError(
+                f"cannot allocate {detail} bytes of scratch memory; use smaller blocks or fewer threads"
+            )
+        (x, y, _), (message, span) = grid, self._assertions[status - 1]
+        raise DeviceAssertionError.at(
+            message, (detail % x, detail // x % y, detail // (x * y)), Span._from_json(span)
+        )
+
+    def _encode_narrow_floats(self, args: Sequence[Any]) -> list[Any]:
+        from terrazzo.ir import DType, numerics
+
+        encoded = list(args)
+        for position, name in self._narrow.items():
+            encoded[position] = int.from_bytes(
+                numerics.to_array(args[position], DType.named(name)).tobytes(), "little"
+            )
+        return encoded

@@ -1,0 +1,74 @@
+"""What the pool, the kernels and Python agree on."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from ctypes import c_char_p, c_int, c_int64, c_uint64, c_void_p
+
+from terrazzo.plugin import Metadata
+
+#: The variables through which a kernel's long loops ask whether to stop, and say that they are waiting.
+POLL, WAIT = "terrazzo.poll", "terrazzo.wait"
+#: How a launch can fail. A positive status is the number of an assertion.
+TOO_MANY_PROGRAMS, TOO_FEW_THREADS, NO_MEMORY, INTERRUPTED = -1, -2, -3, -4
+#: An exported kernel was called on a processor that cannot run it.
+OTHER_PROCESSOR = -100
+
+_PAGE = 4096
+
+
+class Order(enum.IntEnum):
+    """How a kernel's programs must be started."""
+
+    ANY = 0
+    #: A program may wait for an earlier one.
+    INCREASING = 1
+    #: A program may also wait for a later one.
+    ONE_AT_A_TIME = 2
+
+
+class Kernel(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("cost", c_uint64),  # nanoseconds per program, as last measured
+        ("scratch_bytes", c_uint64),  # for each thread
+        ("cooperative", c_int64),  # whether all programs must run at once
+        ("order", c_int64),
+        ("crash_message", c_char_p),
+    )
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> Kernel:
+        """With neither pointer set. Until a kernel has been timed, it counts as slow."""
+        order = Order.INCREASING if metadata["ordered"] else Order.ANY
+        return cls(
+            cost=1 << 40,
+            scratch_bytes=-(-metadata["scratch"] // _PAGE) * _PAGE,
+            cooperative=metadata["cooperative"],
+            order=Order.ONE_AT_A_TIME if metadata.get("waits") else order,
+        )
+
+
+class Settings(ctypes.Structure):
+    """What Python sets. In a C program they stay null."""
+
+    _fields_ = (
+        # `GOMP_parallel` and `omp_get_thread_num`, if OpenMP's threads are to be borrowed.
+        ("openmp_parallel", c_void_p),
+        ("openmp_thread_number", c_void_p),
+        # A function that is given the launch at each poll, and may set its status.
+        ("on_poll", c_void_p),
+        # The thread that runs Python's signal handlers.
+        ("main_thread", c_uint64),
+    )
+
+
+class SignalAction(ctypes.Structure):
+    """Linux's `struct sigaction`."""
+
+    _fields_ = (("handler", c_void_p), ("mask", c_uint64 * 16), ("flags", c_int), ("restorer", c_void_p))
+
+
+#: The action that each signal had before the pool's, by the signal's number.
+PreviousActions = SignalAction * 32

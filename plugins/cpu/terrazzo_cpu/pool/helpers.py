@@ -1,0 +1,75 @@
+"""Programs that wait for programs that have not started.
+
+A loop that may be waiting calls `wait` now and then. Once every running program is stuck in one, as many
+again are started, each on a helper thread that ends with it.
+
+A program could free another only before it began to wait, or ended. Either starts a new epoch, and a program
+counts as stuck when it has gone on waiting from one call to the next within the present epoch.
+"""
+
+from ctypes import POINTER, c_uint64
+from typing import Annotated
+
+from terrazzo.codegen.llvm.clike import I32, C, Value, break_if, cold, for_, function, if_, maximum, minimum
+from terrazzo.codegen.llvm.clike.pthreads import locked
+
+from terrazzo_cpu.pool.abi import NO_MEMORY
+from terrazzo_cpu.pool.programs import LaunchPointer, current_launch, fail, poll_launch, run, thread_scratch
+from terrazzo_cpu.pool.sharing import mutex, spawn
+
+#: About as many programs as the largest GPUs keep resident.
+_MOST_HELPERS = 8192
+
+
+def _next_epoch(launch: Value) -> None:
+    """With the mutex held. Epochs are even."""
+    launch.epoch += 2
+    launch.stuck = 0
+
+
+@cold
+@function
+def helper(launch: LaunchPointer) -> None:
+    """Run the next program, if there still is one."""
+    with if_(scratch := thread_scratch(size := launch.kernel.scratch_bytes)) as else_:
+        with if_((program := launch.taken[0].atomic("add", 1, "monotonic")) < launch.programs):
+            run(launch, scratch, program, program + 1)
+        else_()
+        fail(launch, NO_MEMORY, size)
+    with locked(mutex):
+        _next_epoch(launch)
+        launch.at.helpers.atomic("sub", 1, "release")  # after which the launch may be gone
+
+
+def _start_helpers(launch: Value, wanted: Value) -> None:
+    """With the mutex held. Fewer start if programs or threads run out."""
+    left = launch.programs - launch.taken[0].load("monotonic")
+    room = _MOST_HELPERS - launch.at.helpers.load("monotonic")
+    with for_(0, minimum(minimum(wanted, room), left)):
+        break_if(~spawn(helper, launch))
+        launch.at.helpers.atomic("add", 1, "monotonic")
+
+
+@cold
+@function
+def wait(mark: Annotated[Value, POINTER(c_uint64)]) -> I32:
+    """The result is that of a poll.
+
+    `mark` belongs to the loop, which starts it at 0. It holds the epoch of the loop's last call, plus 1 if
+    the program was counted as stuck in that.
+    """
+    launch = current_launch()
+    with locked(mutex):
+        with if_((seen := mark.value) == 0):
+            _next_epoch(launch)
+        mark.value = maximum(seen, epoch := launch.epoch)
+        with if_(seen == epoch):
+            mark.value = epoch + 1
+            launch.stuck += 1
+            # No thread joins a grid of one program, so nothing is started for it.
+            running = launch.at.joined.load("monotonic") + launch.at.helpers.load("monotonic")
+            with if_(launch.stuck == running):
+                _start_helpers(launch, running)
+                _next_epoch(launch)
+    C.sched_yield()
+    return poll_launch(launch)

@@ -1,0 +1,187 @@
+"""One thread's work in a launch: taking programs, and running them."""
+
+from ctypes import POINTER, Structure, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Annotated
+
+from terrazzo.codegen.llvm.clike import (
+    I32,
+    I64,
+    U64,
+    C,
+    Global,
+    Pointer,
+    Value,
+    break_,
+    break_if,
+    for_,
+    function,
+    if_,
+    local,
+    loop,
+    maximum,
+    minimum,
+    return_if,
+    select,
+)
+from terrazzo.plugin.launch_record import LaunchRecord
+
+from terrazzo_cpu.pool.abi import Kernel, Order, Settings
+
+CACHE_LINE = 64
+#: A count in its first word, with a cache line to itself.
+Counter = c_int64 * (CACHE_LINE // 8)
+#: Room for any C library's `fenv_t`.
+FloatingPointEnvironment = c_int64 * 8
+
+_PROGRAMS_PER_POLL = 128
+_CLOCK_MONOTONIC = 1
+
+
+class Launch(Structure):
+    """What the threads of one launch share."""
+
+    _fields_ = (
+        ("kernel", POINTER(Kernel)),
+        # Its `setting` is the number of threads. After a failure, its `detail` is the program whose
+        # assertion failed, or the threads or bytes that were lacking.
+        ("record", POINTER(LaunchRecord)),
+        ("scratch", c_void_p),  # a slice for each thread
+        ("grid", c_uint32 * 3),
+        ("programs", c_int64),
+        ("probed", c_int64),  # programs that ran before the launch was shared
+        ("joined", c_int32),  # threads that have taken a slice of scratch
+        ("status", c_int32),
+        ("parts", c_uint64),
+        ("taken", POINTER(Counter)),  # of each part's programs
+        ("signals_due", c_int64),  # when Python's signal handlers are next to run
+        ("crash_report", c_uint32),  # see `signals`
+        ("finished", c_int32),  # how many of OpenMP's threads have
+        ("helpers", c_int32),  # that are running; `helpers` describes this and the next two
+        ("epoch", c_uint64),
+        ("stuck", c_int32),
+        ("environment", FloatingPointEnvironment),  # the caller's
+    )
+
+
+LaunchPointer = Annotated[Value, POINTER(Launch)]
+
+settings = Global("settings", Settings)
+#: Keys of thread-local pointers: to a thread's scratch memory, and to the launch that it is running.
+scratch_key, launch_key = Global("scratch_key", c_uint32), Global("launch_key", c_uint32)
+
+
+def current_launch() -> Value:
+    return C.pthread_getspecific(launch_key.value, returns=POINTER(Launch))
+
+
+def may_wait(kernel: Value) -> Value:
+    return kernel.order == Order.ONE_AT_A_TIME
+
+
+def fail(launch: Value, status: Value | int, detail: Value) -> None:
+    """The first failure is the one that is reported."""
+    with if_(launch.at.status.compare_exchange(0, status, "monotonic")):
+        launch.record.detail = detail
+
+
+@function
+def now() -> I64:
+    """In nanoseconds."""
+    C.clock_gettime(_CLOCK_MONOTONIC, time := local(c_int64 * 2))
+    return time[0] * 10**9 + time[1]
+
+
+@function
+def poll_launch(launch: LaunchPointer) -> I32:
+    """The status with which a launch must end, or 0 if it may go on."""
+    with if_(hook := settings.on_poll):
+        hook(launch, returns=None)
+    return launch.at.status.load("monotonic")
+
+
+@function
+def poll() -> I32:
+    """What a kernel's long loops call: see `emit/polling.py`."""
+    return poll_launch(current_launch())
+
+
+@function
+def thread_scratch(size: U64) -> Pointer:
+    """This thread's scratch memory, grown to `size`, or null. The cache line before it holds its size."""
+    key = scratch_key.value
+    with if_(old := C.pthread_getspecific(key, returns=POINTER(c_uint64))):
+        return_if(old.value >= size, old.cast(c_void_p) + CACHE_LINE)
+    C.free(old, returns=None)
+    new = C.aligned_alloc(c_uint64(CACHE_LINE), size + 4096, returns=POINTER(c_uint64))
+    C.pthread_setspecific(key, new)
+    return_if(new == 0, None)
+    new.value = size
+    return new.cast(c_void_p) + CACHE_LINE
+
+
+@function
+def run(launch: LaunchPointer, scratch: Pointer, first: U64, end: I64) -> None:
+    """Run the programs from `first` up to `end`, which is greater."""
+    kernel, arguments, grid = launch.kernel.function, launch.record.arguments, launch.grid
+    width, height = grid[0], grid[1]
+    number, row = local(c_int64, first), first // width
+    x, y, z = (local(c_uint32, start) for start in (first % width, row % height, row // height))
+    C.pthread_setspecific(key := launch_key.value, launch)
+    with loop():
+        next_poll = (number.value | (_PROGRAMS_PER_POLL - 1)) + 1
+        stop = minimum(next_poll, end)
+        with loop():
+            with if_(status := kernel(arguments, scratch, grid, x.value, y.value, z.value)):
+                fail(launch, status, number.value)
+                break_()
+            x.value += 1
+            for index, extent, outer in ((x, width, y), (y, height, z)):
+                outer.value += (carry := index.value == extent)
+                index.value = select(carry, 0, index.value)
+            number.value += 1
+            break_if(number.value >= stop)
+        break_if(number.value != next_poll)
+        break_if((poll_launch(launch) != 0) | (number.value >= end))
+    C.pthread_setspecific(key, None)
+
+
+@function
+def drain(launch: LaunchPointer, scratch: Pointer, part: I64, shares: U64) -> I64:
+    """Run a part's programs until none is left, and return how many this thread ran.
+
+    It takes one of `shares` equal shares of what is left each time. So batches get shorter toward the end,
+    and threads finish together.
+    """
+    size = ((launch.programs + launch.parts - 1) // launch.parts).cast(c_int64)
+    start, stop = maximum(size * part, launch.probed), minimum(size * part + size, launch.programs)
+    taken, count = launch.taken[part], local(c_int64, 0)
+    with loop():
+        left = stop - start - taken.load("monotonic")
+        break_if((left <= 0) | (launch.at.status.load("monotonic") != 0))
+        length = maximum((left // shares).cast(c_int64), 1)
+        first = start + taken.atomic("add", length, "monotonic")
+        break_if(first >= stop)
+        run(launch, scratch, first, end := minimum(first + length, stop))
+        count.value += end - first
+    return count.value
+
+
+@function
+def record_cost(launch: LaunchPointer, started: I64, programs: U64) -> U64:
+    cost = (now() - started) // programs + 1
+    launch.kernel.at.cost.store(cost, "monotonic")
+    return cost
+
+
+@function
+def work(launch: LaunchPointer, thread: U64) -> None:
+    """Drain every part, starting from the thread's own. The first thread to join measures the cost."""
+    kernel, parts, threads = launch.kernel, launch.parts, launch.record.setting
+    rank = launch.at.joined.atomic("add", 1, "monotonic")
+    scratch = launch.scratch + rank * kernel.scratch_bytes
+    shares = select(may_wait(kernel), -1, threads // parts * 3)  # 2^64 - 1 shares are one program each
+    started, count = now(), local(c_int64, 0)
+    with for_(0, parts) as visited:
+        count.value += drain(launch, scratch, (thread + visited) % parts, shares)
+    with if_((rank == 0) & (count.value > 0)):
+        record_cost(launch, started, count.value)
