@@ -154,3 +154,26 @@ def test_static_assert(build):
 def test_a_type_that_the_target_lacks(build, code, signature):
     with pytest.raises(CompilationError, match="fp64 is not supported in this architecture"):
         build(code, n=signature, capabilities=Capabilities(missing_dtypes=frozenset([types.f64])))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("a, s, 'e2m1', a, None, 'e4m3'", "not [32, 64] and [32, 32]"),
+        ("a, s[:8], 'e4m3', a, None, 'e4m3'", "K = 32 needs scales of shape [32] + [K // 32]"),
+        ("a, s, 'e4m3', a, a[:, :2], 'e4m3'", "same scale factor; (lhs: 32 vs rhs: 16)"),
+        ("a, s.to(tl.int32), 'e4m3', a, None, 'e4m3'", "cannot bitcast int32"),
+        ("a, s, 'bf16', a, None, 'e4m3'", "must be bf16 or its bits"),
+        ("a, s, 'e4m3', a, s, 'e4m3', a", "accumulator of this dot must be fp32[32, 32]"),
+    ],
+)
+def test_dot_scaled_checks_its_operands(build, arguments, words):
+    with pytest.raises(CompilationError, match=re.escape(words)):
+        build(f"a = tl.full([32, 32], n, tl.uint8)\ns = a[:, :1]\ntl.dot_scaled({arguments})", n="i32")
+
+
+@pytest.mark.parametrize("lacking", [types.bf16, types.f16])
+def test_dot_scaled_needs_the_types_of_its_decomposition(build, lacking):
+    code = "a = tl.full([32, 32], n, tl.uint8)\ntl.dot_scaled(a, None, 'e2m1', a, None, 'e2m1')"
+    with pytest.raises(CompilationError, match="16 is not supported in this architecture"):
+        build(code, n="i32", capabilities=Capabilities(missing_dtypes=frozenset([lacking])))

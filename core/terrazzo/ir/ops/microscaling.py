@@ -15,9 +15,6 @@ from terrazzo.ir.types import DType, Shape, Type, bf16, f8e4nv, f8e5, f16, f32, 
 
 T = TypeVar("T")
 
-#: How many neighbours along K may share a scale.
-GROUP_SIZES = (32, 16)
-
 _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 
 
@@ -30,6 +27,11 @@ def unpacked_shape(operand: Type, packed_axis: int) -> Shape:
     shape = list(operand.shape)
     shape[packed_axis] *= 2 if operand.dtype is u8 else 1
     return tuple(shape)
+
+
+def scale_shapes(rows: Shape, k: int) -> list[Shape]:
+    """The shapes that an operand's scales may have: 32 or 16 neighbours along K share one."""
+    return [(*rows, k // size) for size in (32, 16) if k % size == 0]
 
 
 def factor_dtype(operands: Iterable[DType]) -> DType:
@@ -54,7 +56,7 @@ def _dot_scaled_type(op: Op) -> Type:
     (*batch, m, n), k = acc.shape, left[-1]
     require(op, left == (*batch, m, k) and right == (*batch, k, n), "the shapes do not fit")
     for rows, scale in zip((m, n), scale_of_each(scales, scaled), strict=True):
-        shapes = [(*batch, rows, k // size) for size in GROUP_SIZES if k % size == 0]
+        shapes = scale_shapes((*batch, rows), k)
         require(op, scale is None or scale.shape in shapes, f"needs scales of one of the shapes {shapes}")
     return acc.type
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
-from terrazzo.ir import ops
+from terrazzo.ir import Shape, ops
 from terrazzo.ir.ops.collective import DOT_PRECISIONS
+from terrazzo.ir.ops.microscaling import factor_dtype, packed_axes, scale_shapes, unpacked_shape
 from terrazzo.language.builtins.coercion import choice
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import (
@@ -18,10 +18,10 @@ from terrazzo.language.types import (
     float8e5,
     float16,
     float32,
+    from_ir,
     int8,
     int32,
     uint8,
-    uint16,
 )
 
 if TYPE_CHECKING:
@@ -50,26 +50,31 @@ class MatmulRules:
     ) -> tensor:
         """The matrix product over the last two axes, plus `acc`. Leading axes are a batch."""
         lhs, rhs = self.to_tensor(input), self.to_tensor(other)
-        left, right = lhs.handle.shape, rhs.handle.shape
-        if not (len(left) == len(right) >= 2 and left[:-2] == right[:-2] and left[-1] == right[-2]):
-            raise ValueError(
-                f"dot needs shapes [..., M, K] and [..., K, N], not {list(left)} and {list(right)}"
-            )
-        shape = self.shape((*left[:-1], right[-1]))
+        shape, k = self._product_shape(lhs.handle.shape, rhs.handle.shape), lhs.handle.shape[-1]
         acc = None if acc is None else self.to_tensor(acc)
         type = self._product_type(lhs.dtype, rhs.dtype, out_dtype or (float32 if acc is None else acc.dtype))
-        if acc is None:
-            acc = self.constant(0, type, shape)
-        elif acc.dtype != type or acc.handle.shape != shape:
-            raise TypeError(f"the accumulator of this dot must be {type}{list(shape)}, not {acc}")
+        acc = self._accumulator(acc, type, shape)
         imprecise = operator.index(max_num_imprecise_acc or 0) if lhs.dtype.is_fp8() else 0
-        if imprecise > left[-1]:
-            raise ValueError(f"max_num_imprecise_acc ({imprecise}) must be <= K ({left[-1]})")
+        if imprecise > k:
+            raise ValueError(f"max_num_imprecise_acc ({imprecise}) must be <= K ({k})")
         if max_num_imprecise_acc is None and lhs.dtype.is_fp8():
             imprecise = self.usual_max_imprecise
         precision = self._precision(input_precision, allow_tf32)
         precision = precision if lhs.dtype.is_fp32() else "ieee"
         return self.emit(ops.dot, type, lhs, rhs, acc, precision=precision, max_imprecise=imprecise)
+
+    def _product_shape(self: Semantic, left: Shape, right: Shape) -> Shape:
+        if not (len(left) == len(right) >= 2 and left[:-2] == right[:-2] and left[-1] == right[-2]):
+            raise ValueError(
+                f"dot needs shapes [..., M, K] and [..., K, N], not {list(left)} and {list(right)}"
+            )
+        return self.shape((*left[:-1], right[-1]))
+
+    def _accumulator(self: Semantic, acc: Any, type: dtype, shape: Shape) -> tensor:
+        acc = self.constant(0, type, shape) if acc is None else self.to_tensor(acc)
+        if acc.dtype != type or acc.handle.shape != shape:
+            raise TypeError(f"the accumulator of this dot must be {type}{list(shape)}, not {acc}")
+        return acc
 
     def _product_type(self: Semantic, lhs: dtype, rhs: dtype, wanted: Any) -> dtype:
         wanted = self.element_type(wanted)
@@ -109,61 +114,46 @@ class MatmulRules:
         out_dtype: Any = float32,
     ) -> tensor:
         """The product of microscaled matrices, in which groups of elements along K share a scale."""
-        lhs, rhs = self.to_tensor(lhs), self.to_tensor(rhs)
+        lhs, rhs = self._microscaled(lhs, lhs_format), self._microscaled(rhs, rhs_format)
         if not len(lhs.handle.shape) == len(rhs.handle.shape) >= 2:
             raise ValueError(f"dot_scaled needs two matrices, or two batches of them, not {lhs} and {rhs}")
-        lhs = self.decode_elements(lhs, lhs_format, -1 if lhs_k_pack else -2)
-        rhs = self.decode_elements(rhs, rhs_format, -2 if rhs_k_pack else -1)
-        groups = [self._group_size(lhs, lhs_scale), self._group_size(rhs.T, rhs_scale)]
-        if None not in groups and groups[0] != groups[1]:
+        self.element_type(from_ir(factor_dtype([lhs.dtype.ir, rhs.dtype.ir])))
+        k_packed = bool(lhs_k_pack), bool(rhs_k_pack)
+        unpacked = map(unpacked_shape, (lhs.handle.type, rhs.handle.type), packed_axes(k_packed))
+        left, right = map(self.shape, unpacked)
+        shape, k = self._product_shape(left, right), left[-1]
+        rows = (left[:-1], (*right[:-2], right[-1]))
+        scales = [
+            self._scale(x, each, k)
+            for x, each in zip((lhs_scale, rhs_scale), rows, strict=True)
+            if x is not None
+        ]
+        groups = [k // scale.handle.shape[-1] for scale in scales]
+        if len(set(groups)) > 1:
             raise ValueError(
                 f"Operands must have the same scale factor; (lhs: {groups[0]} vs rhs: {groups[1]})"
             )
-        type = float16 if "fp16" in (lhs_format, rhs_format) else bfloat16
-        lhs, rhs = self.apply_scale(lhs, lhs_scale, type), self.apply_scale(rhs.T, rhs_scale, type).T
-        if self.element_type(out_dtype).is_fp32():
-            return self.dot(lhs, rhs, acc)
-        return self.cast(self.dot(lhs, rhs, None if acc is None else self.cast(acc, float32)), out_dtype)
+        if acc is not None and not self.element_type(out_dtype).is_fp32():
+            acc = self.cast(acc, float32)
+        operands = lhs, rhs, self._accumulator(acc, float32, shape), *scales
+        scaled = lhs_scale is not None, rhs_scale is not None
+        attrs = {"scaled": scaled, "k_packed": k_packed, "fast_math": bool(fast_math)}
+        return self.cast(self.emit(ops.dot_scaled, float32, *operands, **attrs), out_dtype)
 
-    def decode_elements(self: Semantic, tile: tensor, format: str, packed_axis: int) -> tensor:
-        """The elements of a microscaled operand as float32, before scaling."""
-        type = _FORMATS[choice("the format", format, list(_FORMATS))]
+    def _microscaled(self: Semantic, operand: Any, format: str) -> tensor:
+        """An operand of `dot_scaled`, in the element type that stands for its format."""
+        tile, type = self.to_tensor(operand), _FORMATS[choice("the format", format, list(_FORMATS))]
         if tile.dtype != type and not (tile.dtype.is_int() and tile.dtype.itemsize == type.itemsize):
             raise TypeError(f"an operand in the format {format} must be {type} or its bits, not {tile.dtype}")
-        tile = self.bitcast(tile, type)
-        if format != "e2m1":
-            return self.cast(tile, float32)
-        shape = list(tile.handle.shape)
-        shape[packed_axis] *= 2
-        low, high = [self.expand_dims(half, packed_axis) for half in (tile & 15, tile >> 4)]
-        codes = self.cast(self.reshape(self.cat(low, high, packed_axis), shape), uint16)
-        # In the same places of a float16, the bits give the value scaled by the difference of the biases.
-        small = self.bitcast((codes & 8) << 12 | (codes & 7) << 9, float16)
-        return self.cast(small, float32) * 2.0**14
+        if format == "e2m1":
+            self.element_type(float16)  # the decomposition decodes through it
+        return self.bitcast(tile, type)
 
-    def _group_size(self: Semantic, tile: tensor, scale: Any) -> int | None:
-        if scale is None:
-            return None
-        shape, scales = tile.handle.shape, self.to_tensor(scale).handle.shape
-        if (
-            len(scales) != len(shape)
-            or scales[:-1] != shape[:-1]
-            or shape[-1] not in (16 * scales[-1], 32 * scales[-1])
-        ):
+    def _scale(self: Semantic, scale: Any, rows: Shape, k: int) -> tensor:
+        scale = self.to_tensor(scale)
+        if scale.handle.shape not in scale_shapes(rows, k):
             raise ValueError(
-                f"an operand with K = {shape[-1]} needs scales of shape {list(shape[:-1])} + [K // 32] "
-                f"or [K // 16], not {list(scales)}"
+                f"an operand with K = {k} needs scales of shape {list(rows)} + [K // 32] "
+                f"or [K // 16], not {list(scale.handle.shape)}"
             )
-        return shape[-1] // scales[-1]
-
-    def apply_scale(self: Semantic, tile: tensor, scale: tensor | None, type: dtype) -> tensor:
-        """Multiply groups along the last axis. An integer scale is a biased exponent, with 255 for NaN."""
-        if scale is None:
-            return self.cast(tile, type)
-        if scale.dtype.is_int():
-            exponent = self.cast(self.bitcast(scale, uint8), int32)
-            power = self.bitcast(self.maximum(exponent << 23, 1 << 22), float32)
-            scale = self.where(exponent == 255, math.nan, power)
-        groups = self.reshape(tile, (*scale.handle.shape, self._group_size(tile, scale)))
-        scaled = groups * self.expand_dims(self.cast(scale, float32), -1)
-        return self.cast(self.reshape(scaled, tile.handle.shape), type)
+        return scale if scale.dtype.is_floating() else self.bitcast(scale, uint8)
