@@ -40,9 +40,9 @@ MISCOMPILES = {
         24,
     ),
     "a load leaves its loop": (f"{PASSES}.hoist", "op.kind.reads or ", "", "hoist_invariants", 17),
-    "accesses are taken not to overlap": (f"{CPU}.overlap", "loops.w.both(*tests)", "TRUE", HOST, 0),
+    "accesses are taken not to overlap": (f"{CPU}.alias_checks", "loops.w.both(*tests)", "TRUE", HOST, 0),
     "a tail is not filled in": (
-        f"{CPU}.tails",
+        f"{CPU}.tail_tracker",
         "w.count(done, stop, lanes)",
         "w.count(stop, stop, lanes)",
         HOST,
@@ -56,7 +56,7 @@ MISCOMPILES = {
         1,
     ),
     "a run outlasts its period": (
-        f"{CPU}.runs",
+        f"{CPU}.run_lengths",
         "ordinary, left, 1)",
         "ordinary, index(_ENDLESS), 1)",
         HOST,

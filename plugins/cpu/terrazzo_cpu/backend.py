@@ -9,7 +9,7 @@ import llvmlite
 from terrazzo import knobs
 from terrazzo.codegen.llvm import host, machine
 from terrazzo.errors import CompilationError, OutOfResources
-from terrazzo.plugin import GPU_OPTIONS, Backend, Metadata, Options, Stage, Target
+from terrazzo.plugin import GPU_OPTIONS, Backend, DebugSites, Metadata, Options, Stage, Target
 
 from terrazzo_cpu.chips import chip_named
 
@@ -58,7 +58,7 @@ class CPUBackend(Backend):
 
         from terrazzo_cpu.emit.kernel import KernelEmitter
 
-        emitter = KernelEmitter(function, self._chip, contract=options.enable_fp_fusion)
+        emitter = KernelEmitter(function, self._chip, options.enable_fp_fusion, DebugSites(metadata))
         scratch = emitter.context.schedule.scratch_bytes
         if scratch > MAX_SCRATCH_BYTES:
             raise OutOfResources(scratch, MAX_SCRATCH_BYTES, "scratch memory", "Use smaller blocks.")
@@ -83,7 +83,6 @@ class CPUBackend(Backend):
             ordered=_reads_in_a_while(function),
             waits=any(map(may_wait, function.body.walk())),
             prints=any(op.kind is ops.print_ for op in function.body.walk()),
-            assertions=[[op.attrs["message"], op.span] for op in emitter.context.assertions],
         )
         return text
 

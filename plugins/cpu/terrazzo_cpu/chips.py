@@ -12,6 +12,9 @@ from terrazzo.errors import TargetError
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
 
+#: In bytes, on every chip here.
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Chip:

@@ -1,6 +1,6 @@
 """A tile that a loop only accumulates, and that is then reduced, is reduced in each trip instead.
 
-On a GPU the tile stays in registers and a reduction is dear. Here it is the other way round.
+On a GPU the tile stays in registers and a reduction is dear. A CPU has the tile in memory, and reduces fast.
 """
 
 from __future__ import annotations

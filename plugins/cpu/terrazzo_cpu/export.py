@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from terrazzo.codegen.llvm import machine
-from terrazzo.errors import Span, TargetError
-from terrazzo.plugin import Metadata
+from terrazzo.errors import TargetError
+from terrazzo.plugin import DebugSites, Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_cpu.chips import Chip, chip_named
@@ -57,8 +57,8 @@ def _messages(metadata: Metadata, chip: Chip) -> dict[int, str]:
         NO_MEMORY: "there is not enough memory for the threads' scratch",
         OTHER_PROCESSOR: f"the kernel is compiled for {chip.name}, which this processor cannot run",
     }
-    for status, (message, fields) in enumerate(metadata["assertions"], start=1):
-        span = Span._from_json(fields)
+    for status in range(1, len(metadata.get("assertions", ())) + 1):
+        message, span = DebugSites(metadata).assertion(status)
         place = f" at {Path(span.file).name}:{span.line}" if span else ""
         messages[status] = f"device assertion failed{place}: {message}".removesuffix(": ")
     return messages

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from terrazzo.codegen.llvm import host
-from terrazzo.errors import DeviceAssertionError, OutOfResources, Span
-from terrazzo.plugin import Grid, Metadata, NativeEntry
+from terrazzo.errors import OutOfResources
+from terrazzo.plugin import DebugSites, Grid, Metadata, NativeEntry
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu import crashes, threads
@@ -37,7 +37,7 @@ class LoadedKernel:
         kernel.function, kernel.crash_message = self._library[metadata["symbol"]], crashes.message(metadata)
         self._address = ctypes.addressof(kernel)
         self._prints = metadata["prints"]
-        self._assertions = metadata["assertions"]
+        self._sites = DebugSites(metadata)
         parameters = metadata["parameters"]
         self._narrow = {k: name for k, name in enumerate(parameters) if name.startswith(_NARROW_FLOATS)}
         formats = ("Q" if name[0] == "*" else _ARGUMENT_FORMATS.get(name, "q") for name in parameters)
@@ -72,10 +72,8 @@ class LoadedKernel:
             raise MemoryError(
                 f"cannot allocate {detail} bytes of scratch memory; use smaller blocks or fewer threads"
             )
-        (x, y, _), (message, span) = grid, self._assertions[status - 1]
-        raise DeviceAssertionError.at(
-            message, (detail % x, detail // x % y, detail // (x * y)), Span._from_json(span)
-        )
+        x, y, _ = grid
+        raise self._sites.failure(status, (detail % x, detail // x % y, detail // (x * y)))
 
     def _encode_narrow_floats(self, args: Sequence[Any]) -> list[Any]:
         from terrazzo.ir import DType, numerics

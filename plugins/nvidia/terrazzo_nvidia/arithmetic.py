@@ -15,7 +15,7 @@ from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i16, i32, u32
 from terrazzo_nvidia.assembly import AssemblyWriter
 
 _HALVES = (f16, bf16)
-_EIGHTHS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
+_FP8_FORMATS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
 
 
 class ArithmeticInstructions(AssemblyWriter, HalfArithmetic):
@@ -36,10 +36,10 @@ class ArithmeticInstructions(AssemblyWriter, HalfArithmetic):
         return super().emit_pair(op, operands)
 
     def _convert_pair(self, pair: Sequence[Reg], dtype: DType) -> list[Reg]:
-        if dtype in _EIGHTHS:  # the first operand goes in the upper half
-            word = self.compute(f"cvt.rn.satfinite.{_EIGHTHS[dtype]}.f32", i16, *pair[::-1])
-        elif pair[0].dtype in _EIGHTHS:
-            word = self.compute(f"cvt.rn.f16x2.{_EIGHTHS[pair[0].dtype]}", i32, *self.pack(pair))
+        if dtype in _FP8_FORMATS:  # the first operand goes in the upper half
+            word = self.compute(f"cvt.rn.satfinite.{_FP8_FORMATS[dtype]}.f32", i16, *pair[::-1])
+        elif pair[0].dtype in _FP8_FORMATS:
+            word = self.compute(f"cvt.rn.f16x2.{_FP8_FORMATS[pair[0].dtype]}", i32, *self.pack(pair))
         else:
             word = self.compute(f"cvt.rn.{dtype.name}x2.f32", i32, *pair[::-1])
         return self.unpack([word], dtype)
@@ -72,4 +72,7 @@ class ArithmeticInstructions(AssemblyWriter, HalfArithmetic):
 
 
 def _converts_pairs(source: DType, target: DType) -> bool:
-    return (source is f32 and (target in _HALVES or target in _EIGHTHS)) or (source, target) == (f8e4nv, f16)
+    return (source is f32 and (target in _HALVES or target in _FP8_FORMATS)) or (source, target) == (
+        f8e4nv,
+        f16,
+    )

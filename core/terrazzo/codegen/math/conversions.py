@@ -82,7 +82,10 @@ def _f64_to_odd(x: Expr) -> Expr:
 
 
 def _integer_to_odd(n: Expr) -> Expr:
-    """As a float of the same width, with the low bits that might not fit folded into one."""
+    """As a float of the same width, with the low bits that might not fit folded into one sticky bit.
+
+    f32 may lose the low 8 bits of an i32, so 0x12345601 becomes 0x12345700, and 0x12345600 stays.
+    """
     dtype = f32 if n.dtype.bits == 32 else f64
     digits = format_of(dtype).mantissa_bits + 1
     low = (1 << n.dtype.bits - digits) - 1
@@ -100,6 +103,7 @@ def _upper_half(word: Expr) -> Expr:
 
 
 def _to_bf16(x: Expr, rounding: str) -> Expr:
+    """Ties go to even: 0x3F808000 + 0x7FFF gives 0x3F80, and 0x3F818000 + 0x8000 gives 0x3F82."""
     word = bits_of(x)
     if rounding == "rtne":
         word = word + 0x7FFF + (word >> 16 & 1)

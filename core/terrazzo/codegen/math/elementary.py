@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from terrazzo.codegen.math.floats import bits_of, flip_sign, format_of, sign_bit, smallest_normal
-from terrazzo.ir import Builder, Expr, Op, OpKind, Type, Value, ops
+from terrazzo.codegen.math.functions import formula_rule
+from terrazzo.ir import Expr, OpKind, Type, Value, ops
 from terrazzo.ir.types import i32
 from terrazzo.passes import Rule
 
@@ -56,18 +56,10 @@ def _sqrt(x: Expr) -> Expr:
     return ((x > 0.0) & (x < math.inf)).where(positive, (x < 0.0).where(math.nan, x))
 
 
-def _rule(formula: Callable[[Expr], Expr]) -> Rule:
-    def rule(b: Builder, op: Op) -> Value:
-        return formula(Expr(b, op.operands[0])).value
-
-    return rule
-
-
-#: For f32 and f64.
 ELEMENTARY_RULES: dict[OpKind, Rule] = {
-    ops.rint: _rule(_rint),
-    ops.trunc: _rule(_trunc),
-    ops.floor: _rule(_floor),
-    ops.ceil: _rule(lambda x: -_floor(-x)),
-    ops.sqrt: _rule(_sqrt),
+    ops.rint: formula_rule(_rint),
+    ops.trunc: formula_rule(_trunc),
+    ops.floor: formula_rule(_floor),
+    ops.ceil: formula_rule(lambda x: -_floor(-x)),
+    ops.sqrt: formula_rule(_sqrt),
 }

@@ -73,7 +73,8 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 def nearest_integer(x: Expr, offset: int = 0) -> tuple[Expr, Expr]:
     """A small `x` rounded to an integer n, and a word whose low bits hold `n + offset`.
 
-    Adding a number whose last place is worth one does both at once.
+    Adding a number whose last place is worth one does both at once. In f32, 5.3 + 1.5 * 2^23 has the bits
+    0x4B400005, and taking 1.5 * 2^23 away again leaves 5.0.
     """
     shifter = 1.5 * 2.0 ** format_of(x.dtype).mantissa_bits + offset
     shifted = x + shifter
@@ -83,6 +84,11 @@ def nearest_integer(x: Expr, offset: int = 0) -> tuple[Expr, Expr]:
 def power_of_two(biased_exponent: Expr, dtype: DType) -> Expr:
     """The float whose sign and exponent fields are the low bits of the word."""
     return (biased_exponent << format_of(dtype).mantissa_bits).bitcast(dtype)
+
+
+def scaled_in_halves(x: Expr, word: Expr) -> Expr:
+    """`x 2^n`, where the low bits of `word` hold n plus twice the bias. One factor could overflow."""
+    return x * power_of_two(word >> 1, x.dtype) * power_of_two(word - (word >> 1), x.dtype)
 
 
 def normalize(x: Expr, lowest: float = 1.0) -> tuple[Expr, Expr]:

@@ -10,7 +10,9 @@ from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.passes import Rule
 
 
-def _rule(formula: Callable[..., Expr]) -> Rule:
+def formula_rule(formula: Callable[..., Expr]) -> Rule:
+    """`formula` is written for f32 and f64. Narrower floats go through f32, and integers are left alone."""
+
     def rule(b: Builder, op: Op) -> Value | None:
         if op.result.dtype in NARROW_FLOATS:
             return compute_in_f32(b, op)
@@ -20,19 +22,19 @@ def _rule(formula: Callable[..., Expr]) -> Rule:
 
 
 MATH_RULES: dict[OpKind, Rule] = {
-    ops.exp: _rule(exponential.exp),
-    ops.exp2: _rule(exponential.exp2),
-    ops.expm1: _rule(exponential.expm1),
-    ops.tanh: _rule(exponential.tanh),
-    ops.log: _rule(logarithm.log),
-    ops.log2: _rule(logarithm.log2),
-    ops.log10: _rule(logarithm.log10),
-    ops.log1p: _rule(logarithm.log1p),
-    ops.pow_: _rule(power.pow_),
-    ops.sin: _rule(trigonometric.sin),
-    ops.cos: _rule(trigonometric.cos),
-    ops.tan: _rule(trigonometric.tan),
-    ops.erf: _rule(erf.erf),
-    ops.rem: _rule(remainder.fmod),
-    ops.rsqrt: _rule(lambda x: 1.0 / x.apply(ops.sqrt)),
+    ops.exp: formula_rule(exponential.exp),
+    ops.exp2: formula_rule(exponential.exp2),
+    ops.expm1: formula_rule(exponential.expm1),
+    ops.tanh: formula_rule(exponential.tanh),
+    ops.log: formula_rule(logarithm.log),
+    ops.log2: formula_rule(logarithm.log2),
+    ops.log10: formula_rule(logarithm.log10),
+    ops.log1p: formula_rule(logarithm.log1p),
+    ops.pow_: formula_rule(power.pow_),
+    ops.sin: formula_rule(trigonometric.sin),
+    ops.cos: formula_rule(trigonometric.cos),
+    ops.tan: formula_rule(trigonometric.tan),
+    ops.erf: formula_rule(erf.erf),
+    ops.rem: formula_rule(remainder.fmod),
+    ops.rsqrt: formula_rule(lambda x: 1.0 / x.apply(ops.sqrt)),
 }

@@ -18,6 +18,7 @@ from terrazzo.codegen.math.floats import (
     ordered_two_sum,
     polynomial,
     power_of_two,
+    scaled_in_halves,
     sign_bit,
     split_constant,
     two_product,
@@ -98,4 +99,4 @@ def _positive_f64(x: Expr, y: Expr) -> Expr:
     n, word = nearest_integer(t * float(1 / LN2), 2 * bias)
     head, tail = split_constant(LN2, f64)
     r = (n * -head + t) + (n * -tail + t_low)
-    return exp_near_zero(r) * power_of_two(word >> 1, f64) * power_of_two(word - (word >> 1), f64)
+    return scaled_in_halves(exp_near_zero(r), word)

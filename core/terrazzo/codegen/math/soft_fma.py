@@ -10,7 +10,7 @@ from terrazzo.codegen.math.floats import (
     nearest_integer,
     normalize,
     patched,
-    power_of_two,
+    scaled_in_halves,
     sign_bit,
     sum_to_odd,
     two_sum,
@@ -62,7 +62,7 @@ def _scale(x: Expr, exponent: Expr) -> Expr:
     """`x 2^exponent` for a moderate `x`, rounded once."""
     bias = format_of(f64).bias
     _, word = nearest_integer(exponent.maximum(-1500.0).minimum(1500.0), 2 * bias)
-    return x * power_of_two(word >> 1, f64) * power_of_two(word - (word >> 1), f64)
+    return scaled_in_halves(x, word)
 
 
 def _signed_parts(x: Expr) -> tuple[Expr, Expr]:

@@ -1,4 +1,4 @@
-"""What a nest's loops call on: each kind of action fills in the methods that it needs."""
+"""The interface between a nest's loops and its actions. Each kind of action overrides what it needs."""
 
 from __future__ import annotations
 

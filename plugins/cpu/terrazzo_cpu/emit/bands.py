@@ -8,8 +8,8 @@ from terrazzo.codegen.llvm import Reg
 from terrazzo.ir import constant_of, ops
 from terrazzo.passes import Strided
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.emit.context import ORIGIN, Coord
-from terrazzo_cpu.emit.vectors import LINE
 from terrazzo_cpu.schedule.steps import Nest
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ _DISTANT_BYTES = 2048
 def band_height(loops: NestEmitter) -> int:
     """1 if the nest should take one row at a time."""
     nest, strided = loops.nest, [Strided.of(load.operands[0]) for load in loops.nest.loads]
-    if len(nest.shape) != 2 or loops.axis != 1 or loops.slopes:
+    if len(nest.shape) != 2 or loops.axis != 1 or loops.run_strides:
         return 1
-    if not all(action.takes_bands for action in loops.actions) or any(k.buffer.panel for k in nest.keeps):
+    if not all(action.takes_bands for action in loops.actions) or any(k.buffer.panel for k in nest.outputs):
         return 1
     along = all(each and constant_of(each.strides[1]) == 1 for each in strided)
     apart = any(each and constant_of(each.strides[0]) not in (0, loops.size) for each in strided)
@@ -65,4 +65,4 @@ def emit_band(loops: NestEmitter, first: Reg, height: int) -> Reg:
 
 
 def _line_lanes(nest: Nest) -> int:
-    return LINE // min(load.result.dtype.bytes for load in nest.loads)
+    return CACHE_LINE // min(load.result.dtype.bytes for load in nest.loads)

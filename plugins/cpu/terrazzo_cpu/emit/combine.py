@@ -13,6 +13,7 @@ from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.emit.vectors import get_all, set_all
 from terrazzo_cpu.schedule.steps import Action, lane_axis
 
 
@@ -48,15 +49,6 @@ class _Combining(ActionEmitter):
                 self.context.write(place, reg, evaluator.lanes, evaluator.valid)
             else:
                 self.context.scalars[value] = reg
-
-
-def _get(variables: Sequence[Variable]) -> list[Reg]:
-    return [variable.get() for variable in variables]
-
-
-def _set(variables: Sequence[Variable], values: Sequence[Reg]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.set(value)
 
 
 class _RowReduction(_Combining):
@@ -100,14 +92,14 @@ class _RowReduction(_Combining):
                 values = self.choose(
                     w.below(column, last, evaluator.lanes), values, [w.op(ops.mul, values[0], count)]
                 )
-        before = _get(partials)
+        before = get_all(partials)
         after = self.choose(valid, self.combine(before, values), before)
-        _set(partials, after if self.identity else self.choose(w.op(ops.eq, column, 0), values, after))
+        set_all(partials, after if self.identity else self.choose(w.op(ops.eq, column, 0), values, after))
 
     def end_row(self, row: Index) -> None:
-        values = self._fold(_get(self._partials[self.loops.fast_lanes]), self.loops.lanes)
+        values = self._fold(get_all(self._partials[self.loops.fast_lanes]), self.loops.lanes)
         if self.loops.fast_lanes != self.loops.lanes:
-            values = self.combine(values, _get(self._partials[self.loops.lanes]))
+            values = self.combine(values, get_all(self._partials[self.loops.lanes]))
         self.write_results(
             row[: self.loops.axis] + row[self.loops.axis + 1 :],
             self._fold(values, 1),
@@ -141,12 +133,12 @@ class _RowScan(_Combining):
             earlier = [w.shuffle(value, sources) for value in values]
             values = self.choose(constants(takes, i1), self.combine(earlier, values), values)
             distance *= 2
-        totals, last = _get(self._totals), [w.lane(value, lanes - 1) for value in values]
+        totals, last = get_all(self._totals), [w.lane(value, lanes - 1) for value in values]
         results, totals = self.combine(totals, values), self.combine(totals, last)
         if self.identity is None:
             first = w.op(ops.eq, at[self.loops.axis].first, 0)
             results, totals = self.choose(first, values, results), self.choose(first, last, totals)
-        _set(self._totals, totals)
+        set_all(self._totals, totals)
         for value, reg in zip(self.op.results, results, strict=True):
             evaluator.define(value, at, reg)
 

@@ -12,6 +12,7 @@ from terrazzo.errors import CompilationError
 from terrazzo.ir import Block, Op, Shape, Value, ops
 from terrazzo.ir.types import i1, i32, i64, pointer_to, u8
 from terrazzo.passes import Bound
+from terrazzo.plugin import DebugSites
 
 from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
 from terrazzo_cpu.schedule.steps import Buffer, Schedule, dense_strides
@@ -43,9 +44,9 @@ class Context:
     schedule: Schedule
     #: Emits a region over scalars, and returns what it yields.
     run_region: Callable[[Block, Sequence[Reg]], list[Reg]]
+    #: The kernel returns the number of the assertion that failed.
+    sites: DebugSites
     scalars: dict[Value, Reg] = field(default_factory=dict)
-    #: The assertions so far. The kernel returns the number of the one that failed, from 1.
-    assertions: list[Op] = field(default_factory=list)
 
     def stop_of(self, bound: Bound, size: int) -> Reg:
         """The index from which the mask is surely false."""

@@ -63,13 +63,13 @@ class _Least:
         self._least.set(functools.reduce(functools.partial(w.op, ops.minimum), keys))
 
     def exponent(self) -> Reg:
-        """Its exponent field, or one less."""
+        """The exponent field of that magnitude, or one less."""
         w, name = self._w, f"llvm.vector.reduce.umin.{type_suffix(u16, self._lanes)}"
         return w.op(ops.shr, w.cast(w.call(name, u16, 1, self._least.get()), i32), _FRACTION_BITS + 1)
 
 
 def multiply_widened(w: VectorWriter, left: Reg, right: Reg, total: Reg) -> Reg:
-    """What the instruction does to lanes of two bf16 each, but in f32, which keeps denormals."""
+    """What `vdpbf16ps` does to lanes of two bf16 each, but in f32, which keeps denormals."""
     for kind, operand in (ops.and_, -1 << 16), (ops.shl, 16):
         ours, its = (w.op(ops.bitcast, w.op(kind, pairs, operand), dtype=f32) for pairs in (left, right))
         total = w.multiply_add(ours, its, total)

@@ -13,8 +13,9 @@ from terrazzo.ir import Op, constant_of, ops
 from terrazzo.ir.types import i64, pointer_to, u8
 from terrazzo.passes import Strided
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.emit.context import Context
-from terrazzo_cpu.emit.vectors import LINE, index
+from terrazzo_cpu.emit.vectors import index
 from terrazzo_cpu.schedule.steps import Dot, Nest, Schedule, Transpose
 
 _MOST_LINES_AT_ONCE = 8
@@ -52,7 +53,7 @@ class Prefetcher:
         ahead = w.op(ops.select, w.op(ops.eq, previous, 0), 0, w.op(ops.sub, address, previous))
         self._stride = w.op(ops.mul, self._context.scalars[pointer.strides[0]], tile.dtype.bytes)
         self._start = w.op(ops.add, address, ahead)
-        self._row_lines = math.ceil(tile.shape[1] * tile.dtype.bytes / LINE)
+        self._row_lines = math.ceil(tile.shape[1] * tile.dtype.bytes / CACHE_LINE)
         self._lines = tile.shape[0] * self._row_lines
         wanted = min(math.ceil(self._lines / portions), _MOST_LINES_AT_ONCE)
         #: A portion is some pieces, each of which lies within one row.
@@ -65,8 +66,8 @@ class Prefetcher:
         with w.when(w.op(ops.lt, done, self._lines)):
             for line in (w.op(ops.add, done, k) for k in range(0, self._portion, self._piece)):
                 row, column = (w.instruction(name, line, index(self._row_lines)) for name in ("udiv", "urem"))
-                offset = w.op(ops.add, w.op(ops.mul, row, self._stride), w.op(ops.mul, column, LINE))
+                offset = w.op(ops.add, w.op(ops.mul, row, self._stride), w.op(ops.mul, column, CACHE_LINE))
                 piece = w.op(ops.bitcast, w.op(ops.add, self._start, offset), dtype=pointer_to(u8))
                 for k in range(self._piece):
-                    w.prefetch(w.offset(piece, k * LINE), level=2)
+                    w.prefetch(w.offset(piece, k * CACHE_LINE), level=2)
             self._done.set(w.op(ops.add, done, self._portion))

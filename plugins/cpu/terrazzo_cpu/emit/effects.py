@@ -98,8 +98,7 @@ class ClockEmitter(_Serial):
 
 class AssertEmitter(ActionEmitter):
     def begin(self) -> None:
-        self.context.assertions.append(self.op)
-        self._number = constant(len(self.context.assertions), i32)
+        self._number = constant(self.context.sites.add(self.op), i32)
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w = self.w

@@ -11,9 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.codegen.llvm import Reg, Variable, constant, quoted
+from terrazzo.codegen.llvm import Reg, constant, quoted
 from terrazzo.ir import Block, Function, Op, OpKind, Value, ops, types
 from terrazzo.ir.types import i1, i32, pointer_to, u8
+from terrazzo.plugin import DebugSites
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit import effects
@@ -26,9 +27,9 @@ from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.polling import Poller
 from terrazzo_cpu.emit.store import StoreEmitter
-from terrazzo_cpu.emit.tails import TailTracker
+from terrazzo_cpu.emit.tail_tracker import TailTracker
 from terrazzo_cpu.emit.transpose import emit_transpose
-from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to
+from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, get_all, set_all
 from terrazzo_cpu.schedule import make_schedule
 from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
 
@@ -53,11 +54,11 @@ def _emitter_for(action: Action) -> type[ActionEmitter]:
 
 
 class KernelEmitter:
-    def __init__(self, function: Function, chip: Chip, contract: bool) -> None:
+    def __init__(self, function: Function, chip: Chip, contract: bool, sites: DebugSites) -> None:
         self._function = function
         self.w = VectorWriter(chip, contract)
         schedule = make_schedule(function, chip)
-        self.context = Context(self.w, schedule, self._emit_block)
+        self.context = Context(self.w, schedule, self._emit_block, sites)
         self._tails = TailTracker(self.context)
         self._poller = Poller(self.w)
         loops = [op.regions[-1] for op in function.body.walk() if op.kind in (ops.for_, ops.while_)]
@@ -112,34 +113,29 @@ class KernelEmitter:
         w, scalars = self.w, self.context.scalars
         operands = [scalars[value] for value in _scalars(op.operands)]
         results = [w.variable(value.dtype) for value in _scalars(op.results)]
-
-        def assign(values: Sequence[Reg]) -> None:
-            for variable, value in zip(results, values, strict=True):
-                variable.set(value)
-
         if op.kind is ops.if_:
             with w.when(operands[0]) as otherwise:
-                assign(self._emit_block(op.regions[0], ()))
+                set_all(results, self._emit_block(op.regions[0], ()))
                 otherwise()
-                assign(self._emit_block(op.regions[1], ()))
+                set_all(results, self._emit_block(op.regions[1], ()))
         elif op.kind is ops.while_:
-            assign(operands)
+            set_all(results, operands)
             self._poller.enter(op)
-            with w.repeat(lambda: self._emit_block(op.regions[0], _current(results))[0]):
+            with w.repeat(lambda: self._emit_block(op.regions[0], get_all(results))[0]):
                 self._poller.count_trip(op)
-                assign(self._emit_block(op.regions[1], _current(results)))
+                set_all(results, self._emit_block(op.regions[1], get_all(results)))
         else:
             start, stop, step, *initial = operands
-            assign(initial)
+            set_all(results, initial)
             # Counting trips down cannot overflow, as comparing the index with `stop` could.
             index, trips = w.variable(start.dtype, initial=start), self._trip_count(start, stop, step)
             left = w.variable(trips.dtype, initial=trips)
             with w.repeat(lambda: w.op(ops.ne, left.get(), 0)):
                 self._poller.count_trip(op)
-                assign(self._emit_block(op.regions[0], _current([index, *results])))
+                set_all(results, self._emit_block(op.regions[0], get_all([index, *results])))
                 index.set(w.op(ops.add, index.get(), step))
                 left.set(w.op(ops.sub, left.get(), 1))
-        scalars.update(zip(_scalars(op.results), _current(results), strict=True))
+        scalars.update(zip(_scalars(op.results), get_all(results), strict=True))
         self._tails.receive(op.results)
 
     def _trip_count(self, start: Reg, stop: Reg, step: Reg) -> Reg:
@@ -156,7 +152,3 @@ class KernelEmitter:
 
 def _scalars(values: Sequence[Value]) -> list[Value]:
     return [value for value in values if not value.shape]
-
-
-def _current(variables: Sequence[Variable]) -> list[Reg]:
-    return [variable.get() for variable in variables]

@@ -22,9 +22,9 @@ from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.bands import band_height, emit_band
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.runs import measure_run
+from terrazzo_cpu.emit.run_lengths import measure_run
 from terrazzo_cpu.emit.vectors import TRUE, index
-from terrazzo_cpu.schedule.slopes import lane_step, run_slope
+from terrazzo_cpu.schedule.lane_strides import lane_stride, run_stride
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
@@ -40,7 +40,7 @@ class NestEmitter:
         emitter_for: Callable[[Action], type[ActionEmitter]] = lambda action: ActionEmitter,
         limit: Reg | None = None,
     ) -> None:
-        """From the column `limit`, if there is one, nothing changes."""
+        """`limit` is the column from which each row's elements are all the same: see `schedule.tails`."""
         self.context = context
         self.w = context.w
         self.nest = nest
@@ -48,8 +48,8 @@ class NestEmitter:
         self.axis = lane_axis(nest.shape)
         self.size = nest.shape[self.axis] if nest.shape else 1
         self._accesses = [*nest.loads, *(store.op for store in nest.stores)] if nest.shape else []
-        #: Whether all that it does is seen through the masks of its stores.
-        self._only_stores = not nest.keeps and all(a.scans_rows or a in nest.stores for a in nest.actions)
+        #: Whether masked stores are the nest's only effect, so that it may skip what they mask out.
+        self._only_stores = not nest.outputs and all(a.scans_rows or a in nest.stores for a in nest.actions)
         self._others = [
             emitter_for(action)(self, action) for action in nest.actions if action not in nest.stores
         ]
@@ -88,13 +88,13 @@ class NestEmitter:
         self._conditions: dict[Value, None] = {}
         self.bounds: dict[Bound, None] = {}
         #: The pointers that are followed run by run.
-        self.slopes: dict[Value, int] = {}
+        self.run_strides: dict[Value, int] = {}
         for access in self._accesses:
             pointer, mask = access.operands[0], MaskBounds.of(access.operands[-1])
             self.bounds.update(dict.fromkeys(mask.bounds))
             self._conditions.update(dict.fromkeys(mask.conditions))
-            if (slope := run_slope(pointer, self.context.schedule.recomputed)) is not None:
-                self.slopes[pointer] = slope
+            if (stride := run_stride(pointer, self.context.schedule.recomputed)) is not None:
+                self.run_strides[pointer] = stride
             elif (strided := Strided.of(pointer)) and strided.guard:
                 self._conditions[strided.guard] = None
         if len(own := [limit for limit in self.nest.tail or () if isinstance(limit, Bound)]) == 1:
@@ -104,15 +104,17 @@ class NestEmitter:
     def _choose_lanes(self) -> None:
         nest, recomputed = self.nest, self.context.schedule.recomputed
         most = min([1 << self.size.bit_length() - 1, *(action.max_lanes for action in self.actions)])
-        for keep in nest.keeps:
-            if keep.buffer.panel and self.axis == len(nest.shape) - 1:
-                most = min(most, keep.buffer.panel & -keep.buffer.panel)
+        for output in nest.outputs:
+            if output.buffer.panel and self.axis == len(nest.shape) - 1:
+                most = min(most, output.buffer.panel & -output.buffer.panel)
         self.lanes = self.w.row_lanes(most)
-        values = (*nest.computed, *(s.inputs[1] for s in nest.stores), *(keep.value for keep in nest.keeps))
+        values = [*nest.computed, *(store.inputs[1] for store in nest.stores)]
+        values += [output.value for output in nest.outputs]
         weight = len(nest.computed) * (4 if any(value.dtype.bits == 64 for value in values) else 1)
         vectors = [next((count for limit, count in _UNROLLING if weight <= limit), 1)]
         vectors += [action.max_vectors for action in self.actions]
-        vectors += [1 for access in self._accesses if lane_step(access.operands[0], recomputed) not in (0, 1)]
+        if any(lane_stride(access.operands[0], recomputed) not in (0, 1) for access in self._accesses):
+            vectors = [1]
         self.fast_lanes = min(self.lanes * min(vectors), most)
 
     def live_extents(self, access: Op) -> list[Reg]:
@@ -145,7 +147,7 @@ class NestEmitter:
             return
         start, stop = self.fast_range(row)
         live = self._live_extent(row)
-        if start.known == 0 and not self.slopes:
+        if start.known == 0 and not self.run_strides:
             self._fast_steps(row, column, stop, {})
             if stop.known != self.size or self.size % self.fast_lanes:
                 self._careful_steps(row, column, live)
@@ -158,11 +160,11 @@ class NestEmitter:
     def _emit_run(self, row: Index, column: Variable, start: Reg, stop: Reg, end: Reg) -> None:
         """Go up to `start`, or else to the end of the shortest run."""
         w, current, origins = self.w, column.get(), {}
-        for pointer, slope in self.slopes.items():
+        for pointer, stride in self.run_strides.items():
             address, length = measure_run(self.context, pointer, self.at(row, current, 2))
-            origins[pointer] = w.offset(address, w.op(ops.mul, current, -slope))
+            origins[pointer] = w.offset(address, w.op(ops.mul, current, -stride))
             end = w.op(ops.minimum, end, w.op(ops.add, current, length))
-        if any(keep.buffer.panel for keep in self.nest.keeps):
+        if any(output.buffer.panel for output in self.nest.outputs):
             # A step must not straddle two panels.
             start = w.op(ops.add, w.op(ops.maximum, start, current), self.fast_lanes - 1)
             start = w.op(ops.and_, start, -self.fast_lanes)
@@ -221,8 +223,8 @@ class NestEmitter:
         w = self.w
         assumed = Assumptions(set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self.bounds})
         for pointer, origin in origins.items():
-            slope = self.slopes[pointer]
-            assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, slope)), slope
+            stride = self.run_strides[pointer]
+            assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, stride)), stride
         self._body(at, Evaluator(self.context, lanes, self.nest.computed, TRUE, assumed), fast=True)
 
     def _careful_steps(
@@ -239,13 +241,13 @@ class NestEmitter:
             column.set(w.op(ops.add, current, lanes))
 
     def _body(self, at: Index, evaluator: Evaluator, fast: bool = False) -> None:
-        # Everything is read before anything is overwritten, since a keep may replace what it is made from.
+        # Everything is read before anything is written, since an output may replace what it is made from.
         for action in self._others:
             action.act(evaluator, at, fast)
-        kept = [evaluator.get(keep.value, at) for keep in self.nest.keeps]
+        kept = [evaluator.get(output.value, at) for output in self.nest.outputs]
         for action in self._stores:
             action.act(evaluator, at, fast)
-        for (_, buffer, origin), reg in zip(self.nest.keeps, kept, strict=True):
+        for (_, buffer, origin), reg in zip(self.nest.outputs, kept, strict=True):
             place = self.context.place(buffer, at)
             place = place._replace(pointer=self.w.offset(place.pointer, origin))
             self.context.write(place, reg, evaluator.lanes, evaluator.valid)

@@ -1,4 +1,4 @@
-"""Keep memory busy in every nest, by asking for what a later row or program is likely to touch.
+"""Output memory busy in every nest, by asking for what a later row or program is likely to touch.
 
 A kernel that reads a row, works on it and then writes it leaves memory idle between, and the hardware does
 not look beyond a page. A wrong guess costs nothing but the fetch.
@@ -14,10 +14,10 @@ from terrazzo.codegen.llvm import Reg
 from terrazzo.ir import Op, ops
 from terrazzo.passes import Strided
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
-from terrazzo_cpu.emit.vectors import LINE
-from terrazzo_cpu.schedule.slopes import lane_step
+from terrazzo_cpu.schedule.lane_strides import lane_stride
 
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
@@ -30,7 +30,7 @@ def rows_ahead(loops: NestEmitter, row: Index) -> list[Reg]:
     nest, schedule = loops.nest, loops.context.schedule
 
     def moving(accesses: Iterable[Op]) -> list[Op]:
-        return [op for op in accesses if lane_step(op.operands[0], schedule.recomputed) == 1 and _moves(op)]
+        return [op for op in accesses if lane_stride(op.operands[0], schedule.recomputed) == 1 and _moves(op)]
 
     addresses = [_ahead_of_store(loops, op, row) for op in moving(store.op for store in nest.stores)]
     addresses += [_next_looked_up(loops, op, row) for op in moving(nest.loads)]
@@ -41,7 +41,7 @@ def rows_ahead(loops: NestEmitter, row: Index) -> list[Reg]:
 def fetch(loops: NestEmitter, rows: list[Reg], column: Reg) -> None:
     for row in rows:
         assert row.dtype.pointee is not None
-        for lane in range(0, loops.fast_lanes, max(LINE // row.dtype.pointee.bytes, 1)):
+        for lane in range(0, loops.fast_lanes, max(CACHE_LINE // row.dtype.pointee.bytes, 1)):
             loops.w.prefetch(loops.w.offset(loops.w.offset(row, column), lane), level=1)
 
 

@@ -12,12 +12,12 @@ from terrazzo.ir import ops
 from terrazzo.passes import MaskBounds, Strided
 
 from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.alias_checks import are_independent
 from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.overlap import are_independent
 from terrazzo_cpu.emit.vectors import TRUE
-from terrazzo_cpu.schedule.slopes import lane_step
+from terrazzo_cpu.schedule.lane_strides import lane_stride
 from terrazzo_cpu.schedule.steps import Action, Nest
 
 
@@ -48,7 +48,9 @@ class StoreEmitter(ActionEmitter):
             or value.dtype is not odd.inputs[1].dtype
         ):
             return
-        spaced = lane_step(pointer, ()) == 2 and not {pointer, odd.inputs[0]} & self.loops.slopes.keys()
+        spaced = (
+            lane_stride(pointer, ()) == 2 and not {pointer, odd.inputs[0]} & self.loops.run_strides.keys()
+        )
         if spaced and mask is odd.inputs[2] and MaskBounds.of(mask).complete and self.loops.size > 1:
             self._partners[even] = odd
             adjacent = w.op(ops.eq, w.offset(scalars[first.base], 1), scalars[second.base])
@@ -74,7 +76,7 @@ class StoreEmitter(ActionEmitter):
                 pointer, strided = store.inputs[0], Strided.of(store.inputs[0])
                 tested = (
                     {strided.guard}
-                    if strided and strided.guard and pointer not in self.loops.slopes
+                    if strided and strided.guard and pointer not in self.loops.run_strides
                     else set()
                 )
                 Evaluator(self.context, lanes, assumed=Assumptions(tested)).store(

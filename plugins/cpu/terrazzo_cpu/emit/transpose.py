@@ -71,7 +71,10 @@ def _order_of_loops(order: tuple[int, ...]) -> list[int]:
 
 
 def _transposed(context: Context, rows: list[Reg]) -> list[Reg]:
-    """Each round swaps one bit of the row number with the same bit of the lane number."""
+    """Each round swaps one bit of the row number with the same bit of the lane number.
+
+    The rows `abcd efgh ijkl mnop` become `aecg bfdh imko jnlp`, and then `aeim bfjn cgko dhlp`.
+    """
     side, bit = len(rows), 1
     while bit < side:
         low = [side + lane - bit if lane & bit else lane for lane in range(side)]

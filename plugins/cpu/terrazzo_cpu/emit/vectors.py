@@ -14,8 +14,6 @@ from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.products import PackedProduct
 
 TRUE = constant(True, i1)
-#: The bytes in a line of the cache.
-LINE = 64
 
 
 def index(number: int) -> Reg:
@@ -224,6 +222,15 @@ class VectorWriter(ArithmeticWriter):
         if rhs.known is None or rhs.known != rhs.known:
             rhs_wins = self.op(ops.or_, rhs_wins, self.op(ops.ne, rhs, rhs))
         return self.op(ops.select, rhs_wins, rhs, lhs)
+
+
+def get_all(variables: Iterable[Variable]) -> list[Reg]:
+    return [variable.get() for variable in variables]
+
+
+def set_all(variables: Iterable[Variable], values: Iterable[Reg]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
 
 
 def _pointee(pointer: Reg) -> DType:

@@ -20,9 +20,9 @@ from terrazzo.codegen.llvm.clike import (
 from terrazzo.ir import ops
 from terrazzo.plugin.launch_record import LaunchRecord
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.pool.abi import NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, Kernel, Order
 from terrazzo_cpu.pool.programs import (
-    CACHE_LINE,
     Counter,
     Launch,
     may_wait,

@@ -25,9 +25,9 @@ from terrazzo.codegen.llvm.clike import (
 )
 from terrazzo.plugin.launch_record import LaunchRecord
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.pool.abi import Kernel, Order, Settings
 
-CACHE_LINE = 64
 #: A count in its first word, with a cache line to itself.
 Counter = c_int64 * (CACHE_LINE // 8)
 #: Room for any C library's `fenv_t`.

@@ -28,8 +28,8 @@ from terrazzo.codegen.llvm.clike import (
 )
 from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.pool.programs import (
-    CACHE_LINE,
     FloatingPointEnvironment,
     Launch,
     LaunchPointer,

@@ -12,7 +12,7 @@ from collections import Counter
 from terrazzo.ir import Block, constant_of, ops
 from terrazzo.passes import MaskBounds, Strided
 
-from terrazzo_cpu.schedule.slopes import can_share_nest
+from terrazzo_cpu.schedule.lane_strides import can_share_nest
 from terrazzo_cpu.schedule.steps import Buffer, Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
 from terrazzo_cpu.schedule.tails import Tails
 
@@ -93,7 +93,9 @@ class _Fuser:
         if first.shape != second.shape or not (self._is_joinable(first) and self._is_joinable(second)):
             return None
         forwarded = {
-            keep.buffer for keep in first.keeps if self.schedule.buffers.get(keep.value) is keep.buffer
+            output.buffer
+            for output in first.outputs
+            if self.schedule.buffers.get(output.value) is output.buffer
         }
         for buffer in first.writes:
             if buffer in second.reads and (
@@ -108,7 +110,7 @@ class _Fuser:
             block=first.block,
             shape=first.shape,
             actions=first.actions + second.actions,
-            keeps=[keep for keep in first.keeps if keep.buffer not in unread] + second.keeps,
+            outputs=[output for output in first.outputs if output.buffer not in unread] + second.outputs,
             computed=second.computed | first.computed,
             reads=dict(first.reads),
             writes=[buffer for buffer in first.writes if buffer not in unread] + second.writes,
@@ -127,7 +129,7 @@ class _Fuser:
     def _is_joinable(nest: Nest) -> bool:
         """Plain copies are left for `in_place` to remove."""
         kinds = all(action.op.kind in (ops.store, ops.reduce, ops.scan) for action in nest.actions)
-        whole = nest.keeps_whole_tiles
+        whole = nest.outputs_whole_tiles
         volatile = any(load.attrs["volatile"] for load in nest.loads)
         return bool(nest.shape and (nest.actions or nest.computed)) and kinds and whole and not volatile
 
@@ -142,7 +144,7 @@ class _Fuser:
             if isinstance(step, Control) or (isinstance(step, Nest) and not _is_quiet(step)):
                 break
             if isinstance(step, Nest) and step.writes == [buffer] and not step.actions:
-                return step if self.schedule.buffers.get(step.keeps[0].value) is buffer else None
+                return step if self.schedule.buffers.get(step.outputs[0].value) is buffer else None
         return None
 
     def _absorb(self, done: list[Step], host: Step, nest: Nest, least: Reach) -> None:

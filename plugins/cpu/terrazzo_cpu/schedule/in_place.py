@@ -38,9 +38,9 @@ class _Merger:
 
     def _elide(self, step: Step) -> bool:
         """Whether `step` is a plain copy that can go, with its source now living in its target."""
-        if not isinstance(step, Nest) or step.actions or step.computed or len(step.keeps) != 1:
+        if not isinstance(step, Nest) or step.actions or step.computed or len(step.outputs) != 1:
             return False
-        value, target, _ = step.keeps[0]
+        value, target, _ = step.outputs[0]
         if value in self._schedule.recomputed or target.type is not value.type or target.panel:
             return False
         source, target = self._schedule.buffers[value].root, target.root
@@ -90,5 +90,7 @@ def _updates_elementwise(step: Step, source: Buffer, target: Buffer) -> bool:
     if _reach(step, target) is not Reach.SAME_ELEMENT or _writes(step, target):
         return False
     if isinstance(step, Nest):
-        return step.shape == source.type.shape and any(keep.buffer.root is source for keep in step.keeps)
+        return step.shape == source.type.shape and any(
+            output.buffer.root is source for output in step.outputs
+        )
     return isinstance(step, Dot)

@@ -15,14 +15,14 @@ from terrazzo.passes import source_axes
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.products import RegisterBlock, packed_dot
-from terrazzo_cpu.schedule.slopes import can_share_nest, lane_step
+from terrazzo_cpu.schedule.lane_strides import can_share_nest, lane_stride
 from terrazzo_cpu.schedule.steps import (
     Action,
     Buffer,
     Control,
     Dot,
-    Keep,
     Nest,
+    Output,
     Scalar,
     Schedule,
     Step,
@@ -147,7 +147,7 @@ class Planner:
             self._transpose(block, op, buffer)
         else:
             self._demand(
-                value, self._nest(block, value.shape, keeps=[Keep(value, buffer, origin)]), fusable=True
+                value, self._nest(block, value.shape, outputs=[Output(value, buffer, origin)]), fusable=True
             )
 
     def _transpose(self, block: Block, op: Op, target: Buffer) -> None:
@@ -166,7 +166,7 @@ class Planner:
         for value, staged, destination in pairs:
             carrier = Value(value.type)
             self._schedule.buffers[carrier] = staged
-            self._nest(block, value.shape, keeps=[Keep(carrier, destination)])
+            self._nest(block, value.shape, outputs=[Output(carrier, destination)])
         for value, staged, _ in reversed(pairs):
             self._copy(block, value, staged)
         next_write = None
@@ -212,13 +212,13 @@ class Planner:
         nest = self._nest(block, inputs[0].shape if inputs else (), actions=[action])
         if action.scans_rows:
             nest.computed.update(dict.fromkeys(op.results))
-            nest.keeps += [Keep(result, self._buffer(result)) for result in op.results]
+            nest.outputs += [Output(result, self._buffer(result)) for result in op.results]
         else:
             nest.writes += [self._buffer(result) for result in op.results if result.shape]
-        # A store of even steps may be put off until after its nest, and then needs its address again.
-        even = op.kind is ops.store and lane_step(inputs[0], self._schedule.recomputed) is not None
+        # A store with a constant stride may be put off past its nest, and then needs its address again.
+        may_wait = op.kind is ops.store and lane_stride(inputs[0], self._schedule.recomputed) is not None
         for position, value in enumerate(inputs):
-            self._demand(value, nest, fusable=op.kind not in SERIAL and not (even and position != 1))
+            self._demand(value, nest, fusable=op.kind not in SERIAL and not (may_wait and position != 1))
 
     def _plan_control(self, block: Block, op: Op) -> None:
         carried = [self._buffer(result) if result.shape else None for result in op.results]
@@ -258,7 +258,7 @@ class Planner:
         if value in self._schedule.recomputed:
             step = demand.first
             if kept:
-                step = self._nest(block, value.shape, keeps=[Keep(value, self._buffer(value))])
+                step = self._nest(block, value.shape, outputs=[Output(value, self._buffer(value))])
             self._demand_operands(op, step, fusable=False, depth=0)
             return
         if transposes(op):
@@ -270,7 +270,7 @@ class Planner:
         if not (fused and isinstance(nest, Nest)):
             nest, depth, kept = self._nest(block, value.shape), 0, True
         if kept or demand.shared:
-            nest.keeps.append(Keep(value, self._buffer(value)))
+            nest.outputs.append(Output(value, self._buffer(value)))
         nest.computed[value] = None
         self._demand_operands(op, nest, fusable=op.kind not in _VIEWS, depth=depth)
 

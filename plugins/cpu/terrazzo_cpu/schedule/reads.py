@@ -5,8 +5,8 @@ from __future__ import annotations
 from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.passes import source_axes
 
+from terrazzo_cpu.schedule.lane_strides import lane_stride
 from terrazzo_cpu.schedule.planner import regroups
-from terrazzo_cpu.schedule.slopes import lane_step
 from terrazzo_cpu.schedule.steps import Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
 
 
@@ -14,14 +14,14 @@ def record_accesses(schedule: Schedule, block: Block) -> None:
     """For the steps of `block` and of the blocks in it. A loop or a branch counts what its steps do."""
     for step in schedule.steps[block]:
         if isinstance(step, Nest):
-            step.writes += [keep.buffer for keep in step.keeps]
-            roots = [(keep.value, Reach.SAME_ELEMENT) for keep in step.keeps]
+            step.writes += [output.buffer for output in step.outputs]
+            roots = [(output.value, Reach.SAME_ELEMENT) for output in step.outputs]
             for action in step.actions:
                 roots += [(value, Reach.SAME_ELEMENT) for value in action.inputs]
                 _note_regions(step, action.op)
             for pointer, _, mask in (store.inputs for store in step.stores):
-                if lane_step(pointer, schedule.recomputed) is not None:
-                    # A store that is put off reads its pointer and mask again, after the nest's keeps.
+                if lane_stride(pointer, schedule.recomputed) is not None:
+                    # A store that is put off reads its pointer and mask again, after the nest's outputs.
                     roots += [(pointer, Reach.SAME_COLUMN), (mask, Reach.SAME_COLUMN)]
             _follow(schedule, step, roots)
         elif isinstance(step, Scalar):

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from terrazzo.ir import Block, Shape, Value
 
-from terrazzo_cpu.schedule.slopes import argument_of
+from terrazzo_cpu.schedule.lane_strides import argument_of
 from terrazzo_cpu.schedule.steps import Nest, Schedule
 
 

@@ -6,12 +6,12 @@ import bisect
 
 from terrazzo.ir import Block
 
+from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.schedule.steps import Buffer, Control, Schedule
 
 #: Buffers start on a cache line. The gap after each takes the overhang of a vector at a row's end, and
 #: keeps tiles of a power-of-two size from falling into the same cache sets.
-_LINE = 64
-_GAP = 3 * _LINE
+_GAP = 3 * CACHE_LINE
 
 
 def allocate(schedule: Schedule, block: Block, taken: list[tuple[int, int]] | None = None) -> None:
@@ -38,7 +38,7 @@ def allocate(schedule: Schedule, block: Block, taken: list[tuple[int, int]] | No
 
 
 def _footprint(buffer: Buffer) -> int:
-    return -(-buffer.bytes // _LINE) * _LINE + _GAP
+    return -(-buffer.bytes // CACHE_LINE) * CACHE_LINE + _GAP
 
 
 def _first_fit(taken: list[tuple[int, int]], size: int) -> int:

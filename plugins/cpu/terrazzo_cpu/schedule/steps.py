@@ -57,8 +57,8 @@ class Reach(enum.IntEnum):
     ANYWHERE = 2
 
 
-class Keep(NamedTuple):
-    """Write `value` to `buffer`, starting `origin` elements in."""
+class Output(NamedTuple):
+    """A tile that a nest writes to scratch memory: `value` goes to `buffer`, from its element `origin`."""
 
     value: Value
     buffer: Buffer
@@ -95,20 +95,20 @@ class Action:
 
     @property
     def scans_rows(self) -> bool:
-        """Then its results are there at each index, like any that the nest computes."""
+        """A scan along the lanes has its results at each index, like any tile that the nest computes."""
         return self.op.kind is ops.scan and self.op.attrs["axis"] == lane_axis(self.inputs[0].shape)
 
 
 @dataclass(eq=False, kw_only=True)
 class Nest(Step):
-    """One loop nest over `shape`. For each index it takes every action, and writes every keep.
+    """One loop nest over `shape`. For each index it takes every action, and writes every output.
 
     A nest over the shape `()` has no loops: that is how an op on scalars with an effect runs.
     """
 
     shape: Shape
     actions: list[Action] = field(default_factory=list)
-    keeps: list[Keep] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
     #: Where the loop over a row can stop.
     tail: Tail = None
 
@@ -127,8 +127,10 @@ class Nest(Step):
         return [(other, store) for k, store in enumerate(stores) for other in (*loads, *stores[:k])]
 
     @property
-    def keeps_whole_tiles(self) -> bool:
-        return all(keep.buffer.type.shape == self.shape and not keep.buffer.panel for keep in self.keeps)
+    def outputs_whole_tiles(self) -> bool:
+        return all(
+            output.buffer.type.shape == self.shape and not output.buffer.panel for output in self.outputs
+        )
 
 
 @dataclass(eq=False, kw_only=True)

@@ -47,7 +47,9 @@ class Tails:
         """Where a nest may stop, whoever reads its results."""
         if not _has_plain_rows(nest):
             return None
-        return _join([*(self.of(keep.value) for keep in nest.keeps), *map(self._of_action, nest.actions)])
+        return _join(
+            [*(self.of(output.value) for output in nest.outputs), *map(self._of_action, nest.actions)]
+        )
 
     def _of_action(self, action: Action) -> Tail:
         op, inputs = action.op, action.inputs
@@ -113,7 +115,7 @@ def _last_axis_bounds(mask: Value) -> list[Bound]:
 
 
 def _has_plain_rows(nest: Nest) -> bool:
-    return nest.keeps_whole_tiles and bool(nest.shape) and nest.shape[-1] > 1
+    return nest.outputs_whole_tiles and bool(nest.shape) and nest.shape[-1] > 1
 
 
 def trim_nests(tails: Tails, schedule: Schedule) -> None:
@@ -126,7 +128,11 @@ def trim_nests(tails: Tails, schedule: Schedule) -> None:
         tail = None
         if isinstance(step, Nest):
             tail = tails.of_nest(step)
-            if tail == () and step.keeps and not any(keep.buffer.root in carried for keep in step.keeps):
+            if (
+                tail == ()
+                and step.outputs
+                and not any(output.buffer.root in carried for output in step.outputs)
+            ):
                 tail = None
             if tail is None and all(writers[buffer.root] == 1 for buffer in step.writes):
                 wanted = {each for buffer in step.writes for _, each in readers[buffer.root]}
@@ -138,7 +144,7 @@ def trim_nests(tails: Tails, schedule: Schedule) -> None:
     short = dict(carried)
     for nest in steps:
         if isinstance(nest, Nest) and nest.tail is not None:
-            for root in (keep.buffer.root for keep in nest.keeps):
+            for root in (output.buffer.root for output in nest.outputs):
                 for step, reached in readers.pop(root, ()):
                     if writers[root] > 1 or reached is None or not set(reached) <= set(nest.tail):
                         step.extends[root] = step.extends.get(root, False) or reached is None

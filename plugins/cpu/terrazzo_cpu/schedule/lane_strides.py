@@ -1,7 +1,7 @@
-"""Addresses that step evenly along a row, though not over the whole tile.
+"""The constant stride of a pointer from lane to lane, where it has one along a row if not over the tile.
 
 `table + ids[:, None] * width + columns` has a new start in each row, and `bias + offsets % width` in each
-period. Each is made of runs, and within a run it moves by the same number of elements from lane to lane.
+period. Each is made of *runs*, within which the stride is constant.
 """
 
 from __future__ import annotations
@@ -14,32 +14,32 @@ from terrazzo.passes import Strided, source_axes
 
 from terrazzo_cpu.schedule.steps import lane_axis
 
-_STEEPEST = 1 << 16
+_LARGEST_STRIDE = 1 << 16
 #: Shorter runs are not worth finding: they hold no whole step of a loop.
 _SHORTEST_PERIOD = 16
-#: The ops that have a strided form only in tiles that cross no edge.
-_HAVE_EDGES = (ops.div, ops.rem, ops.select, ops.minimum, ops.maximum)
+#: Piecewise ops. Each has a strided form only in tiles that lie within one of its pieces.
+_PIECEWISE = (ops.div, ops.rem, ops.select, ops.minimum, ops.maximum)
 
 
-def run_slope(pointer: Value, recomputed: Container[Value]) -> int | None:
-    """The step of a pointer that should be followed run by run, because no strided form can be relied on."""
+def run_stride(pointer: Value, recomputed: Container[Value]) -> int | None:
+    """The stride of a pointer that should be followed run by run, since no `strided` op can be relied on."""
     if not pointer.shape or pointer.shape[axis := lane_axis(pointer.shape)] == 1:
         return None
-    step, strided = slope(pointer, axis, recomputed), Strided.of(pointer)
+    step, strided = stride_along(pointer, axis, recomputed), Strided.of(pointer)
     if step is None or strided is None:
         return step
-    return step if constant_of(strided.strides[axis]) == step and _has_edges(pointer, recomputed) else None
+    return step if constant_of(strided.strides[axis]) == step and _is_piecewise(pointer, recomputed) else None
 
 
-def lane_step(pointer: Value, recomputed: Container[Value]) -> int | None:
-    """How far a pointer moves from lane to lane, where either of its forms has a constant for that."""
+def lane_stride(pointer: Value, recomputed: Container[Value]) -> int | None:
+    """How far a pointer moves from lane to lane, if that is constant over the tile or in each run."""
     if strided := Strided.of(pointer):
         step = constant_of(strided.strides[lane_axis(pointer.shape)])
         return None if step is None else int(step)
-    return run_slope(pointer, recomputed)
+    return run_stride(pointer, recomputed)
 
 
-def slope(value: Value, axis: int, recomputed: Container[Value]) -> int | None:
+def stride_along(value: Value, axis: int, recomputed: Container[Value]) -> int | None:
     """What `value` gains with each step along `axis`, until something in it wraps or starts a period."""
     if not value.shape or value.shape[axis] == 1:
         return 0
@@ -49,51 +49,53 @@ def slope(value: Value, axis: int, recomputed: Container[Value]) -> int | None:
     if (axes := source_axes(op)) is not None:
         (source,) = op.operands
         along = [k for k, target in enumerate(axes) if target == axis and source.shape[k] > 1]
-        return slope(source, along[0], recomputed) if along else 0
+        return stride_along(source, along[0], recomputed) if along else 0
     if op.kind is ops.guarded:
-        return slope(op.operands[2], axis, recomputed)
+        return stride_along(op.operands[2], axis, recomputed)
     if op.kind is ops.iota:
         return 1
     if op.kind is ops.strided:
         step = constant_of(op.operands[1 + axis])
     elif op.kind.elementwise:
-        slopes = [each for operand in op.operands if (each := slope(operand, axis, recomputed)) is not None]
-        step = _combined(op, slopes) if len(slopes) == len(op.operands) else None
+        strides = [
+            each for operand in op.operands if (each := stride_along(operand, axis, recomputed)) is not None
+        ]
+        step = _combined(op, strides) if len(strides) == len(op.operands) else None
     else:
         step = None
-    return int(step) if step is not None and abs(step) <= _STEEPEST else None
+    return int(step) if step is not None and abs(step) <= _LARGEST_STRIDE else None
 
 
-def _combined(op: Op, slopes: list[int]) -> int | None:
-    if not any(slopes):
+def _combined(op: Op, strides: list[int]) -> int | None:
+    if not any(strides):
         return 0
     if op.result.dtype is i1:
         return None
     if op.kind in (ops.add, ops.addptr, ops.cast):
-        return sum(slopes)
+        return sum(strides)
     if op.kind is ops.sub:
-        return slopes[0] - slopes[1]
+        return strides[0] - strides[1]
     if op.kind is ops.neg:
-        return -slopes[0]
+        return -strides[0]
     numbers = [constant_of(operand) for operand in op.operands]
     if op.kind is ops.mul:
-        return next((int(number) * sum(slopes) for number in numbers if number is not None), None)
-    divides = op.kind in (ops.div, ops.rem) and slopes[0] > 0 and not slopes[1]
-    if divides and (numbers[1] is None or numbers[1] >= _SHORTEST_PERIOD * slopes[0]):
-        return slopes[0] if op.kind is ops.rem else 0
+        return next((int(number) * sum(strides) for number in numbers if number is not None), None)
+    divides = op.kind in (ops.div, ops.rem) and strides[0] > 0 and not strides[1]
+    if divides and (numbers[1] is None or numbers[1] >= _SHORTEST_PERIOD * strides[0]):
+        return strides[0] if op.kind is ops.rem else 0
     return None
 
 
-def _has_edges(value: Value, recomputed: Container[Value]) -> bool:
+def _is_piecewise(value: Value, recomputed: Container[Value]) -> bool:
     if value.op is None or value not in recomputed:
         return False
-    return value.op.kind in _HAVE_EDGES or any(_has_edges(each, recomputed) for each in value.op.operands)
+    return value.op.kind in _PIECEWISE or any(_is_piecewise(each, recomputed) for each in value.op.operands)
 
 
 def can_share_nest(access: Op, store: Op, recomputed: Container[Value]) -> bool:
     """Whether a nest can test at run time that two accesses do not interfere, with a fair hope of passing."""
     pointers = access.operands[0], store.operands[0]
-    if any(lane_step(pointer, recomputed) is None for pointer in pointers):
+    if any(lane_stride(pointer, recomputed) is None for pointer in pointers):
         return False
     one, other = map(Strided.of, pointers)
     if one and other and one.strides == other.strides:
@@ -102,6 +104,7 @@ def can_share_nest(access: Op, store: Op, recomputed: Container[Value]) -> bool:
 
 
 def argument_of(pointer: Value) -> Value:
+    """The kernel's argument, or other root, that a pointer is an offset from."""
     while (op := pointer.op) and op.kind in (
         ops.addptr,
         ops.strided,

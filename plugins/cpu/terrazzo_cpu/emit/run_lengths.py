@@ -1,4 +1,4 @@
-"""Find where a run of evenly spaced addresses starts, and how long it is: see `schedule.slopes`."""
+"""Find where a run of evenly spaced addresses starts, and how long it is: see `schedule.lane_strides`."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from terrazzo.passes import Strided
 
 from terrazzo_cpu.emit.context import Context, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.vectors import index
-from terrazzo_cpu.schedule.slopes import slope
+from terrazzo_cpu.emit.vectors import index, set_all
+from terrazzo_cpu.schedule.lane_strides import stride_along
 
 #: Longer than any row. A 64-bit dividend must be this far from wrapping.
 _ENDLESS = 1 << 60
 
 
 def measure_run(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
-    """The address at one index, and how many elements from there, at least one, keep to its slope."""
+    """The address at one index, and how many elements from there, at least one, keep to its stride."""
     w, strided = context.w, Strided.of(pointer)
     if strided is None or strided.guard is None:
         return _measure(context, pointer, at)
@@ -27,9 +27,7 @@ def measure_run(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
     with w.when(context.scalars[strided.guard]) as otherwise:
         address.set(Evaluator(context, assumed=Assumptions({strided.guard})).get(pointer, at))
         otherwise()
-        first, count = _measure(context, pointer, at)
-        address.set(first)
-        length.set(count)
+        set_all((address, length), _measure(context, pointer, at))
     return address.get(), length.get()
 
 
@@ -41,7 +39,11 @@ def _measure(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
 
 
 def _limits(evaluator: Evaluator, value: Value, at: Index) -> Iterator[Reg]:
-    """A sum may wrap and stay even. A run ends where a widened term wraps, or a divided one comes round."""
+    """Upper bounds on a run's length.
+
+    A run ends where an int32 term wraps before it is widened, or where a dividend reaches a multiple of its
+    divisor: `offsets % 100`, from the offset 230, has a run of 70. A sum that wraps keeps its stride.
+    """
     op, recomputed = value.op, evaluator.context.schedule.recomputed
     axis = next((k for k, size in enumerate(value.shape) if at[k].step and size > 1), None)
     if op is None or axis is None:
@@ -55,7 +57,7 @@ def _limits(evaluator: Evaluator, value: Value, at: Index) -> Iterator[Reg]:
     if not widens and op.kind not in (ops.div, ops.rem):
         return
     w, term = evaluator.w, op.operands[op.kind is ops.addptr]
-    if not (step := slope(term, axis, recomputed)):
+    if not (step := stride_along(term, axis, recomputed)):
         return
     number = w.cast(evaluator.get(term, at), i64)
     if term.dtype.bits < 64:

@@ -44,7 +44,7 @@ class TailTracker:
             limit = context.w.greatest(limits or [index(0)])
         for buffer, whole in step.extends.items():
             self._extend(buffer, index(buffer.type.shape[-1]) if whole or limit is None else limit)
-        kept = [keep.buffer for keep in step.keeps] if isinstance(step, Nest) else []
+        kept = [output.buffer for output in step.outputs] if isinstance(step, Nest) else []
         for buffer in step.writes:
             if buffer.root in self._written:
                 short = limit if buffer in kept else None

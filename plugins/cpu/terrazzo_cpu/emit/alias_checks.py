@@ -1,4 +1,4 @@
-"""Test at run time that the accesses of one nest may be interleaved."""
+"""Run-time alias checks: whether the loads and stores of one nest may be interleaved."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from terrazzo.ir import Op, constant_of, ops
 from terrazzo.ir.types import i1, i64
 from terrazzo.passes import Strided
 
-from terrazzo_cpu.emit.runs import measure_run
-from terrazzo_cpu.emit.vectors import TRUE, index
+from terrazzo_cpu.emit.run_lengths import measure_run
+from terrazzo_cpu.emit.vectors import TRUE, index, set_all
 
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
@@ -26,7 +26,7 @@ def are_independent(loops: NestEmitter) -> Reg:
 
 
 class _Footprint:
-    """The live elements of one access."""
+    """The live elements of one access. Its hull is the least range of addresses that holds them all."""
 
     def __init__(self, loops: NestEmitter, access: Op) -> None:
         self._loops, self._w, self._scalars = loops, loops.w, loops.context.scalars
@@ -36,24 +36,19 @@ class _Footprint:
         self._bytes = self._pointer.dtype.pointee.bytes
         guard = self._strided.guard if self._strided else None
         self._is_strided = self._scalars[guard] if guard else TRUE
-        self.is_known = TRUE if self._pointer in loops.slopes else self._is_strided
+        self.is_known = TRUE if self._pointer in loops.run_strides else self._is_strided
         self._start, self._end = self._hull()
 
     def _hull(self) -> tuple[Reg, Reg]:
-        if self._pointer not in self._loops.slopes:
+        if self._pointer not in self._loops.run_strides:
             return self._strided_hull()
         if self._strided is None:
             return self._hull_of_runs()
-        start, end = self._w.variable(i64), self._w.variable(i64)
-
-        def assign(hull: tuple[Reg, Reg]) -> None:
-            start.set(hull[0])
-            end.set(hull[1])
-
+        start, end = hull = self._w.variable(i64), self._w.variable(i64)
         with self._w.when(self._is_strided) as otherwise:
-            assign(self._strided_hull())
+            set_all(hull, self._strided_hull())
             otherwise()
-            assign(self._hull_of_runs())
+            set_all(hull, self._hull_of_runs())
         return start.get(), end.get()
 
     def _strided_hull(self) -> tuple[Reg, Reg]:
@@ -83,7 +78,7 @@ class _Footprint:
                 current = column.get()
                 first, length = measure_run(loops.context, self._pointer, loops.at(row, current, 2))
                 length = w.op(ops.minimum, length, w.op(ops.sub, stop, current))
-                low, high = self._spanned(first, [index(loops.slopes[self._pointer])], [length])
+                low, high = self._spanned(first, [index(loops.run_strides[self._pointer])], [length])
                 start.set(w.op(ops.minimum, start.get(), low))
                 end.set(w.op(ops.maximum, end.get(), high))
                 column.set(w.op(ops.add, current, length))
