@@ -39,15 +39,16 @@ class CUDA(StandIn):
         return device.value
 
     def describe(self, address, device):
-        from terrazzo_nvidia.libcuda import LaunchConfig
+        from terrazzo_nvidia.libcuda import LaunchAttribute, LaunchConfig
 
         config = LaunchConfig.from_address(address)
+        attributes = ctypes.cast(config.attrs, ctypes.POINTER(LaunchAttribute))[: config.numAttrs]
         return {
             "grid": (config.gridDimX, config.gridDimY, config.gridDimZ),
             "block": (config.blockDimX, config.blockDimY, config.blockDimZ),
             "shared": config.sharedMemBytes,
             "stream": config.hStream or 0,
-            "attributes": {each.id: each.value[0] for each in config.attrs[: config.numAttrs]},
+            "attributes": {each.id: each.value[0] for each in attributes},
         }
 
 

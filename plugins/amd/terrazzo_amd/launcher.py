@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Metadata, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
+from terrazzo.plugin.gpu.native_launch import NativeKernel
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, Reports
-from terrazzo.runtime.replay.gpu import NativeKernel
 
 from terrazzo_amd.chips import grid_limits
 from terrazzo_amd.libhip import Attribute, Status

@@ -65,13 +65,13 @@ class CPUBackend(Backend):
         # The prefix keeps a kernel named `memcpy` from being taken for the C library's.
         symbol = "terrazzo_" + function.name.replace("\0", "_")
         text = emitter.emit(symbol)
-        if calls := [op for op in function.body.walk() if op.kind is ops.extern]:
-            if "checked" in metadata:
-                from terrazzo_cpu.checked import slow_path
+        calls = [op for op in function.body.walk() if op.kind is ops.extern]
+        if calls and "checked" in metadata:
+            from terrazzo_cpu.checked.slow_path import EXPORTS, module_text
 
-                text = machine.join(
-                    [text, slow_path.module_text()], self._chip.for_llvm, [*slow_path.EXPORTS]
-                )
+            text = machine.join([text, module_text()], self._chip.for_llvm, private=[*EXPORTS])
+            calls = [call for call in calls if call.attrs["symbol"] not in EXPORTS]
+        if calls:
             text = self._link(text, calls, [path for _, path in options.extern_libs])
         metadata.update(
             symbol=symbol,

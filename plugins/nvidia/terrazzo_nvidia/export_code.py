@@ -18,7 +18,7 @@ from terrazzo.codegen.llvm.clike import (
 )
 from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 from terrazzo.plugin.export import Binary
-from terrazzo.runtime.replay.gpu_code import launch_config, parameter_addresses
+from terrazzo.plugin.gpu.native_launch_code import launch_config, parameter_addresses
 
 from terrazzo_nvidia.chips import WARP_SIZE
 from terrazzo_nvidia.launcher import SHARED_BY_DEFAULT, launch_attributes

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.plugin import Metadata, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
+from terrazzo.plugin.gpu.native_launch import LaunchConfig, NativeKernel
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, USED, Reports
 from terrazzo.plugin.native import DriverError
-from terrazzo.runtime.replay.gpu import NativeKernel
 
 from terrazzo_nvidia.chips import MAX_GRID, chip_for
 from terrazzo_nvidia.libcuda import (
     FunctionAttribute,
     LaunchAttribute,
     LaunchAttributeId,
-    LaunchConfig,
     LibCUDA,
     MapOption,
     MapSwizzle,
@@ -117,7 +116,8 @@ class CUDALauncher(GPULauncher):
             parameters = self._with_maps(parameters, maps)
         if not attributes:
             return self.launch(function, x, y, z, self.threads, 1, 1, self.shared, stream, parameters, None)
-        config = LaunchConfig(x, y, z, self.threads, 1, 1, self.shared, stream, attributes, len(attributes))
+        first, count = ctypes.addressof(attributes), len(attributes)
+        config = LaunchConfig(x, y, z, self.threads, 1, 1, self.shared, stream, first, count)
         return self.launch(config, function, parameters, None)
 
     def _with_maps(self, parameters: Any, maps: Sequence[ctypes.Array[Any]]) -> Any:

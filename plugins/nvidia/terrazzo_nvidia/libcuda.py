@@ -13,6 +13,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint,
 from terrazzo import knobs
 from terrazzo.errors import TargetError
 from terrazzo.plugin.gpu import count_visible
+from terrazzo.plugin.gpu.native_launch import LaunchConfig
 from terrazzo.plugin.native import CLibrary
 
 # Each member has the name that cuda.h gives it after the class's prefix.
@@ -100,18 +101,6 @@ class LaunchAttribute(ctypes.Structure):
     """CUlaunchAttribute. Its value is a union, and the members that are used are ints."""
 
     _fields_ = (("id", c_int), ("pad", c_ubyte * 4), ("value", c_uint64 * 8))
-
-
-class LaunchConfig(ctypes.Structure):
-    """CUlaunchConfig."""
-
-    _fields_ = (
-        *((f"{extent}Dim{axis}", c_uint) for extent in ("grid", "block") for axis in "XYZ"),
-        ("sharedMemBytes", c_uint),
-        ("hStream", c_void_p),
-        ("attrs", POINTER(LaunchAttribute)),
-        ("numAttrs", c_uint),
-    )
 
 
 _handle, _address = c_void_p, c_uint64

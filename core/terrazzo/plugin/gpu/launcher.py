@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
+from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, NativeKernel, launch_function
 from terrazzo.plugin.gpu.reports import Reports
 from terrazzo.plugin.interfaces import Grid, Metadata, NativeEntry
 from terrazzo.plugin.native import DriverError, ParameterPacker
@@ -94,7 +96,7 @@ class GPULauncher(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def native(self) -> Any:
+    def native(self) -> NativeKernel | None:
         """The `NativeKernel` that launches as `submit` does, or None if only Python can."""
 
     def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
@@ -128,7 +130,11 @@ class GPULauncher(abc.ABC):
     def native_entry(self) -> NativeEntry | None:
         if self._has_buffers or self.native is None:
             return None
-        return self.native.entry(self.name, self.driver.stream_reader(self.device), self.failure)
+        stream = self.driver.stream_reader(self.device)
+        return NativeEntry(launch_function(), ctypes.addressof(self.native), stream, self._fail)
+
+    def _fail(self, status: int, detail: int, grid: Grid) -> None:
+        raise grid_error(self.name, grid, self.limits) if status == GRID_TOO_LARGE else self.failure(status)
 
     def failure(self, status: int, call: str | None = None) -> DriverError:
         """The error for a status of the launch, or of the `call` that waited for the kernel."""

@@ -17,8 +17,8 @@ from terrazzo.codegen.llvm.clike import (
     stack_array,
     write_module,
 )
+from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, LaunchConfig, NativeKernel
 from terrazzo.plugin.launch_record import LaunchRecord
-from terrazzo.runtime.replay.gpu import GRID_TOO_LARGE, LaunchConfig, NativeKernel
 
 KernelPointer = Annotated[Value, POINTER(NativeKernel)]
 

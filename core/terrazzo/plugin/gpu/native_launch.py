@@ -1,15 +1,10 @@
-"""A way to launch a GPU's kernel with no Python."""
+"""What the native function in `native_launch_code` knows of a kernel, which it launches with no Python."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
 from ctypes import c_int32, c_int64, c_uint32, c_void_p
-
-from terrazzo.plugin import Grid, NativeEntry
-from terrazzo.plugin.gpu.launcher import grid_error
-from terrazzo.runtime.cache import load_native
 
 GRID_TOO_LARGE = -1
 
@@ -50,14 +45,9 @@ class NativeKernel(ctypes.Structure):
         ("get_partition", c_void_p),
     )
 
-    def entry(self, name: str, stream: Callable[[], int], failure: Callable[[int], Exception]) -> NativeEntry:
-        def fail(status: int, detail: int, grid: Grid) -> None:
-            x, y, z = self.limits
-            raise grid_error(name, grid, (x, y, z)) if status == GRID_TOO_LARGE else failure(status)
-
-        return NativeEntry(_function(), ctypes.addressof(self), stream, fail)
-
 
 @functools.cache
-def _function() -> int:
-    return load_native("terrazzo.runtime.replay.gpu_code", ["gpu_launch"])["gpu_launch"]
+def launch_function() -> int:
+    from terrazzo.runtime.cache import load_native
+
+    return load_native("terrazzo.plugin.gpu.native_launch_code", ["gpu_launch"])["gpu_launch"]
