@@ -16,8 +16,8 @@ from terrazzo.frontend.scope import Branch, Mismatch, Unusable, is_number
 from terrazzo.language import core as tl
 from terrazzo.language.builtins.debug import Field
 from terrazzo.language.core import constexpr, tensor
+from terrazzo.language.definition import is_stable
 from terrazzo.language.function import MISSING, SourceFunction
-from terrazzo.language.source_key import is_stable
 from terrazzo.language.values import unwrap, wrap
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from terrazzo.errors import CompilationError, Span
 from terrazzo.host.floating_point import default_environment
 from terrazzo.language import source
+
+TOO_DEEP = "the kernel's calls, branches and expressions nest too deeply to compile"
 
 
 class Definition:
@@ -111,3 +114,14 @@ class Definition:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.__module__}:{self.__qualname__})"
+
+
+def is_stable(value: object) -> bool:
+    """Whether a module, class or function is part of Python or of terrazzo, and so needs no hashing."""
+    package = package_of(value)
+    return package in sys.stdlib_module_names or package == "terrazzo"
+
+
+def package_of(value: object) -> str:
+    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
+    return module.partition(".")[0]

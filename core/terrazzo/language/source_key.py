@@ -13,7 +13,6 @@ import enum
 import functools
 import hashlib
 import marshal
-import sys
 from dataclasses import dataclass, field, is_dataclass
 from inspect import ismemberdescriptor, unwrap
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -23,11 +22,9 @@ import numpy as np
 
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.builtins.core import is_builtin
-from terrazzo.language.definition import Definition
+from terrazzo.language.definition import TOO_DEEP, Definition, is_stable, package_of
 from terrazzo.language.types import base_type
 from terrazzo.language.values import constexpr
-
-TOO_DEEP = "the kernel's calls, branches and expressions nest too deeply to compile"
 
 _UNRESOLVED = object()
 _DATA = (constexpr, base_type, int, float, str, tuple, enum.Enum, type(None))
@@ -40,17 +37,6 @@ class References:
 
     facts: list[str] = field(default_factory=list)
     functions: list[Definition] = field(default_factory=list)
-
-
-def is_stable(value: object) -> bool:
-    """Whether a module, class or function is part of Python or of terrazzo, and so needs no hashing."""
-    package = _package_of(value)
-    return package in sys.stdlib_module_names or package == "terrazzo"
-
-
-def _package_of(value: object) -> str:
-    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
-    return module.partition(".")[0]
 
 
 def source_key(root: Definition) -> str:
@@ -73,7 +59,7 @@ class _Scanner(ast.NodeVisitor):
         #: The objects met so far, by id. Holding them keeps Python from using an id again.
         self.described: dict[int, object] = {}
         #: Where the function and its builtins are from. Other code is not followed: it may be all of torch.
-        self.packages = {_package_of(function)}
+        self.packages = {package_of(function)}
 
     def scan(self) -> References:
         function = self.function
@@ -174,7 +160,7 @@ class _Scanner(ast.NodeVisitor):
             plain = isinstance(value.value, int | float | str)
             return repr(value) + ("" if plain else self.describe(value.value))
         kind: Any = type(value)
-        is_users = kind.__new__ is object.__new__ and _package_of(kind) in self.packages
+        is_users = kind.__new__ is object.__new__ and package_of(kind) in self.packages
         is_record = kind is SimpleNamespace or (not is_stable(kind) and (is_users or is_dataclass(kind)))
         if not is_record and kind.__repr__ is not object.__repr__:
             return repr(value)
@@ -189,11 +175,11 @@ class _Scanner(ast.NodeVisitor):
 
     def describe_function(self, function: FunctionType) -> str:
         if is_builtin(function):
-            self.packages.add(_package_of(function))
+            self.packages.add(package_of(function))
         function = unwrap(function)
         digest = hashlib.sha256(marshal.dumps(function.__code__.replace(co_filename=""), 2)).hexdigest()
         reached = (
-            _reached_by(function) if _package_of(function) in self.packages and self.is_new(function) else []
+            _reached_by(function) if package_of(function) in self.packages and self.is_new(function) else []
         )
         return digest + (self.describe(reached) if any(value is not None for value in reached) else "")
 

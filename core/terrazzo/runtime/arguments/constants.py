@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from terrazzo.language.core import constexpr, dtype
+from terrazzo.language.definition import is_stable
 from terrazzo.language.function import SourceFunction
-from terrazzo.language.source_key import is_stable
 
 _LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
 _DATA = int | float | str | bytes | None | tuple | enum.Enum | constexpr | dtype | SourceFunction
