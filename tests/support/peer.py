@@ -14,9 +14,8 @@ from unittest import mock
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import simulator
-from terrazzo.runtime.arguments.relaunch import named_extents
+from terrazzo.runtime.arguments.paths import leaves
 from terrazzo.runtime.driver import simulated_chip
-from terrazzo.runtime.sources import walk_types
 
 HEADER = """\
 import triton
@@ -51,14 +50,14 @@ class Peer:
         launched = []
 
         def run(fn, *args, grid, warmup, **kwargs):
-            _, variant = fn.specialize(*args, **kwargs)
+            at, variant = fn.specialize(*args, **kwargs)
             _, values, arguments, _ = fn._bind(*args, **kwargs)
             code = self.compile(variant.src, variant.target, variant.options, buffers)
             launched.append(code)
             llir = edit(code.llir) if edit else code.llir
             chip = simulated_chip(variant.target)
             kernel = simulator.Kernel(llir, chip, code.num_warps, code.shared)
-            names, extents = named_extents(variant.src, arguments)
+            names, extents = at.bounds(arguments).values()
             grid = grid(dict(zip(fn.arg_names, arguments, strict=False))) if callable(grid) else grid
             order, maps = _layout(variant.src, code.tensor_maps)
             values, extents, names = ([[*x, None][i] for i in order] for x in (values, extents, names))
@@ -121,7 +120,7 @@ def _write(file, text):
 def _layout(src, tensor_maps):
     """Which of our numbers each of the peer's parameters is (-1 is a zero), and its placed maps."""
     order, maps, count = [], [], 0
-    for _, type in walk_types(src.types()):
+    for _, type in leaves(src.types()).items():
         rank = type.count(",") + 1
         own = [*range(count, count + (2 * rank + 2 if "tensordesc" in type else type != "constexpr"))]
         count += len(own)
@@ -135,7 +134,7 @@ def _layout(src, tensor_maps):
 
 def _with_small_tensors(src):
     """What Triton's launcher tells its compiler of tensors under 2 GiB, so that it uses buffer accesses."""
-    pointers = [path for path, type in walk_types(src.types()) if type.startswith("*")]
+    pointers = [path for path, type in leaves(src.types()).items() if type.startswith("*")]
     return src.attrs | {path: [*src.attrs.get(path, []), ["tt.pointer_range", 32]] for path in pointers}
 
 

@@ -14,7 +14,7 @@ from terrazzo._ufunc.geometry import Layout
 from terrazzo._ufunc.library import NUMBERS, Guard, Library
 from terrazzo.host.cpython import array_address
 from terrazzo.ir.numerics import numpy_dtype
-from terrazzo.runtime.arguments.tensors import HOST, Location
+from terrazzo.runtime.arguments.views import HOST, Location
 
 
 def _dtype(element: Element) -> np.dtype:

@@ -23,7 +23,7 @@ from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.suggestions import SUGGESTIONS
 from terrazzo.runtime.arguments.constants import constant_key
-from terrazzo.runtime.arguments.tensors import Location
+from terrazzo.runtime.arguments.views import Location
 from terrazzo.runtime.compile.validity import check_global_constants
 from terrazzo.runtime.mode import launch_mode
 
@@ -196,8 +196,8 @@ class Ufunc(SourceFunction):
                 )
 
     def _formula(self, promoted: Promotion, constants: Sequence[Any], location: Location) -> Forward:
-        target = launch.target_at(location)
-        key = promoted, constant_key(constants) if constants else "", target, launch_mode()
+        target = launch.target_at(location, mode := launch_mode())
+        key = promoted, constant_key(constants) if constants else "", target, mode
         known = self._formulas.get(key)
         if known and known.validity.holds(constants):
             return known

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from terrazzo._ufunc import geometry, overlap
+from terrazzo._ufunc import aliasing, geometry
 from terrazzo._ufunc.elements import Element
-from terrazzo._ufunc.formula import Formula
 from terrazzo._ufunc.geometry import Layout, ShapeError, Sizes
 from terrazzo._ufunc.kernel import Form, KernelSource, Walk, arrange
 from terrazzo._ufunc.library import NUMBERS, Library
@@ -17,29 +16,25 @@ from terrazzo.host.locks import unforked
 from terrazzo.ir.numerics import wrap
 from terrazzo.plugin import Target
 from terrazzo.runtime.arguments.placement import Placement
-from terrazzo.runtime.arguments.readers import ALIGNMENT, readers
-from terrazzo.runtime.arguments.tensors import HOST, NOWHERE, Location, TensorWrapper
-from terrazzo.runtime.binder import complete_grid
+from terrazzo.runtime.arguments.readers import ALIGNMENT
+from terrazzo.runtime.arguments.tensors import TensorWrapper
+from terrazzo.runtime.arguments.views import HOST, NOWHERE, Location
 from terrazzo.runtime.compile.compiler import Compilation, trimmed
-from terrazzo.runtime.driver import Device, current_target, device_holding, driver
+from terrazzo.runtime.driver import current_target, device_holding
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import Mode, launch_mode
 
-
-def target_at(location: Location) -> Target | None:
-    """None for the interpreter, and for tensors that have no memory."""
-    return _place(location, launch_mode(), driver._active)[1]
+if TYPE_CHECKING:
+    from terrazzo._ufunc.formula import Formula
 
 
 @functools.lru_cache(maxsize=64)
 @unforked()
-def _place(location: Location, mode: Mode, active: object) -> tuple[Device | None, Target | None]:
+def target_at(location: Location, mode: Mode) -> Target | None:
+    """None for the interpreter, and for tensors that have no memory."""
     if mode.interpret and location not in (HOST, NOWHERE):
         raise ValueError(f"the interpreter runs on the host's memory, but the tensors are on {location[0]}")
-    if mode.interpret or location == NOWHERE:
-        return None, None
-    device = device_holding(*location)
-    return device, current_target(device)
+    return None if mode.interpret or location == NOWHERE else current_target(device_holding(*location))
 
 
 def locate(name: str, library: Library, operands: Sequence[Any], outs: Sequence[Any]) -> Location:
@@ -79,7 +74,7 @@ def run(
     outs = outs or [None] * len(formula.results)
     targets = [out if out is None or library.is_plain(out) else library.plain_copy(out) for out in outs]
     layouts += [None if out is None else library.layout(out) for out in targets]
-    plan = _plan(formula, library, tuple(layouts), location, launch_mode(), driver._active)
+    plan = _plan(formula, library, tuple(layouts), location, launch_mode())
     results = [new() if out is None else out for out, new in zip(targets, plan.allocators, strict=True)]
     plan.launch([*inputs, *results])
     for position, out in enumerate(outs):
@@ -100,10 +95,9 @@ class Plan:
         given: tuple[Layout | None, ...],
         location: Location,
         mode: Mode,
-        active: object,
     ) -> None:
         """`given` has None for an input that is passed by value, and for a result that is to be new."""
-        self.formula, self.library, self._mode = formula, library, mode
+        self.formula, self.library, self.mode = formula, library, mode
         count = len(formula.inputs)
         inputs, outs = given[:count], given[count:]
         shape, strides, order = lay_out(formula.name, library, [*filter(None, inputs)], [*filter(None, outs)])
@@ -121,30 +115,25 @@ class Plan:
             for other in range(out)
             if given[out] and given[other] and not self.is_empty
         ]
-        if not self.is_empty and any(overlap.repeats_elements(out) for out in outs if out):
+        if not self.is_empty and any(aliasing.repeats_elements(out) for out in outs if out):
             raise ShapeError(f"several elements of the out of {formula.name} share their memory; clone it")
-        self.device, self._target = _place(location, mode, active)
-        self._at = Placement(formula.name, (), (), (), interpret=True)
-        self._at.settle_on(self.device)
+        self._target = target_at(location, mode)
         axes = geometry.collapse(shape, [*filter(None, self.layouts)], order)
         stored = tuple(layout.element if layout else None for layout in self.layouts)
         has_warps = self._target is not None and self._target.warp_size > 1
         self._form, self.integers, programs = arrange(axes, stored, has_warps)
-        self.grid = complete_grid((programs,))
-        #: The kernel that ran last.
-        self.kernel: CompiledKernel | None = None
+        self.grid = (programs,)
+        #: The kernel that ran last, and where.
+        self.latest: tuple[CompiledKernel, Placement] | None = None
 
     def launch(self, operands: Sequence[Any]) -> None:
         """`operands` has a plain tensor or a number for each input, and a tensor for each result."""
-        values: list[Any] = []
         arguments, addresses = [], {}
         for position, (operand, layout) in enumerate(zip(operands, self.layouts, strict=True)):
             if layout is None:
-                values += (parts := self._by_value(position, operand))
-                arguments += parts
+                arguments += self._by_value(position, operand)
             else:
                 addresses[position] = self.library.address(operand)
-                values.append(addresses[position])
                 is_complex = layout.element.kind == "complex"
                 arguments.append(TensorWrapper(operand, layout.element.part) if is_complex else operand)
         if self.is_empty:
@@ -156,8 +145,10 @@ class Plan:
         form = self._form
         if form.walk is Walk.FLAT and not any(address % ALIGNMENT for address in addresses.values()):
             form = form._replace(is_aligned=True)
-        self.kernel = kernel = self._kernel(form)
-        kernel.launch(self.grid, self._at, values + self.integers, arguments + self.integers)
+        kernel = self._kernel(form)
+        at, values, bound = kernel.relauncher.bind_trusted(arguments + self.integers)
+        kernel.launch(self.grid, at, values, bound)
+        self.latest = kernel, at
 
     def _by_value(self, position: int, number: Any) -> list[Any]:
         element = self.formula.inputs[position].computed
@@ -171,19 +162,19 @@ class Plan:
         """Whether these two may have one address."""
         written, read = self.layouts[out], self.layouts[other]
         return bool(
-            written and read and other < len(self.formula.inputs) and overlap.steps_alike(read, written)
+            written and read and other < len(self.formula.inputs) and aliasing.steps_alike(read, written)
         )
 
     def _check_overlap(self, out: int, other: int, distance: int) -> None:
         written, rival = self.layouts[out], self.layouts[other]
         assert written and rival
-        if (distance or not self.is_in_place(out, other)) and overlap.shares_bytes(rival, written, distance):
+        if (distance or not self.is_in_place(out, other)) and aliasing.shares_bytes(rival, written, distance):
             names = self.formula.names
             what = f"argument {names[other]!r} in part" if other < len(names) else "another out"
             raise ShapeError(f"out of {self.formula.name} overlaps {what}; clone one of them")
 
     def _kernel(self, form: Form) -> CompiledKernel:
-        kernels, key = self.formula.kernels, (form, self._target, self._mode)
+        kernels, key = self.formula.kernels, (form, self._target, self.mode)
         if key not in kernels:
             source: Any = KernelSource(self.formula, form)
             try:
@@ -211,7 +202,4 @@ def _parts(number: Any, element: Element, wraps: bool) -> list[Any]:
         if wrapped != number and not (wraps and -(2**63) <= number < 2**64):
             raise OverflowError
         return [wrapped]
-    parts: list[Any] = []
-    for part in (number.real, number.imag)[: element.parts]:
-        readers(element.part.name)[float](part, parts)
-    return parts
+    return [float(part) for part in (number.real, number.imag)[: element.parts]]

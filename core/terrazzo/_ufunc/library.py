@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo._ufunc.elements import Element, Promotion
 from terrazzo._ufunc.geometry import Layout
-from terrazzo.runtime.arguments.tensors import Location
+from terrazzo.runtime.arguments.views import Location
 
 if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Formula

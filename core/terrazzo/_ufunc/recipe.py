@@ -5,21 +5,16 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from terrazzo._ufunc.elements import FLOAT32, FLOAT64, Element
-from terrazzo._ufunc.launch import Plan
 from terrazzo.dependencies import Guards
 from terrazzo.host import cpython
-from terrazzo.plugin import NativeEntry
-from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.arguments.tensors import element_name
 from terrazzo.runtime.replay.launcher import native_launcher
-from terrazzo.runtime.replay.recipe import INSTRUCTION, MAX_VALUES, Code, Fact, Recipe, Unsupported
+from terrazzo.runtime.replay.recipe import Fact, Recipe, Unsupported
 
-_ARRAY_ALIGNED = 0x100
-_FLOAT_VALUE_OFFSET = object.__basicsize__
+if TYPE_CHECKING:
+    from terrazzo._ufunc.launch import Plan
 
 
 def native_launch(plan: Plan, given: Sequence[Any], reads: Guards | None) -> Callable[..., Any] | None:
@@ -27,78 +22,33 @@ def native_launch(plan: Plan, given: Sequence[Any], reads: Guards | None) -> Cal
 
     Its caller vouches for all that the library's `guards` test.
     """
-    kernel: Any = plan.kernel
-    launcher: Any = kernel.module.launchers.get(plan.device) if kernel.module else None
-    entry = launcher.native_entry() if hasattr(launcher, "native_entry") else None
-    if entry is None or len(kernel.src.arg_names) > MAX_VALUES:
-        return None
     try:
-        recipe = _PlanRecipe(reads, plan, kernel, entry, given)
+        return types.MethodType(native_launcher([_record(plan, given, reads)], lambda *args: None), plan.grid)
     except Unsupported:
         return None
-    return types.MethodType(native_launcher([recipe], lambda *args: None), plan.grid[:1])
 
 
-class _PlanRecipe(Recipe):
-    def __init__(
-        self,
-        reads: Guards | None,
-        plan: Plan,
-        kernel: CompiledKernel,
-        entry: NativeEntry,
-        given: Sequence[Any],
-    ) -> None:
-        self._objects, self._code = [], []
-        inputs = plan.formula.inputs
-        aligned = Fact.IS_ALIGNED if kernel.src.divisibility() else Fact(0)
-        for position, (value, layout) in enumerate(zip(given, plan.layouts, strict=True)):
-            self._add(Code.ARGUMENT, position, self._keep(type(value)))
-            if layout is None:
-                self._number(value, inputs[position].computed)
-            elif not getattr(value, "ndim", 0) or not plan.library.is_plain(value):
-                raise Unsupported
-            else:
-                if isinstance(value, np.ndarray):
-                    self._array(value, is_written=position >= len(inputs))
-                else:
-                    self._add(Code.ADDRESS, self._keep("data_ptr"))
-                self._add(Code.FACTS, Fact.IS_ZERO | aligned, aligned)
-            self._add(Code.PUSH)
-        for integer in plan.integers:
-            self._add(Code.SET, integer)
-            self._add(Code.PUSH)
-        self._process(kernel)
-        if reads is not None:
-            self._guards(reads)
-        if forward_mode := sys.modules.get("torch.autograd.forward_ad"):
-            self._item(vars(forward_mode), "_current_level")
-            if forward_mode._current_level >= 0:
-                raise Unsupported
-        self._add(Code.LAUNCH, self._keep((kernel, entry.setting, entry.fail, {}, ())), *entry[:2])
-        length = INSTRUCTION.size * (len(self._code) + 1)
-        self.code = b"".join([INSTRUCTION.pack(Code.RECIPE, length, len(given), 0), *self._code])
-
-    def _number(self, number: Any, element: Element) -> None:
-        kind = type(number)
-        if kind is float and element is FLOAT64:
-            self._add(Code.FIELD, 0, _FLOAT_VALUE_OFFSET, -1)
-        elif kind in (int, float) and element is FLOAT32:
-            if kind is int:
-                self._add(Code.INTEGER)
-            self._add(Code.FLOAT)
-        elif (kind is int and element.name in ("int32", "int64")) or (
-            kind is bool and not element.is_inexact
-        ):
-            self._add(Code.INTEGER)
-            if element.name == "int32":
-                self._add(Code.FACTS, Fact.FITS_I32, Fact.FITS_I32)
+def _record(plan: Plan, given: Sequence[Any], reads: Guards | None) -> Recipe:
+    assert plan.latest is not None
+    (kernel, at), inputs = plan.latest, plan.formula.inputs
+    recipe = Recipe(kernel, at, plan.mode)
+    aligned = Fact.IS_ALIGNED if kernel.src.divisibility() else 0
+    for position, (value, layout) in enumerate(zip(given, plan.layouts, strict=True)):
+        recipe.argument(position, value)
+        if layout is None and inputs[position].parts == 1:
+            recipe.push_number(value, element_name(inputs[position].computed.part), 0)
+        elif layout is not None and getattr(value, "ndim", None) and plan.library.is_plain(value):
+            if aligned & ~Fact.of(plan.library.address(value)):
+                raise Unsupported  # a result that was made for this recording is not like the launch's
+            writeable = cpython.ARRAY_WRITEABLE * (position >= len(inputs))
+            recipe.push_address(value, aligned, cpython.ARRAY_ALIGNED | writeable)
         else:
             raise Unsupported
-
-    def _array(self, array: np.ndarray, is_written: bool) -> None:
-        if type(array) is not np.ndarray:
+    for integer in plan.integers:
+        recipe.push_constant(integer)
+    if forward_mode := sys.modules.get("torch.autograd.forward_ad"):
+        if (guards := Guards()).entry(vars(forward_mode), "_current_level") >= 0:
             raise Unsupported
-        flags = _ARRAY_ALIGNED | cpython.ARRAY_WRITEABLE * is_written
-        self._add(Code.FIELD, 0, cpython.ARRAY_FLAGS_OFFSET, flags)
-        self._add(Code.IS, flags)
-        self._add(Code.FIELD, 0, cpython.ARRAY_DATA_OFFSET, -1)
+        recipe.require(guards)
+    recipe.require(reads or Guards())
+    return recipe.finish(len(given), (), {}, ())

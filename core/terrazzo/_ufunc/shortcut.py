@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy import generic, ndarray
 
-from terrazzo._ufunc import overlap
+from terrazzo._ufunc import aliasing
 from terrazzo._ufunc.library import NUMBERS, Guard
 from terrazzo.host.locks import unforked
 
@@ -68,7 +68,7 @@ class Shortcuts:
         reads: Guards | None = None,
     ) -> None:
         """Note a call that has gone the long way to a kernel. `reads` guards what the body read."""
-        if plan.kernel is None or (key := _key(given, variant)) is None:
+        if plan.latest is None or (key := _key(given, variant)) is None:
             return
         if len(self._counts) >= _MAX_KEYS and key not in self._counts:
             self._counts.clear()
@@ -142,7 +142,7 @@ def _into_outs(plan: Plan, launch: Callable[..., Any], is_tuple: bool) -> Run:
     address, mark_written, count = plan.library.address, plan.library.mark_written, len(plan.formula.inputs)
     layouts: Any = plan.layouts
     rivals = [
-        (out, other, overlap.near_distances(layouts[other], layouts[out]), plan.is_in_place(out, other))
+        (out, other, aliasing.near_distances(layouts[other], layouts[out]), plan.is_in_place(out, other))
         for out, other in plan.rivals
     ]
 

@@ -13,7 +13,8 @@ from torch.autograd import forward_ad
 from terrazzo._ufunc.elements import Element, Promotion, element_of, name_of
 from terrazzo._ufunc.geometry import Layout
 from terrazzo._ufunc.library import NUMBERS, Guard, Library
-from terrazzo.runtime.arguments.tensors import HOST, Location, location_of
+from terrazzo.runtime.arguments.tensors import location_of
+from terrazzo.runtime.arguments.views import HOST, Location
 
 if TYPE_CHECKING:
     from terrazzo._ufunc.formula import Formula

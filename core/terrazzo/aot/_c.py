@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from terrazzo.aot._binaries import architecture_name, binary_of, compiled, exporter_for
 from terrazzo.errors import TargetError
 from terrazzo.plugin.export import CLauncher
-from terrazzo.runtime.arguments.placement import argument_name
+from terrazzo.runtime.arguments.paths import argument_name
 from terrazzo.runtime.arguments.signature import Signature, Typed
 from terrazzo.runtime.arguments.tensors import element_bytes
 

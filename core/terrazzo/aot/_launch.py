@@ -12,11 +12,11 @@ from terrazzo.aot._file import BundleError, Entry
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Target
 from terrazzo.runtime.arguments.options import differences, require_options
-from terrazzo.runtime.arguments.placement import Placement, argument_name
-from terrazzo.runtime.arguments.readers import Spec
+from terrazzo.runtime.arguments.paths import argument_name
+from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.signature import Constant, Misfit, Signature
 from terrazzo.runtime.arguments.tensors import is_tensor_type
-from terrazzo.runtime.binder import complete_grid
+from terrazzo.runtime.binder import Bound
 from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.cache.managers import as_bytes
 from terrazzo.runtime.driver import (
@@ -44,16 +44,6 @@ class _StoredKernel(CompiledKernel):
         self.kernel = as_bytes([*outputs.values()][-1])
         self.metadata_group = {}
         self._describe(signature, digest(self.kernel), target, metadata, outputs)  # type: ignore[arg-type]
-
-
-class _Bound(NamedTuple):
-    """A launch that fits: an argument for each parameter, a spec for each typed leaf, and the numbers."""
-
-    arguments: Sequence[Any]
-    parts: tuple[Spec, ...]
-    values: list[Any]
-    #: The positions of the constexprs that the launch left open.
-    left_open: tuple[int, ...]
 
 
 class _Choice(NamedTuple):
@@ -93,8 +83,7 @@ class BundledKernel:
         fits, misfits = {}, {}
         for variant, signature in self._variants.items():
             try:
-                arguments, left_open = signature.arrange(args, kwargs)
-                fits[variant] = _Bound(arguments, *signature.bind(arguments), left_open)
+                fits[variant] = signature.bind(args, kwargs)
             except Misfit as misfit:
                 misfits[variant] = str(misfit)
         options = {name: value for name, value in kwargs.items() if name not in self._shared_names}
@@ -104,24 +93,28 @@ class BundledKernel:
             *kwargs,
             *[repr(value) for value in options.values() if not is_tensor_type(type(value))],
             *map(type, (*args, *kwargs.values())),
-            *[(variant, bound.parts, bound.left_open) for variant, bound in fits.items()],
+            *[(variant, parts) for variant, (parts, _, _, _) in fits.items()],
         )
         choice = self._choices.get(key)
         if choice is None or (choice.follows_active_device and choice.at.device is not active_device()):
-            choice = self._choices[key] = self._choose(fits, misfits, options, callable(grid))
-        arguments, _, values, _ = fits[choice.variant]
-        if callable(grid):
-            grid = grid(dict(zip(self._variants[choice.variant].arg_names, arguments, strict=True)))
-        choice.kernel.launch(complete_grid(grid), choice.at, values, arguments, stream)
+            left_open = {variant: self._variants[variant].left_open(args, kwargs) for variant in fits}
+            choice = self._choices[key] = self._choose(fits, misfits, left_open, options, callable(grid))
+        _, values, arguments, _ = fits[choice.variant]
+        choice.kernel.launch(grid, choice.at, values, arguments, stream)
 
     def _choose(
-        self, fits: dict[int, _Bound], misfits: dict[int, str], keywords: dict[str, Any], grid_adapts: bool
+        self,
+        fits: dict[int, Bound],
+        misfits: dict[int, str],
+        left_open: dict[int, set[int]],
+        keywords: dict[str, Any],
+        grid_adapts: bool,
     ) -> _Choice:
         if not fits:
             raise self._no_fit(misfits)
         places = {
-            variant: self._variants[variant].place(bound.arguments, bound.parts)
-            for variant, bound in fits.items()
+            variant: Placement(self._name, self._variants[variant].arg_names, parts, interpret=False)
+            for variant, (parts, _, _, _) in fits.items()
         }
         placed = next(iter(places.values())).device
         device = placed or active_device()
@@ -134,7 +127,8 @@ class BundledKernel:
         def merit(index: int) -> tuple[Any, ...]:
             entry = self._entries[index]
             signature, target = entry.signature, entry.binary.target
-            conversions = signature.conversions(fits[self._variant_of[index]].arguments)
+            _, _, arguments, _ = fits[self._variant_of[index]]
+            conversions = signature.conversions(arguments)
             chip = target.backend == wanted.backend, target == wanted, _recency(target)
             unlike = differences(target, entry.options, options_for(entry))
             return -conversions, chip, _assumptions(signature), -len(signature.fields), -len(unlike), index
@@ -160,7 +154,7 @@ class BundledKernel:
                 )
                 refusals += [] if is_for_another_chip else [error]
                 continue
-            self._require_decided(index, fits, grid_adapts)
+            self._require_decided(index, left_open, grid_adapts)
             places[variant].settle_on(device)
             return _Choice(variant, kernel, places[variant], placed is None)
         if refusals:
@@ -175,18 +169,18 @@ class BundledKernel:
         self._kernels[index]._load(device)
         return self._kernels[index]
 
-    def _require_decided(self, index: int, fits: dict[int, _Bound], grid_adapts: bool) -> None:
+    def _require_decided(self, index: int, left_open: dict[int, set[int]], grid_adapts: bool) -> None:
         """The launch must leave no doubt about any constexpr's value.
 
-        One that it leaves out may differ between targets if the grid is a function, which is told of it.
+        `left_open` has, for each variant that fits, the positions of those that the launch leaves out.
+        One of them may differ between targets if the grid is a function, which is told of it.
         """
         chosen, target = self._entries[index].signature, self._entries[index].binary.target
-        left_open = fits[self._variant_of[index]].left_open
         for entry, variant in zip(self._entries, self._variant_of, strict=True):
             other = entry.signature
             if (grid_adapts and entry.binary.target != target) or not _same_types(other, chosen):
                 continue
-            for path, names in chosen.fields.items() if variant in fits else ():
+            for path, names in chosen.fields.items() if variant in left_open else ():
                 if other.fields.get(path, names) != names:
                     raise TypeError(
                         f"pass {argument_name(chosen.arg_names, path)} as a named tuple, since "
@@ -196,11 +190,11 @@ class BundledKernel:
             unlike = [
                 at for at, (ours, its) in pairs if ours.is_constexpr and not is_same_form(ours.form, its.form)
             ]
-            if unlike and set(unlike) <= set(left_open):
+            if unlike and set(unlike) <= left_open[self._variant_of[index]]:
                 raise TypeError(
                     f"pass {chosen.arg_names[unlike[0]]}, since {self._origin} has both {chosen} and {other}"
                 )
-            if unlike and variant in fits:
+            if unlike and variant in left_open:
                 raise TypeError(
                     f"{self._origin} has {chosen} for two constants of the same name, "
                     "which a launch cannot tell apart; save it again, which records their code"
@@ -213,7 +207,7 @@ class BundledKernel:
     def _no_fit(self, misfits: dict[int, str]) -> ValueError:
         return ValueError(f"the arguments fit no {self._name} in {self._origin}:{self._explain(misfits)}")
 
-    def _no_target(self, wanted: Target, fits: dict[int, _Bound], misfits: dict[int, str]) -> TargetError:
+    def _no_target(self, wanted: Target, fits: dict[int, Bound], misfits: dict[int, str]) -> TargetError:
         entries = zip(self._entries, self._variant_of, strict=True)
         names = dict.fromkeys(architecture_name(entry.binary.target) for entry, v in entries if v in fits)
         here = architecture_name(wanted)

@@ -86,7 +86,8 @@ FACADES: dict[str, dict[str, str]] = {
     "triton.runtime.jit": {
         "terrazzo.compat._runtime": "get_device_key",
         "terrazzo.language.function": "JITCallable=SourceFunction",
-        "terrazzo.runtime.jit": f"""{_LAUNCHING} ConstexprFunction KernelParam T constexpr_function driver jit
+        "terrazzo.runtime": "driver",
+        "terrazzo.runtime.jit": f"""{_LAUNCHING} ConstexprFunction KernelParam T constexpr_function jit
             mangle_type""",
         "terrazzo.runtime.arguments.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
     },

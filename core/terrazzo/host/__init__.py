@@ -1,1 +1,1 @@
-"""The operating system and the Python process: cores, memory, locks, workers and the environment."""
+"""The operating system and the Python process: cores, memory, locks and workers."""

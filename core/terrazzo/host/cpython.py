@@ -13,9 +13,9 @@ _word_at = ctypes.c_size_t.from_address
 # Where fields lie in objects, in bytes. CPython's and NumPy's ABIs fix these.
 OBJECT_CLASS_OFFSET = object.__basicsize__ - 8
 CLASS_VECTORCALL_OFFSET = object.__basicsize__ + 40
-LIST_LENGTH_OFFSET = ARRAY_DATA_OFFSET = object.__basicsize__
+LENGTH_OFFSET = FLOAT_VALUE_OFFSET = ARRAY_DATA_OFFSET = object.__basicsize__
 ARRAY_FLAGS_OFFSET = object.__basicsize__ + 48
-ARRAY_WRITEABLE = 0x400
+ARRAY_ALIGNED, ARRAY_WRITEABLE = 0x100, 0x400
 _TENSOR_IMPL_BYTES = 208
 
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar, overload
 
+from terrazzo.knobs.environment import are_unset, encoded
+
 T = TypeVar("T")
 Group = TypeVar("Group", bound="base_knobs")
 
@@ -50,6 +52,7 @@ class env_base(Generic[T]):
         self.variables = tuple(
             dict.fromkeys([f"TERRAZZO_{key.removeprefix('TRITON_').removeprefix('TERRAZZO_')}", key])
         )
+        self.encoded_variables = encoded(self.variables)
         self.default = default
         self.doc = doc
         self.affects_code = affects_code
@@ -86,7 +89,7 @@ class env_base(Generic[T]):
             return pinned[self] if self in pinned else self.default_in(group)
         if self.name in vars(group):
             return vars(group)[self.name]
-        for variable in self.variables:
+        for variable in () if are_unset(self.encoded_variables) else self.variables:
             if text := os.environ.get(variable):
                 return self._checked(text, variable)
         return self.default_in(group)

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from terrazzo import knobs
+from terrazzo.dependencies import Guards
 from terrazzo.errors import OutOfResources
 from terrazzo.host.locks import exclusive
+from terrazzo.language.function import MISSING
 from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, _traceable
 from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.replay import Shortcut
+from terrazzo.runtime.replay import Shortcut, Tuning
 from terrazzo.runtime.tuning import buffers, timing
 from terrazzo.runtime.tuning.choice import Choice
 from terrazzo.runtime.tuning.config import UNFIT, AutotunerError, Config, NoSafeTrial, hashable, with_config
@@ -127,10 +129,37 @@ class Autotuner(KernelInterface):
         if config.pre_hook is not None:
             config.pre_hook(self._named(args, kwargs, config))
         kernel = forward(self.fn, args, with_config(kwargs, config))
-        is_plain = type(self) is Autotuner and type(config) is Config and Autotuner.run is _RUN
-        if self._shortcut.is_due() and is_plain and kwargs.get("warmup") is False:
-            self._shortcut.record_tuned((self, config, key), kernel, args, kwargs)
+        if self._shortcut.is_due() and kwargs.get("warmup") is False:
+            self._record(args, kwargs, key, config, kernel)
         return kernel
+
+    def _record(self, args: Any, kwargs: dict[str, Any], key: Any, config: Config, kernel: Any) -> None:
+        """Guard what `run` has read on its way to `config`, and record the launch as one of `fn`."""
+        guards = Guards()
+        own_run, fn, configs, keys, cache = (
+            guards.entry(vars(self), name) for name in ("run", "fn", "configs", "keys", "cache")
+        )
+        is_plain = [*map(type, (self, fn, config, cache))] == [Autotuner, JITFunction, Config, dict]
+        if not is_plain or own_run is not MISSING or guards.watch(Autotuner, "run") is not _RUN:
+            return
+        if guards.length(configs) == 1:
+            keys, chosen = (), guards.contents(configs, iter)[0]
+        else:
+            keys, chosen = (
+                keys if type(keys) is tuple else guards.contents(keys, iter),
+                guards.entry(cache, key),
+            )
+        if chosen is not config or config.pre_hook:
+            return
+        for table in (vars(config), config.kwargs):
+            guards.length(table)
+            for name in table:
+                guards.entry(table, name)
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        parts, _, arguments, options = fn._bind(*args, **with_config(kwargs, config))
+        if route := fn._route(parts, fn._plan(parts, arguments, options)[0], kernel, guards):
+            tuning = Tuning(config.all_kwargs(), keys, (vars(self), "best_config", config))
+            self._shortcut.record(self, args, kwargs, route, tuning)
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compile every config that pruning leaves, and return the kernels."""

@@ -1,21 +1,28 @@
-"""From a launch's arguments to its specialisation key and the flat list of numbers that a launcher takes."""
+"""From a launch's arguments to its specialisation key and the flat list of numbers that a launcher takes.
+
+Every way to launch binds here. A @jit function's readers infer the types, and those of a compiled kernel's
+`Signature` convert to the types that it has.
+"""
 
 from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from keyword import iskeyword
 from typing import Any
 
 from terrazzo.plugin import Grid
 from terrazzo.runtime.arguments.constants import constant_key
-from terrazzo.runtime.arguments.readers import Readers, readers
+from terrazzo.runtime.arguments.readers import Reader, Readers, readers
 from terrazzo.runtime.arguments.tensors import SIGNATURE_NAMES
 
-#: Called as the kernel is. Returns the key's part for each parameter, the flat numbers, each parameter's
-#: argument, and the keywords that name no parameter.
-Binder = Callable[..., tuple[tuple[Any, ...], list[Any], tuple[Any, ...], dict[str, Any]]]
+#: The key's part for each parameter, the flat numbers, each parameter's argument, and the keywords that name
+#: no parameter.
+Bound = tuple[tuple[Any, ...], list[Any], tuple[Any, ...], dict[str, Any]]
+#: Called as the kernel is.
+Binder = Callable[..., Bound]
 
 _MAX_GRID = 2**31 - 1
 
@@ -80,16 +87,29 @@ def _canonical(text: str) -> str:
     return SIGNATURE_NAMES.get(name, name) if text.replace(".", "_").isidentifier() else text
 
 
-def make_binder(kernel: str, params: Sequence[KernelParam], tables: Sequence[Readers | None]) -> Binder:
+def make_binder(
+    kernel: str,
+    parameters: Sequence[tuple[str, Any, Any]],
+    tables: Sequence[Mapping[type, Reader] | None],
+    explain: Callable[[Sequence[Any]], None] | None = None,
+) -> Binder:
     """Generate a function with the kernel's parameters, so that Python itself does the matching.
 
-    A parameter with no table is a constexpr.
+    `parameters` has the name, kind and default of each, as `inspect` gives them. A parameter with no table
+    of readers is a constexpr. If a reader fails, `explain(arguments)` has the first chance to raise.
     """
+    names = [name for name, _, _ in parameters]
     # The generated code's own names must differ from every parameter's.
-    own = "_" * (1 + max([len(p.name) - len(p.name.lstrip("_")) for p in params], default=0))
-    names = [param.name for param in params]
+    own = "_" * (1 + max([len(name) - len(name.lstrip("_")) for name in names], default=0))
+    # A kernel that was compiled from IR may have any names, such as `pair.0`.
+    variables = [
+        name if name.isidentifier() and not iskeyword(name) and names.index(name) == at else f"{own}{at}x"
+        for at, name in enumerate(names)
+    ]
 
     def blame(arguments: Sequence[Any]) -> None:
+        if explain:
+            explain(arguments)
         for name, table, argument in zip(names, tables, arguments, strict=True):
             try:
                 constant_key(argument) if table is None else table[type(argument)](argument, [])
@@ -106,19 +126,19 @@ def make_binder(kernel: str, params: Sequence[KernelParam], tables: Sequence[Rea
     }
     header: list[str] = []
     parts = []
-    for position, (param, table) in enumerate(zip(params, tables, strict=True)):
-        name = param.name
-        scope[f"default{position}"], scope[f"read{position}"] = param.default, table
-        if param.kind is inspect.Parameter.VAR_KEYWORD:
+    for position, ((_, kind, default), table) in enumerate(zip(parameters, tables, strict=True)):
+        name = variables[position]
+        scope[f"default{position}"], scope[f"read{position}"] = default, table
+        if kind is inspect.Parameter.VAR_KEYWORD:
             raise TypeError(
                 f"{kernel} cannot be launched: a kernel must name its parameters, not take **{name}"
             )
-        if param.kind is inspect.Parameter.KEYWORD_ONLY and not any(entry[0] == "*" for entry in header):
+        if kind is inspect.Parameter.KEYWORD_ONLY and not any(entry[0] == "*" for entry in header):
             header.append("*")
-        if param.kind is inspect.Parameter.VAR_POSITIONAL:
+        if kind is inspect.Parameter.VAR_POSITIONAL:
             header.append(f"*{name}")
         else:
-            header.append(f"{name}={own}default{position}" if param.has_default else name)
+            header.append(name if default is inspect.Parameter.empty else f"{name}={own}default{position}")
         if table is None:
             parts.append(f"{name} if {own}type({name}) is {own}int else {own}key({name})")
         else:
@@ -126,7 +146,7 @@ def make_binder(kernel: str, params: Sequence[KernelParam], tables: Sequence[Rea
     source = f"""
 def bind({_each(header)}**{own}options):
     {own}values = []
-    {own}arguments = ({_each(names)})
+    {own}arguments = ({_each(variables)})
     try:
         return ({_each(parts)}), {own}values, {own}arguments, {own}options
     except {own}Error:

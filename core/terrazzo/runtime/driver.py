@@ -105,6 +105,11 @@ class DriverConfig:
             self._active = default
         return self._active
 
+    @property
+    def chosen(self) -> Driver | None:
+        """What `set_active` was given, unless that is the default anyway."""
+        return None if self._active is self._default else self._active
+
     def set_active(self, driver: Driver) -> None:
         if driver is not SIMULATOR:  # the knob chooses that one, and code that restores `active` must not
             self._active = driver
@@ -161,7 +166,7 @@ def _families_for(device_type: str) -> list[Family]:
     families = [family for family in registry().families if device_type in family.device_types]
     if len(families) < 2:
         return families
-    override, chosen = overriding_target(), driver._active if driver._active is not driver._default else None
+    override, chosen = overriding_target(), driver.chosen
     return sorted(
         families,
         key=lambda family: (

@@ -8,15 +8,14 @@ from typing import Any
 from terrazzo import interpreter, ir, knobs
 from terrazzo.dependencies import recording
 from terrazzo.host.floating_point import default_environment
-from terrazzo.plugin import Launcher, Options
-from terrazzo.runtime.arguments.relaunch import named_extents
+from terrazzo.plugin import Grid, Launcher, Options
 from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.compile.fingerprint import ir_digest
 from terrazzo.runtime.compile.footprint import Footprint, written_parameters
 from terrazzo.runtime.compile.pipeline import FIRST_STAGE, clean
 from terrazzo.runtime.compile.validity import Validity
 from terrazzo.runtime.driver import Device
-from terrazzo.runtime.kernel import CompiledKernel, Handles
+from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.sources import ASTSource
 
 
@@ -35,12 +34,11 @@ class InterpretedKernel(CompiledKernel):
             src, digest(src.key(), ir_digest(function)), None, recorded, {FIRST_STAGE: ir.to_text(function)}
         )
 
-    def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
-        _, extents = named_extents(self.src, args)
-        return lambda grid, stream, values: interpreter.run(self._ir, grid, values, extents)
+    def _load(self, device: Device | None) -> Launcher:
+        function = self._ir
 
-    def _init_handles(self) -> None:
-        self.module = self.module or Handles()
+        def launcher(grid: Grid, stream: int, values: Sequence[Any], extents: Any = None, **_: Any) -> None:
+            interpreter.run(function, grid, values, extents)
 
-    def _current_device(self) -> None:
-        return None
+        self.module = {None: launcher}
+        return launcher

@@ -6,26 +6,26 @@ import functools
 import importlib
 import operator
 import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from terrazzo import knobs
+from terrazzo.dependencies import Guards
 from terrazzo.errors import CompilationError
 from terrazzo.host.locks import exclusive, unforked
-from terrazzo.language.function import ConstexprFunction, DeviceFunction, constexpr_function
+from terrazzo.language.function import MISSING, ConstexprFunction, DeviceFunction, constexpr_function
 from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.readers import mangle_type
 from terrazzo.runtime.arguments.tensors import MockTensor, TensorWrapper, reinterpret
-from terrazzo.runtime.binder import Binder, KernelParam, complete_grid, make_binder
+from terrazzo.runtime.binder import Binder, KernelParam, make_binder
 from terrazzo.runtime.compile.asynchronous import FutureKernel, active_mode
 from terrazzo.runtime.compile.compiler import Compilation, trimmed
-from terrazzo.runtime.compile.specialization import Specialization
+from terrazzo.runtime.compile.specialization import Specialization, live_functions
 from terrazzo.runtime.compile.validity import check_global_constants
-from terrazzo.runtime.driver import active_device, driver
+from terrazzo.runtime.driver import active_device
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.mode import launch_mode
-from terrazzo.runtime.replay import Shortcut
+from terrazzo.runtime.mode import Mode, launch_mode
+from terrazzo.runtime.replay import Route, Shortcut
 
 __all__ = [
     "ConstexprFunction",
@@ -79,6 +79,7 @@ class KernelInterface(Generic[T]):
 class _Plan(NamedTuple):
     """What a launch's key leads to: a place to run, and the kernel's name in `device_caches`."""
 
+    mode: Mode
     at: Placement
     device_index: int
     kernel_key: str
@@ -90,10 +91,6 @@ class _DeviceCaches(dict[Any, tuple[dict[str, Any]]]):
 
     def __missing__(self, index: Any) -> tuple[dict[str, Any]]:
         return self.setdefault(0 if index == "cpu" else index, ({},))
-
-
-#: Every function that is alive, so that specialisation data can name those that are arguments.
-live_functions: weakref.WeakValueDictionary[int, JITFunction] = weakref.WeakValueDictionary()
 
 
 class JITFunction(DeviceFunction, KernelInterface[T]):
@@ -150,25 +147,27 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
 
     @functools.cached_property
     def _bind(self) -> Binder:
-        return make_binder(self.__name__, self.params, [param.readers for param in self.params])
+        parameters = [(param.name, param.kind, param.default) for param in self.params]
+        return make_binder(self.__name__, parameters, [param.readers for param in self.params])
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        """The launch path. All that is not needed each time is behind `_plan`."""
+        """The launch path. What it reads besides the arguments and the mode, `_route` must guard."""
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
         parts, values, arguments, options = self._bind(*args, **kwargs)
-        key: tuple[Any, ...] = (parts, launch_mode(), driver._active, self.debug, *options.items())
+        key: tuple[Any, ...] = (parts, launch_mode(), self.debug)
         try:
-            plan = self._plans.get(key)
+            plan = self._plans.get(key := (*key, *options.items()) if options else key)
         except TypeError:  # an option is a dict
-            plan = self._plans.get(key := (*key[:4], repr(options)))
+            plan = self._plans.get(key := (*key[:3], repr(options)))
         kernel: Any = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
         if not (plan and kernel and kernel.validity.holds(arguments)) or (
             plan.follows_active_device and plan.at.device is not active_device()
         ):
             try:
                 with unforked():
-                    plan, kernel = self._plan(parts, arguments, options, warmup)
+                    plan, variant = self._plan(parts, arguments, options)
+                    kernel = self._kernel_for(variant, warmup)
             except CompilationError as error:
                 raise trimmed(error) from error.__cause__
             self._plans[key] = plan
@@ -177,37 +176,40 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         if not warmup:
             if type(kernel) is FutureKernel:
                 kernel = kernel.result()
-            if callable(grid):
-                grid = grid(dict(zip(self.arg_names, arguments, strict=False)))
-            kernel.launch(complete_grid(grid), plan.at, values, arguments)
-            if self._shortcut.is_due() and type(self).run is _RUN and not plan.follows_active_device:
-                home = (
-                    (self.device_caches, plan.device_index),
-                    (self.device_caches[plan.device_index][0], plan.kernel_key),
-                )
-                self._shortcut.record(self, kernel, plan.at, (args, kwargs), parts, home)
+            kernel.launch(grid, plan.at, values, arguments)
+            if self._shortcut.is_due() and (route := self._route(parts, plan, kernel, Guards())):
+                self._shortcut.record(self, args, kwargs, route)
         return kernel
+
+    def _route(self, parts: Sequence[Any], plan: _Plan, kernel: Any, guards: Guards) -> Route | None:
+        """Add to `guards` what `run` reads on its way to `kernel`. None if only `run` itself will do."""
+        state = vars(self)
+        is_plain = guards.watch(type(self), "run") is _RUN and guards.entry(state, "run") is MISSING
+        if not is_plain or guards.length(guards.entry(state, "pre_run_hooks")) or plan.follows_active_device:
+            return None
+        guards.entry(state, "debug")
+        home = guards.entry(guards.entry(state, "device_caches"), plan.device_index)
+        if home is MISSING or guards.entry(home[0], plan.kernel_key) is not kernel:
+            return None
+        guards.update(kernel.validity.guards)
+        return Route(self.params, parts, plan.mode, guards, kernel, plan.at)
 
     def specialize(self, *args: Any, **kwargs: Any) -> tuple[Placement, Specialization]:
         """Where a launch with these arguments would run, and what it would compile."""
         parts, _, arguments, options = self._bind(*args, **kwargs)
-        at = self._place(parts, arguments)
-        at.settle_on(at.device or (None if launch_mode().interpret else active_device()))
-        return at, Specialization.of_launch(self, arguments, parts, options, at.device)
-
-    def _place(self, parts: Sequence[Any], arguments: Sequence[Any]) -> Placement:
-        return Placement(self.__name__, self.arg_names, arguments, parts, launch_mode().interpret)
+        plan, variant = self._plan(parts, arguments, options)
+        return plan.at, variant
 
     def _plan(
-        self, parts: Sequence[Any], arguments: Sequence[Any], options: dict[str, Any], warmup: bool
-    ) -> tuple[_Plan, Any]:
-        at = self._place(parts, arguments)
-        follows_active_device = at.device is None and not launch_mode().interpret
+        self, parts: Sequence[Any], arguments: Sequence[Any], options: dict[str, Any]
+    ) -> tuple[_Plan, Specialization]:
+        mode = launch_mode()
+        at = Placement(self.__name__, self.arg_names, parts, mode.interpret)
+        follows_active_device = at.device is None and not mode.interpret
         if follows_active_device:
             at.settle_on(active_device())
         variant = Specialization.of_launch(self, arguments, parts, options, at.device)
-        plan = _Plan(at, variant.device_index, variant.key, follows_active_device)
-        return plan, self._kernel_for(variant, warmup)
+        return _Plan(mode, at, variant.device_index, variant.key, follows_active_device), variant
 
     def _kernel_for(self, variant: Specialization, warmup: bool) -> CompiledKernel | FutureKernel | None:
         with exclusive((id(self), variant.key)):

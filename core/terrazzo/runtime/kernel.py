@@ -12,11 +12,12 @@ from types import MappingProxyType
 from typing import Any
 
 from terrazzo import knobs
+from terrazzo.dependencies import Guards
 from terrazzo.host.locks import exclusive
-from terrazzo.plugin import Grid, Launcher, Metadata, Options, Target
+from terrazzo.plugin import Grid, Launcher, Metadata, NativeEntry, Options, Target
+from terrazzo.runtime.arguments.paths import Path
 from terrazzo.runtime.arguments.placement import Placement
-from terrazzo.runtime.arguments.readers import Path
-from terrazzo.runtime.arguments.relaunch import Relauncher, named_extents
+from terrazzo.runtime.arguments.relaunch import Relauncher
 from terrazzo.runtime.arguments.signature import freeze_constants
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.cache.entries import read_files
@@ -95,21 +96,14 @@ def as_record(facts: Mapping[str, Any]) -> Any:
     return _metadata_class(tuple(sorted(usable)))(**{name: facts[name] for name in usable})
 
 
-class Handles:
-    """All of a kernel that cannot leave this process."""
-
-    def __init__(self) -> None:
-        self.launchers: dict[Device | None, Launcher] = {}
-        self.relauncher: Relauncher | None = None
-
-
 class CompiledKernel:
     """What `compile` and launches return. `kernel[grid](*args)` runs it again, on arguments that fit it.
 
     Everything but `module` and `function` pickles, and those come back with `_init_handles`.
     """
 
-    module: Handles | None = None
+    #: The launcher for each device that the kernel is loaded on, and the latest of them.
+    module: dict[Device | None, Launcher] | None = None
     function: Launcher | None = None
     validity = unconditional()
     #: The constants as they were at compilation, for they may be mutable.
@@ -164,45 +158,64 @@ class CompiledKernel:
         }
 
     def launch(
-        self, grid: Grid, at: Placement, values: list[Any], args: Sequence[Any], stream: Any = None
+        self,
+        grid: Any,
+        at: Placement,
+        values: list[Any],
+        args: Sequence[Any],
+        stream: Any = None,
+        hooks: tuple[Any, ...] | None = None,
     ) -> None:
-        """Run the kernel on `values`, which are `args` flattened."""
+        """Every launch from Python ends here. `args` has one for each parameter, and `values` are them flat.
+
+        `hooks` replaces the knobs' hooks: it is empty, or has one to enter, one to exit and their metadata.
+        """
+        if callable(grid):
+            grid = grid(dict(zip(self.src.arg_names, args, strict=False)))
+        grid = complete_grid(grid)
         if at.is_doubtful:
             at.check(self.name, self.metadata.written, grid, values)
-        device = at.device
-        launcher = self._launcher(device, args)
+        device, loaded = at.device, self.module
+        launcher: Any = (loaded and loaded.get(device)) or self._load(device)
+        if device is None or device is SIMULATED or "checked" in self._recorded:
+            launcher = functools.partial(launcher, **at.bounds(args))
         if stream is None:
             stream = device.driver.get_current_stream(device.index) if device else 0
-        hooks = knobs.runtime
-        if hooks.launch_enter_hook.calls or hooks.launch_exit_hook.calls:
-            metadata = self.launch_metadata(grid, stream, *args)
-            _run_hooked(
-                launcher, grid, stream, values, metadata, hooks.launch_enter_hook, hooks.launch_exit_hook
-            )
-        elif 0 not in grid:
-            launcher(grid, stream, values)
+        group = knobs.runtime
+        if hooks is None and (group.launch_enter_hook.calls or group.launch_exit_hook.calls):
+            hooks = group.launch_enter_hook, group.launch_exit_hook, None
+        if hooks:
+            enter_hook, exit_hook, metadata = hooks
+            metadata = metadata or self.launch_metadata(grid, stream, *args)
+            if enter_hook:
+                enter_hook(metadata)
+        try:
+            if 0 not in grid:
+                launcher(grid, stream, values)
+        finally:
+            if hooks and exit_hook:
+                exit_hook(metadata)
 
-    def _launcher(self, device: Device | None, args: Sequence[Any]) -> Launcher:
-        handles = self.module
-        launcher: Any = (handles and handles.launchers.get(device)) or self._load(device)
-        if device is SIMULATED:
-            return launcher.within(args)
-        if "checked" in self._recorded:
-            names, extents = named_extents(self.src, args)
-            return functools.partial(launcher, extents=extents, names=names)
-        return launcher
+    def native_entry(self, at: Placement, guards: Guards) -> NativeEntry | None:
+        """Native code that does all that `launch` would, while the guards that this adds hold."""
+        launcher: Any = (guards.watch(self, "module") or {}).get(at.device)
+        chains = [guards.watch(knobs.runtime, name) for name in ("launch_enter_hook", "launch_exit_hook")]
+        has_hooks = any(guards.length(guards.watch(chain, "calls")) for chain in chains)
+        if has_hooks or at.is_doubtful or not hasattr(launcher, "native_entry"):
+            return None
+        return launcher.native_entry()
 
     def _load(self, device: Device | None) -> Launcher:
         assert device is not None
         runner = device_loading(self.name, self.metadata.target, device)
         with exclusive(id(self)):
-            handles = self.module or Handles()
-            if device not in handles.launchers:
+            loaded = self.module or {}
+            if device not in loaded:
                 knobs.runtime.kernel_load_start_hook(*self._hook_arguments())
-                self.function = handles.launchers[device] = self._make_launcher(runner)
-                self.module = handles
+                self.function = loaded[device] = self._make_launcher(runner)
+                self.module = loaded
                 knobs.runtime.kernel_load_end_hook(*self._hook_arguments())
-            return handles.launchers[device]
+            return loaded[device]
 
     def _make_launcher(self, device: Device) -> Launcher:
         if device is SIMULATED:
@@ -220,10 +233,7 @@ class CompiledKernel:
     def _init_handles(self) -> None:
         """Load the kernel on the current device, unless it is loaded."""
         if self.module is None:
-            self._load(self._current_device())
-
-    def _current_device(self) -> Device | None:
-        return device_running(self.metadata.target)
+            self._load(self.metadata.target and device_running(self.metadata.target))
 
     def __del__(self) -> None:
         # At exit, the module `knobs` may have been emptied already.
@@ -240,28 +250,25 @@ class CompiledKernel:
             metadata.add(describe, (grid, self.metadata, dict(zip(self.src.arg_names, args, strict=False))))
         return metadata
 
-    def _relauncher(self) -> Relauncher:
-        self._init_handles()
-        assert self.module is not None
-        if self.module.relauncher is None:
-            self.module.relauncher = Relauncher(self, self._current_device())
-        return self.module.relauncher
+    @functools.cached_property
+    def relauncher(self) -> Relauncher:
+        return Relauncher(self)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        extents, relauncher = None if callable(grid) else complete_grid(grid), self._relauncher()
+        grid = grid if callable(grid) else complete_grid(grid)
+        self._init_handles()
 
         def launch(*args: Any, **kwargs: Any) -> None:
             stream = kwargs.pop("stream", None) if kwargs and "stream" not in self.src.arg_names else None
-            at, values, arguments = relauncher.bind(args, kwargs)
-            size = extents or complete_grid(grid(dict(zip(self.src.arg_names, arguments, strict=True))))
-            self.launch(size, at, values, arguments, stream)
+            self.launch(grid, *self.relauncher.bind(args, kwargs), stream)
 
         return launch
 
     @property
     def run(self) -> Callable[..., None]:
         """The launcher in the form that PyTorch calls, which trusts the arguments to fit the signature."""
-        relauncher = self._relauncher()
+        self._init_handles()
+        bind = self.relauncher.bind_trusted
 
         def run(
             x: int,
@@ -275,14 +282,9 @@ class CompiledKernel:
             exit_hook: Callable[..., Any] | None,
             *args: Any,
         ) -> None:
-            grid = complete_grid((x, y, z))
-            at, values, arguments = relauncher.bind_trusted(args)
-            if at.is_doubtful:
-                at.check(self.name, self.metadata.written, grid, values)
-            if enter_hook or exit_hook:
-                metadata = metadata or self.launch_metadata(grid, stream or 0, *arguments)
-            launcher = self._launcher(at.device, arguments)
-            _run_hooked(launcher, grid, stream or 0, values, metadata, enter_hook, exit_hook)
+            at, values, arguments = bind(args)
+            hooks = (enter_hook, exit_hook, metadata) if enter_hook or exit_hook else ()
+            self.launch((x, y, z), at, values, arguments, stream or 0, hooks)
 
         return run
 
@@ -291,29 +293,10 @@ class CompiledKernel:
         if hasattr(getattr(src, "fn", None), "without_function"):
             src.fn = src.fn.without_function()
         portable = {"src": src, "metadata": self.metadata._asdict(), "module": None, "function": None}
-        return vars(self) | portable
+        return {name: value for name, value in vars(self).items() if name != "relauncher"} | portable
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, metadata=as_record(state["metadata"]))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} {self.hash[:12]}>"
-
-
-def _run_hooked(
-    launcher: Launcher,
-    grid: Grid,
-    stream: int,
-    values: list[Any],
-    metadata: LazyDict | None,
-    enter_hook: Callable[..., Any] | None,
-    exit_hook: Callable[..., Any] | None,
-) -> None:
-    if enter_hook:
-        enter_hook(metadata)
-    try:
-        if 0 not in grid:
-            launcher(grid, stream, values)
-    finally:
-        if exit_hook:
-            exit_hook(metadata)

@@ -13,10 +13,9 @@ import numpy as np
 from terrazzo import ir, simulator
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.ir import numerics
-from terrazzo.plugin import Grid, Launcher
+from terrazzo.plugin import Grid
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, grid_error
 from terrazzo.plugin.gpu.reports import Reports
-from terrazzo.runtime.arguments.relaunch import named_extents
 from terrazzo.runtime.driver import simulated_chip
 
 if TYPE_CHECKING:
@@ -36,14 +35,19 @@ class SimulatedLauncher:
         self._kernel = simulator.Kernel(
             kernel.asm["llir"], chip, metadata.num_warps, metadata.shared, self._is_cooperative
         )
-        self._src = kernel.src
         self._reports = Reports.of(metadata._asdict())
         self._arguments = functools.partial(chip.arguments, metadata)
         self._floats = [_FLOATS.get(name) for name in metadata.parameters]
 
-    def __call__(self, grid: Grid, stream: int, values: Sequence[Any], args: Sequence[Any] = ()) -> None:
+    def __call__(
+        self,
+        grid: Grid,
+        stream: int,
+        values: Sequence[Any],
+        extents: Sequence[Any] = (),
+        names: Sequence[str] = (),
+    ) -> None:
         self._check_grid(grid)
-        names, extents = named_extents(self._src, args) if args else ([], [])
         numbers = [
             numerics.to_array(value, dtype)[()] if dtype else value
             for value, dtype in zip(values, self._floats, strict=True)
@@ -67,7 +71,3 @@ class SimulatedLauncher:
                 f"cannot launch {self._name} on the grid {tuple(grid)}: no device with this chip runs more "
                 f"than {limits.resident} of its programs together. {COOPERATIVE_GRID_HINT}"
             )
-
-    def within(self, args: Sequence[Any]) -> Launcher:
-        """A launcher that holds pointers to the extents of these arguments."""
-        return lambda grid, stream, values: self(grid, stream, values, args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from terrazzo import language as tl
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
 from terrazzo.runtime.arguments.constants import constant_key
-from terrazzo.runtime.arguments.readers import Path, like_tuple
+from terrazzo.runtime.arguments.paths import Path, like_tuple
 from terrazzo.runtime.cache.keys import digest
 
 if TYPE_CHECKING:
@@ -216,12 +216,3 @@ def signature_name(ir_name: str) -> str:
     element = ir_name.lstrip("*")
     spelt = "u1" if element == "i1" else f"fp{element[1:]}" if element[0] == "f" else element
     return ir_name.removesuffix(element) + spelt
-
-
-def walk_types(types: Sequence[Any], at: Path = ()) -> Iterator[tuple[Path, str]]:
-    """The entries of a signature that are not tuples, with their paths."""
-    for index, entry in enumerate(types):
-        if isinstance(entry, tuple):
-            yield from walk_types(entry, (*at, index))
-        else:
-            yield (*at, index), entry

@@ -81,7 +81,7 @@ class Forecast:
 
     def holds(self) -> bool:
         """Whether the effects are still the same. The kernel itself may have changed."""
-        if self._mode is launch_mode() and self._guards and all(map(Guards.hold, self._guards)):
+        if self._mode is launch_mode() and self._guards and all(each.hold() for each in self._guards):
             return True
         if self._analyse() == self.effects:
             return True

@@ -46,6 +46,7 @@ class GPUDriver(Driver):
 
     #: The attribute of `torch.version` that is set in the builds of torch for these devices.
     torch_build: str
+    device_type = "cuda"
     reaches_host_memory = True
 
     @property
@@ -60,6 +61,10 @@ class GPUDriver(Driver):
     @abc.abstractmethod
     def device_of_thread(self) -> int:
         """The library's current device, or 0 if there is none yet."""
+
+    @abc.abstractmethod
+    def get_device_properties(self, device: int) -> dict[str, Any]:
+        """At least `multiprocessor_count`, `max_shared_mem`, `max_num_regs` and `warpSize`."""
 
     @abc.abstractmethod
     def target_of(self, device: int) -> Target: ...
@@ -108,9 +113,6 @@ class GPUDriver(Driver):
     def get_current_device(self) -> int:
         return cuda.current_device() if (cuda := self._torch()) else self.device_of_thread()
 
-    def set_current_device(self, device: int) -> None:
-        self.get_device_interface().set_device(device)
-
     def get_current_stream(self, device: int | None = None) -> int:
         if not (cuda := self._torch()):
             return 0
@@ -154,11 +156,6 @@ class GPUDriver(Driver):
                 f"{alignment} bytes, and not {type(memory).__name__} at {address:#x}"
             )
         yield address
-
-    def get_active_torch_device(self) -> Any:
-        import torch
-
-        return torch.device("cuda", self.get_current_device())
 
     def synchronize(self) -> None:
         if self.is_in_use():

@@ -20,6 +20,13 @@ _METHODS = types.FunctionType | staticmethod | classmethod | property | functool
 _IMMUTABLE_TYPE = 1 << 8
 
 
+def plain(value: Any) -> Any:
+    """A constant without its wrapping, be that `tl.constexpr`, a NumPy scalar or a tensor with no axes."""
+    if isinstance(value, constexpr):
+        return plain(value.value)
+    return value.item() if hasattr(value, "dtype") and getattr(value, "shape", None) == () else value
+
+
 def constant_key(value: Any, seen: list[int] | None = None, named: list[Any] | None = None) -> str:
     """Text that differs for values that a kernel could tell apart, as 2 and 2.0, and has no `id` in it.
 

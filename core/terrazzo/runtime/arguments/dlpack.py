@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.arguments.tensors import HOST, Location, View
+from terrazzo.runtime.arguments.views import HOST, Location, View
 from terrazzo.runtime.driver import device_at
 
 #: The host's memory: plain, pinned by CUDA, and pinned by ROCm.

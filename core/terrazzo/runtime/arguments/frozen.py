@@ -24,6 +24,7 @@ from typing import Any
 from terrazzo.errors import CompilationError
 from terrazzo.language.core import constexpr, dtype
 from terrazzo.language.function import SourceFunction
+from terrazzo.runtime.arguments.constants import plain
 from terrazzo.runtime.arguments.tensors import is_array_type, is_tensor_type
 
 _LITERALS = (bool, int, float, str, type(None))
@@ -76,14 +77,6 @@ def is_same(frozen: Any, given: Any) -> bool:
     if isinstance(given, Opaque):
         return frozen == given
     return frozen.digest == fingerprint(given) if frozen.is_comparable else frozen.name is not None
-
-
-def plain(value: Any) -> Any:
-    """A constant without its wrapping, be that `tl.constexpr` or a scalar type of NumPy's."""
-    if isinstance(value, constexpr):
-        return plain(value.value)
-    is_numpy_scalar = isinstance(value, numbers.Number) or getattr(value, "shape", None) == ()
-    return value.item() if is_numpy_scalar and hasattr(value, "item") else value
 
 
 def _name_of(value: Any) -> str | None:

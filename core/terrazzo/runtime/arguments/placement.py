@@ -2,47 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from terrazzo.plugin import Grid
-from terrazzo.runtime.arguments.readers import Path, Spec, leaves, views
-from terrazzo.runtime.arguments.tensors import HOST, NOWHERE, Location
+from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.paths import Path, argument_name, follow
+from terrazzo.runtime.arguments.readers import Spec, flat_parts
+from terrazzo.runtime.arguments.tensors import view_of
+from terrazzo.runtime.arguments.views import HOST, NOWHERE, Location
 from terrazzo.runtime.driver import Device, device_at, device_holding
 
 
-def argument_name(names: Sequence[str], path: Path) -> str:
-    return names[path[0]] + "".join(f"[{index}]" for index in path[1:])
+def slots(parts: Sequence[Any]) -> Iterator[tuple[int, Path, Spec]]:
+    """Each run-time argument of a launch, with the position of its first number among the flat values."""
+    position = 0
+    for path, part in flat_parts(parts):
+        if isinstance(part, Spec):
+            yield position, path, part
+            position += part.width
 
 
 class Placement:
     """Follows from a launch's key. `device` is None if no tensor names one, and for the interpreter."""
 
-    def __init__(
-        self,
-        kernel: str,
-        names: Sequence[str],
-        arguments: Sequence[Any],
-        parts: Sequence[Any],
-        interpret: bool,
-    ) -> None:
+    def __init__(self, kernel: str, names: Sequence[str], parts: Sequence[Any], interpret: bool) -> None:
+        self._slots = [(at, path, spec, argument_name(names, path)) for at, path, spec in slots(parts)]
         located: dict[Location, str] = {}
         #: The names of read-only arguments, by their positions among the flat values.
         self._read_only: dict[int, str] = {}
         #: Likewise, the tensors that are on the host or do not say where they are.
-        unplaced: dict[int, str] = {}
-        position = 0
-        for path, argument, part in leaves(arguments, parts):
-            if isinstance(part, Spec):
-                if part.location:
-                    located.setdefault(part.location, argument_name(names, path))
-                if part.location == HOST or (part.element and not part.location):
-                    unplaced[position] = argument_name(names, path)
-                if part.read_only:
-                    self._read_only[position] = argument_name(names, path)
-                position += len(views(argument, part))
+        self._unplaced: dict[int, str] = {}
+        for position, _, spec, name in self._slots:
+            if spec.location:
+                located.setdefault(spec.location, name)
+            if spec.location == HOST or (spec.element and not spec.location):
+                self._unplaced[position] = name
+            if spec.read_only:
+                self._read_only[position] = name
         self._without_memory = located.pop(NOWHERE, None)
-        self._unplaced = unplaced
         if not interpret and len(located) > 1:
             located = _one_for_each_device(located)
         if not interpret and HOST in located and len(located) == 2:
@@ -62,6 +60,17 @@ class Placement:
         self._maps_addresses = bool(self._unplaced and device and device.driver.reaches_host_memory)
         #: Whether `check` has anything to do.
         self.is_doubtful = bool(self._read_only or self._without_memory or self._maps_addresses)
+
+    def bounds(self, arguments: Sequence[Any]) -> dict[str, list[Any]]:
+        """For launchers that check accesses: the argument behind each flat value, and its memory if known."""
+        names, extents = [], []
+        for _, path, spec, name in self._slots:
+            argument = follow(arguments, path)
+            tensor = argument.base if isinstance(argument, TensorDescriptor) else argument
+            is_tensor = spec.element or tensor is not argument
+            names += [name] * spec.width
+            extents += [view_of(tensor).extent if is_tensor else None, *[None] * (spec.width - 1)]
+        return {"names": names, "extents": extents}
 
     def check(self, kernel: str, written: Sequence[int], grid: Grid, values: list[Any]) -> None:
         """Refuse a launch that cannot be right, and put the device's addresses for the host's in `values`."""

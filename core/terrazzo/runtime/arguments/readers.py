@@ -20,21 +20,20 @@ from terrazzo.language.core import constexpr
 from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.arguments.constants import constant_key
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.paths import Path, like_tuple
 from terrazzo.runtime.arguments.tensors import (
-    HOST,
-    Location,
-    View,
     element_bytes,
     element_name,
     is_array_type,
+    is_plain_torch_type,
     location_of,
     view_of,
 )
+from terrazzo.runtime.arguments.views import HOST, Location
 
 #: Pointers and integers are specialised on being a multiple of this.
 ALIGNMENT = 16
 
-Path = tuple[int, ...]
 Reader = Callable[[Any, list[Any]], Any]
 
 #: From these magnitudes on, a float rounds to infinity.
@@ -55,6 +54,8 @@ class Spec:
     is_one: bool = False
     #: A descriptor that no copy engine takes. It is compiled as less aligned, which keeps it from one.
     is_irregular: bool = False
+    #: How many numbers the kernel is given for it. Only a descriptor has more than one.
+    width: int = 1
 
 
 spec = functools.cache(Spec)
@@ -78,7 +79,7 @@ class Readers(dict[type, Reader]):
         return reader
 
     def _choose(self, kind: type) -> Reader:
-        annotation, torch, numpy = self.annotation, sys.modules.get("torch"), sys.modules.get("numpy")
+        annotation, numpy = self.annotation, sys.modules.get("numpy")
         is_bool = kind is bool or (numpy is not None and kind is numpy.bool_)
         is_integer = issubclass(kind, numbers.Integral)
         if annotation.startswith("*") and (kind is type(None) or is_integer):
@@ -99,7 +100,7 @@ class Readers(dict[type, Reader]):
             return self._sized_integer_reader()
         if issubclass(kind, numbers.Real) and not annotation.startswith("*"):
             return _float_reader("fp32")
-        if torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+        if is_plain_torch_type(kind):
             return self._torch_reader(kind)
         return self._numpy_reader() if is_array_type(kind) else self._read_view
 
@@ -167,14 +168,17 @@ class Readers(dict[type, Reader]):
 
     def _torch_reader(self, kind: type) -> Reader:
         pointer, is_negated = self._pointer, getattr(kind, "is_neg", lambda tensor: False)
-        on_host = functools.cache(lambda dtype: pointer(dtype, HOST, False))
+        on_host: dict[Any, tuple[Spec, Spec]] = {}
 
         def read(tensor: Any, values: list[Any]) -> Spec:
             address = tensor.data_ptr()
             if not address or is_negated(tensor):
                 return self._read_view(tensor, values)
             values.append(address)
-            pair = on_host(tensor.dtype) if tensor.is_cpu else pointer(tensor.dtype, tensor.device, False)
+            if not tensor.is_cpu:
+                pair = pointer(tensor.dtype, tensor.device, False)
+            elif (pair := on_host.get(tensor.dtype)) is None:  # type: ignore[assignment]
+                pair = on_host[tensor.dtype] = pointer(tensor.dtype, HOST, False)
             return pair[not address % ALIGNMENT]
 
         return read
@@ -226,40 +230,24 @@ def _read_tuple(items: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
 
 
 def _read_descriptor(descriptor: TensorDescriptor, values: list[Any]) -> Spec:
-    view = view_of(descriptor.base)
+    view, start = view_of(descriptor.base), len(values)
     values += [view.address, *map(int, descriptor.shape), *map(int, descriptor.strides)]
     values.append(descriptor.padding == "nan")
     block = ",".join([str(int(size)) for size in descriptor.block_shape])
     element = element_name(view.dtype)
     strides_fit = min(descriptor.strides) >= 0 and max(descriptor.strides) * element_bytes(element) < 2**40
     is_irregular = not strides_fit or (descriptor.padding == "nan" and element.startswith("fp8"))
-    return spec(
-        f"tensordesc<{element}[{block}]>", False, view.location, view.read_only, is_irregular=is_irregular
-    )
+    facts = {"is_irregular": is_irregular, "width": len(values) - start}
+    return spec(f"tensordesc<{element}[{block}]>", False, view.location, view.read_only, **facts)
 
 
-def leaves(arguments: Sequence[Any], parts: Sequence[Any], at: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
-    """Each argument that is not a tuple, in order, with its path and its part of the key."""
-    for index, (argument, part) in enumerate(zip(arguments, parts, strict=True)):
+def flat_parts(parts: Sequence[Any], at: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The part of each argument that is not a tuple, in order, with the argument's path."""
+    for index, part in enumerate(parts):
         if isinstance(part, tuple):
-            yield from leaves(argument, part[1:], (*at, index))
+            yield from flat_parts(part[1:], (*at, index))
         else:
-            yield (*at, index), argument, part
-
-
-def follow(arguments: Any, path: Path) -> Any:
-    for index in path:
-        arguments = arguments[index]
-    return arguments
-
-
-def views(argument: Any, part: Any) -> list[View | None]:
-    """For each number that a leaf was flattened to, the memory that it points at."""
-    if not isinstance(part, Spec):
-        return []
-    if isinstance(argument, TensorDescriptor):
-        return [view_of(argument.base), *[None] * (2 * len(argument.shape) + 1)]
-    return [view_of(argument) if part.element else None]
+            yield (*at, index), part
 
 
 def signature_of(part: Any) -> Any:
@@ -267,11 +255,6 @@ def signature_of(part: Any) -> Any:
     if isinstance(part, tuple):
         return like_tuple(part[0], [signature_of(item) for item in part[1:]])
     return part.type if isinstance(part, Spec) else "constexpr"
-
-
-def like_tuple(kind: type, items: Sequence[Any]) -> tuple[Any, ...]:
-    """A tuple of `items`, which has the field names of `kind` if that has any."""
-    return tuple.__new__(kind, items) if hasattr(kind, "_fields") else tuple(items)
 
 
 def mangle_type(arg: Any, specialize: bool = False) -> Any:

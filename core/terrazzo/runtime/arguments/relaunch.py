@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.runtime.arguments.options import require_options
-from terrazzo.runtime.arguments.placement import Placement, argument_name
-from terrazzo.runtime.arguments.readers import Spec, follow, views
-from terrazzo.runtime.arguments.signature import ABSENT, Misfit, Signature, WrongArgument, leaf_readers
+from terrazzo.runtime.arguments.paths import argument_name
+from terrazzo.runtime.arguments.placement import Placement, slots
+from terrazzo.runtime.arguments.signature import ABSENT, Misfit, Signature, WrongArgument
 from terrazzo.runtime.arguments.tensors import is_tensor_type
-from terrazzo.runtime.driver import Device
-from terrazzo.runtime.sources import Source, walk_types
+from terrazzo.runtime.driver import device_running
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel
@@ -20,12 +19,11 @@ if TYPE_CHECKING:
 class Relauncher:
     """Both ways to bind give the placement, the flat values, and an argument for each parameter."""
 
-    def __init__(self, kernel: CompiledKernel, default_device: Device | None) -> None:
+    def __init__(self, kernel: CompiledKernel) -> None:
         src, declared = kernel.src, Signature.of(kernel)
         # The kernel has one value of each constexpr, so one that is left out means that and not its default.
         parameters = [p._replace(default=ABSENT) if p.is_constexpr else p for p in declared.parameters]
         self._signature = Signature(declared.name, parameters, declared.fields)
-        self._default_device = default_device
         self._target, self._options = kernel.metadata.target, kernel._options
         everything = range(len(parameters))
         unspecialized = [index for index in everything if (index,) not in src.constants]
@@ -49,12 +47,11 @@ class Relauncher:
             if kwargs and self._target and (names := kwargs.keys() - signature.arg_names):
                 require_options(self._target, self._options, {name: kwargs[name] for name in names})
             try:
-                arguments, _ = signature.arrange(args, kwargs)
-                parts, values = signature.bind(arguments)
+                parts, values, arguments, _ = signature.bind(args, kwargs)
             except Misfit as misfit:
                 if kwargs or not self._is_short_form(args, misfit):
                     raise
-                parts, values = signature.bind(arguments := self._complete(args))
+                parts, values, arguments, _ = signature.fit(self._complete(args), {})
         except WrongArgument as wrong:
             demand = f"must be {wrong.wanted}" + f", not {wrong.given}" * bool(wrong.given)
             problem = demand if wrong.wanted else f"is {wrong.given}"
@@ -64,7 +61,7 @@ class Relauncher:
             ) from None
         except Misfit as misfit:
             raise TypeError(f"cannot launch the compiled kernel {signature.name}: {misfit}") from None
-        return self._placements.get(parts) or self._place(arguments, parts), values, arguments
+        return self._placements.get(parts) or self._place(parts), values, arguments
 
     def _is_short_form(self, args: Sequence[Any], misfit: Misfit) -> bool:
         """Whether a call that `@jit` could not have meant is to be read as `bind_trusted` reads it."""
@@ -79,8 +76,8 @@ class Relauncher:
         """Callers pass every argument, or leave out the constexpr parameters, or leave out all constants."""
         if len(args) != len(self._signature.arg_names):
             args = self._complete(args)
-        parts, values = self._signature.read(args)
-        return self._placements.get(parts) or self._place(args, parts), values, args
+        parts, values, _, _ = self._signature.read(*args)
+        return self._placements.get(parts) or self._place(parts), values, args
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
         if len(args) not in self._omitted:
@@ -93,25 +90,14 @@ class Relauncher:
             complete.insert(index, value)
         return complete
 
-    def _place(self, arguments: Sequence[Any], parts: tuple[Spec, ...]) -> Placement:
-        signature = self._signature
-        for (path, form), part in zip(signature.typed.items(), parts, strict=True):
-            if not isinstance(part, Spec) or part.type != form.type:
+    def _place(self, parts: tuple[Any, ...]) -> Placement:
+        signature, types = self._signature, {path: spec.type for _, path, spec in slots(parts)}
+        for path, form in signature.typed.items():
+            if types.get(path) != form.type:
                 name = argument_name(signature.arg_names, path)
                 raise ValueError(f"argument {name!r} of {signature.name} must be {form.type}")
-        placement = signature.place(arguments, parts, interpret=self._default_device is None)
-        placement.settle_on(placement.device or self._default_device)
-        self._placements[parts] = placement
-        return placement
-
-
-def named_extents(src: Source, args: Sequence[Any]) -> tuple[list[str], list[tuple[int, int] | None]]:
-    """For each flat value, the argument that it belongs to, and the memory that it may reach."""
-    names, extents = [], []
-    for path, type_name in walk_types(src.types()):
-        if type_name != "constexpr":
-            argument = follow(args, path)
-            for view in views(argument, leaf_readers(type_name)[type(argument)](argument, [])):
-                names.append(argument_name(src.arg_names, path))
-                extents.append(view.extent if view else None)
-    return names, extents
+        at = Placement(signature.name, signature.arg_names, parts, interpret=self._target is None)
+        if self._target and not at.device:
+            at.settle_on(device_running(self._target))
+        self._placements[parts] = at
+        return at

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from terrazzo.runtime.arguments.frozen import DEEPEST, Opaque, freeze, is_same, plain
-from terrazzo.runtime.arguments.placement import Placement, argument_name
-from terrazzo.runtime.arguments.readers import ALIGNMENT, Path, Readers, Spec, follow, readers
+from terrazzo.runtime.arguments.constants import plain
+from terrazzo.runtime.arguments.frozen import DEEPEST, Opaque, freeze, is_same
+from terrazzo.runtime.arguments.paths import Path, argument_name, follow, leaves, nodes
+from terrazzo.runtime.arguments.readers import ALIGNMENT, Reader, Readers, Spec, readers
 from terrazzo.runtime.arguments.tensors import SIGNATURE_NAMES, is_tensor_type
+from terrazzo.runtime.binder import Binder, Bound, make_binder
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel
@@ -146,18 +149,16 @@ class Signature:
         self.parameters = tuple(parameters)
         self.fields = fields
         self.arg_names = [parameter.name for parameter in parameters]
-        nodes = list(_nodes([parameter.form for parameter in parameters]))
-        self.leaves = {path: form for path, form in nodes if not isinstance(form, tuple)}
-        self.typed = {path: form for path, form in nodes if isinstance(form, Typed)}
-        self._nodes = nodes
-        self._nodes_of = [[node for node in nodes if node[0][0] == at] for at in range(len(parameters))]
-        #: The specs of the launches that have fitted, and what is then left to test of each parameter.
-        self._fitting: set[tuple[Spec, ...]] = set()
+        self._nodes = list(nodes(parameter.form for parameter in parameters))
+        self.leaves = leaves(parameter.form for parameter in parameters)
+        self.typed = {path: form for path, form in self._nodes if isinstance(form, Typed)}
+        self._nodes_of = [[node for node in self._nodes if node[0][0] == at] for at in range(len(parameters))]
+        #: The keys of the launches that have fitted, and what is then left to test of each parameter.
+        self._fitting: set[tuple[Any, ...]] = set()
         self._beyond_specs = [(at, *test) for at, p in enumerate(parameters) if (test := _quick_test(p.form))]
-        self._tables = [(path[0], path[1:], leaf_readers(form.type)) for path, form in self.typed.items()]
         self._variadic = next((at for at, parameter in enumerate(parameters) if parameter.is_variadic), None)
-        #: How calls are arranged, by their number of positional arguments and their keywords.
-        self._layouts: dict[tuple[Any, ...], _Layout] = {}
+        #: What `_positional_names` has found, by its arguments.
+        self._call_forms: dict[tuple[Any, ...], list[str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Signature, (self.name, self.parameters, self.fields)
@@ -208,66 +209,60 @@ class Signature:
         listed = [f"{p.name}={text(p.form, (index,))}" for index, p in enumerate(self.parameters)]
         return f"{self.name}({', '.join(listed)})"
 
-    def arrange(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Sequence[Any], tuple[int, ...]]:
-        """An argument for each parameter, and the positions of the constexprs that were left out.
+    def _binder(self, explain: Callable[[Sequence[Any]], None] | None) -> Binder:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [
+            (p.name, kind, _value_of(p.form) if p.default is ABSENT else p.default) for p in self.parameters
+        ]
+        return make_binder(self.name, parameters, [_readers_of(p.form) for p in self.parameters], explain)
 
-        Keywords that name no parameter are passed over. Raises `Misfit`.
-        """
+    @functools.cached_property
+    def read(self) -> Binder:
+        """Binds an argument for each parameter, and checks no more than the readers need."""
+        return self._binder(None)
+
+    @functools.cached_property
+    def _read_or_explain(self) -> Binder:
+        return self._binder(self._check)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
+        """Bind a call as `@jit` does, except that constexprs may be left out. Raises `Misfit`."""
         if (rest := self._variadic) is not None and len(args) >= rest:
             args = (*args[:rest], tuple(args[rest:]))
-        if not kwargs and len(args) == len(self.parameters):
-            return args, ()
-        shape = len(args), *kwargs
-        if shape not in self._layouts:
-            self._layouts[shape] = self._layout(len(args), list(kwargs))
-        pick, supplied, left_open = self._layouts[shape]
-        pool = (*args, *kwargs.values(), *supplied)
-        return (pick(pool) if pick else pool), left_open
+        if kwargs or len(args) != len(self.parameters):
+            names = self._positional_names(len(args), kwargs)
+            if names is not self.arg_names:
+                args, kwargs = (), dict(zip(names, args, strict=False), **kwargs)
+        return self.fit(args, kwargs)
 
-    def _layout(self, count: int, keywords: list[str]) -> _Layout:
+    def left_open(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[int]:
+        """The positions of the parameters that a call that binds gives no value, not even by default."""
+        count = len(args) if self._variadic is None or len(args) < self._variadic else self._variadic + 1
+        given = {*self._positional_names(count, kwargs)[:count], *kwargs}
+        return {at for at, p in enumerate(self.parameters) if p.default is ABSENT and p.name not in given}
+
+    def _positional_names(self, count: int, keywords: Iterable[str]) -> list[str]:
         """Positional arguments are for the parameters in order, as under `@jit`.
 
         Only if that leaves a run-time parameter with nothing are they for those that are not constexprs.
         """
+        if known := self._call_forms.get((count, *keywords)):
+            return known
         problems = []
         for names in (self.arg_names, [p.name for p in self.parameters if not p.is_constexpr]):
-            given = names[:count] + keywords
+            given = [*names[:count], *keywords]
             left_out = [p for p in self.parameters if p.name not in given]
             if count > len(names) or len(set(given)) < len(given):
                 problems.append("an argument is too many, or given twice")
             elif lacking := [p.name for p in left_out if p.default is ABSENT and not p.is_constexpr]:
                 problems.insert(0, f"{lacking[0]!r} is missing")
             else:
-                order = given + [p.name for p in left_out]
-                sources = [order.index(name) for name in self.arg_names]
-                return _Layout(
-                    None if order == self.arg_names else functools.partial(_pick, sources),
-                    [_value_of(p.form) if p.default is ABSENT else p.default for p in left_out],
-                    tuple(self.arg_names.index(p.name) for p in left_out if p.default is ABSENT),
-                )
+                return self._call_forms.setdefault((count, *keywords), names)
         raise Misfit(problems[0])
 
-    def read(self, arguments: Sequence[Any]) -> tuple[tuple[Spec, ...], list[Any]]:
-        """The specs and the numbers, from the readers of `@jit`. Nothing more is checked than they need."""
-        values: list[Any] = []
-        parts = []
-        try:
-            for index, inner, table in self._tables:
-                argument = follow(arguments[index], inner) if inner else arguments[index]
-                parts.append(table[type(argument)](argument, values))
-        except (TypeError, ValueError, OverflowError, LookupError) as error:
-            raise TypeError(f"argument {self.arg_names[index]!r} of {self.name}: {error}") from None
-        return tuple(parts), values
-
-    def bind(self, arguments: Sequence[Any]) -> tuple[tuple[Spec, ...], list[Any]]:
-        """Check and read what `arrange` gave. Raises `WrongArgument`."""
-        try:
-            parts, values = self.read(arguments)
-        except TypeError:
-            self._check(arguments)
-            raise
+    def fit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bound:
+        """Bind arguments that are known to match the parameters, and check each. Raises `WrongArgument`."""
+        parts, _, arguments, _ = bound = self._read_or_explain(*args, **kwargs)
         if parts not in self._fitting:
             self._check(arguments)
             self._fitting.add(parts)
@@ -276,7 +271,7 @@ class Signature:
                 is_sure = type(arguments[index]) is kind
                 if not is_sure or (kind is int and not lowest <= arguments[index] <= highest):
                     self._check(arguments, index)
-        return parts, values
+        return bound
 
     def _check(self, arguments: Sequence[Any], only: int | None = None) -> None:
         """Of all the parameters, or of the one at `only`."""
@@ -297,12 +292,7 @@ class Signature:
                     raise WrongArgument(f"a tuple of {', '.join(given)}", f"one of {', '.join(names)}")
         except WrongArgument as error:
             error.name = argument_name(self.arg_names, path)
-            raise
-
-    def place(self, arguments: Sequence[Any], parts: Sequence[Spec], interpret: bool = False) -> Placement:
-        names = [argument_name(self.arg_names, path) for path in self.typed]
-        flat = [follow(arguments, path) for path in self.typed]
-        return Placement(self.name, names, flat, parts, interpret)
+            raise error from None  # the binder may be handling a reader's error
 
     def conversions(self, arguments: Sequence[Any]) -> int:
         """How far the types are from those that `@jit` would give to the numbers among these arguments."""
@@ -314,16 +304,16 @@ class Signature:
         return distance
 
 
-class _Layout(NamedTuple):
-    """`pick` puts the positional arguments, the keywords' values and `supplied` in order, if they are not."""
+def _readers_of(form: Form) -> Mapping[type, Reader]:
+    """A constant is compared by `check`, so its reader passes over it."""
+    if isinstance(form, Typed):
+        return leaf_readers(form.type)
+    tables = [*map(_readers_of, form)] if isinstance(form, tuple) else []
 
-    pick: Callable[[Sequence[Any]], Sequence[Any]] | None
-    supplied: list[Any]
-    left_open: tuple[int, ...]
+    def read_tuple(items: Any, values: list[Any]) -> tuple[Any, ...]:
+        return (tuple, *[table[type(x)](x, values) for table, x in zip(tables, items, strict=True)])
 
-
-def _pick(sources: Sequence[int], pool: Sequence[Any]) -> list[Any]:
-    return [pool[source] for source in sources]
+    return collections.defaultdict(lambda: read_tuple if tables else lambda constant, values: None)
 
 
 def freeze_constants(constants: Mapping[Path, Any]) -> dict[Path, Any]:
@@ -367,14 +357,6 @@ def _quick_test(form: Form) -> tuple[type | None, int, int] | None:
         return bool if form.type == "u1" else float, 0, 0
     bits = int(form.type[1:])
     return (int, 0, 2**bits - 1) if form.type[0] == "u" else (int, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-def _nodes(forms: Sequence[Form], at: Path = ()) -> Iterator[tuple[Path, Form]]:
-    """Every form with its path. A tuple comes before its items."""
-    for index, form in enumerate(forms):
-        yield (*at, index), form
-        if isinstance(form, tuple):
-            yield from _nodes(form, (*at, index))
 
 
 def _fields(value: Any, at: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:

@@ -1,20 +1,15 @@
-"""The things that can be passed for a pointer, and where their memory is."""
+"""The things that can be passed for a pointer, and reading a `View` of each."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from terrazzo.host.cpython import array_address
 from terrazzo.host.locks import unforked
-
-#: A device as torch names it, and its index.
-Location = tuple[str, int]
-HOST: Location = ("cpu", 0)
-#: The place of a tensor that has a type but no memory. Kernels compile for one, but do not run.
-NOWHERE: Location = ("meta", 0)
+from terrazzo.runtime.arguments.views import HOST, NOWHERE, Location, View
 
 _SPELLINGS = {
     "u1": "bool int1 uint1 i1",
@@ -125,31 +120,14 @@ def reinterpret(tensor: Any, dtype: Any) -> Any:
     return TensorWrapper(tensor, dtype)
 
 
-class View(NamedTuple):
-    """What is known of a tensor's memory. `strides` count bytes."""
-
-    address: int
-    dtype: Any
-    location: Location | None = None
-    read_only: bool = False
-    shape: Sequence[int] | None = None
-    strides: Sequence[int] = ()
-    item_bytes: int = 0
-
-    @property
-    def extent(self) -> tuple[int, int] | None:
-        """The address of the lowest byte, and the one past the highest."""
-        if self.shape is None:
-            return None
-        if 0 in self.shape:
-            return int(self.address), int(self.address)
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.address + below, self.address + above + self.item_bytes
-
-
 def is_array_type(kind: type) -> bool:
     return "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].ndarray)
+
+
+def is_plain_torch_type(kind: type) -> bool:
+    """A subclass of torch's may override anything."""
+    torch = sys.modules.get("torch")
+    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
 def is_tensor_type(kind: type) -> bool:

@@ -7,17 +7,19 @@ import enum
 import json
 import operator
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo import language as tl
 from terrazzo.language.function import SourceFunction
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.compile.specialization import Specialization
+from terrazzo.runtime.compile.specialization import Specialization, live_functions
 from terrazzo.runtime.driver import active_device, device_running
-from terrazzo.runtime.jit import JITFunction, live_functions
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.sources import ASTSource
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.jit import JITFunction
 
 VERSION = 1
 
@@ -112,7 +114,7 @@ def _encode(value: Any) -> Any:
         return {type(value).__name__: [*map(_encode, value)]}
     if type(value) is dict:
         return {"dict": [_encode(item) for item in value.items()]}
-    if isinstance(value, JITFunction):
+    if isinstance(value, SourceFunction) and hasattr(value, "_fn_name"):  # a JITFunction
         return {"function": value._fn_name, "key": value.cache_key}
     if isinstance(value, enum.Enum):
         return {"module": type(value).__module__, "global": f"{type(value).__qualname__}.{value.name}"}

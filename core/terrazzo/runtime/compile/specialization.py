@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.language.core import constexpr
 from terrazzo.plugin import Options, Target
-from terrazzo.runtime.arguments.readers import ALIGNMENT, Path, Spec, leaves, signature_of
+from terrazzo.runtime.arguments.constants import plain
+from terrazzo.runtime.arguments.paths import Path, follow
+from terrazzo.runtime.arguments.readers import ALIGNMENT, Spec, flat_parts, signature_of
 from terrazzo.runtime.compile.compiler import RUNTIME_OPTIONS, chosen_target
 from terrazzo.runtime.driver import Device, current_target, make_backend
 from terrazzo.runtime.mode import launch_mode
@@ -19,6 +21,9 @@ if TYPE_CHECKING:
 _EQUAL_TO = "tt.equal_to"
 #: A constexpr parameter with one of these names also sets the option.
 _SHARED_NAMES = ("num_warps", "num_stages", "num_ctas")
+
+#: Every function that is alive, so that specialisation data can name those that are arguments.
+live_functions: weakref.WeakValueDictionary[int, JITFunction] = weakref.WeakValueDictionary()
 
 
 class Specialization:
@@ -56,10 +61,10 @@ class Specialization:
         device: Device | None,
     ) -> Specialization:
         constants, attrs = {}, {}
-        for path, argument, part in leaves(arguments, parts):
+        for path, part in flat_parts(parts):
             if not isinstance(part, Spec):
                 is_one = part == "1" and not fn.params[path[0]].is_constexpr
-                constants[path] = 1 if is_one else _plain(argument)
+                constants[path] = 1 if is_one else plain(follow(arguments, path))
             elif part.is_irregular:
                 attrs[path] = [[DIVISIBILITY, ALIGNMENT // 2]]
             elif part.divisible or part.is_one:
@@ -86,10 +91,3 @@ class UnknownKeyword(KeyError, TypeError):
 
 def _is_count(name: str, value: Any) -> bool:
     return type(value) is int and value > 0 and (name == "num_stages" or value & value - 1 == 0)
-
-
-def _plain(value: Any) -> Any:
-    """A constant without its wrapping, be that `tl.constexpr` or a scalar type of NumPy's."""
-    if isinstance(value, constexpr):
-        return _plain(value.value)
-    return value.item() if hasattr(value, "dtype") and getattr(value, "shape", None) == () else value

@@ -9,7 +9,7 @@ from terrazzo.dependencies import Record
 from terrazzo.dependencies.guards import is_same
 from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.arguments.constants import constant_key
-from terrazzo.runtime.arguments.readers import Path, follow
+from terrazzo.runtime.arguments.paths import Path, follow
 
 
 class Validity:

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from terrazzo.errors import TerrazzoError
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
-from terrazzo.runtime.arguments.readers import like_tuple
+from terrazzo.runtime.arguments.paths import like_tuple
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.tracing import (

@@ -7,52 +7,36 @@ import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from terrazzo.host.memory import bytes_at
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
-from terrazzo.runtime.arguments.readers import like_tuple
-from terrazzo.runtime.arguments.tensors import HOST, Location, TensorWrapper, View, view_of
+from terrazzo.runtime.arguments.paths import leaves, like_tuple
+from terrazzo.runtime.arguments.tensors import TensorWrapper, is_plain_torch_type, view_of
+from terrazzo.runtime.arguments.views import HOST, Extent, Location
 
 #: A flat array of uint8: NumPy's on the host, torch's on a device.
 Bytes = Any
 
 
-class Stretch(NamedTuple):
-    """Consecutive bytes. Addresses are unified, so that two devices' stretches never overlap."""
-
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    def holds(self, other: Stretch) -> bool:
-        return self.start <= other.start and other.stop <= self.stop
-
-    def overlaps(self, other: Stretch) -> bool:
-        return self.start < other.stop and other.start < self.stop
-
-
 @dataclass(eq=False)
 class Allocation:
-    stretch: Stretch
+    extent: Extent
     location: Location | None
     #: The arguments that lie in it. The first owns all of it.
     tensors: list[Any]
 
     def bytes(self) -> Bytes:
         if self.location == HOST:
-            return bytes_at(self.stretch.start, self.stretch.size)
+            return bytes_at(self.extent.start, self.extent.size)
         return torch_view(self.tensors[0].untyped_storage(), sys.modules["torch"].uint8)
 
     @property
     def shown(self) -> int:
         """The most bytes that one of the arguments has as its own."""
-        return max(_own_bytes(view_of(tensor)) for tensor in self.tensors)
+        return max(view_of(tensor).own_bytes for tensor in self.tensors)
 
     @property
     def is_private(self) -> bool:
@@ -65,18 +49,16 @@ class Allocation:
     @property
     def is_movable(self) -> bool:
         """Whether `moved` can make the like of each argument."""
-        torch = sys.modules.get("torch")
-        plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
-        return all(isinstance(tensor, np.ndarray) or type(tensor) in plain for tensor in self.tensors)
+        return all(isinstance(x, np.ndarray) or is_plain_torch_type(type(x)) for x in self.tensors)
 
     def moved(self, tensor: Any, to: Bytes) -> Any:
         """The like of one of the arguments, in a copy of this allocation."""
         if isinstance(tensor, np.ndarray):
-            offset = view_of(tensor).address - self.stretch.start
+            offset = view_of(tensor).address - self.extent.start
             array = np.ndarray(tensor.shape, tensor.dtype, to, offset, tensor.strides)
             array.flags.writeable = tensor.flags.writeable
             return array
-        start, stop = (address - self.stretch.start for address in reach(tensor))
+        start, stop = (address - self.extent.start for address in reach(tensor))
         if self.location == HOST:
             storage, skipped = sys.modules["torch"].from_numpy(to[start:stop]).untyped_storage(), 0
         else:
@@ -90,28 +72,26 @@ def allocations_of(arguments: Iterable[Any]) -> list[Allocation]:
     given = list(tensors_in(arguments))
     found: list[Allocation] = []
     for tensor in sorted(given, key=lambda tensor: (-reach(tensor).size, _allocated(tensor) is None)):
-        stretch = reach(tensor)
-        if holder := next((each for each in found if each.stretch.holds(stretch)), None):
+        extent = reach(tensor)
+        if holder := next((each for each in found if each.extent.holds(extent)), None):
             holder.tensors.append(tensor)
-        elif stretch.size and _allocated(tensor):
-            found.append(Allocation(stretch, view_of(tensor).location, [tensor]))
-    stretches = [reach(tensor) for tensor in given]
-    return [
-        each for each in found if all(each.stretch.holds(x) for x in stretches if each.stretch.overlaps(x))
-    ]
+        elif extent.size and _allocated(tensor):
+            found.append(Allocation(extent, view_of(tensor).location, [tensor]))
+    extents = [reach(tensor) for tensor in given]
+    return [each for each in found if all(each.extent.holds(x) for x in extents if each.extent.overlaps(x))]
 
 
-def reach(pointer: Any) -> Stretch:
+def reach(pointer: Any) -> Extent:
     """All that is known to belong to what was passed for a pointer: a tensor, or a bare address."""
     if not is_tensor(pointer):
-        return Stretch(int(pointer), int(pointer) + 1) if pointer else Stretch(0, 0)
+        return Extent(int(pointer), int(pointer) + 1) if pointer else Extent(0, 0)
     view = view_of(pointer)
-    return _allocated(pointer) or Stretch(*view.extent or (view.address, view.address + 1))
+    return _allocated(pointer) or view.extent or Extent(view.address, view.address + 1)
 
 
 def fills_its_reach(tensor: Any) -> bool:
     view = view_of(tensor)
-    return view.shape is None or _own_bytes(view) == reach(tensor).size
+    return view.shape is None or view.own_bytes == reach(tensor).size
 
 
 def is_tensor(value: Any) -> bool:
@@ -136,13 +116,8 @@ def unwrapped(argument: Any) -> Any:
     return argument
 
 
-def leaves_in(arguments: Iterable[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from leaves_in(argument) if isinstance(argument, tuple) else [argument]
-
-
 def tensors_in(arguments: Iterable[Any]) -> Iterator[Any]:
-    return filter(is_tensor, map(unwrapped, leaves_in(arguments)))
+    return filter(is_tensor, map(unwrapped, leaves(arguments).values()))
 
 
 def with_tensors(argument: Any, replace: Callable[[Any], Any]) -> Any:
@@ -172,7 +147,7 @@ def _owner(tensor: Any) -> Any:
     return tensor
 
 
-def _allocated(tensor: Any) -> Stretch | None:
+def _allocated(tensor: Any) -> Extent | None:
     """The allocation that `tensor` lies in, if its library tells."""
     if not (isinstance(tensor, np.ndarray) or is_torch(tensor)):
         return None
@@ -187,19 +162,8 @@ def _allocated(tensor: Any) -> Stretch | None:
             start, size = view_of(buffer).address, buffer.size
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         return None
-    stretch, view = Stretch(start, start + size), view_of(tensor)
-    if isinstance(owner, mmap.mmap) and _own_bytes(view) < size:
+    extent, view = Extent(start, start + size), view_of(tensor)
+    if isinstance(owner, mmap.mmap) and view.own_bytes < size:
         return None  # the rest of a mapping may be a guard page, or a file far larger than memory
-    is_inside = not _own_bytes(view) or stretch.holds(Stretch(*view.extent or stretch))
-    return stretch if start and is_inside else None
-
-
-def _own_bytes(view: View) -> int:
-    """How many bytes the elements take up. If some overlap, this is a lower bound."""
-    if view.shape is None or 0 in view.shape:
-        return 0
-    count = span = view.item_bytes
-    for stride, size in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
-        if stride >= span:
-            count, span = count * size, span + (size - 1) * stride
-    return count
+    is_inside = not view.own_bytes or extent.holds(view.extent or extent)
+    return extent if start and is_inside else None

@@ -9,7 +9,7 @@ import weakref
 import terrazzo.language as tl
 from terrazzo.errors import TargetError
 from terrazzo.plugin.gpu import GPUDriver
-from terrazzo.runtime.arguments.tensors import View
+from terrazzo.runtime.arguments.views import View
 from terrazzo.runtime.driver import device_holding
 from terrazzo.runtime.jit import jit
 from terrazzo.runtime.tuning.config import AutotunerError

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from terrazzo.host.memory import free_memory
-from terrazzo.runtime.arguments.tensors import HOST, view_of
-from terrazzo.runtime.tuning.allocations import Allocation, Bytes, Stretch
+from terrazzo.runtime.arguments.tensors import view_of
+from terrazzo.runtime.arguments.views import HOST, Extent
+from terrazzo.runtime.tuning.allocations import Allocation, Bytes
 
 #: A device's chunks are larger, since each costs a launch.
 _HOST_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 24
@@ -29,7 +30,7 @@ class Backup:
     """
 
     def __init__(self, allocation: Allocation, is_read: bool) -> None:
-        self.stretch = allocation.stretch
+        self.extent = allocation.extent
         self._bytes = allocation.bytes()
         self._is_on_host = allocation.location == HOST
         self._file = None if is_read else tempfile.SpooledTemporaryFile(_SPOOLED)  # noqa: SIM115
@@ -95,18 +96,18 @@ class StandIn:
     """Trials use memory of their own in place of the allocation, which others may go on using meanwhile."""
 
     def __init__(self, allocation: Allocation, is_read: bool) -> None:
-        self._original, size = allocation.bytes(), allocation.stretch.size
+        self._original, size = allocation.bytes(), allocation.extent.size
         with shortage_as_memory_error():
             if allocation.location != HOST:
                 self._bytes = self._original.new_empty(size)
             elif (size if is_read else allocation.shown) > _room():
                 raise MemoryError
             else:  # pages that are not touched cost nothing, and addresses are aligned as the original's
-                skipped = allocation.stretch.start % mmap.PAGESIZE
+                skipped = allocation.extent.start % mmap.PAGESIZE
                 private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
                 self._bytes = np.frombuffer(mmap.mmap(-1, skipped + size, **private), np.uint8, size, skipped)
         start = view_of(self._bytes).address
-        self.stretch = Stretch(start, start + size)
+        self.extent = Extent(start, start + size)
         #: What replaces each argument, by that one's `id`.
         self.tensors = {id(tensor): allocation.moved(tensor, self._bytes) for tensor in allocation.tensors}
 

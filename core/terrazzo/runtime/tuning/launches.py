@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
-from terrazzo.runtime.arguments.relaunch import follow
-from terrazzo.runtime.binder import complete_grid
+from terrazzo.runtime.arguments.paths import follow, leaves
+from terrazzo.runtime.arguments.placement import slots
+from terrazzo.runtime.arguments.views import Extent
+from terrazzo.runtime.binder import Bound, complete_grid
 from terrazzo.runtime.jit import JITFunction
-from terrazzo.runtime.sources import walk_types
-from terrazzo.runtime.tuning.allocations import Stretch, leaves_in, reach, unwrapped
+from terrazzo.runtime.tuning.allocations import reach, unwrapped
 from terrazzo.runtime.tuning.config import Config, with_config
 from terrazzo.runtime.tuning.heuristics import Heuristics
 
@@ -23,30 +24,25 @@ class Launch(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
-    def arguments(self) -> dict[str, Any]:
-        """One for each parameter, in order."""
-        keywords = {name: value for name, value in self.kwargs.items() if name in self.kernel.arg_names}
-        bound = self.kernel.signature.bind(*self.args, **keywords)
-        bound.apply_defaults()
-        return bound.arguments
-
     def is_empty(self) -> bool:
-        grid = self.kwargs["grid"]
-        return 0 in complete_grid(grid(self.arguments()) if callable(grid) else grid)
+        grid, (_, _, arguments, _) = self.kwargs["grid"], self._bound()
+        named = dict(zip(self.kernel.arg_names, arguments, strict=True))
+        return 0 in complete_grid(grid(named) if callable(grid) else grid)
 
     def compile(self) -> Any:
         return self.kernel.run(*self.args, **self.kwargs | {"warmup": True})
 
-    def pointers(self, compiled: Any) -> dict[int, Stretch]:
-        """What is known to lie behind each pointer among the compiled kernel's flat parameters."""
-        arguments, found, position = [*self.arguments().values()], {}, 0
-        for path, type in walk_types(compiled.src.types()):
-            if type != "constexpr":
-                argument = follow(arguments, path)
-                if type.startswith(("*", "tensordesc")):
-                    found[position] = reach(unwrapped(argument))
-                position += 2 * len(argument.shape) + 2 if isinstance(argument, TensorDescriptor) else 1
-        return found
+    def pointers(self) -> dict[int, Extent]:
+        """What is known to lie behind each pointer, by its position among the flat values."""
+        parts, _, arguments, _ = self._bound()
+        return {
+            position: reach(unwrapped(follow(arguments, path)))
+            for position, path, spec in slots(parts)
+            if spec.type.startswith(("*", "tensordesc"))
+        }
+
+    def _bound(self) -> Bound:
+        return self.kernel._bind(*self.args, **self.kwargs)
 
 
 def launches(
@@ -74,7 +70,7 @@ def launches(
 
 def needs_hooks(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether configs' hooks must run before compiling: they may set a descriptor's block shape."""
-    return any(isinstance(leaf, TensorDescriptor) for leaf in leaves_in([*args, *kwargs.values()]))
+    return any(isinstance(leaf, TensorDescriptor) for leaf in leaves([*args, *kwargs.values()]).values())
 
 
 def is_plain(kernel: Any) -> bool:

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.host.workers import THREAD_NAME
-from terrazzo.runtime.arguments.tensors import HOST
+from terrazzo.runtime.arguments.views import HOST, Extent
 from terrazzo.runtime.compile.footprint import Footprint
 from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.tuning.allocations import (
     Allocation,
-    Stretch,
     allocations_of,
     fills_its_reach,
     reach,
@@ -44,8 +43,8 @@ in_trial = contextvars.ContextVar("in_trial", default=False)
 class _Effects:
     """What the launches of one config may do."""
 
-    read: list[Stretch] = field(default_factory=list)
-    written: list[Stretch] = field(default_factory=list)
+    read: list[Extent] = field(default_factory=list)
+    written: list[Extent] = field(default_factory=list)
     reads_untraced: bool = False
     #: Whether they print, or write through untraced addresses.
     escapes: bool = False
@@ -93,7 +92,7 @@ class Sandbox:
         inner = [config for kernel in layers(self._tuner.fn) if is_tuner(kernel) for config in kernel.configs]
         self._has_hooks = any(config.pre_hook for config in (*configs, *inner))
         for allocation in self._allocations if self._has_hooks else ():
-            if allocation.stretch.size < LARGE // 4:
+            if allocation.extent.size < LARGE // 4:
                 self._guard(allocation, is_read=True, thrifty=True)
         self._is_dirty |= self._has_hooks
 
@@ -158,9 +157,9 @@ class Sandbox:
         """Returns whether the arguments have changed."""
         before = self.args
         for allocation in self._allocations:
-            stretch = self._guards.get(allocation, allocation).stretch
-            is_read = effects.reads_untraced or any(map(stretch.overlaps, effects.read))
-            if any(map(stretch.overlaps, effects.written)):
+            extent = self._guards.get(allocation, allocation).extent
+            is_read = effects.reads_untraced or any(map(extent.overlaps, effects.read))
+            if any(map(extent.overlaps, effects.written)):
                 # A pointer table leads to the original, where a kernel would miss its writes to a stand-in.
                 self._guard(allocation, is_read, thrifty, may_move=not effects.reads_untraced)
             elif is_read:
@@ -174,9 +173,9 @@ class Sandbox:
     def _guard(self, allocation: Allocation, is_read: bool, thrifty: bool, may_move: bool = True) -> None:
         if is_read:
             self._mark_read(allocation)
-        if allocation in self._guards or allocation.stretch in self._restored:
+        if allocation in self._guards or allocation.extent in self._restored:
             return
-        size, shown, is_read = allocation.stretch.size, allocation.shown, allocation in self._read
+        size, shown, is_read = allocation.extent.size, allocation.shown, allocation in self._read
         is_on_host = allocation.location == HOST
         may_move = may_move and allocation.is_movable and (self._site.is_host or not is_on_host)
         is_costly = (size > max(LARGE, 4 * shown)) if is_read else (is_on_host and shown > LARGE)
@@ -194,14 +193,14 @@ class Sandbox:
         self._guards[allocation] = stand_in
         self.args = [replaced(argument) for argument in self.args]
         self.kwargs = {name: replaced(argument) for name, argument in self.kwargs.items()}
-        if allocation in self._read or allocation.stretch.size <= LARGE:
+        if allocation in self._read or allocation.extent.size <= LARGE:
             stand_in.reset()
 
-    def _is_guarded(self, stretch: Stretch) -> bool:
-        guarded = (*(guard.stretch for guard in self._guards.values()), *self._restored)
-        return not stretch.size or any(each.holds(stretch) for each in guarded)
+    def _is_guarded(self, extent: Extent) -> bool:
+        guarded = (*(guard.extent for guard in self._guards.values()), *self._restored)
+        return not extent.size or any(each.holds(extent) for each in guarded)
 
-    def _restored_by_user(self) -> list[Stretch]:
+    def _restored_by_user(self) -> list[Extent]:
         """What `restore_value` covers in full, and `reset_to_zero` where no allocation is known."""
         tuner = self._tuner
         if not tuner._restores_plainly():
@@ -211,8 +210,8 @@ class Sandbox:
             [reach(tensor) for tensor in tensors_in(map(named.get, names)) if fills_its_reach(tensor)]
             for names in (tuner.restore_value, tuner.reset_to_zero)
         )
-        known = [allocation.stretch for allocation in self._allocations]
-        return restored + [stretch for stretch in zeroed if stretch not in known]
+        known = [allocation.extent for allocation in self._allocations]
+        return restored + [extent for extent in zeroed if extent not in known]
 
     def _dry_run(self, effects: _Effects) -> str | None:
         """The path of the IR that trials can run in place of the kernel's own."""
@@ -225,8 +224,8 @@ class Sandbox:
         ((launch, compiled),) = effects.compiled
         if launch.kwargs.get("ir_override") or "ttir" not in compiled.asm:
             return None
-        pointers = launch.pointers(compiled)
-        exposed = [position for position, stretch in pointers.items() if not self._is_guarded(stretch)]
+        pointers = launch.pointers()
+        exposed = [position for position, extent in pointers.items() if not self._is_guarded(extent)]
         changing = [position for position, at in pointers.items() if any(map(at.overlaps, effects.written))]
         if (function := dry_run(ir.parse(compiled.asm["ttir"]), exposed, changing)) is None:
             return None
@@ -237,7 +236,7 @@ class Sandbox:
 
 
 def _add(effects: _Effects, launch: Launch, compiled: Any) -> None:
-    footprint, pointers = Footprint.recorded(compiled.metadata), launch.pointers(compiled)
+    footprint, pointers = Footprint.recorded(compiled.metadata), launch.pointers()
     effects.read += [pointers[position] for position in footprint.read]
     effects.written += [pointers[position] for position in footprint.written]
     effects.reads_untraced |= footprint.reads_untraced

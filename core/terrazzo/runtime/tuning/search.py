@@ -17,7 +17,8 @@ from terrazzo import knobs
 from terrazzo.host.processes import usable_cores
 from terrazzo.plugin import Backend
 from terrazzo.plugin.interfaces import Timer, time_once
-from terrazzo.runtime.arguments.tensors import HOST, NOWHERE, view_of
+from terrazzo.runtime.arguments.tensors import view_of
+from terrazzo.runtime.arguments.views import HOST, NOWHERE
 from terrazzo.runtime.driver import Device, active_device, current_target, device_holding, make_backend
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.tuning.allocations import tensors_in

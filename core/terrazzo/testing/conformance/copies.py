@@ -10,7 +10,8 @@ from terrazzo.host.memory import bytes_at
 from terrazzo.plugin import Driver
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.arguments.readers import ALIGNMENT
-from terrazzo.runtime.arguments.tensors import HOST, TensorWrapper, View, is_tensor_type, view_of
+from terrazzo.runtime.arguments.tensors import TensorWrapper, is_tensor_type, view_of
+from terrazzo.runtime.arguments.views import HOST, View
 
 
 class _DeviceCopy:

@@ -1,4 +1,4 @@
-"""Noticing, at every launch, that an environment variable has changed."""
+"""Reading the environment, and noticing that it has changed, cheaply enough for every launch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+_ENVIRON = os.environ
 #: The dict behind `os.environ`, whose own `get` encodes the name, and raises twice if it is unset.
 ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 
@@ -15,7 +16,11 @@ ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 newest_variable = map(next, map(reversed, itertools.repeat(ENVIRONMENT)), itertools.repeat(None)).__next__
 
 
-def variables_set(names: Iterable[str]) -> dict[Any, Any]:
-    """The entries of `ENVIRONMENT` for those of these variables that are set."""
-    keys = map(os.environ.encodekey, names)
-    return {key: value for key in keys if (value := ENVIRONMENT.get(key)) is not None}
+def are_unset(keys: Iterable[Any]) -> bool:
+    """True only if `os.environ`, which a test may have replaced, lacks all these encoded names."""
+    return os.environ is _ENVIRON and ENVIRONMENT.keys().isdisjoint(keys)
+
+
+def encoded(names: Iterable[str]) -> list[Any]:
+    """The keys that these variables have in `ENVIRONMENT`."""
+    return [*map(_ENVIRON.encodekey, names)]

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from terrazzo._ufunc.geometry import Layout
+from terrazzo.runtime.arguments.views import View
 
 #: The exact test is NP-complete. Beyond this many steps, the answer is that two tensors overlap.
 _MAX_WORK = 100_000
 
 
 def repeats_elements(layout: Layout) -> bool:
-    """True unless each stride passes all that the smaller ones reach, as in any slice of a dense tensor."""
-    reach = 0
-    for stride, size in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
+    """Whether two elements may have one address."""
+    return _view(layout).own_bytes < math.prod(layout.shape) * layout.element.bytes
 
 
 def steps_alike(first: Layout, second: Layout) -> bool:
@@ -30,7 +28,7 @@ def steps_alike(first: Layout, second: Layout) -> bool:
 
 def near_distances(first: Layout, second: Layout) -> range:
     """The differences of their addresses at which the two lie in the same stretch of memory."""
-    (first_low, first_high), (second_low, second_high) = _extent(first), _extent(second)
+    (first_low, first_high), (second_low, second_high) = _view(first).extent, _view(second).extent
     return range(second_low - first_high + 1, second_high - first_low)
 
 
@@ -44,12 +42,12 @@ def shares_bytes(first: Layout, second: Layout, distance: int) -> bool:
         return True
 
 
-def _extent(layout: Layout) -> tuple[int, int]:
+def _view(layout: Layout) -> Any:
+    """A `View` at address 0."""
     size = layout.element.bytes
-    reaches = [
-        (count - 1) * stride * size for count, stride in zip(layout.shape, layout.strides, strict=True)
-    ]
-    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + size
+    return View(
+        0, None, shape=layout.shape, strides=[step * size for step in layout.strides], item_bytes=size
+    )
 
 
 def _phantom(layout: Layout, offset: int) -> np.ndarray:
