@@ -13,7 +13,6 @@ from terrazzo.codegen.llvm.clike import (
     Pointer,
     Value,
     as_value,
-    cold,
     function,
     if_,
     local,
@@ -21,6 +20,7 @@ from terrazzo.codegen.llvm.clike import (
     prefixed,
     return_if,
     select,
+    unoptimized,
     write_module,
 )
 from terrazzo.plugin import Metadata
@@ -64,7 +64,7 @@ def _stay_loaded() -> None:
         dlopen(info[0], _RTLD_LAZY | _RTLD_NOLOAD | _RTLD_NODELETE, returns=c_void_p)
 
 
-@cold
+@unoptimized
 @function
 def set_up() -> None:
     _stay_loaded()

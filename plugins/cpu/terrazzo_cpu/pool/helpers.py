@@ -10,7 +10,18 @@ counts as stuck when it has gone on waiting from one call to the next within the
 from ctypes import POINTER, c_uint64
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import I32, C, Value, break_if, cold, for_, function, if_, maximum, minimum
+from terrazzo.codegen.llvm.clike import (
+    I32,
+    C,
+    Value,
+    break_if,
+    for_,
+    function,
+    if_,
+    maximum,
+    minimum,
+    unoptimized,
+)
 from terrazzo.codegen.llvm.clike.pthreads import locked
 
 from terrazzo_cpu.pool.abi import NO_MEMORY
@@ -27,7 +38,7 @@ def _next_epoch(launch: Value) -> None:
     launch.stuck = 0
 
 
-@cold
+@unoptimized
 @function
 def helper(launch: LaunchPointer) -> None:
     """Run the next program, if there still is one."""
@@ -50,7 +61,7 @@ def _start_helpers(launch: Value, wanted: Value) -> None:
         launch.at.helpers.atomic("add", 1, "monotonic")
 
 
-@cold
+@unoptimized
 @function
 def wait(mark: Annotated[Value, POINTER(c_uint64)]) -> I32:
     """The result is that of a poll.

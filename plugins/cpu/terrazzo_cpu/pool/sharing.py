@@ -17,7 +17,6 @@ from terrazzo.codegen.llvm.clike import (
     Value,
     break_,
     break_if,
-    cold,
     function,
     if_,
     local,
@@ -25,6 +24,7 @@ from terrazzo.codegen.llvm.clike import (
     minimum,
     return_,
     return_if,
+    unoptimized,
 )
 from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 
@@ -62,7 +62,7 @@ busy, finished, sleepers = (
 mutex, wakeup = (Global(name, Opaque, align=CACHE_LINE) for name in ("mutex", "wakeup"))
 
 
-@cold
+@unoptimized
 @function
 def reset() -> None:
     """The child of a fork has neither the pool's workers nor OpenMP's."""
@@ -72,7 +72,7 @@ def reset() -> None:
     C.pthread_cond_init(wakeup, None)
 
 
-@cold
+@unoptimized
 @function
 def start() -> None:
     C.pthread_key_create(scratch_key, C.free)
@@ -80,7 +80,7 @@ def start() -> None:
     reset()
 
 
-@cold
+@unoptimized
 @function
 def spawn(body: Pointer, argument: Pointer) -> Bool:
     """Whether the system let a new thread call `body`."""
@@ -102,6 +102,7 @@ def wait_until_equal(launch: LaunchPointer, count: Count, goal: Count) -> None:
         looks.value = minimum(looks.value, _NAP_AFTER) + 1
 
 
+@unoptimized
 @function
 def work_as_caller(launch: LaunchPointer, thread: U64) -> None:
     """`work` on another thread than the caller's, in the caller's floating-point mode."""
@@ -111,6 +112,7 @@ def work_as_caller(launch: LaunchPointer, thread: U64) -> None:
     C.fesetenv(own)
 
 
+@unoptimized
 @function
 def work_in_openmp(launch: LaunchPointer) -> None:
     """The caller waits for the others here, where it can poll, and not in OpenMP's barrier.
@@ -135,6 +137,7 @@ def _sleep() -> None:
         sleepers.atomic("sub", 1, "seq_cst")
 
 
+@unoptimized
 @function
 def worker(thread: Pointer) -> None:
     with loop():
@@ -158,6 +161,7 @@ def _hire(wanted: Value) -> None:
         hired.value = count + 1
 
 
+@unoptimized
 @function
 def share(launch: LaunchPointer, threads: I32) -> None:
     """Run a launch with the pool's workers. If another has them, work alone, or queue if that will not do."""

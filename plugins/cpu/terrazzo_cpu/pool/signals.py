@@ -9,12 +9,12 @@ from terrazzo.codegen.llvm.clike import (
     Global,
     Pointer,
     break_if,
-    cold,
     function,
     if_,
     loop,
     prefixed,
     return_if,
+    unoptimized,
     write_module,
 )
 
@@ -43,7 +43,7 @@ previous_actions = Global("previous_actions", PreviousActions)
 raised = Global("raised", c_void_p * 3)
 
 
-@cold
+@unoptimized
 @function
 def run_python_handlers() -> Bool:
     """Whether a handler raised. It may launch kernels, so this launch's scratch memory is put aside."""
@@ -61,6 +61,7 @@ def run_python_handlers() -> Bool:
     return failed
 
 
+@unoptimized
 @function
 def check_signals(launch: LaunchPointer) -> None:
     """The pool's `on_poll`. The first call only sets the clock, so a short launch never waits for the GIL."""
@@ -72,7 +73,7 @@ def check_signals(launch: LaunchPointer) -> None:
         launch.at.status.store(INTERRUPTED, "monotonic")
 
 
-@cold
+@unoptimized
 @function
 def reraise() -> None:
     """Called with the GIL, after a launch that was interrupted."""
@@ -81,7 +82,7 @@ def reraise() -> None:
     C.PyErr_Restore(*exception, returns=None)
 
 
-@cold
+@unoptimized
 @function
 def on_crash(number: I32, info: Pointer, context: Pointer) -> None:
     """Write the kernel's name once, and leave the process's fate to the signal's previous handler."""

@@ -20,10 +20,10 @@ from terrazzo.codegen.llvm.clike.definitions import (
     External,
     Function,
     Global,
-    cold,
     data,
     function,
     prefixed,
+    unoptimized,
     write_module,
 )
 from terrazzo.codegen.llvm.clike.statements import (
@@ -68,7 +68,6 @@ __all__ = [
     "break_",
     "break_if",
     "clear",
-    "cold",
     "data",
     "for_",
     "function",
@@ -82,5 +81,6 @@ __all__ = [
     "return_if",
     "select",
     "stack_array",
+    "unoptimized",
     "write_module",
 ]

@@ -66,8 +66,8 @@ def function(body: Callable[..., Operand]) -> Function:
     return Function(body.__name__, body, parameters, result)
 
 
-def cold(function: Function) -> Function:
-    """Mark a function whose speed does not matter. LLVM then spends far less time on it."""
+def unoptimized(function: Function) -> Function:
+    """For a function that seldom runs, or whose time goes to its calls. It compiles much sooner."""
     vars(function)["_attributes"] = "optnone noinline"
     return function
 
