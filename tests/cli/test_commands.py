@@ -125,8 +125,10 @@ def test_knobs_shows_values_and_origins_but_no_password(terrazzo):
 def test_clearing_the_cache_spares_what_shares_its_folder(terrazzo, write):
     neighbour = write("cache/ABCDEF/kernel.cubin", "")
     terrazzo("compile", "kernels.py:scale", "-s", "*fp32, i32, 64")
-    assert json.loads(terrazzo("cache", "info", "--json").stdout)["entries"] == 1
-    assert "removed 1 entries" in terrazzo("cache", "clear").stdout
+    assert (
+        json.loads(terrazzo("cache", "info", "--json").stdout)["entries"] == 2
+    )  # its code, and what it read
+    assert "removed 2 entries" in terrazzo("cache", "clear").stdout
     assert "entries: 0" in terrazzo("cache", "info").stdout
     assert neighbour.exists()
 
