@@ -7,17 +7,9 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any
 
+from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm import machine
-from terrazzo.codegen.llvm.clike import (
-    External,
-    Function,
-    Value,
-    data,
-    local,
-    return_if,
-    select,
-    write_module,
-)
+from terrazzo.codegen.llvm.clike import Value
 from terrazzo.plugin.export import CLauncher
 from terrazzo.runtime.arguments.tensors import element_bytes
 
@@ -35,7 +27,7 @@ _CTYPES = {"ptr": c_void_p, "fp32": c_float, "float": c_float, "fp64": c_double,
 
 def object_code(name: str, arguments: Sequence[_Argument], launcher: CLauncher) -> bytes:
     functions = {f"{name}_launch": _launch(arguments, launcher), f"{name}_error": _error(arguments, launcher)}
-    text = f"{launcher.llir}\n{write_module(functions, attributes=launcher.attributes)}"
+    text = f"{launcher.llir}\n{c.write_module(functions, attributes=launcher.attributes)}"
     return machine.object_code(text, launcher.machine, tidy=True)
 
 
@@ -48,23 +40,23 @@ def _status_of(position: int) -> int:
     return _BAD_GRID - 1 - position
 
 
-def _launch(arguments: Sequence[_Argument], launcher: CLauncher) -> Function:
+def _launch(arguments: Sequence[_Argument], launcher: CLauncher) -> c.Function:
     def body(context: Value, x: Value, y: Value, z: Value, *values: Value) -> Value:
-        return_if((x | y | z) < 0, _BAD_GRID)
-        return_if((x == 0) | (y == 0) | (z == 0), 0)
-        words = local(c_int64 * (len(arguments) + launcher.spare_words), 0)
+        c.return_if((x | y | z) < 0, _BAD_GRID)
+        c.return_if((x == 0) | (y == 0) | (z == 0), 0)
+        words = c.local(c_int64 * (len(arguments) + launcher.spare_words), 0)
         for position, (argument, value) in enumerate(zip(arguments, values, strict=True)):
             if (multiple := argument.form.multiple_of) > 1:
                 wide = value.cast(c_int64 if argument.form.type[0] == "i" else c_uint64)
-                return_if(wide % multiple, _status_of(position))
+                c.return_if(wide % multiple, _status_of(position))
             (words + position).cast(POINTER(_ctype(argument))).store(value)
-        return External("terrazzo.launch", linkage=None)(context, x, y, z, words)
+        return c.External("terrazzo.launch", linkage=None)(context, x, y, z, words)
 
     parameters = [_CTYPES[launcher.context_type], *[c_int32] * 3, *map(_ctype, arguments)]
-    return Function("typed_launch", body, parameters, c_int32)
+    return c.Function("typed_launch", body, parameters, c_int32)
 
 
-def _error(arguments: Sequence[_Argument], launcher: CLauncher) -> Function:
+def _error(arguments: Sequence[_Argument], launcher: CLauncher) -> c.Function:
     messages = {
         0: "success",
         _BAD_GRID: "an extent of the grid is negative",
@@ -74,8 +66,8 @@ def _error(arguments: Sequence[_Argument], launcher: CLauncher) -> Function:
 
     def body(status: Value) -> Value:
         for known, message in messages.items():
-            return_if(status == known, data(message))
-        text = External("terrazzo.explain", linkage=None)(status, returns=c_void_p)
-        return select(text, text, data("an unknown status"))
+            c.return_if(status == known, c.data(message))
+        text = c.External("terrazzo.explain", linkage=None)(status, returns=c_void_p)
+        return c.select(text, text, c.data("an unknown status"))
 
-    return Function("error_message", body, [c_int32], c_void_p)
+    return c.Function("error_message", body, [c_int32], c_void_p)

@@ -3,19 +3,8 @@
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    C,
-    Global,
-    Pointer,
-    Value,
-    data,
-    function,
-    if_,
-    local,
-    return_if,
-    write_module,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, C, Pointer, Value
 from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 from terrazzo.plugin.export import Binary
 from terrazzo.plugin.gpu.native_launch_code import launch_config, parameter_addresses
@@ -24,23 +13,23 @@ from terrazzo_nvidia.chips import WARP_SIZE
 from terrazzo_nvidia.launcher import SHARED_BY_DEFAULT, launch_attributes
 from terrazzo_nvidia.libcuda import FunctionAttribute
 
-mutex, loaded_kernel = Global("mutex", Opaque), Global("loaded_kernel", c_void_p)
+mutex, loaded_kernel = c.Global("mutex", Opaque), c.Global("loaded_kernel", c_void_p)
 
 
 def _check(status: Value) -> None:
-    return_if(status, status)
+    c.return_if(status, status)
 
 
 def _find_kernel(cubin: Value, symbol: Value) -> Value:
     """The `CUkernel`. After a failure, the next launch tries again."""
-    status, library = local(c_int32, 0), local(c_void_p)
+    status, library = c.local(c_int32, 0), c.local(c_void_p)
     with locked(mutex):
-        kernel = local(c_void_p, loaded_kernel.value)
-        with if_(kernel.value == 0):
+        kernel = c.local(c_void_p, loaded_kernel.value)
+        with c.if_(kernel.value == 0):
             status.value = C.cuLibraryLoadData(library, cubin, None, None, 0, None, None, 0)
-            with if_(status.value == 0):
+            with c.if_(status.value == 0):
                 status.value = C.cuLibraryGetKernel(kernel, library.value, symbol)
-                with if_(status.value) as else_:
+                with c.if_(status.value) as else_:
                     C.cuLibraryUnload(library.value)
                     else_()
                     loaded_kernel.value = kernel.value
@@ -48,9 +37,9 @@ def _find_kernel(cubin: Value, symbol: Value) -> Value:
     return kernel.value
 
 
-@function
+@c.function
 def explain(status: I32) -> Pointer:
-    C.cuGetErrorString(status, text := local(c_void_p, 0))
+    C.cuGetErrorString(status, text := c.local(c_void_p, 0))
     return text.value
 
 
@@ -59,10 +48,10 @@ def launcher_text(binary: Binary) -> str:
     target, outputs, metadata = binary
     shared, attributes = metadata["shared"], launch_attributes(metadata, target)
 
-    @function
+    @c.function
     def launch(stream: Pointer, x: I32, y: I32, z: I32, arguments: Annotated[Value, POINTER(c_int64)]) -> I32:
-        kernel = _find_kernel(data(outputs["cubin"], align=64), data(metadata["symbol"]))
-        _check(C.cuKernelGetFunction(in_context := local(c_void_p), kernel))
+        kernel = _find_kernel(c.data(outputs["cubin"], align=64), c.data(metadata["symbol"]))
+        _check(C.cuKernelGetFunction(in_context := c.local(c_void_p), kernel))
         if shared + metadata["static_shared"] > SHARED_BY_DEFAULT:
             _check(
                 C.cuFuncSetAttribute(
@@ -74,10 +63,10 @@ def launcher_text(binary: Binary) -> str:
             metadata["num_warps"] * WARP_SIZE,
             sharedMemBytes=shared,
             hStream=stream,
-            attrs=data(b"".join(map(bytes, attributes)), align=8),
+            attrs=c.data(b"".join(map(bytes, attributes)), align=8),
             numAttrs=len(attributes),
         )
         parameters = parameter_addresses(arguments, len(metadata["parameters"]))
         return C.cuLaunchKernelEx(config, in_context.value, parameters, None)
 
-    return write_module({}, [launch, explain])
+    return c.write_module({}, [launch, explain])

@@ -4,41 +4,29 @@ import functools
 from ctypes import POINTER, c_uint64
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    I64,
-    Value,
-    break_if,
-    function,
-    if_,
-    local,
-    loop,
-    prefixed,
-    return_if,
-    select,
-    write_module,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, I64, Value
 
 from terrazzo_cpu.checked.table import Extent, Table
 
 TablePointer = Annotated[Value, POINTER(Table)]
 
 
-@function
+@c.function
 def reaches(table: TablePointer, origin: I64, width: I64, writes: I64, lowest: I64, highest: I64) -> I32:
     """Whether a pointer of this origin may access the elements from `lowest` to `highest`."""
-    extent = local(POINTER(Extent), table.extents[origin])
-    with if_(extent.value.first > extent.value.end):  # find the last mapping that starts by `lowest`
-        extent.value, left = table.maps[writes].sorted_extents, local(c_uint64, table.maps[writes].count)
-        with loop():
+    extent = c.local(POINTER(Extent), table.extents[origin])
+    with c.if_(extent.value.first > extent.value.end):  # find the last mapping that starts by `lowest`
+        extent.value, left = table.maps[writes].sorted_extents, c.local(c_uint64, table.maps[writes].count)
+        with c.loop():
             middle = extent.value + (half := left.value // 2)
-            extent.value = select(middle.first <= lowest, middle, extent.value)
+            extent.value = c.select(middle.first <= lowest, middle, extent.value)
             left.value -= half
-            break_if(left.value <= 1)
+            c.break_if(left.value <= 1)
     return (lowest >= extent.value.first) & (highest <= extent.value.end - width)
 
 
-@function
+@c.function
 def admits(
     table: TablePointer,
     origin: I64,
@@ -54,13 +42,13 @@ def admits(
     z: I64,
 ) -> I32:
     """Whether one lane may go ahead. The first of a launch that may not is recorded."""
-    return_if(live == 0, True)
+    c.return_if(live == 0, True)
     is_sound = (reaches(table, origin, width, writes, address, address) != 0) & (address == exact)
-    with if_(~is_sound), if_((fault := table.fault).at.site.compare_exchange(0, site, "monotonic")):
+    with c.if_(~is_sound), c.if_((fault := table.fault).at.site.compare_exchange(0, site, "monotonic")):
         fault.lane, fault.x, fault.y, fault.z = lane, x, y, z
         fault.origin, fault.address, fault.exact = origin, address, exact
     return is_sound
 
 
-EXPORTS = prefixed("terrazzo.", reaches, admits)
-module_text = functools.cache(lambda: write_module(EXPORTS))
+EXPORTS = c.prefixed("terrazzo.", reaches, admits)
+module_text = functools.cache(lambda: c.write_module(EXPORTS))

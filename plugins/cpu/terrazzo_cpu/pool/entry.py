@@ -3,20 +3,8 @@
 from ctypes import POINTER, c_int32
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    C,
-    Value,
-    apply,
-    clear,
-    function,
-    if_,
-    local,
-    minimum,
-    return_,
-    return_if,
-    select,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, C, Value
 from terrazzo.ir import ops
 from terrazzo.plugin.launch_record import LaunchRecord
 
@@ -41,56 +29,58 @@ _MOST_PARTS = 64
 
 
 def _is_small(cost: Value, programs: Value) -> Value:
-    return minimum(cost, 10**6) * minimum(programs, 10**6) < _WORTH_SHARING
+    return c.minimum(cost, 10**6) * c.minimum(programs, 10**6) < _WORTH_SHARING
 
 
-@function
+@c.function
 def launch_grid(
     kernel: Annotated[Value, POINTER(Kernel)], record: Annotated[Value, POINTER(LaunchRecord)]
 ) -> I32:
     """A `NativeEntry`. It returns 0, the number of an assertion that failed, or a status that `abi` names."""
     x, y, z = extents = [record.grid[axis] for axis in range(3)]
     programs, threads, cooperative = x * y * z, record.setting, kernel.cooperative != 0
-    return_if((apply(ops.mulhi, x * y, z) != 0) | (programs >= 2**62), TOO_MANY_PROGRAMS)
-    with if_(cooperative & (programs > threads)):
+    c.return_if((c.apply(ops.mulhi, x * y, z) != 0) | (programs >= 2**62), TOO_MANY_PROGRAMS)
+    with c.if_(cooperative & (programs > threads)):
         record.detail = threads
-        return_(TOO_FEW_THREADS)
-    with if_((scratch := thread_scratch(size := kernel.scratch_bytes * threads)) == 0):
+        c.return_(TOO_FEW_THREADS)
+    with c.if_((scratch := thread_scratch(size := kernel.scratch_bytes * threads)) == 0):
         record.detail = size
-        return_(NO_MEMORY)
-    launch = local(Launch, align=CACHE_LINE, kernel=kernel, record=record, scratch=scratch, programs=programs)
+        c.return_(NO_MEMORY)
+    launch = c.local(
+        Launch, align=CACHE_LINE, kernel=kernel, record=record, scratch=scratch, programs=programs
+    )
     for axis, extent in enumerate(extents):
         launch.grid[axis] = extent
 
     def finish_on_this_thread() -> None:
-        with if_((launch.probed < programs) & (launch.status == 0)):
+        with c.if_((launch.probed < programs) & (launch.status == 0)):
             run(launch, scratch, launch.probed, programs)
-        return_(launch.status)
+        c.return_(launch.status)
 
     waits = may_wait(kernel)
-    with if_(((threads == 1) & ~waits) | (programs == 1)):
+    with c.if_(((threads == 1) & ~waits) | (programs == 1)):
         finish_on_this_thread()
     was_small = ~cooperative & _is_small(kernel.at.cost.load("monotonic"), programs)
-    with if_(was_small & ~waits):  # time an eighth of the grid, in case the programs have grown
+    with c.if_(was_small & ~waits):  # time an eighth of the grid, in case the programs have grown
         launch.probed = probed = programs // 8 + 1
         started = now()
         run(launch, scratch, 0, probed)
-        with if_(_is_small(record_cost(launch, started, probed), programs)):
+        with c.if_(_is_small(record_cost(launch, started, probed), programs)):
             finish_on_this_thread()
     _run_in_parts(launch, threads, alone=(threads == 1) | (was_small & waits))
     return launch.status
 
 
 def _run_in_parts(launch: Value, threads: Value, alone: Value) -> None:
-    launch.parts = select(launch.kernel.order == Order.ANY, minimum(threads, _MOST_PARTS), 1)
-    launch.taken = local(Counter * _MOST_PARTS, align=CACHE_LINE)
-    clear(launch.taken, launch.parts * CACHE_LINE)
-    with if_(alone) as else_:
+    launch.parts = c.select(launch.kernel.order == Order.ANY, c.minimum(threads, _MOST_PARTS), 1)
+    launch.taken = c.local(Counter * _MOST_PARTS, align=CACHE_LINE)
+    c.clear(launch.taken, launch.parts * CACHE_LINE)
+    with c.if_(alone) as else_:
         work(launch, 0)
         else_()
         C.fegetenv(launch.environment)
-        with if_(parallel := settings.openmp_parallel) as without_openmp:
+        with c.if_(parallel := settings.openmp_parallel) as without_openmp:
             parallel(work_in_openmp, launch, threads.cast(c_int32), 0, returns=None)
             without_openmp()
             share(launch, threads)
-    wait_until_equal(launch, launch.at.helpers, local(c_int32, 0))
+    wait_until_equal(launch, launch.at.helpers, c.local(c_int32, 0))

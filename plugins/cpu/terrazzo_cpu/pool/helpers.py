@@ -10,18 +10,8 @@ counts as stuck when it has gone on waiting from one call to the next within the
 from ctypes import POINTER, c_uint64
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    C,
-    Value,
-    break_if,
-    for_,
-    function,
-    if_,
-    maximum,
-    minimum,
-    unoptimized,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, C, Value
 from terrazzo.codegen.llvm.clike.pthreads import locked
 
 from terrazzo_cpu.pool.abi import NO_MEMORY
@@ -38,12 +28,12 @@ def _next_epoch(launch: Value) -> None:
     launch.stuck = 0
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def helper(launch: LaunchPointer) -> None:
     """Run the next program, if there still is one."""
-    with if_(scratch := thread_scratch(size := launch.kernel.scratch_bytes)) as else_:
-        with if_((program := launch.taken[0].atomic("add", 1, "monotonic")) < launch.programs):
+    with c.if_(scratch := thread_scratch(size := launch.kernel.scratch_bytes)) as else_:
+        with c.if_((program := launch.taken[0].atomic("add", 1, "monotonic")) < launch.programs):
             run(launch, scratch, program, program + 1)
         else_()
         fail(launch, NO_MEMORY, size)
@@ -56,13 +46,13 @@ def _start_helpers(launch: Value, wanted: Value) -> None:
     """With the mutex held. Fewer start if programs or threads run out."""
     left = launch.programs - launch.taken[0].load("monotonic")
     room = _MOST_HELPERS - launch.at.helpers.load("monotonic")
-    with for_(0, minimum(minimum(wanted, room), left)):
-        break_if(~spawn(helper, launch))
+    with c.for_(0, c.minimum(c.minimum(wanted, room), left)):
+        c.break_if(~spawn(helper, launch))
         launch.at.helpers.atomic("add", 1, "monotonic")
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def wait(mark: Annotated[Value, POINTER(c_uint64)]) -> I32:
     """The result is that of a poll.
 
@@ -71,15 +61,15 @@ def wait(mark: Annotated[Value, POINTER(c_uint64)]) -> I32:
     """
     launch = current_launch()
     with locked(mutex):
-        with if_((seen := mark.value) == 0):
+        with c.if_((seen := mark.value) == 0):
             _next_epoch(launch)
-        mark.value = maximum(seen, epoch := launch.epoch)
-        with if_(seen == epoch):
+        mark.value = c.maximum(seen, epoch := launch.epoch)
+        with c.if_(seen == epoch):
             mark.value = epoch + 1
             launch.stuck += 1
             # No thread joins a grid of one program, so nothing is started for it.
             running = launch.at.joined.load("monotonic") + launch.at.helpers.load("monotonic")
-            with if_(launch.stuck == running):
+            with c.if_(launch.stuck == running):
                 _start_helpers(launch, running)
                 _next_epoch(launch)
     C.sched_yield()

@@ -3,26 +3,8 @@
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    I64,
-    U64,
-    C,
-    Global,
-    Pointer,
-    Value,
-    break_,
-    break_if,
-    for_,
-    function,
-    if_,
-    local,
-    loop,
-    maximum,
-    minimum,
-    return_if,
-    select,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, I64, U64, C, Pointer, Value
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu.chips import CACHE_LINE
@@ -65,9 +47,9 @@ class Launch(Structure):
 
 LaunchPointer = Annotated[Value, POINTER(Launch)]
 
-settings = Global("settings", Settings)
+settings = c.Global("settings", Settings)
 #: Keys of thread-local pointers: to a thread's scratch memory, and to the launch that it is running.
-scratch_key, launch_key = Global("scratch_key", c_uint32), Global("launch_key", c_uint32)
+scratch_key, launch_key = c.Global("scratch_key", c_uint32), c.Global("launch_key", c_uint32)
 
 
 def current_launch() -> Value:
@@ -80,72 +62,72 @@ def may_wait(kernel: Value) -> Value:
 
 def fail(launch: Value, status: Value | int, detail: Value) -> None:
     """The first failure is the one that is reported."""
-    with if_(launch.at.status.compare_exchange(0, status, "monotonic")):
+    with c.if_(launch.at.status.compare_exchange(0, status, "monotonic")):
         launch.record.detail = detail
 
 
-@function
+@c.function
 def now() -> I64:
     """In nanoseconds."""
-    C.clock_gettime(_CLOCK_MONOTONIC, time := local(c_int64 * 2))
+    C.clock_gettime(_CLOCK_MONOTONIC, time := c.local(c_int64 * 2))
     return time[0] * 10**9 + time[1]
 
 
-@function
+@c.function
 def poll_launch(launch: LaunchPointer) -> I32:
     """The status with which a launch must end, or 0 if it may go on."""
-    with if_(hook := settings.on_poll):
+    with c.if_(hook := settings.on_poll):
         hook(launch, returns=None)
     return launch.at.status.load("monotonic")
 
 
-@function
+@c.function
 def poll() -> I32:
     """What a kernel's long loops call: see `emit/polling.py`."""
     return poll_launch(current_launch())
 
 
-@function
+@c.function
 def thread_scratch(size: U64) -> Pointer:
     """This thread's scratch memory, grown to `size`, or null. The cache line before it holds its size."""
     key = scratch_key.value
-    with if_(old := C.pthread_getspecific(key, returns=POINTER(c_uint64))):
-        return_if(old.value >= size, old.cast(c_void_p) + CACHE_LINE)
+    with c.if_(old := C.pthread_getspecific(key, returns=POINTER(c_uint64))):
+        c.return_if(old.value >= size, old.cast(c_void_p) + CACHE_LINE)
     C.free(old, returns=None)
     new = C.aligned_alloc(c_uint64(CACHE_LINE), size + 4096, returns=POINTER(c_uint64))
     C.pthread_setspecific(key, new)
-    return_if(new == 0, None)
+    c.return_if(new == 0, None)
     new.value = size
     return new.cast(c_void_p) + CACHE_LINE
 
 
-@function
+@c.function
 def run(launch: LaunchPointer, scratch: Pointer, first: U64, end: I64) -> None:
     """Run the programs from `first` up to `end`, which is greater."""
     kernel, arguments, grid = launch.kernel.function, launch.record.arguments, launch.grid
     width, height = grid[0], grid[1]
-    number, row = local(c_int64, first), first // width
-    x, y, z = (local(c_uint32, start) for start in (first % width, row % height, row // height))
+    number, row = c.local(c_int64, first), first // width
+    x, y, z = (c.local(c_uint32, start) for start in (first % width, row % height, row // height))
     C.pthread_setspecific(key := launch_key.value, launch)
-    with loop():
+    with c.loop():
         next_poll = (number.value | (_PROGRAMS_PER_POLL - 1)) + 1
-        stop = minimum(next_poll, end)
-        with loop():
-            with if_(status := kernel(arguments, scratch, grid, x.value, y.value, z.value)):
+        stop = c.minimum(next_poll, end)
+        with c.loop():
+            with c.if_(status := kernel(arguments, scratch, grid, x.value, y.value, z.value)):
                 fail(launch, status, number.value)
-                break_()
+                c.break_()
             x.value += 1
             for index, extent, outer in ((x, width, y), (y, height, z)):
                 outer.value += (carry := index.value == extent)
-                index.value = select(carry, 0, index.value)
+                index.value = c.select(carry, 0, index.value)
             number.value += 1
-            break_if(number.value >= stop)
-        break_if(number.value != next_poll)
-        break_if((poll_launch(launch) != 0) | (number.value >= end))
+            c.break_if(number.value >= stop)
+        c.break_if(number.value != next_poll)
+        c.break_if((poll_launch(launch) != 0) | (number.value >= end))
     C.pthread_setspecific(key, None)
 
 
-@function
+@c.function
 def drain(launch: LaunchPointer, scratch: Pointer, part: I64, shares: U64) -> I64:
     """Run a part's programs until none is left, and return how many this thread ran.
 
@@ -153,35 +135,35 @@ def drain(launch: LaunchPointer, scratch: Pointer, part: I64, shares: U64) -> I6
     and threads finish together.
     """
     size = ((launch.programs + launch.parts - 1) // launch.parts).cast(c_int64)
-    start, stop = maximum(size * part, launch.probed), minimum(size * part + size, launch.programs)
-    taken, count = launch.taken[part], local(c_int64, 0)
-    with loop():
+    start, stop = c.maximum(size * part, launch.probed), c.minimum(size * part + size, launch.programs)
+    taken, count = launch.taken[part], c.local(c_int64, 0)
+    with c.loop():
         left = stop - start - taken.load("monotonic")
-        break_if((left <= 0) | (launch.at.status.load("monotonic") != 0))
-        length = maximum((left // shares).cast(c_int64), 1)
+        c.break_if((left <= 0) | (launch.at.status.load("monotonic") != 0))
+        length = c.maximum((left // shares).cast(c_int64), 1)
         first = start + taken.atomic("add", length, "monotonic")
-        break_if(first >= stop)
-        run(launch, scratch, first, end := minimum(first + length, stop))
+        c.break_if(first >= stop)
+        run(launch, scratch, first, end := c.minimum(first + length, stop))
         count.value += end - first
     return count.value
 
 
-@function
+@c.function
 def record_cost(launch: LaunchPointer, started: I64, programs: U64) -> U64:
     cost = (now() - started) // programs + 1
     launch.kernel.at.cost.store(cost, "monotonic")
     return cost
 
 
-@function
+@c.function
 def work(launch: LaunchPointer, thread: U64) -> None:
     """Drain every part, starting from the thread's own. The first thread to join measures the cost."""
     kernel, parts, threads = launch.kernel, launch.parts, launch.record.setting
     rank = launch.at.joined.atomic("add", 1, "monotonic")
     scratch = launch.scratch + rank * kernel.scratch_bytes
-    shares = select(may_wait(kernel), -1, threads // parts * 3)  # 2^64 - 1 shares are one program each
-    started, count = now(), local(c_int64, 0)
-    with for_(0, parts) as visited:
+    shares = c.select(may_wait(kernel), -1, threads // parts * 3)  # 2^64 - 1 shares are one program each
+    started, count = now(), c.local(c_int64, 0)
+    with c.for_(0, parts) as visited:
         count.value += drain(launch, scratch, (thread + visited) % parts, shares)
-    with if_((rank == 0) & (count.value > 0)):
+    with c.if_((rank == 0) & (count.value > 0)):
         record_cost(launch, started, count.value)

@@ -7,25 +7,8 @@ seats that are left, so it never waits for a worker that was slow to wake.
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint32, c_uint64
 from typing import Annotated
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    U64,
-    Bool,
-    C,
-    Global,
-    Pointer,
-    Value,
-    break_,
-    break_if,
-    function,
-    if_,
-    local,
-    loop,
-    minimum,
-    return_,
-    return_if,
-    unoptimized,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, U64, Bool, C, Pointer, Value
 from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 
 from terrazzo_cpu.chips import CACHE_LINE
@@ -53,17 +36,17 @@ class _Offer(Structure):
     _fields_ = (("launch", POINTER(Launch)), ("seats", c_int32))
 
 
-hired = Global("hired", c_int32)
-offer = Global("offer", _Offer, align=CACHE_LINE)
+hired = c.Global("hired", c_int32)
+offer = c.Global("offer", _Offer, align=CACHE_LINE)
 #: Whether a launch has the workers; how many of them have finished it; and how many are asleep.
 busy, finished, sleepers = (
-    Global(name, c_int32, align=CACHE_LINE) for name in ("busy", "finished", "sleepers")
+    c.Global(name, c_int32, align=CACHE_LINE) for name in ("busy", "finished", "sleepers")
 )
-mutex, wakeup = (Global(name, Opaque, align=CACHE_LINE) for name in ("mutex", "wakeup"))
+mutex, wakeup = (c.Global(name, Opaque, align=CACHE_LINE) for name in ("mutex", "wakeup"))
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def reset() -> None:
     """The child of a fork has neither the pool's workers nor OpenMP's."""
     settings.openmp_parallel = None
@@ -72,54 +55,54 @@ def reset() -> None:
     C.pthread_cond_init(wakeup, None)
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def start() -> None:
     C.pthread_key_create(scratch_key, C.free)
     C.pthread_key_create(launch_key, None)
     reset()
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def spawn(body: Pointer, argument: Pointer) -> Bool:
     """Whether the system let a new thread call `body`."""
-    with if_(started := C.pthread_create(handle := local(c_uint64), None, body, argument) == 0):
+    with c.if_(started := C.pthread_create(handle := c.local(c_uint64), None, body, argument) == 0):
         C.pthread_detach(handle.value)
     return started
 
 
-@function
+@c.function
 def wait_until_equal(launch: LaunchPointer, count: Count, goal: Count) -> None:
-    looks = local(c_uint32, 0)
-    with loop():
-        break_if(count.load("acquire") == goal.load("monotonic"))
-        with if_(looks.value >= _YIELD_AFTER):
+    looks = c.local(c_uint32, 0)
+    with c.loop():
+        c.break_if(count.load("acquire") == goal.load("monotonic"))
+        with c.if_(looks.value >= _YIELD_AFTER):
             C.sched_yield()
             poll_launch(launch)
-            with if_(looks.value > _NAP_AFTER):
+            with c.if_(looks.value > _NAP_AFTER):
                 C.usleep(50)
-        looks.value = minimum(looks.value, _NAP_AFTER) + 1
+        looks.value = c.minimum(looks.value, _NAP_AFTER) + 1
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def work_as_caller(launch: LaunchPointer, thread: U64) -> None:
     """`work` on another thread than the caller's, in the caller's floating-point mode."""
-    C.fegetenv(own := local(FloatingPointEnvironment, align=16))
+    C.fegetenv(own := c.local(FloatingPointEnvironment, align=16))
     C.fesetenv(launch.environment)
     work(launch, thread)
     C.fesetenv(own)
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def work_in_openmp(launch: LaunchPointer) -> None:
     """The caller waits for the others here, where it can poll, and not in OpenMP's barrier.
 
     A thread that has not joined by then will find no program left.
     """
-    with if_(thread := settings.openmp_thread_number(returns=c_uint32)) as else_:
+    with c.if_(thread := settings.openmp_thread_number(returns=c_uint32)) as else_:
         work_as_caller(launch, thread)
         launch.at.finished.atomic("add", 1, "release")
         else_()
@@ -132,55 +115,55 @@ def _sleep() -> None:
     """`share` sets the seats and then reads `sleepers`. This does the reverse, so one sees the other."""
     with locked(mutex):
         sleepers.atomic("add", 1, "seq_cst")
-        with if_(offer.at.seats.load("seq_cst") == 0):
+        with c.if_(offer.at.seats.load("seq_cst") == 0):
             C.pthread_cond_wait(wakeup, mutex)
         sleepers.atomic("sub", 1, "seq_cst")
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def worker(thread: Pointer) -> None:
-    with loop():
+    with c.loop():
         idle_since = now()
-        with loop(), if_((seats := offer.at.seats.load("acquire")) > 0) as else_:
-            with if_(offer.at.seats.compare_exchange(seats, seats - 1, "acq_rel")):
+        with c.loop(), c.if_((seats := offer.at.seats.load("acquire")) > 0) as else_:
+            with c.if_(offer.at.seats.compare_exchange(seats, seats - 1, "acq_rel")):
                 work_as_caller(offer.launch, thread)
                 finished.atomic("add", 1, "release")
-                break_()
+                c.break_()
             else_()
-            with if_(now() - idle_since > _PATIENCE):
+            with c.if_(now() - idle_since > _PATIENCE):
                 _sleep()
-                break_()
+                c.break_()
 
 
 def _hire(wanted: Value) -> None:
     """Start workers until there are `wanted`, or the system refuses. They are numbered from 1."""
-    with loop():
-        break_if((count := hired.value) >= wanted)
-        break_if(~spawn(worker, (count + 1).cast(c_int64)))
+    with c.loop():
+        c.break_if((count := hired.value) >= wanted)
+        c.break_if(~spawn(worker, (count + 1).cast(c_int64)))
         hired.value = count + 1
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def share(launch: LaunchPointer, threads: I32) -> None:
     """Run a launch with the pool's workers. If another has them, work alone, or queue if that will not do."""
-    with loop():
-        break_if(busy.atomic("xchg", 1, "acquire") == 0)
-        with if_(launch.kernel.cooperative == 0):
+    with c.loop():
+        c.break_if(busy.atomic("xchg", 1, "acquire") == 0)
+        with c.if_(launch.kernel.cooperative == 0):
             work(launch, 0)
-            return_()
+            c.return_()
         C.usleep(20)
-        return_if(poll_launch(launch))
+        c.return_if(poll_launch(launch))
     _hire(seats := threads - 1)
     offer.launch = launch
     finished.store(0, "monotonic")
     offer.at.seats.store(seats, "seq_cst")
-    with if_(sleepers.load("seq_cst")):
+    with c.if_(sleepers.load("seq_cst")):
         with locked(mutex):
             pass  # a worker that saw no seat holds the mutex until it is waiting for the broadcast
         C.pthread_cond_broadcast(wakeup)
     work(launch, 0)
     joined = seats - offer.at.seats.atomic("xchg", 0, "acq_rel")
-    wait_until_equal(launch, finished, local(c_int32, joined))
+    wait_until_equal(launch, finished, c.local(c_int32, joined))
     busy.store(0, "release")

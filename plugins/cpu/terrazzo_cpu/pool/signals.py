@@ -2,21 +2,8 @@
 
 from ctypes import c_size_t, c_ssize_t, c_uint64, c_void_p
 
-from terrazzo.codegen.llvm.clike import (
-    I32,
-    Bool,
-    C,
-    Global,
-    Pointer,
-    break_if,
-    function,
-    if_,
-    loop,
-    prefixed,
-    return_if,
-    unoptimized,
-    write_module,
-)
+from terrazzo.codegen.llvm import clike as c
+from terrazzo.codegen.llvm.clike import I32, Bool, C, Pointer
 
 from terrazzo_cpu.pool.abi import INTERRUPTED, PreviousActions
 from terrazzo_cpu.pool.entry import launch_grid
@@ -38,13 +25,13 @@ _SIGNAL_INTERVAL = 50_000_000
 _WRITING, _WRITTEN = 1, 2
 _SIG_IGN, _STDERR = 1, 2
 
-previous_actions = Global("previous_actions", PreviousActions)
+previous_actions = c.Global("previous_actions", PreviousActions)
 #: The type, value and traceback of the exception that one of Python's handlers raised.
-raised = Global("raised", c_void_p * 3)
+raised = c.Global("raised", c_void_p * 3)
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def run_python_handlers() -> Bool:
     """Whether a handler raised. It may launch kernels, so this launch's scratch memory is put aside."""
     keys = scratch_key.value, launch_key.value
@@ -52,7 +39,7 @@ def run_python_handlers() -> Bool:
     for key in keys:
         C.pthread_setspecific(key, None)
     gil = C.PyGILState_Ensure()
-    with if_(failed := C.PyErr_CheckSignals()):
+    with c.if_(failed := C.PyErr_CheckSignals()):
         C.PyErr_Fetch(raised, raised + 1, raised + 2, returns=None)
     C.PyGILState_Release(gil, returns=None)
     C.free(C.pthread_getspecific(keys[0], returns=c_void_p), returns=None)
@@ -61,20 +48,20 @@ def run_python_handlers() -> Bool:
     return failed
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def check_signals(launch: LaunchPointer) -> None:
     """The pool's `on_poll`. The first call only sets the clock, so a short launch never waits for the GIL."""
-    return_if(C.pthread_self(returns=c_uint64) != settings.main_thread)
-    return_if((time := now()) < (due := launch.signals_due))
+    c.return_if(C.pthread_self(returns=c_uint64) != settings.main_thread)
+    c.return_if((time := now()) < (due := launch.signals_due))
     launch.signals_due = time + _SIGNAL_INTERVAL
-    return_if((due == 0) | (launch.at.status.load("monotonic") == INTERRUPTED))
-    with if_(run_python_handlers()):
+    c.return_if((due == 0) | (launch.at.status.load("monotonic") == INTERRUPTED))
+    with c.if_(run_python_handlers()):
         launch.at.status.store(INTERRUPTED, "monotonic")
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def reraise() -> None:
     """Called with the GIL, after a launch that was interrupted."""
     exception = [raised[k] for k in range(3)]
@@ -82,20 +69,20 @@ def reraise() -> None:
     C.PyErr_Restore(*exception, returns=None)
 
 
-@unoptimized
-@function
+@c.unoptimized
+@c.function
 def on_crash(number: I32, info: Pointer, context: Pointer) -> None:
     """Write the kernel's name once, and leave the process's fate to the signal's previous handler."""
-    with if_(launch := current_launch()):
+    with c.if_(launch := current_launch()):
         report = launch.at.crash_report
-        with if_(report.atomic("umax", _WRITING, "acq_rel") == 0) as else_:
+        with c.if_(report.atomic("umax", _WRITING, "acq_rel") == 0) as else_:
             message = launch.kernel.crash_message
             C.write(_STDERR, message, C.strlen(message, returns=c_size_t), returns=c_ssize_t)
             report.store(_WRITTEN, "release")
             else_()
-            with loop():
-                break_if(report.load("acquire") == _WRITTEN)
-    with if_((handler := previous_actions[number].handler) > _SIG_IGN) as else_:
+            with c.loop():
+                c.break_if(report.load("acquire") == _WRITTEN)
+    with c.if_((handler := previous_actions[number].handler) > _SIG_IGN) as else_:
         handler(number, info, context, returns=None)
         else_()
         C.signal(number, None, returns=c_void_p)
@@ -104,4 +91,4 @@ def on_crash(number: I32, info: Pointer, context: Pointer) -> None:
 
 def module_text() -> str:
     exported = launch_grid, start, reset, settings, check_signals, reraise, on_crash, previous_actions
-    return write_module(prefixed("terrazzo_", poll, wait, *exported))
+    return c.write_module(c.prefixed("terrazzo_", poll, wait, *exported))

@@ -2,15 +2,17 @@
 
 Types are those of `ctypes`, so one `Structure` describes memory to both Python and the native code.
 
-    @function
+    from terrazzo.codegen.llvm import clike as c
+
+    @c.function
     def take(queue: Annotated[Value, POINTER(Queue)], wanted: I64) -> I64:
         first = queue.at.taken.atomic("add", wanted, "monotonic")
-        with if_(first >= queue.length):
+        with c.if_(first >= queue.length):
             C.usleep(50)
-            return_(-1)
+            c.return_(-1)
         return first
 
-    text = write_module(prefixed("queue_", take))
+    text = c.write_module(c.prefixed("queue_", take))
 
 A body runs once, while the module is written. So Python's own `if`, `for` and calls act like C's macros.
 """
