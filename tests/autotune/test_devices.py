@@ -11,7 +11,7 @@ from cuda_stand_in import cuda, cuda_headers, stand_in_binary  # noqa: F401
 from stand_ins import Exporter
 from terrazzo.runtime.arguments.tensors import view_of
 from terrazzo.runtime.driver import device_holding
-from terrazzo.runtime.tuning import device_arrays, guards
+from terrazzo.runtime.tuning import backups, device_arrays
 from terrazzo.runtime.tuning.allocations import allocations_of
 
 
@@ -59,17 +59,17 @@ def test_device_arrays_copy_and_zero_their_own_elements(part, monkeypatch):
 @pytest.mark.parametrize("is_read", [True, False])
 def test_the_guards_that_go_through_torch(is_read, monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(guards, "_DEVICE_CHUNK", 24)
+    monkeypatch.setattr(backups, "_DEVICE_CHUNK", 24)
     x = torch.arange(100.0).clamp(20, 80)
     original, view = x.clone(), x[10:90:2]
     (allocation,) = allocations_of([view])
     allocation.location = ("cuda", 0)
 
-    stand_in = guards.StandIn(allocation, is_read)
+    stand_in = backups.StandIn(allocation, is_read)
     stand_in.reset()
     assert stand_in.tensors[id(view)].add_(1).equal(view + 1) and x.equal(original)
 
-    backup = guards.Backup(allocation, is_read)
+    backup = backups.Backup(allocation, is_read)
     x.fill_(-1)
     backup.close()
     assert x.equal(original)

@@ -13,7 +13,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import Config, autotune, heuristics
 from terrazzo.runtime import Autotuner
-from terrazzo.runtime.tuning import guards
+from terrazzo.runtime.tuning import backups
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -156,8 +156,8 @@ def test_in_every_mode(mode, company):
 
 @pytest.mark.parametrize("start", [np.zeros, np.ones, np.arange])
 def test_the_losers_stores_to_an_output_are_undone(start, company, monkeypatch):
-    monkeypatch.setattr(guards, "_HOST_CHUNK", 24)
-    monkeypatch.setattr(guards, "_SPOOLED", 48)
+    monkeypatch.setattr(backups, "_HOST_CHUNK", 24)
+    monkeypatch.setattr(backups, "_SPOOLED", 48)
     sums, expected = start(40, dtype=np.int32), start(40, dtype=np.int32)
     autotune(blocks(), ["n"], do_bench=LastWins())(partial_sums)[grid](fresh(), sums, 128, 1)
     expected[:8] = fresh().reshape(8, 16).sum(1)
@@ -379,7 +379,7 @@ def test_what_a_dry_run_would_misread_rules_it_out(steered):
 
 
 def test_with_no_memory_for_a_copy(company, monkeypatch):
-    monkeypatch.setattr(guards, "free_memory", lambda: 0)
+    monkeypatch.setattr(backups, "free_memory", lambda: 0)
     check(bump, VIEWS["in place"])
     x = fresh()
     with pytest.warns(RuntimeWarning, match="lack of memory"):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import terrazzo
 from terrazzo import knobs
+from terrazzo.cache import managers
 from terrazzo.runtime import cache
-from terrazzo.runtime.cache import FileCacheManager, managers
+from terrazzo.runtime.cache import FileCacheManager
 
 
 def entry_folders(cache_dir):
@@ -226,7 +227,7 @@ def test_a_manager_of_the_users_own(add, compiled, tmp_path):
 
 
 def test_format_1_of_an_entry_stays_readable():
-    from terrazzo.runtime.cache.entries import load
+    from terrazzo.cache.entries import load
 
     manager = FileCacheManager("VM")
     checksum = "2d711642b726b04401627ca9fbac32f5c8530fb1903cc4db02258717921a4881"

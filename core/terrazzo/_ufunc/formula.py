@@ -12,13 +12,13 @@ from terrazzo import knobs
 from terrazzo._ufunc.elements import Element
 from terrazzo._ufunc.shortcut import Shortcuts
 from terrazzo._ufunc.tracing import Traced, host_semantic, trace
+from terrazzo.cache.keys import digest
 from terrazzo.dependencies import recording
 from terrazzo.errors import CompilationError, Span
 from terrazzo.host.floating_point import default_environment
 from terrazzo.host.locks import unforked
 from terrazzo.language.function import DeviceFunction
 from terrazzo.plugin import Options, Target
-from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.compile.compiler import trimmed
 from terrazzo.runtime.compile.fingerprint import ir_digest
 from terrazzo.runtime.compile.validity import Validity

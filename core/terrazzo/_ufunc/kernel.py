@@ -13,10 +13,10 @@ from terrazzo import ir, passes
 from terrazzo._ufunc.elements import Element
 from terrazzo._ufunc.geometry import Axis
 from terrazzo._ufunc.tracing import converted, grouped, host_semantic, unmarked
+from terrazzo.cache.keys import digest
 from terrazzo.ir import Expr, Value, ops
 from terrazzo.ir.types import i1, i8, i32, i64, pointer_to, u32
 from terrazzo.runtime.arguments.readers import ALIGNMENT
-from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.sources import IRSource, signature_name
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo._ufunc import aliasing, geometry
+from terrazzo._ufunc import collisions, geometry
 from terrazzo._ufunc.elements import Element
 from terrazzo._ufunc.geometry import Layout, ShapeError, Sizes
 from terrazzo._ufunc.kernel import Form, KernelSource, Walk, arrange
@@ -115,7 +115,7 @@ class Plan:
             for other in range(out)
             if given[out] and given[other] and not self.is_empty
         ]
-        if not self.is_empty and any(aliasing.repeats_elements(out) for out in outs if out):
+        if not self.is_empty and any(collisions.repeats_elements(out) for out in outs if out):
             raise ShapeError(f"several elements of the out of {formula.name} share their memory; clone it")
         self._target = target_at(location, mode)
         axes = geometry.collapse(shape, [*filter(None, self.layouts)], order)
@@ -162,13 +162,15 @@ class Plan:
         """Whether these two may have one address."""
         written, read = self.layouts[out], self.layouts[other]
         return bool(
-            written and read and other < len(self.formula.inputs) and aliasing.steps_alike(read, written)
+            written and read and other < len(self.formula.inputs) and collisions.steps_alike(read, written)
         )
 
     def _check_overlap(self, out: int, other: int, distance: int) -> None:
         written, rival = self.layouts[out], self.layouts[other]
         assert written and rival
-        if (distance or not self.is_in_place(out, other)) and aliasing.shares_bytes(rival, written, distance):
+        if (distance or not self.is_in_place(out, other)) and collisions.shares_bytes(
+            rival, written, distance
+        ):
             names = self.formula.names
             what = f"argument {names[other]!r} in part" if other < len(names) else "another out"
             raise ShapeError(f"out of {self.formula.name} overlaps {what}; clone one of them")

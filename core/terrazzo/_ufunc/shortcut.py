@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy import generic, ndarray
 
-from terrazzo._ufunc import aliasing
+from terrazzo._ufunc import collisions
 from terrazzo._ufunc.library import NUMBERS, Guard
 from terrazzo.host.locks import unforked
 
@@ -99,7 +99,7 @@ def _key(given: Sequence[Any], variant: Hashable) -> Any:
 
 @unforked()
 def _record(plan: Plan, given: Sequence[Any], is_tuple: bool, reads: Guards | None) -> Run | None:
-    from terrazzo._ufunc.recipe import native_launch
+    from terrazzo._ufunc.recording import native_launch
 
     count = len(plan.formula.inputs)
     boxed = [k for k in range(count) if plan.layouts[k] is None and type(given[k]) not in NUMBERS]
@@ -142,7 +142,7 @@ def _into_outs(plan: Plan, launch: Callable[..., Any], is_tuple: bool) -> Run:
     address, mark_written, count = plan.library.address, plan.library.mark_written, len(plan.formula.inputs)
     layouts: Any = plan.layouts
     rivals = [
-        (out, other, aliasing.near_distances(layouts[other], layouts[out]), plan.is_in_place(out, other))
+        (out, other, collisions.near_distances(layouts[other], layouts[out]), plan.is_in_place(out, other))
         for out, other in plan.rivals
     ]
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from terrazzo.aot._binaries import architecture_name, exporter_for, listed_targets
 from terrazzo.aot._encoding import encode_signature, is_same_form
 from terrazzo.aot._file import BundleError, Entry
+from terrazzo.cache.keys import digest
+from terrazzo.cache.managers import as_bytes
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Target
 from terrazzo.runtime.arguments.options import differences, require_options
@@ -17,8 +19,6 @@ from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.signature import Constant, Misfit, Signature
 from terrazzo.runtime.arguments.tensors import is_tensor_type
 from terrazzo.runtime.binder import Bound
-from terrazzo.runtime.cache.keys import digest
-from terrazzo.runtime.cache.managers import as_bytes
 from terrazzo.runtime.driver import (
     SIMULATED,
     Device,

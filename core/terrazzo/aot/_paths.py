@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from terrazzo.cache.managers import as_bytes
 from terrazzo.errors import Span, TargetError
 from terrazzo.plugin import Metadata
 from terrazzo.runtime.arguments.options import portable_options
-from terrazzo.runtime.cache.managers import as_bytes
 from terrazzo.runtime.compile.compiler import compile
 from terrazzo.runtime.kernel import CompiledKernel
 

@@ -74,7 +74,7 @@ FACADES: dict[str, dict[str, str]] = {
         "terrazzo": "knobs",
         "terrazzo.runtime.cache": """CacheManager FileCacheManager RedisRemoteCacheBackend RemoteCacheBackend
             RemoteCacheManager get_cache_manager triton_key=compiler_key""",
-        "terrazzo.runtime.cache.keys": "_base32=folder_name",
+        "terrazzo.cache.keys": "_base32=folder_name",
     },
     "triton.runtime.driver": {"terrazzo.runtime.driver": "DriverConfig driver"},
     "triton.runtime.errors": {

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dis
 import enum
 import functools
 import hashlib
 import marshal
 from dataclasses import dataclass, field, is_dataclass
 from inspect import ismemberdescriptor, unwrap
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ import numpy as np
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.builtins.core import is_builtin
 from terrazzo.language.definition import TOO_DEEP, Definition, is_stable, package_of
+from terrazzo.language.reflection import closure_of, globals_of, members_of
 from terrazzo.language.types import base_type
 from terrazzo.language.values import constexpr
 
@@ -164,7 +164,11 @@ class _Scanner(ast.NodeVisitor):
         is_record = kind is SimpleNamespace or (not is_stable(kind) and (is_users or is_dataclass(kind)))
         if not is_record and kind.__repr__ is not object.__repr__:
             return repr(value)
-        slots = [getattr(value, name, None) for name, slot in _members(kind) if ismemberdescriptor(slot)]
+        slots = [
+            getattr(value, name, None)
+            for _, name, slot in members_of(kind, is_stable)
+            if ismemberdescriptor(slot)
+        ]
         return self.describe([kind, getattr(value, "__dict__", None), *slots]) if self.is_new(value) else ""
 
     def is_new(self, value: object) -> bool:
@@ -187,7 +191,10 @@ class _Scanner(ast.NodeVisitor):
         if not self.is_new(cls):
             return ""
         kinds = (*_DATA, Definition, FunctionType, staticmethod, classmethod, property)
-        members = [(name, getattr(member, "device_function", member)) for name, member in _members(cls)]
+        members = [
+            (name, getattr(member, "device_function", member))
+            for _, name, member in members_of(cls, is_stable)
+        ]
         return self.describe(
             [
                 (name, member)
@@ -197,21 +204,10 @@ class _Scanner(ast.NodeVisitor):
         )
 
 
-def _members(cls: type) -> list[tuple[str, Any]]:
-    return [member for base in cls.__mro__ if not is_stable(base) for member in vars(base).items()]
-
-
 def _reached_by(function: FunctionType) -> list[Any]:
     """What the result of a plain Python function rests on besides its code: defaults, closure and globals."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # the cell is empty
-            values.append(cell.cell_contents)
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        names = (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-        values += [function.__globals__[name] for name in names if name in function.__globals__]
+    values += [*closure_of(function).values(), *(value for _, value in globals_of(function))]
     # Python's other objects, such as locks, have an address in their text and no say in the result.
     kinds = (*_DATA, *_CONTAINERS, Definition, FunctionType, type, functools.partial, SimpleNamespace)
     return [value for value in values if isinstance(value, kinds) or not is_stable(type(value))]

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from terrazzo import interpreter, ir, knobs
+from terrazzo.cache.keys import digest
 from terrazzo.dependencies import recording
 from terrazzo.host.floating_point import default_environment
 from terrazzo.plugin import Grid, Launcher, Options
-from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.compile.fingerprint import ir_digest
 from terrazzo.runtime.compile.footprint import Footprint, written_parameters
 from terrazzo.runtime.compile.pipeline import FIRST_STAGE, clean

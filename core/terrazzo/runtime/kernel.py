@@ -12,6 +12,8 @@ from types import MappingProxyType
 from typing import Any
 
 from terrazzo import knobs
+from terrazzo.cache.entries import read_files
+from terrazzo.cache.managers import as_bytes
 from terrazzo.dependencies import Guards
 from terrazzo.host.locks import exclusive
 from terrazzo.plugin import Grid, Launcher, Metadata, NativeEntry, Options, Target
@@ -20,8 +22,6 @@ from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.relaunch import Relauncher
 from terrazzo.runtime.arguments.signature import freeze_constants
 from terrazzo.runtime.binder import complete_grid
-from terrazzo.runtime.cache.entries import read_files
-from terrazzo.runtime.cache.managers import as_bytes
 from terrazzo.runtime.compile.validity import unconditional
 from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
 from terrazzo.runtime.sources import Source

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import language as tl
+from terrazzo.cache.keys import digest
 from terrazzo.errors import CompilationError, Span
 from terrazzo.language.function import DeviceFunction
 from terrazzo.runtime.arguments.constants import constant_key
 from terrazzo.runtime.arguments.paths import Path, like_tuple
-from terrazzo.runtime.cache.keys import digest
 
 if TYPE_CHECKING:
     from terrazzo import ir

@@ -6,6 +6,8 @@ import ctypes
 import functools
 from ctypes import c_int32, c_int64, c_uint32, c_void_p
 
+from terrazzo.cache.native_code import load_native
+
 GRID_TOO_LARGE = -1
 
 
@@ -48,6 +50,4 @@ class NativeKernel(ctypes.Structure):
 
 @functools.cache
 def launch_function() -> int:
-    from terrazzo.runtime.cache import load_native
-
     return load_native("terrazzo.plugin.gpu.native_launch_code", ["gpu_launch"])["gpu_launch"]

@@ -12,6 +12,7 @@ from typing import Any
 from terrazzo.language.core import constexpr, dtype
 from terrazzo.language.definition import is_stable
 from terrazzo.language.function import SourceFunction
+from terrazzo.language.reflection import closure_of, code_within, members_of, state_of
 
 _LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
 _DATA = int | float | str | bytes | None | tuple | enum.Enum | constexpr | dtype | SourceFunction
@@ -79,27 +80,17 @@ def _parts(value: Any) -> Any:
     if isinstance(value, type | types.FunctionType):
         has_code = isinstance(value, types.FunctionType) and not is_stable(value)
         return value.__module__, value.__qualname__, value.__name__, not has_code or _code(value)
-    if isinstance(value, property | functools.cached_property):
-        return [value.fget if isinstance(value, property) else value.func]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
+    if code := code_within(value):
+        return code
     if hasattr(value, "__dlpack__") or hasattr(value, "data_ptr"):
         if getattr(value, "shape", None) != ():
             raise TypeError("a tensor cannot be a compile-time constant; remove `tl.constexpr`")
         return str(value.dtype), value.item()
     # A repr may leave things out or hold an address, so it counts only where there is nothing else.
-    members = [item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items()]
-    slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
-    state = {name: getattr(value, name, None) for name in slots}
-    state |= getattr(value, "__dict__", {})
     text = "" if _is_written_in_python(type(value)) else repr(value)
     if " at 0x" in text:
         raise TypeError(f"{value!r} cannot be a compile-time constant: it has no content to key on")
-    return [type(value), text, *state.items()]
+    return [type(value), text, *state_of(value).items()]
 
 
 def _is_written_in_python(kind: type) -> bool:
@@ -109,10 +100,7 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 def _code(function: Any) -> list[Any]:
-    cells = []
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # its variable is not bound yet
-            cells.append(cell.cell_contents)
+    cells = [*closure_of(function).values()]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, cells]
 
 
@@ -137,12 +125,11 @@ def _is_followed(item: Any, module: str) -> bool:
 
 
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
-    for base in kind.__mro__:
-        for name, member in () if is_stable(base) else list(vars(base).items()):
-            member = getattr(member, "device_function", member)
-            is_code = isinstance(member, _METHODS | SourceFunction)
-            if is_code or (not name.startswith("__") and _is_followed(member, base.__module__)):
-                yield name, member
+    for base, name, member in members_of(kind, is_stable):
+        member = getattr(member, "device_function", member)
+        is_code = isinstance(member, _METHODS | SourceFunction)
+        if is_code or (not name.startswith("__") and _is_followed(member, base.__module__)):
+            yield name, member
 
 
 @functools.lru_cache(maxsize=256)

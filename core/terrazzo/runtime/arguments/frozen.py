@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import hashlib
@@ -24,6 +23,7 @@ from typing import Any
 from terrazzo.errors import CompilationError
 from terrazzo.language.core import constexpr, dtype
 from terrazzo.language.function import SourceFunction
+from terrazzo.language.reflection import closure_of, code_within, globals_of, nested_code, state_of
 from terrazzo.runtime.arguments.constants import plain
 from terrazzo.runtime.arguments.tensors import is_array_type, is_tensor_type
 
@@ -120,14 +120,8 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, types.ModuleType):
         public = [name for name in vars(value) if name[:2] != "__"]
         return [value.__name__] if _is_library(value.__name__) else _attributes(value, public)
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
-    if isinstance(value, functools.cached_property):
-        return [value.func]
-    if isinstance(value, staticmethod | classmethod | property):
-        return [value.fget if isinstance(value, property) else value.__func__]
+    if code := code_within(value):
+        return code
     if isinstance(value, enum.Enum):
         return type(value), value.name, value.value
     if isinstance(value, set | frozenset):  # its order differs between processes
@@ -155,10 +149,7 @@ def _state(value: Any) -> Iterator[Any]:
     if _is_library(kind.__module__) and kind is not types.SimpleNamespace:  # its state is its own affair
         yield getattr(value, "__wrapped__", None) or re.sub(r" at 0x\w+", "", repr(value))
         return
-    slots = [item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
-    state = {name: getattr(value, name, None) for name, slot in slots if inspect.ismemberdescriptor(slot)}
-    state |= getattr(value, "__dict__", {})
-    for name, item in sorted(state.items()):
+    for name, item in sorted(state_of(value).items()):
         if not isinstance(getattr(kind, name, None), functools.cached_property):
             yield name, item
     if isinstance(value, numbers.Number | str):
@@ -195,12 +186,8 @@ def _definition(function: Any) -> Iterator[Any]:
     if not is_kernel_code:
         yield python.__code__
     yield python.__defaults__, python.__kwdefaults__
-    global_names, attributes = _names(python.__code__)
-    outer = {name: python.__globals__[name] for name in global_names if name in python.__globals__}
-    for name, cell in zip(python.__code__.co_freevars, python.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # its variable is not bound yet
-            outer[name] = cell.cell_contents
-    for name, item in sorted(outer.items()):
+    attributes = {name for code in nested_code(python.__code__) for name in code.co_names}
+    for name, item in sorted((dict(globals_of(python)) | closure_of(python)).items()):
         yield name, _attributes(item, attributes) if isinstance(item, types.ModuleType) else item
 
 
@@ -213,14 +200,6 @@ def _attributes(module: types.ModuleType, names: Collection[str], within: tuple[
         (name, _attributes(item, names, (*within, module)) if isinstance(item, types.ModuleType) else item)
         for name, item in found
     ]
-
-
-@functools.lru_cache(maxsize=256)
-def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The globals that some code reads, and all the names that it uses."""
-    global_names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    inner = [_names(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return global_names.union(*[each[0] for each in inner]), set(code.co_names).union(*[e[1] for e in inner])
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,15 +10,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
+from terrazzo.cache import entries
+from terrazzo.cache.keys import digest, folder_name
+from terrazzo.cache.managers import FileCacheManager
 from terrazzo.dependencies import Record, recording
 from terrazzo.errors import CompilationError
 from terrazzo.host.floating_point import default_environment
 from terrazzo.host.locks import exclusive, unforked
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.cache import entries
-from terrazzo.runtime.cache.keys import digest, folder_name
-from terrazzo.runtime.cache.managers import FileCacheManager
 from terrazzo.runtime.compile.fingerprint import effective_options, ir_digest, library_digests, toolchain_key
 from terrazzo.runtime.compile.validity import Validity, unconditional
 from terrazzo.runtime.driver import current_target, make_backend

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from terrazzo.cache.keys import compiler_key, digest, source_digest
 from terrazzo.plugin import Backend, Options
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.cache.keys import compiler_key, digest, source_digest
 
 if TYPE_CHECKING:
     from terrazzo import ir

@@ -70,8 +70,8 @@ class Shortcut:
         tuning: Tuning | None = None,
     ) -> None:
         """Add a recipe for `called[grid](*args, **kwargs)`, if native code can do all that it does."""
+        from terrazzo.runtime.replay.builtin import native_launcher
         from terrazzo.runtime.replay.calls import record_call
-        from terrazzo.runtime.replay.launcher import native_launcher
         from terrazzo.runtime.replay.recipe import Unsupported
 
         def python_path(grid: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
+import functools
 import struct
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.dependencies import Guards
 from terrazzo.host import cpython
 from terrazzo.language.function import MISSING
+from terrazzo.plugin import NativeEntry
+from terrazzo.plugin.launch_record import LaunchRecord
 from terrazzo.runtime.arguments.readers import ALIGNMENT
 from terrazzo.runtime.arguments.tensors import is_array_type
 from terrazzo.runtime.mode import Mode, guarded_mode
@@ -67,7 +71,7 @@ class Launch(enum.IntEnum):
 
     KERNEL = 0
     SETTING = enum.auto()
-    FAIL = enum.auto()
+    FAIL = enum.auto()  # raises, given the bytes of a `LaunchRecord` whose `setting` is the status
     DEFAULTS = enum.auto()  # the dict that a grid function is given, before the arguments are put in
     NAMES = enum.auto()  # the parameter's name for each argument of the call, or None
 
@@ -174,9 +178,14 @@ class Recipe:
         """For calls with this form. `defaults` and `names` are those of `Launch`."""
         self.require(self._guards)
         entry = self._entry
-        launch = self._kernel, entry.setting, entry.fail, defaults, tuple(names)
+        launch = self._kernel, entry.setting, functools.partial(_fail, entry), defaults, tuple(names)
         self.add(Code.LAUNCH, self.keep(launch), entry.function, entry.context)
         length = INSTRUCTION.size * (len(self._instructions) + 1)
         header = INSTRUCTION.pack(Code.RECIPE, length, positional, self.keep(keywords) if keywords else 0)
         self.code = b"".join([header, *self._instructions])
         return self
+
+
+def _fail(entry: NativeEntry, header: bytes) -> None:
+    record = LaunchRecord.from_buffer_copy(header)
+    entry.fail(ctypes.c_int64(record.setting).value, record.detail, tuple(record.grid))

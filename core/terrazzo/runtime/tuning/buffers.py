@@ -12,8 +12,8 @@ from terrazzo.host.memory import bytes_at
 from terrazzo.runtime.arguments.tensors import view_of
 from terrazzo.runtime.arguments.views import HOST, View
 from terrazzo.runtime.tuning.allocations import is_tensor, is_torch, torch_view, unwrapped
+from terrazzo.runtime.tuning.backups import shortage_as_memory_error
 from terrazzo.runtime.tuning.config import AutotunerError, NoSafeTrial
-from terrazzo.runtime.tuning.guards import shortage_as_memory_error
 
 
 def save(name: str, argument: Any) -> list[Any]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from terrazzo.cache import entries
+from terrazzo.cache.keys import digest
 from terrazzo.runtime.arguments.constants import constant_key
-from terrazzo.runtime.cache import entries
-from terrazzo.runtime.cache.keys import digest
 from terrazzo.runtime.tuning.config import Config
 
 FORMAT = 1

@@ -23,8 +23,8 @@ from terrazzo.runtime.tuning.allocations import (
     tensors_in,
     with_tensors,
 )
+from terrazzo.runtime.tuning.backups import Backup, StandIn
 from terrazzo.runtime.tuning.config import UNFIT, Config, NoSafeTrial
-from terrazzo.runtime.tuning.guards import Backup, StandIn
 from terrazzo.runtime.tuning.heuristics import layers
 from terrazzo.runtime.tuning.launches import Launch, is_plain, is_tuner, launches, needs_hooks
 from terrazzo.runtime.tuning.search import Site

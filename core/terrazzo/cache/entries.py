@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from terrazzo import knobs
-from terrazzo.runtime.cache.keys import compiler_key, digest, folder_name
-from terrazzo.runtime.cache.managers import CacheManager, FileCacheManager
-from terrazzo.runtime.cache.remote import RemoteCacheManager
+from terrazzo.cache.keys import compiler_key, digest, folder_name
+from terrazzo.cache.managers import CacheManager, FileCacheManager
+from terrazzo.cache.remote import RemoteCacheManager
 
 FORMAT = 1
 _MANIFEST = "checksums"

@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from terrazzo import knobs
-from terrazzo.host.processes import on_fork
-from terrazzo.runtime.cache.managers import (
+from terrazzo.cache.managers import (
     CacheManager,
     FileCacheManager,
     as_bytes,
     group_file,
     write_atomically,
 )
+from terrazzo.host.processes import on_fork
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import json
 import os
 
 from terrazzo import knobs
-from terrazzo.runtime.cache import eviction
+from terrazzo.cache import eviction
 
 
 class CacheManager(abc.ABC):

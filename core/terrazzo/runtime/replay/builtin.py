@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import llvmlite
-
-from terrazzo.codegen.llvm import host, machine
 from terrazzo.runtime.binder import complete_grid
-from terrazzo.runtime.cache import cached_bytes
+from terrazzo.runtime.cache import load_native
 from terrazzo.runtime.replay.recipe import INSTRUCTION, Code, Recipe
-from terrazzo.runtime.replay.replay import SYMBOL, replay_module
 
 _FASTCALL_WITH_KEYWORDS = 0x82
 
@@ -30,12 +25,8 @@ class _MethodDef(ctypes.Structure):
 
 @functools.cache
 def _definition() -> _MethodDef:
-    chip = host.host_machine()
-    key = f"{SYMBOL} {chip.triple} {llvmlite.__version__} {sys.version} {object.__basicsize__}"
-    code = cached_bytes(key, lambda: machine.object_code(replay_module(), chip, tidy=True))
-    definition = _MethodDef(
-        b"launch", host.load(code, [SYMBOL], permanent=True)[SYMBOL], _FASTCALL_WITH_KEYWORDS
-    )
+    function = load_native("terrazzo.runtime.replay.replay_code", ["replay"])["replay"]
+    definition = _MethodDef(b"launch", function, _FASTCALL_WITH_KEYWORDS)
     # Builtins point at it for as long as they live.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return definition

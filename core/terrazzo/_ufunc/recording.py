@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.dependencies import Guards
 from terrazzo.host import cpython
 from terrazzo.runtime.arguments.tensors import element_name
-from terrazzo.runtime.replay.launcher import native_launcher
+from terrazzo.runtime.replay.builtin import native_launcher
 from terrazzo.runtime.replay.recipe import Fact, Recipe, Unsupported
 
 if TYPE_CHECKING:

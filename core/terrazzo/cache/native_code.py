@@ -6,8 +6,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from terrazzo.runtime.cache.entries import cached_bytes
-from terrazzo.runtime.cache.keys import source_digest
+from terrazzo.cache.entries import cached_bytes
+from terrazzo.cache.keys import source_digest
 
 
 def load_native(module: str, names: Sequence[str]) -> dict[str, int]:
