@@ -233,6 +233,7 @@ def test_the_way_pytorch_moves_and_launches_a_kernel(add):
     source = ASTSource(add, SIGNATURE, {"BLOCK": 8}, {(0,): [["tt.divisibility", 16]]})
     kernel = terrazzo.compile(source, GPUTarget("cpu", "", 32), options)
     kernel._init_handles()
+    result_of(kernel)
     add.fn = add.__globals__ = add.used_global_vals = add._hash_lock = None
     add.repr = str
     state = vars(kernel) | {
@@ -241,6 +242,7 @@ def test_the_way_pytorch_moves_and_launches_a_kernel(add):
         "run": None,
         "metadata": kernel.metadata._asdict(),
     }
+    assert b"Driver" not in pickle.dumps(state)
     moved = CompiledKernel.__new__(CompiledKernel)
     vars(moved).update(pickle.loads(pickle.dumps(state)), metadata=kernel.metadata)
 
@@ -252,3 +254,17 @@ def test_the_way_pytorch_moves_and_launches_a_kernel(add):
     hooks = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
     moved.run(2, 1, 1, 0, moved.function, moved.packed_metadata, None, *hooks, x, x, 11, 8)
     assert x.tolist() == [1] * 11 + [0] and names == ["add"]
+
+
+def test_a_kernel_from_ir_takes_parameters_whose_names_are_not_pythons(tmp_path):
+    @terrazzo.jit
+    def put(pair):
+        tl.store(pair[0], pair[1])
+
+    out = np.zeros(1, np.int32)
+    (file := tmp_path / "put.ttir").write_text(put.warmup((out, 5), grid=(1,)).asm["ttir"])
+    kernel = terrazzo.compile(file)
+    kernel[(1,)](out, 7)
+    assert out[0] == 7
+    with pytest.raises(ValueError, match=r"'pair\.1'"):
+        kernel[(1,)](out, out)

@@ -1,6 +1,7 @@
 """Plugins are installed for a child process, since a process finds its plugins once."""
 
 import pytest
+from terrazzo.plugin import Driver
 from terrazzo.plugin.registry import Registry
 
 #: A family whose binaries are IR text, which its driver interprets.
@@ -177,3 +178,18 @@ def test_without_the_cpu_plugin_kernels_are_interpreted_but_not_launched(python)
 def test_an_architecture_with_no_plugin_names_the_one_to_install(name, distribution):
     with pytest.raises(RuntimeError, match=f"install {distribution}"):
         Registry().parse_architecture(name)
+
+
+def test_a_driver_that_says_nothing_of_warps_has_tritons_members():
+    torch = pytest.importorskip("torch")
+
+    class Plain(Driver):
+        is_active = get_current_target = load = None
+
+    assert Plain().get_device_properties(0) == {"multiprocessor_count": 1}
+    facts = Plain().utils.get_device_properties(0)
+    assert facts.keys() == {"multiprocessor_count", "max_shared_mem", "max_num_regs", "warpSize"}
+    assert (Plain().get_active_torch_device(), Plain().get_device_interface()) == (
+        torch.device("cpu"),
+        torch.cpu,
+    )

@@ -210,7 +210,7 @@ class _KernelBuilder:
         return functools.reduce(operator.and_, bounds).value
 
     def _pointers(self, tile: _Tile, stored: Element) -> list[Value]:
-        """For each part of the elements."""
+        """One for each part of the elements: two if they are complex."""
         bases = [tile.base.apply(ops.addptr, self.b.const(part, i32)) for part in range(stored.parts)]
         if tile.offsets is not None:
             return [base.apply(ops.addptr, tile.offsets).value for base in bases]

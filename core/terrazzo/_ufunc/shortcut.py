@@ -37,7 +37,7 @@ class _Shortcut(NamedTuple):
 
 
 class Shortcuts:
-    """Those of one function. `given` is its operands and then its outs. `variant` names its constexprs."""
+    """A function's shortcuts. `given` is its operands and then its outs. `variant` names its constexprs."""
 
     def __init__(self) -> None:
         self._known: dict[Any, _Shortcut] = {}

@@ -21,7 +21,7 @@ from terrazzo.frontend import Semantic
 from terrazzo.ir import Block, Expr, Op, Value, constant_of, ops
 from terrazzo.language.types import from_ir
 
-#: By the input that they are taken along. Those that are zero are left out.
+#: A value's tangents, by the input that each is taken along. Those that are zero are left out.
 Tangents = dict[Value, Value]
 
 #: The operands of these are their partial derivatives, so one that is infinite is no accident of a rule.
@@ -78,7 +78,7 @@ class _Differentiator(passes.Copier):
         super().__init__(semantic.builder)
         self._semantic = semantic
         self._directions = directions
-        #: By the values of the function that is being copied.
+        #: The tangents of each value of the function that is being copied.
         self.tangents: dict[Value, Tangents] = {x: {x: self.b.const(1, x.dtype)} for x in directions}
 
     def copy_op(self, op: Op) -> Sequence[Value]:

@@ -247,7 +247,7 @@ def _as_input(semantic: Semantic, part: Any, element: Element) -> tl.tensor:
 
 
 def promote_tiles(semantic: Semantic, operands: Sequence[Any]) -> Promotion:
-    """By the language's rules."""
+    """The operands' common dtype, by the language's rules."""
     parts = [part for x in operands for part in (parts_of(x) if is_complex(x) else [x])]
     type = semantic.result_type([semantic.operand(part) for part in parts])
     name = complex_of(type).name if any(map(is_complex, operands)) else name_of(type)

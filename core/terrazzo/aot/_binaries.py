@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.aot._paths import metadata_without_folders, without_folders
+from terrazzo.aot._folders import metadata_without_folders, without_folders
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Target
 from terrazzo.plugin.export import Binary, Exporter

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from terrazzo.aot._binaries import architecture_name
 from terrazzo.aot._encoding import encode_signature, is_same_form
 from terrazzo.aot._file import Entry
-from terrazzo.aot._paths import is_same_code
+from terrazzo.aot._folders import is_same_code
 from terrazzo.runtime.arguments.signature import ABSENT, Constant, Signature, Typed
 
 

@@ -56,7 +56,7 @@ def _receive(pipe: IO[bytes]) -> bytes:
 
 
 def serve() -> None:
-    """The child's life: answer calls until the parent closes the pipe, or dies."""
+    """A worker's main loop: answer calls until the parent closes the pipe, or dies."""
     global _is_worker
     _is_worker = True
     with open(os.dup(0), "rb", buffering=0) as requests, open(os.dup(1), "wb", buffering=0) as replies:

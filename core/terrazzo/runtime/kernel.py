@@ -106,9 +106,10 @@ class CompiledKernel:
     module: dict[Device | None, Launcher] | None = None
     function: Launcher | None = None
     validity = unconditional()
+    _relauncher: Relauncher | None = None
     #: The constants as they were at compilation, for they may be mutable.
     _constants: dict[Path, Any] | None = None
-    #: The options as they were given, where a stage has recorded others.
+    #: The options as they were given. A stage may have recorded other values under their names.
     _given_options: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
@@ -166,7 +167,7 @@ class CompiledKernel:
         stream: Any = None,
         hooks: tuple[Any, ...] | None = None,
     ) -> None:
-        """Every launch from Python ends here. `args` has one for each parameter, and `values` are them flat.
+        """Every launch from Python ends here. `values` are the numbers that `args` were bound to.
 
         `hooks` replaces the knobs' hooks: it is empty, or has one to enter, one to exit and their metadata.
         """
@@ -250,17 +251,19 @@ class CompiledKernel:
             metadata.add(describe, (grid, self.metadata, dict(zip(self.src.arg_names, args, strict=False))))
         return metadata
 
-    @functools.cached_property
+    @property
     def relauncher(self) -> Relauncher:
-        return Relauncher(self)
+        if self._relauncher is None:
+            self._relauncher = Relauncher(self)
+        return self._relauncher
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        grid = grid if callable(grid) else complete_grid(grid)
+        grid, bind = grid if callable(grid) else complete_grid(grid), self.relauncher.bind
         self._init_handles()
 
         def launch(*args: Any, **kwargs: Any) -> None:
             stream = kwargs.pop("stream", None) if kwargs and "stream" not in self.src.arg_names else None
-            self.launch(grid, *self.relauncher.bind(args, kwargs), stream)
+            self.launch(grid, *bind(args, kwargs), stream)
 
         return launch
 
@@ -293,7 +296,7 @@ class CompiledKernel:
         if hasattr(getattr(src, "fn", None), "without_function"):
             src.fn = src.fn.without_function()
         portable = {"src": src, "metadata": self.metadata._asdict(), "module": None, "function": None}
-        return {name: value for name, value in vars(self).items() if name != "relauncher"} | portable
+        return vars(self) | portable
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, metadata=as_record(state["metadata"]))

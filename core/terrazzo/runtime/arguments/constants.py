@@ -57,7 +57,7 @@ def constant_key(value: Any, seen: list[int] | None = None, named: list[Any] | N
         else:
             keys = [constant_key(part, seen, named) for part in _parts(value)]
         for name, item in () if kind in (tuple, list, dict) else _surroundings(value):
-            with contextlib.suppress(TypeError):  # it merely lies near the constant, so it is no error
+            with contextlib.suppress(TypeError):  # a member or a global with no key is left out
                 keys.append(f"{name}={constant_key(item, seen, named)}")
     finally:
         if not isinstance(value, type | types.FunctionType) or is_stable(value):

@@ -30,7 +30,7 @@ from terrazzo.runtime.arguments.tensors import is_array_type, is_tensor_type
 _LITERALS = (bool, int, float, str, type(None))
 #: What these packages define is known by its name.
 _LIBRARIES = sys.stdlib_module_names | {"terrazzo", "triton", "numpy", "torch", "ml_dtypes"}
-#: So many plain functions and classes are followed, nearest first, lest one call take in a whole package.
+#: The most plain functions and classes to follow, nearest first, or one call would take in a package.
 _MOST_DEFINITIONS = 64
 #: What is nested deeper than this is opaque, for a list may hold itself.
 DEEPEST = 12
@@ -146,7 +146,7 @@ def _state(value: Any) -> Iterator[Any]:
         yield str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()
     if is_tensor_type(kind):
         return
-    if _is_library(kind.__module__) and kind is not types.SimpleNamespace:  # its state is its own affair
+    if _is_library(kind.__module__) and kind is not types.SimpleNamespace:  # its state is private
         yield getattr(value, "__wrapped__", None) or re.sub(r" at 0x\w+", "", repr(value))
         return
     for name, item in sorted(state_of(value).items()):

@@ -52,7 +52,8 @@ class Spec:
     element: str | None = None
     #: An annotated integer keeps its type when it is 1, but has a kernel of its own.
     is_one: bool = False
-    #: A descriptor that no copy engine takes. It is compiled as less aligned, which keeps it from one.
+    #: A descriptor that a copy engine such as TMA would refuse. Its kernel is told of less alignment, and so
+    #: uses plain loads and stores.
     is_irregular: bool = False
     #: How many numbers the kernel is given for it. Only a descriptor has more than one.
     width: int = 1

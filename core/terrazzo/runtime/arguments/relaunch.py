@@ -26,17 +26,21 @@ class Relauncher:
         self._signature = Signature(declared.name, parameters, declared.fields)
         self._target, self._options = kernel.metadata.target, kernel._options
         everything = range(len(parameters))
-        unspecialized = [index for index in everything if (index,) not in src.constants]
-        undeclared = [
-            index for index in everything if not parameters[index].is_constexpr or index in unspecialized
+        self._constexprs = [index for index in everything if parameters[index].is_constexpr]
+        variables = [index for index in everything if (index,) not in src.constants]
+        not_constexprs = [
+            index for index in everything if index in variables or index not in self._constexprs
         ]
         #: The constants that a list of arguments leaves out, with their positions, by its length.
         self._omitted = {
             len(given): [(index, src.constants[index,]) for index in everything if index not in given]
-            for given in (unspecialized, undeclared, everything)
+            for given in (variables, not_constexprs, everything)
         }
-        self._constexprs = [index for index in everything if parameters[index].is_constexpr]
         self._placements: dict[tuple[Any, ...], Placement] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As None: devices cannot leave the process, and PyTorch pickles a kernel's whole `__dict__`."""
+        return type(None), ()
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

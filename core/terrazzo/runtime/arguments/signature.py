@@ -41,7 +41,7 @@ class Misfit(Exception):
 class WrongArgument(Misfit):
     """`given` and `wanted` are words for messages. Either may be empty."""
 
-    #: Whoever knows the argument's name adds it.
+    #: Of the argument. `Signature` sets it, as a form does not know its place.
     name = ""
 
     def __init__(self, given: str, wanted: str) -> None:
@@ -80,7 +80,7 @@ class Typed:
     type: str
     multiple_of: int = 1
     annotated: bool = False
-    #: A descriptor that goes to a copy engine, and so must not be irregular.
+    #: A descriptor that goes to a copy engine such as NVIDIA's TMA, and so must not be irregular.
     is_regular: bool = False
 
     def __str__(self) -> str:
@@ -142,7 +142,7 @@ class Parameter(NamedTuple):
 
 
 class Signature:
-    """In a bundle it also stands for the kernel's source, of which the runtime needs only names and types."""
+    """A compiled kernel's parameters. In a bundle it also stands for the source, as `CompiledKernel.src`."""
 
     def __init__(self, name: str, parameters: Sequence[Parameter], fields: Fields) -> None:
         self.name = name
@@ -274,7 +274,7 @@ class Signature:
         return bound
 
     def _check(self, arguments: Sequence[Any], only: int | None = None) -> None:
-        """Of all the parameters, or of the one at `only`."""
+        """Raise `WrongArgument` unless every argument fits, or just the one at `only`."""
         try:
             for path, form in self._nodes if only is None else self._nodes_of[only]:
                 given = follow(arguments, path)

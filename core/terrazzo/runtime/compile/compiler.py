@@ -65,7 +65,8 @@ class Compilation:
     """One kernel on its way to a binary: `cached`, or else `job`, `pipeline.lower` and `finish`.
 
     The binary is stored under `hash`, which is made from the IR that it was compiled from, and so cannot be
-    stale. A second entry spares a later process the front end: it has what that read, and the IR's digest.
+    stale. A second entry has what the front end read and the IR's digest, which lets a later process
+    skip the front end.
     """
 
     def __init__(self, src: Source, target: Target, options: Mapping[str, Any]) -> None:
@@ -81,11 +82,11 @@ class Compilation:
             self._request = digest(self._toolchain, src.key(), effective, sorted(self._settings.items()))
         self._stem = re.sub(r"[^A-Za-z0-9_-]", "_", src.kernel_name())[:150]
         self._override_file = os.fspath(options.get("ir_override") or "")
-        #: The result is not what the key stands for, so the cache must not have it.
+        #: A stage may be replaced, so the result is not what the key stands for, and is not cached.
         self._is_edited = bool(
             self._override_file or knobs.compilation.override or knobs.runtime.add_stages_inspection_hook
         )
-        #: Only this process knows what to write, to read or to call between the stages.
+        #: Stages are dumped, overridden or inspected, which a worker process cannot do.
         self.is_watched = self._is_edited or knobs.compilation.dump_ir
         self._reads_cache = not (self.is_watched or knobs.compilation.always_compile)
         self._binary_only = knobs.compilation.store_binary_only
@@ -98,7 +99,7 @@ class Compilation:
             return self.cached() or self.finish(self.lower(self.job()))
 
     def identify(self) -> str:
-        """The kernel's `hash`, by the cheapest way that is sure."""
+        """The kernel's `hash`: from the stored reads if they still agree, else by running the front end."""
         if not self.hash and not (self._reads_cache and self._replay()):
             self._build()
         return self.hash
@@ -137,7 +138,7 @@ class Compilation:
         return self._kernel(entry, knobs.CompileTimes(_since(self._started), [], 0)) if entry else None
 
     def job(self) -> Job:
-        """Run the front end, unless that was the way to `hash`."""
+        """Run the front end, unless `identify` has."""
         with unforked():
             from terrazzo.runtime.compile.pipeline import Job
         if self._function is None:

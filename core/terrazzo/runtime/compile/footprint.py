@@ -58,13 +58,8 @@ class Footprint(NamedTuple):
         return self._replace(read=pointers, written=pointers)
 
 
-def written_parameters(function: Function, suspect_foreign_code: bool = False) -> list[int]:
-    """The positions of the pointers that are the base of a store or an atomic, and so cannot be read-only.
-
-    With `suspect_foreign_code`, those of `Footprint.written`.
-    """
-    if suspect_foreign_code:
-        return list(Footprint.of(function).written)
+def written_parameters(function: Function) -> list[int]:
+    """The positions of the pointers that are the base of a store or an atomic, and so cannot be read-only."""
     sources = _sources(function)
 
     def bases(value: Value) -> list[Value]:
@@ -87,9 +82,9 @@ class AddressTracer:
         pointers = [value for value in (*users, *self._sources) if value.dtype.is_pointer]
         #: The pointers, and the numbers that were computed from them.
         self._addresses = closure(pointers, users.__getitem__)
-        #: Those of them that were computed from a parameter.
+        #: The addresses that were computed from a parameter.
         self._anchored = closure((x for x in function.body.args if x.dtype.is_pointer), users.__getitem__)
-        #: What branches give and loops carry.
+        #: The results of branches, and the values that loops carry.
         self._carriers = {
             value for op in function.body.walk() if op.kind in CONTROL for value, _ in flows(op)
         }

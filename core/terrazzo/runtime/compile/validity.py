@@ -13,7 +13,10 @@ from terrazzo.runtime.arguments.paths import Path, follow
 
 
 class Validity:
-    """The guards watch the objects that the kernel was compiled with, and a launch may pass look-alikes."""
+    """Whether the guards hold, and a launch passes the very functions and modules that they watch.
+
+    Two functions with the same source have one key, but need not have the same globals.
+    """
 
     def __init__(self, record: Record, constants: Mapping[Path, Any]) -> None:
         self.guards, self.global_constants = record.guards, record.constants

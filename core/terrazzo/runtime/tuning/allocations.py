@@ -48,11 +48,11 @@ class Allocation:
 
     @property
     def is_movable(self) -> bool:
-        """Whether `moved` can make the like of each argument."""
+        """Whether `moved` can rebuild each argument in other memory."""
         return all(isinstance(x, np.ndarray) or is_plain_torch_type(type(x)) for x in self.tensors)
 
     def moved(self, tensor: Any, to: Bytes) -> Any:
-        """The like of one of the arguments, in a copy of this allocation."""
+        """A tensor with the layout and offset of `tensor`, in `to`, which is a copy of this allocation."""
         if isinstance(tensor, np.ndarray):
             offset = view_of(tensor).address - self.extent.start
             array = np.ndarray(tensor.shape, tensor.dtype, to, offset, tensor.strides)
@@ -68,7 +68,7 @@ class Allocation:
 
 
 def allocations_of(arguments: Iterable[Any]) -> list[Allocation]:
-    """Those that are known, and that no argument lies only partly in."""
+    """The known allocations behind `arguments`, but for any that an argument lies only partly in."""
     given = list(tensors_in(arguments))
     found: list[Allocation] = []
     for tensor in sorted(given, key=lambda tensor: (-reach(tensor).size, _allocated(tensor) is None)):

@@ -18,7 +18,7 @@ from terrazzo.runtime.tuning.allocations import Allocation, Bytes
 
 #: A device's chunks are larger, since each costs a launch.
 _HOST_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 24
-#: Of memory that trials do not read, this much is kept in memory and the rest in a temporary file.
+#: A backup that is restored only once keeps this many bytes in memory, and the rest in a temporary file.
 _SPOOLED = 1 << 22
 
 

@@ -27,7 +27,7 @@ _WORTH_WORKERS = 4
 
 
 class Choice:
-    """Made for the launch that first has `key`."""
+    """The search for the config of `key`, on the arguments of the first launch that has that key."""
 
     def __init__(
         self, tuner: Autotuner, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]
@@ -134,7 +134,7 @@ class Choice:
                 if site.device is not None:
                     compiling = time.perf_counter()
                     self._compile_ahead(sandbox, batch, lambda: progress.show(len(timings)))
-                    if time.perf_counter() > deadline:  # these are paid for, so they get a chance to run
+                    if time.perf_counter() > deadline:  # the batch is compiled, so let some of it run
                         deadline = time.perf_counter() + (time.perf_counter() - compiling) / 4
                 sandbox.guard_outputs(batch)
                 for config in batch:

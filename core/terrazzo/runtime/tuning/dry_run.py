@@ -81,6 +81,7 @@ def _write_back(b: Builder, store: Op, pointer: Value, value: Value, mask: Value
     other = b.bitcast(b.const(0, bits, value.shape), value.dtype)
     old = Expr(b, b.emit(ops.load, pointer, other, mask)).bitcast(bits)
     count = Expr(b, b.emit(ops.num_programs, axis=0)).cast(types.integer(64, signed=False))
-    zero = (1 << count * count % 7) & 0b0110_1000  # no square is 3, 5 or 6 modulo 7
+    # A square is 0, 1, 2 or 4 modulo 7, and the mask has bits 3, 5 and 6. For 5 programs: 1 << 4 & mask is 0.
+    zero = (1 << count * count % 7) & 0b0110_1000
     same = old ^ (Expr(b, value).bitcast(bits) & zero.cast(bits))
     b.create(ops.store, [pointer, same.bitcast(value.dtype).value, mask], **store.attrs)

@@ -52,7 +52,7 @@ class _Effects:
 
 
 class Sandbox:
-    """Guards each allocation that a config may write, and tries a dry run of a config that needs more.
+    """Guards each allocation that a config may write with a `Backup` or a `StandIn`, or else plans a dry run.
 
     `args` and `kwargs` are the launch's, with stand-ins for the allocations that have one.
     """
@@ -171,6 +171,7 @@ class Sandbox:
         self._read.add(allocation)
 
     def _guard(self, allocation: Allocation, is_read: bool, thrifty: bool, may_move: bool = True) -> None:
+        """Guard it if that can be done. While `thrifty`, a dry run is preferred to a costly stand-in."""
         if is_read:
             self._mark_read(allocation)
         if allocation in self._guards or allocation.extent in self._restored:

@@ -98,7 +98,10 @@ class Site:
 
 
 def spread(items: Sequence[T]) -> list[T]:
-    """The first item, then others from all over: config lists are sorted, and time may run out early."""
+    """The first item, then others from all over: config lists are sorted, and time may run out early.
+
+    Positions are sorted by their reversed bits, so eight items come as 0, 4, 2, 6, 1, 5, 3, 7.
+    """
     width = len(items).bit_length()
     return [items[i] for i in sorted(range(len(items)), key=lambda i: f"{i:0{width}b}"[::-1])]
 
