@@ -14,6 +14,7 @@ pytestmark = [
 
 PROGRAMS = Path(__file__).with_name("programs")
 ALIASED = ("-m", "terrazzo", "run")
+THOROUGH = bool(os.environ.get("TERRAZZO_TEST_ALL_OF_PYTORCH"))
 USERS_KERNELS = ("user_kernels.py", "storages.py", "changes.py", "generated.py")
 
 
@@ -29,7 +30,7 @@ def check(python, inductor):
     """`check(start, *files)` runs pytest on those files, with Python started so."""
 
     def check(start, *files):
-        chosen = "" if os.environ.get("TERRAZZO_TEST_ALL_OF_PYTORCH") else "not thorough"
+        chosen = "" if THOROUGH else "not thorough"
         options = "-q", "-p", "no:cacheprovider", "--confcutdir", PROGRAMS, "-m", chosen
         paths = "-o", f"pythonpath={PROGRAMS.parents[2]}", *[PROGRAMS / file for file in files]
         return python(*start, "-m", "pytest", *options, *paths, **inductor)
@@ -44,7 +45,13 @@ def test_inductors_kernels_need_no_cpp_compiler(check, inductor):
 
 
 def test_users_kernels_and_gpu_binaries_with_the_alias(check):
-    check(ALIASED, *USERS_KERNELS, "aliased_kernels.py", "binaries.py")
+    same_code = () if THOROUGH else ("storages.py",)  # the alias changes only how a launch is found
+    check(
+        ALIASED,
+        *[file for file in USERS_KERNELS if file not in same_code],
+        "aliased_kernels.py",
+        "binaries.py",
+    )
 
 
 def test_users_kernels_without_the_alias(check):
@@ -58,6 +65,12 @@ def test_pytorchs_caches_give_no_stale_kernel(python, inductor):
 
 def test_cuda_as_cpu(check):
     assert check((*ALIASED, "--cuda-as-cpu"), "cuda_as_cpu.py").stderr.count("redirected") == 1
+
+
+@pytest.mark.parametrize("imports", ["torch._dynamo, terrazzo", "terrazzo, torch._dynamo"])
+def test_dynamo_is_adapted_whichever_is_imported_first(python, imports):
+    program = f"import {imports}; assert terrazzo.JITFunction.run._torchdynamo_inline"
+    assert not python(*ALIASED * imports.startswith("torch"), "-c", program).stderr
 
 
 def test_installing_too_late_for_pytorch_is_reported(python):

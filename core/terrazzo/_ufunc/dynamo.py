@@ -53,7 +53,7 @@ def _settle(
     promoted = ufunc._promote(promote_kinds, kinds)
     current = functools.partial(ufunc._formula, promoted, constants, common_location(ufunc.__name__, devices))
     formula = current()
-    guard_function(ufunc.__name__, functools.partial(_still_gives, current, formula))
+    guard_function(ufunc.__name__, functools.partial(_still_gives, current, formula), id(formula))
     ufunc._check_out_dtypes(formula, TENSORS, out_dtypes)
     return autograd.registered(formula), formula.is_tuple
 

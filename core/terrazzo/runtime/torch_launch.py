@@ -34,10 +34,8 @@ def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
     forms = {name: _flatten(value, leaves) for name, value in named.items()}
     if any(leaf is Ellipsis for leaf in leaves):
         return _launch_outside_the_graph(kernel, grid, args, kwargs)
-    grids = []
-    for _, meta in settings(kernel, named):
-        extents = list(grid(meta) if callable(grid) else grid)
-        grids.append(extents + [1] * (3 - len(extents)))
+    grids = [grid(meta) for _, meta in settings(kernel, named)] if callable(grid) else [grid]
+    grids = [[*extents, *[1] * (3 - len(extents))] for extents in grids]
     strides = [leaf.stride() for leaf in leaves if isinstance(leaf, torch.Tensor)]
     return _record(_new_site(kernel, len(args)), forms, leaves, grids, strides)
 
@@ -96,6 +94,6 @@ def _record(
     """Runs each time that the graph is traced, and with the back end `eager`, each time that it is run."""
     site = held[index]
     if not site.is_settled:
-        site.settle(forms, leaves, strides)
+        site.settle(forms, leaves, strides, grids)
         dynamo.admit(site, leaves)
     operator.call(index, leaves, grids, strides)

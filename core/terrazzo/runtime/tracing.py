@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from terrazzo.dependencies import Guards, recording
@@ -78,6 +78,8 @@ class Forecast:
         self._kernel = kernel
         self._launches = [{k: v for k, v in each.items() if k in kernel.arg_names} for each in launches]
         self.effects = self._analyse()
+        #: Equal for forecasts of the same variants of the same kernel.
+        self.key = (self.effects, *self._variants)
 
     def holds(self) -> bool:
         """Whether the effects are still the same. The kernel itself may have changed."""
@@ -90,6 +92,7 @@ class Forecast:
 
     def _analyse(self) -> Effects:
         self._mode, self._guards = launch_mode(), list[Guards]()
+        self._variants: list[Hashable] = [id(self._kernel)]
         found = [effects for arguments in self._launches if (effects := self._effects_of(arguments))]
         if not found:
             return Effects(frozenset(self._kernel.arg_names), reports=True)
@@ -100,6 +103,7 @@ class Forecast:
         try:
             _, variant = self._kernel.specialize(**arguments)
             backend = make_backend(variant.target) if variant.target else None
+            self._variants.append((variant.key, *map(id, variant.src.roots())))
             with recording(variant.src.roots()) as record:
                 self._guards.append(record.guards)
                 function = variant.src.build(variant.parsed, backend)

@@ -177,14 +177,21 @@ def test_a_launch_with_an_error_is_not_dropped(compiled):
 
 
 def test_inductor_copies_nothing_for_a_launch():
-    def function(x, part):
+    def function(x, part, neighbour):
         y = torch.empty_like(x)
-        for source, target in [(x, y), (y[1], y[2]), (y, x), (x[1], part), (part, part[1])]:
+        for source, target in [
+            (x, y),
+            (y[1], y[2]),
+            (y, x),
+            (x[1], part),
+            (part, part[1]),
+            (part, neighbour),
+        ]:
             double_into_second[(1,)](source, target)
-        return y
+        return y, x[1:]
 
     x, memory = torch.ones(4), torch.ones(8)
     ours = torch.compile(function, fullgraph=True)
-    _, (code,) = torch._inductor.utils.run_and_get_code(ours, x, memory[2:6])
+    _, (code,) = torch._inductor.utils.run_and_get_code(ours, x, memory[2:6], memory[6:])
     assert code.count("empty_strided_cpu(") == 1
     assert "async_compile.cpp" not in code

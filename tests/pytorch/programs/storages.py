@@ -167,6 +167,35 @@ def values_from_before_the_launch(x):
     return before + y[3], copy
 
 
+def a_value_whose_source_is_then_written(x):
+    y = x.t() + 1
+    add[(1,)](y[1], x[1], 20)
+    return y * 2
+
+
+def a_clone_of_a_written_input(x):
+    add[(1,)](x, x[1], 20)
+    result = x[2].clone()
+    x.zero_()
+    return result
+
+
+def a_write_to_what_was_concatenated(x):
+    y, z = x + 1, x * 2
+    rows, columns = torch.cat([y, x]), torch.cat([x, z], 1)
+    add[(1,)](rows, y, 32)
+    add[(1,)](columns, z, 32)
+    return rows, columns, y + z
+
+
+def an_element_of_a_clone_with_other_strides(x):
+    y = x.t() + 1
+    y.masked_fill_(y > 20, 0)
+    z = y.clone()
+    add[(1,)](x, z[1, 2], 12)
+    return z
+
+
 def operators_between_launches(x):
     y = x + 1
     add[(1,)](x, y[0], 20)
@@ -174,6 +203,28 @@ def operators_between_launches(x):
     x[1:].add_(1)
     exchange[(1,)](x[0], y[1], 20)
     return torch.cat([y, x])
+
+
+def gaps_between_rows(x):
+    padded, out = torch.empty_strided((4, 4), (8, 1)), torch.zeros(28)
+    for source, target in [(x, padded), (x, padded), (padded, out)]:
+        copy[(1,)](source, target, 28)
+    return out, padded + 1
+
+
+@terrazzo.jit
+def copy(source, target, n):
+    for i in range(n):
+        tl.store(target + i, tl.load(source + i))
+
+
+def in_a_branch(x):
+    def launching(row):
+        y = torch.zeros(3, 8)
+        add[(1,)](row, y[0], 20)
+        return y
+
+    return torch.cond(x.sum() > 0, launching, lambda row: torch.ones(3, 8), [(x + 1)[1]])
 
 
 Pair = collections.namedtuple("Pair", "source target")
@@ -239,7 +290,13 @@ PROGRAMS = [
     a_clone_beside_its_source,
     a_clone_of_a_view,
     values_from_before_the_launch,
+    a_value_whose_source_is_then_written,
+    a_clone_of_a_written_input,
+    a_write_to_what_was_concatenated,
+    an_element_of_a_clone_with_other_strides,
     operators_between_launches,
+    gaps_between_rows,
+    in_a_branch,
     views_in_tuples,
     tuned_in_place,
     heuristics_outermost,
@@ -265,6 +322,28 @@ def test_dynamic_shapes(function, backend):
 def test_inference_mode(function, backend):
     with torch.inference_mode():
         assert_same(function, compiled(function, backend))
+
+
+def test_a_branch_cannot_write_its_operand():
+    def launching(y):
+        add[(1,)](y, y, 4)
+        return y + 1
+
+    with torch.no_grad(), pytest.raises(Exception, match="write a clone instead"):
+        compiled(lambda x: torch.cond(x.sum() > 0, launching, torch.neg, [x + 1]), "aot_eager")(ramp(4))
+
+
+def test_a_clone_of_a_written_input_is_not_the_input(backend):
+    def view(x):
+        add[(1,)](x, x[1], 20)
+        return x[2]
+
+    def clone(x):
+        return view(x).clone()
+
+    for function in (view, clone):
+        x = ramp(4, 8)
+        assert (compiled(function, backend)(x).data_ptr() == x[2].data_ptr()) == (function is view)
 
 
 def around_an_input(x, n):
@@ -479,9 +558,10 @@ def a_write_to_a_leaf(x):
     return x * x
 
 
-def a_write_to_a_copy_of_a_leaf(x):
-    """Its backward graph reads just as that of `a_write_to_a_leaf` does."""
-    return a_write_to_a_leaf(x.clone())
+def old_values_of_a_written_leaf(x):
+    clone, square = x.clone(), x * x
+    add[(1,)](torch.ones(12), x[1], 12)
+    return clone * clone + square * x
 
 
 def equal_buffers(x):
@@ -494,14 +574,31 @@ def checkpointed(x):
     return torch.utils.checkpoint.checkpoint(a_function_of_autograd, x, use_reentrant=False)
 
 
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        say[(1,)](x, torch.empty(1))
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        say[(1,)](gradient, torch.empty(1))
+        return gradient * 2
+
+
+def effects_in_both_passes(x):
+    return torch.utils.checkpoint.checkpoint(lambda x: Noisy.apply(x) ** 2, x, use_reentrant=False)
+
+
 TRAINED = [
     a_function_of_autograd,
     a_write_that_autograd_does_not_see,
     a_write_to_a_saved_tensor,
-    a_write_to_a_copy_of_a_leaf,
     a_write_to_a_leaf,
+    old_values_of_a_written_leaf,
     equal_buffers,
     checkpointed,
+    effects_in_both_passes,
 ]
 
 
@@ -512,6 +609,24 @@ def test_gradients(function, backend):
             x = memory.detach().requires_grad_()
             y = forward(x)
             return y.detach(), torch.autograd.grad(y, x, ramp(*y.shape[::-1]).t())
+
+        return step
+
+    assert_same(trained(function), trained(compiled(function, backend)))
+
+
+def test_gradients_through_a_part_of_a_storage_that_is_updated(backend):
+    def function(part):
+        part.mul_(2)
+        add[(1,)](part, part, 12, 9)
+        return part * part
+
+    def trained(forward):
+        def step(memory):
+            x = memory.detach().requires_grad_()
+            y = x * 1
+            result = forward(y[1, ::2])
+            return result.detach(), y.detach(), torch.autograd.grad(result.sum(), x)
 
         return step
 

@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -14,10 +15,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from terrazzo.errors import TerrazzoError
 
 
-class Base(NamedTuple):
+@dataclass(eq=False)
+class Base:
     tensor: Any
     #: Its value before any mutation. That has the layout that it has in eager mode.
     original: Any
+    #: For an input, what `terrazzo::locate` gave, once a launch has needed that.
+    home: Any = None
+    is_cloned: bool = False
 
     @property
     def storage(self) -> int:
@@ -25,8 +30,8 @@ class Base(NamedTuple):
         return storage_id(self.original)
 
     @property
-    def is_mutated(self) -> bool:
-        return torch._functionalize_has_data_mutation(self.tensor.elem)
+    def may_be_copy(self) -> bool:
+        return self.is_cloned or torch._functionalize_has_data_mutation(self.tensor.elem)
 
 
 def storage_id(tensor: Any) -> int:
@@ -38,8 +43,12 @@ def is_whole(tensor: Any) -> bool:
     size = tensor.untyped_storage().nbytes()
     if not statically_known_true(size == tensor.numel() * tensor.element_size()):
         return False
-    span = 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return statically_known_true(span == tensor.numel())
+    return statically_known_true(span(tensor) == tensor.numel())
+
+
+def span(tensor: Any) -> Any:
+    """How many elements lie from the tensor's first to its last."""
+    return 1 + sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def base_of(mode: Any, view: Any) -> Base:
@@ -49,6 +58,15 @@ def base_of(mode: Any, view: Any) -> Base:
         "torch.compile cannot tell which memory a kernel's argument lies in after `resize_`. Allocate the "
         "tensor at its final size"
     )
+
+
+def stand_in(mode: Any, clone: Any, tensor: Any) -> None:
+    """From now on, `clone` is the value of the input `tensor`."""
+    table = _table(mode)
+    if storage_id(clone.elem) != storage_id(tensor.elem) and (
+        base := table.pop(storage_id(tensor.elem), None)
+    ):
+        table[storage_id(clone.elem)] = Base(clone, base.original, is_cloned=True)
 
 
 def inputs(mode: Any) -> list[Base]:
@@ -71,8 +89,8 @@ def _table(mode: Any) -> dict[int, Base]:
 def _new_functional_tensor(cls: type, elem: Any, mode: Any) -> Any:
     """A base is made before its views are, so the first tensor with each storage is one."""
     tensor = _NEW(cls, elem, mode)
-    if elem.layout is torch.strided:
-        _table(mode).setdefault(storage_id(elem), Base(tensor, torch._from_functional_tensor(elem)))
+    if elem.layout is torch.strided and storage_id(elem) not in _table(mode):
+        _table(mode)[storage_id(elem)] = Base(tensor, torch._from_functional_tensor(elem))
     return tensor
 
 

@@ -41,7 +41,7 @@ def require_finished(value: Any) -> None:
 
 def admit(site: Site, leaves: Sequence[Any]) -> None:
     """Break the graph at a launch that it cannot hold, or holds only at a cost. Guard any other."""
-    guard_function(site.function.__name__, site.forecast.holds)
+    guard_function(site.function.__name__, site.forecast.holds, site.forecast.key)
     if not (translator := _translator()):
         return
     name, effects = site.function.__name__, site.effects

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import chain, compress, islice, permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._functionalization import apply_view_meta_sequence, get_view_meta_sequence
-from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from terrazzo.errors import TerrazzoError
 from terrazzo.runtime.torch_graph import bases, mends, storages
 from terrazzo.runtime.torch_graph.bases import Base
-from terrazzo.runtime.torch_graph.site import Site, has_strides, held, hold
-from terrazzo.runtime.torch_graph.storages import Argument, Plan
+from terrazzo.runtime.torch_graph.site import Site, axis_order, has_strides, held, hold
+from terrazzo.runtime.torch_graph.storages import Plan, View
 
 
 def call(index: int, leaves: Sequence[Any], grids: list[Any], strides: list[Any]) -> None:
@@ -27,7 +29,11 @@ def call(index: int, leaves: Sequence[Any], grids: list[Any], strides: list[Any]
     numbers = [leaves[at] for at in site.sizes] + [extent for grid in grids for extent in grid]
     seen = zip(tensors, strides, site.knows_strides, strict=True)
     told = [stride for tensor, each, is_known in seen for stride in (each if is_known else tensor.stride())]
-    torch.ops.terrazzo.launch(index, read, [*compress(tensors, site.writes)], numbers, told)
+    written = [*compress(tensors, site.writes)]
+    torch.ops.terrazzo.launch(index, read, numbers, told, written=written)
+    # `torch.cond` and its like fail on a positional list that is mutated, and do not look at keywords.
+    for tensor in written if get_proxy_mode() else ():
+        torch.ops.terrazzo.mark_written(tensor)
 
 
 def _in_order(site: Site, read: list[Any], written: list[Any]) -> list[Any]:
@@ -35,32 +41,66 @@ def _in_order(site: Site, read: list[Any], written: list[Any]) -> list[Any]:
     return [next(sources[writes]) for writes in site.writes]
 
 
-def _run(index: int, read: list[Any], written: list[Any], numbers: list[int], strides: list[int]) -> None:
+def _run(index: int, read: list[Any], numbers: list[int], strides: list[int], written: list[Any]) -> None:
     held[index].run(_in_order(held[index], read, written), numbers)
 
 
+class _Argument(NamedTuple):
+    position: int
+    tensor: Any
+    base: Base
+    #: As the program sees them.
+    strides: list[Any]
+
+
 def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> None:
-    index, read, written, numbers, strides = args
+    index, read, numbers, strides = args
     site, rest = held[index], iter(strides)
-    views = _in_order(site, read, written)
-    told = [[*islice(rest, view.ndim)] for view in views]
-    owners = [bases.base_of(mode, view) for view in views]
+    arguments = [
+        _Argument(position, tensor, bases.base_of(mode, tensor), [*islice(rest, tensor.ndim)])
+        for position, tensor in enumerate(_in_order(site, read, kwargs["written"]))
+    ]
     with disable_proxy_modes_tracing():
-        reach = _Reach(site, owners, bases.inputs(mode))
+        reach = _Reach(site, [argument.base for argument in arguments], bases.inputs(mode))
+    if "torch._inductor.lowering" in sys.modules:  # it is slow to import, and other back ends need none of it
+        from terrazzo.runtime.torch_graph import inductor  # noqa: F401
+    for base in reach.homed:
+        if base.home is None:
+            _give_home(mode, base, is_crowded=reach.is_written_with_others(base))
     with mode:
         carriers = [_carrier(base.tensor) for base in reach.bases]
-    layouts, arguments = _describe(site, carriers, reach, owners, views, told)
-    plan = Plan(site, arguments, [*map(reach.position, reach.homed)], len(reach.bases), len(numbers))
-    homes = [storages.locate(mode, _carrier(base.original)) for base in reach.homed]
-    with mode:
-        # An operator cannot both mutate and be an ordered effect, so it mutates a token between two effects.
-        tokens = [torch.ops.terrazzo.acquire_token()] if reach.has_hidden_effects else []
-        tensors = carriers[: len(reach.read)], carriers[len(reach.read) :] + tokens
-        torch.ops.terrazzo.launch_on_storages(hold(plan), *tensors, homes, [*numbers, *layouts])
-        for token in tokens:
-            torch.ops.terrazzo.release_token(token)
+    plan, numbers = _plan(site, reach, carriers, arguments, numbers)
+    read, written = carriers[: len(reach.read)], carriers[len(reach.read) :]
+    # AOTAutograd may merge inputs after the trace in which it counts effects, and still expects one then.
+    is_ordered = reach.has_hidden_effects or (reach.writes_an_input and bool(mode._tokens))
+    with mode, _ordered(mode) if is_ordered else nullcontext([]) as tokens:
+        homes = [base.home for base in reach.homed]
+        torch.ops.terrazzo.launch_on_storages(hold(plan), read, homes, numbers, written=written + tokens)
     for base in reach.written:
         base.tensor.mark_mutation_hidden_from_autograd()
+
+
+def _give_home(mode: Any, base: Base, is_crowded: bool) -> None:
+    home = torch.ops.terrazzo.locate(_carrier(base.original))
+    with mode:
+        base.home = PythonFunctionalizeAPI(mode).wrap_tensors(home)
+        if is_crowded:
+            # Of the inputs in one storage, Inductor would let a launch write only one in place.
+            torch.ops.terrazzo.separate(base.tensor)
+            base.tensor.mark_mutation_hidden_from_autograd()
+
+
+@contextmanager
+def _ordered(mode: Any) -> Iterator[list[Any]]:
+    """An operator cannot both mutate and be an effect, so a launch mutates a token between two effects.
+
+    The effects keep it alive. Inductor may reorder them, so each token is also made from the one before.
+    """
+    latest = vars(mode).setdefault("_terrazzo_tokens", {})
+    graph = get_proxy_mode(), torch._C._current_graph_task_id()  # a backward pass is a graph of its own
+    latest[graph] = token = torch.ops.terrazzo.acquire_token(latest.get(graph))
+    yield [token]
+    torch.ops.terrazzo.release_token(token)
 
 
 def _carrier(base: Any) -> Any:
@@ -86,68 +126,70 @@ class _Reach:
             written |= {base.storage for base in inputs}
         if not effects.is_untraced:
             inputs = [base for base in inputs if any(base.storage == owner.storage for owner in owners)]
-        distinct = {id(base): base for base in owners + inputs}.values()
+        distinct = dict.fromkeys(owners + inputs)
         self.read = [base for base in distinct if base.storage not in written]
         self.written = [base for base in distinct if base.storage in written]
         self.bases = self.read + self.written
 
-        changed = written | {base.storage for base in inputs if base.is_mutated}
+        changed = written | {base.storage for base in inputs if base.may_be_copy}
         copied = [base for base in inputs if base.storage in changed]
         #: The inputs of which the graph may hold a copy, and for which a copy will not do.
         self.homed = [base for base in copied if effects.is_untraced or not bases.is_whole(base.original)]
+        self.writes_an_input = any(base.storage in written for base in inputs)
         writes_at_home = any(base.storage in written for base in self.homed)
         #: Whether the launch does more than give new values to `written`.
         self.has_hidden_effects = effects.reports or effects.is_untraced or writes_at_home or not written
 
-    def position(self, base: Base) -> int:
-        return [*map(id, self.bases)].index(id(base))
+    def is_written_with_others(self, base: Base) -> bool:
+        return base in self.written and sum(other.storage == base.storage for other in self.written) > 1
 
 
-def _describe(
-    site: Site,
-    carriers: list[Any],
-    reach: _Reach,
-    owners: list[Base],
-    views: list[Any],
-    told: list[list[Any]],
-) -> tuple[list[Any], list[Argument]]:
-    """The numbers and the arguments that `storages` makes the kernel's tensors from."""
-    layouts: list[Any] = []
-    placed: dict[int, tuple[Any, Any]] = {}
-    for base, carrier in zip(reach.bases, carriers, strict=True):
-        mine = [at for at, owner in enumerate(owners) if owner is base]
-        whole, *parts = _lay_out(
-            site, base.original, [carrier, *[views[at] for at in mine]], [told[at] for at in mine]
-        )
-        layouts += whole.stride()
-        placed |= {at: (whole, part) for at, part in zip(mine, parts, strict=True)}
-    arguments = []
-    for at, (view, base) in enumerate(zip(views, owners, strict=True)):
-        (whole, part), position = placed[at], reach.position(base)
-        rank = None if view is carriers[position] else view.ndim
-        arguments.append(Argument(position, rank, view.dtype))
-        if rank is not None:
-            layouts += [_byte_offset(part) - _byte_offset(whole), *part.shape, *part.stride()]
-    return layouts, arguments
+def _plan(
+    site: Site, reach: _Reach, carriers: list[Any], arguments: list[_Argument], numbers: list[Any]
+) -> tuple[Plan, list[Any]]:
+    """How to make the kernel's tensors from the bases, and the site's numbers with those that this takes."""
+    numbers, strides = [*numbers], list[Any]()
+    tensors: dict[int, tuple[int, View | None]] = {}
+
+    def add(more: Sequence[Any]) -> slice:
+        numbers.extend(more)
+        return slice(len(numbers) - len(more), len(numbers))
+
+    for position, (base, carrier) in enumerate(zip(reach.bases, carriers, strict=True)):
+        mine = [argument for argument in arguments if argument.base is base]
+        whole, *parts = _lay_out(site, base.original, carrier, mine)
+        strides += whole.stride()
+        for argument, part in zip(mine, parts, strict=True):
+            view = None
+            if argument.tensor is not carrier:
+                offset = add([_byte_offset(part) - _byte_offset(whole)]).start
+                view = View(argument.tensor.dtype, offset, add(part.shape), add(part.stride()))
+            tensors[argument.position] = position, view
+    in_order = [tensors[at] for at in range(len(arguments))]
+    return Plan(site, in_order, [*map(reach.bases.index, reach.homed)], add(strides)), numbers
 
 
 def _byte_offset(tensor: Any) -> Any:
     return tensor.storage_offset() * tensor.element_size()
 
 
-def _lay_out(site: Site, original: Any, views: list[Any], told: list[list[Any]]) -> list[Any]:
-    """Fake tensors with the layouts that a base, `views[0]`, and its views have in eager mode.
+def _lay_out(site: Site, original: Any, base: Any, arguments: list[_Argument]) -> list[Any]:
+    """Fake tensors with the layouts that a base and its views have in eager mode.
 
     The functional form of an operator, such as `masked_fill` for `masked_fill_`, may choose other strides,
     and so may all that follows from it. So replay the views on a base that gives the strides that were seen.
     """
-    chains = [get_view_meta_sequence(view.elem) for view in views]
+    views, told = [each.tensor for each in arguments], [each.strides for each in arguments]
+    chains = [get_view_meta_sequence(view.elem) for view in (base, *views)]
 
     def replay(order: tuple[int, ...] | None) -> list[Any]:
-        start = original
-        if order is not None:
-            with original.fake_mode:
-                start = torch.empty_permuted(start.shape, order, dtype=start.dtype, device=start.device)
+        # Avoid `original`, since Inductor may replace that with an equal tensor at another offset.
+        start, options = original, {"dtype": original.dtype, "device": original.device}
+        with original.fake_mode:
+            if order is not None:
+                start = torch.empty_permuted(original.shape, order, **options)
+            elif statically_known_true(original.storage_offset() == 0):
+                start = torch.empty_strided(original.shape, original.stride(), **options)
         return [apply_view_meta_sequence(start, steps) for steps in chains]
 
     def fits(order: tuple[int, ...] | None) -> bool:
@@ -157,7 +199,9 @@ def _lay_out(site: Site, original: Any, views: list[Any], told: list[list[Any]])
         except (RuntimeError, ValueError):  # a `view` in the chain does not take these strides
             return False
 
-    for order in chain([None], permutations(range(original.ndim))):
+    traced = {site.axis_orders[each.position] for each in arguments} - {None, axis_order(original)}
+    likely = [order for order in traced if order and len(order) == original.ndim]
+    for order in chain(likely, [None], permutations(range(original.ndim))):
         if fits(order):
             return replay(order)
     raise TerrazzoError(
@@ -166,10 +210,18 @@ def _lay_out(site: Site, original: Any, views: list[Any], told: list[list[Any]])
     )
 
 
+def _refuse_functionalization(index: int, *arguments: Any, **keywords: Any) -> None:
+    raise TerrazzoError(
+        f"`torch.func.functionalize` cannot express a launch of {held[index].function.__name__}. PyTorch "
+        "uses it where `torch.cond` or `nested_compile_region` writes an operand, so write a clone instead"
+    )
+
+
 mends.mend()
 storages.define(
-    "launch(int site, Tensor[] read, Tensor(a!)[] written, SymInt[] numbers, SymInt[] strides) -> ()", _run
+    "launch(int site, Tensor[] read, SymInt[] numbers, SymInt[] strides, *, Tensor(a!)[] written) -> ()",
+    _run,
+    functionalize=_functionalize,
 )
-torch.library.register_torch_dispatch(
-    "terrazzo::launch", FunctionalTensorMode, _functionalize, lib=storages.library
-)
+storages.library.impl("launch", _refuse_functionalization, "Functionalize")
+storages.define("mark_written(Tensor(a!) tensor) -> ()", storages.nothing, functionalize=storages.nothing)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,21 +66,25 @@ class Site:
         self._positional = positional
         self.is_settled = False
 
-    def settle(self, forms: dict[str, Any], leaves: Sequence[Any], strides: Sequence[Any]) -> None:
+    def settle(
+        self, forms: dict[str, Any], leaves: Sequence[Any], strides: Sequence[Any], grids: list[Any]
+    ) -> None:
         """Learn what the launch may do, from the leaves of its first trace."""
-        self._forms = dict(forms)
+        self._forms, self._rank = dict(forms), len(grids[0])
+        self._has_several_grids = len(grids) > 1
         variables = [param.name for param in self.function.params if not param.is_constexpr]
         #: The positions of the leaves that the graph supplies. It is specialised on the others.
         self.tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        #: For each tensor, whether Dynamo knows its strides. It misses those that `t_` and its like set.
-        self.knows_strides = [
-            has_strides(leaves[at], seen) for at, seen in zip(self.tensors, strides, strict=True)
-        ]
         self.sizes = [at for at in self._leaves_of(variables) if isinstance(leaves[at], torch.SymInt)]
-        leaves = [leaf if at in self.sizes else _fixed(leaf) for at, leaf in enumerate(leaves)]
-        self._constants = [None if at in self.tensors + self.sizes else x for at, x in enumerate(leaves)]
+        supplied = self.tensors + self.sizes
+        self._constants = {at: _fixed(leaf) for at, leaf in enumerate(leaves) if at not in supplied}
+        tensors, sizes = [leaves[at] for at in self.tensors], [leaves[at] for at in self.sizes]
+        #: For each tensor, whether Dynamo knows its strides. It misses those that `t_` and its like set.
+        self.knows_strides = [*map(has_strides, tensors, strides)]
+        #: For each tensor, how its base's axes lie in memory, where autograd knows the base.
+        self.axis_orders = [axis_order(each if each._base is None else each._base) for each in tensors]
 
-        named = {name: _build(form, leaves, _unchecked) for name, form in forms.items()}
+        named = self._compile(f"{{{self._spell_keywords(self._forms)}}}", _unchecked)(tensors, sizes)
         ways = settings(self.kernel, named)
         self._configs = [config for config, _ in ways]
         examples = [{name: _example(meta[name], name in variables) for name in meta} for _, meta in ways]
@@ -91,34 +95,44 @@ class Site:
             written |= {at for at in self.tensors if not is_expanded(leaves[at])}
         #: For each tensor, whether the launch may write its storage.
         self.writes = [at in written for at in self.tensors]
+        #: `run(tensors, numbers)`. The numbers begin with the sizes, then one grid or one for each config.
+        self.run = self._compile(self._spell_launch(), _make)
         self.is_settled = True
 
     def _leaves_of(self, names: Any) -> list[int]:
         return [at for name, form in self._forms.items() if name in names for at in _positions(form)]
 
-    def run(self, tensors: Sequence[Any], numbers: Sequence[int]) -> None:
-        """`numbers` are the sizes, and then a grid for each of the autotuner's configs."""
-        leaves = self._constants.copy()
-        for at, tensor in zip(self.tensors, tensors, strict=True):
-            leaves[at] = tensor
-        for at, size in zip(self.sizes, numbers, strict=False):
-            leaves[at] = size
-        values = [
-            leaves[form] if type(form) is int else _build(form, leaves, _make)
-            for form in self._forms.values()
-        ]
-        keywords = dict([*zip(self._forms, values, strict=True)][self._positional :])
-        extents = tuple(numbers[len(self.sizes) :])
-        grid = extents if len(self._configs) == 1 else lambda meta: self._grid(extents, meta)
-        self.kernel[grid](*values[: self._positional], **keywords)
+    def _compile(self, expression: str, make: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+        """Generated code, since walking the forms would cost several times as much as the launch."""
+        scope = {"site": self, "held": held, "constants": self._constants, "make": make}
+        return eval(f"lambda tensors, numbers: {expression}", scope)
 
-    def _grid(self, extents: tuple[int, ...], meta: dict[str, Any]) -> tuple[int, ...]:
-        rank = len(extents) // len(self._configs)
+    def _spell_launch(self) -> str:
+        names, first = [*self._forms], len(self.sizes)
+        grid = f"tuple(numbers[{first}:{first + self._rank}])"
+        if self._has_several_grids:
+            grid = f"lambda meta: site._grid(numbers[{first}:], meta)"
+        positional = "".join(f"{self._spell(self._forms[name])}, " for name in names[: self._positional])
+        return f"site.kernel[{grid}]({positional}**{{{self._spell_keywords(names[self._positional :])}}})"
+
+    def _spell_keywords(self, names: Iterable[str]) -> str:
+        return ", ".join(f"{name!r}: {self._spell(self._forms[name])}" for name in names)
+
+    def _spell(self, form: Any) -> str:
+        if form in self.tensors:
+            return f"tensors[{self.tensors.index(form)}]"
+        if form in self.sizes:
+            return f"numbers[{self.sizes.index(form)}]"
+        if isinstance(form, int):
+            return f"constants[{form}]"
+        if len(form) == 1:
+            return f"held[{form[0]}]"
+        return f"make(held[{form[0]}], [{', '.join(map(self._spell, form[1]))}])"
+
+    def _grid(self, extents: Sequence[int], meta: dict[str, Any]) -> tuple[int, ...]:
         for at, config in enumerate(self._configs):
             if all(meta.get(name, value) == value for name, value in config.items()):
-                return extents[at * rank : (at + 1) * rank]
-        if extents == extents[:rank] * len(self._configs):
-            return extents[:rank]
+                return tuple(extents[at * self._rank : (at + 1) * self._rank])
         raise TerrazzoError(
             f"under torch.compile, the grid of {self.function.__name__} is known only for the configs that "
             "`autotune` was given, and this launch has another. Add that config to them"
@@ -134,6 +148,11 @@ def has_strides(tensor: Any, strides: Sequence[Any]) -> bool:
     return len(actual) == len(wanted) and all(size < 2 or a == b for size, a, b in axes)
 
 
+def axis_order(tensor: Any) -> tuple[int, ...]:
+    """The axes, from that with the longest stride on."""
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -optimization_hint(tensor.stride(axis))))
+
+
 def is_expanded(tensor: Any) -> bool:
     return any(type(stride) is int and stride == 0 for stride in tensor.stride())
 
@@ -144,14 +163,6 @@ def _positions(form: Any) -> Iterator[int]:
     elif len(form) == 2:
         for part in form[1]:
             yield from _positions(part)
-
-
-def _build(form: Any, leaves: Sequence[Any], make: Any) -> Any:
-    if isinstance(form, int):
-        return leaves[form]
-    if len(form) == 1:
-        return held[form[0]]
-    return make(held[form[0]], [_build(part, leaves, make) for part in form[1]])
 
 
 def _make(kind: type, parts: list[Any]) -> Any:

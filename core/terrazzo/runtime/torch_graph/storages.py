@@ -6,47 +6,52 @@ just that part, so the operator is also told the input's home, and moves the cop
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch._library.effects import EffectType
-from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from terrazzo.runtime.torch_graph.site import Site, held
 
 library = torch.library.Library("terrazzo", "FRAGMENT")
 
 
-class Argument(NamedTuple):
-    """A tensor that the kernel takes, as a view of a base."""
+class View(NamedTuple):
+    """A tensor that the kernel takes, and that is not a base. The slices are of the operator's numbers."""
 
-    base: int
-    #: None for the base itself.
-    rank: int | None
     dtype: Any
+    #: The position of the number of bytes from the base's first element to this tensor's.
+    offset: int
+    shape: slice
+    strides: slice
 
 
 class Plan(NamedTuple):
-    """Bases are numbered with those that are only read first.
-
-    The operator's numbers are the site's, the strides of each base, and then each view's offset in bytes from
-    its base, its shape and its strides.
-    """
+    """Bases are numbered with those that are only read first."""
 
     site: Site
-    arguments: list[Argument]
+    #: For each of the kernel's tensors, its base, and how it differs from that.
+    tensors: list[tuple[int, View | None]]
     #: The bases that have homes.
     homed: list[int]
-    base_count: int
-    site_numbers: int
+    #: Where the operator's numbers have the strides of all the bases.
+    strides: slice
+
+    def launch(self, places: list[Any], numbers: list[int]) -> None:
+        self.site.run(
+            [_view(view, places[at], numbers) if view else places[at] for at, view in self.tensors], numbers
+        )
 
 
-def _launch(index: int, read: list[Any], written: list[Any], homes: list[Any], numbers: list[int]) -> None:
-    plan = held[index]
-    values, rest = (read + written)[: plan.base_count], islice(numbers, plan.site_numbers, None)
+def launch(index: int, read: list[Any], homes: list[Any], numbers: list[int], written: list[Any]) -> None:
+    plan, values = held[index], read + written
+    is_laid_out = [*sum(map(torch.Tensor.stride, values), ())] == numbers[plan.strides]
+    if is_laid_out and not homes and len({*map(torch._C._storage_id, values)}) == len(values):
+        return plan.launch(values, numbers)
+    rest = iter(numbers[plan.strides])
     strides = [tuple(islice(rest, value.ndim)) for value in values]
     places = _places(values, strides, dict(zip(plan.homed, homes, strict=True)), len(read))
     moved = [at for at, place in enumerate(places) if place is not values[at]]
@@ -54,8 +59,7 @@ def _launch(index: int, read: list[Any], written: list[Any], homes: list[Any], n
     try:
         for at in moved:
             _copy(places[at], values[at])
-        tensors = [_view(argument, places[argument.base], rest) for argument in plan.arguments]
-        plan.site.run(tensors, numbers[: plan.site_numbers])
+        plan.launch(places, numbers)
         for at in moved:
             if at >= len(read):
                 _copy(values[at], places[at])
@@ -72,12 +76,16 @@ def _places(values: list[Any], strides: list[Any], homes: dict[int, Any], first_
     for at, (value, wanted) in enumerate(zip(values, strides, strict=True)):
         is_laid_out = value.stride() == wanted or _steps(value, value.stride()) == _steps(value, wanted)
         if at in homes:
-            place = homes[at].as_strided(value.shape, wanted)
-            if not is_laid_out or place.data_ptr() != value.data_ptr():
-                places[at] = place
+            if not is_laid_out or _address(homes[at]) != value.data_ptr():
+                places[at] = homes[at].as_strided(value.shape, wanted)
         elif not is_laid_out or (is_shared and _must_yield(at, storages, homes, first_written)):
             places[at] = value.new_empty_strided(value.shape, wanted)
     return places
+
+
+def _address(home: Any) -> int:
+    """`data_ptr` is null for a tensor with no elements."""
+    return home.untyped_storage().data_ptr() + home.storage_offset() * home.element_size()
 
 
 def _steps(tensor: Any, strides: Sequence[int]) -> list[int]:
@@ -87,11 +95,9 @@ def _steps(tensor: Any, strides: Sequence[int]) -> list[int]:
 def _must_yield(at: int, storages: list[int], homes: dict[int, Any], first_written: int) -> bool:
     """Inductor may give a tensor and its clone the same memory, although the launch writes one of them."""
     others = [other for other, storage in enumerate(storages) if other != at and storage == storages[at]]
-    return (
-        bool(others)
-        if at >= first_written
-        else any(other >= first_written and other in homes for other in others)
-    )
+    if at >= first_written:
+        return bool(others)
+    return any(other >= first_written and other in homes for other in others)
 
 
 def _copy(target: Any, source: Any) -> None:
@@ -100,24 +106,12 @@ def _copy(target: Any, source: Any) -> None:
     target.detach()[distinct] = source.detach()[distinct]
 
 
-def _view(argument: Argument, base: Any, numbers: Iterator[int]) -> Any:
-    if argument.rank is None:
-        return base
-    offset = (base.storage_offset() * base.element_size() + next(numbers)) // argument.dtype.itemsize
-    shape, strides = tuple(islice(numbers, argument.rank)), tuple(islice(numbers, argument.rank))
-    if argument.dtype == base.dtype:
+def _view(view: View, base: Any, numbers: list[int]) -> Any:
+    offset = (base.storage_offset() * base.element_size() + numbers[view.offset]) // view.dtype.itemsize
+    shape, strides = numbers[view.shape], numbers[view.strides]
+    if view.dtype is base.dtype:
         return base.as_strided(shape, strides, offset)
-    return base.new_empty(0, dtype=argument.dtype).set_(base.untyped_storage(), offset, shape, strides)
-
-
-def locate(mode: Any, original: Any) -> Any:
-    """The home of an input, from its value before functionalisation."""
-    if reinplace := sys.modules.get("torch._inductor.fx_passes.reinplace"):
-        # Inductor would otherwise take this for a use of the input's old contents, and copy them.
-        reinplace.META_ONLY_OPS.add(torch.ops.terrazzo.locate.default)
-    home = torch.ops.terrazzo.locate(original)
-    with mode:
-        return PythonFunctionalizeAPI(mode).wrap_tensors(home)
+    return base.new_empty(0, dtype=view.dtype).set_(base.untyped_storage(), offset, shape, strides)
 
 
 def _locate(tensor: Any) -> Any:
@@ -125,26 +119,37 @@ def _locate(tensor: Any) -> Any:
     return tensor.new_empty(0).set_(tensor.untyped_storage()[:], tensor.storage_offset(), (0,), (1,))
 
 
-def _token() -> Any:
-    return torch.empty(1, dtype=torch.uint8, device="cpu")
+def _token(previous: Any) -> Any:
+    """It has no axes, so it adds nothing to a plan's strides."""
+    return torch.empty((), dtype=torch.uint8, device="cpu")
 
 
-def _nothing(*arguments: Any) -> None:
+def nothing(*arguments: Any, **keywords: Any) -> None:
     pass
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any] = _nothing, tags: Any = ()) -> None:
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any] = nothing,
+    tags: Any = (),
+    functionalize: Any = None,
+) -> None:
     """Define an operator that autograd does not see."""
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, *tags))
     library.impl(name, run, "CompositeExplicitAutograd")
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"terrazzo::{name}", fake, lib=library)
+    if functionalize:
+        torch.library.register_torch_dispatch(
+            f"terrazzo::{name}", FunctionalTensorMode, functionalize, lib=library
+        )
 
 
 define(
-    "launch_on_storages(int plan, Tensor[] read, Tensor(a!)[] written, Tensor[] homes, SymInt[] numbers)"
+    "launch_on_storages(int plan, Tensor[] read, Tensor[] homes, SymInt[] numbers, *, Tensor(a!)[] written)"
     " -> ()",
-    _launch,
+    launch,
 )
 define(
     "locate(Tensor input) -> Tensor",
@@ -152,7 +157,8 @@ define(
     lambda tensor: tensor.new_empty(0),
     [torch.Tag.cudagraph_unsafe],
 )
-define("acquire_token() -> Tensor", _token, _token)
-define("release_token(Tensor token) -> ()", _nothing)
+define("acquire_token(Tensor? previous) -> Tensor", _token, _token)
+define("separate(Tensor(a!) input) -> ()", nothing)
+define("release_token(Tensor token) -> ()", nothing)
 library._register_effectful_op("terrazzo::acquire_token", EffectType.ORDERED)
 library._register_effectful_op("terrazzo::release_token", EffectType.ORDERED)
