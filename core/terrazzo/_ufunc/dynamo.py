@@ -13,7 +13,7 @@ from terrazzo._ufunc import autograd, function
 from terrazzo._ufunc.formula import Formula
 from terrazzo._ufunc.library import NUMBERS
 from terrazzo._ufunc.tensors import TENSORS, common_location, promote_kinds
-from terrazzo.runtime.torch_graph.guards import guard_function
+from terrazzo.runtime.torch.guards import guard_function
 
 
 def traced_call(ufunc: function.Ufunc, args: Sequence[Any], out: Any) -> Any:

@@ -16,7 +16,7 @@ from terrazzo.dependencies import Guards
 from terrazzo.errors import OutOfResources
 from terrazzo.host.locks import exclusive
 from terrazzo.language.function import MISSING
-from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor, _traceable
+from terrazzo.runtime.jit import JITFunction, KernelInterface, MockTensor
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.replay import Shortcut, Tuning
 from terrazzo.runtime.tuning import buffers, timing
@@ -115,7 +115,6 @@ class Autotuner(KernelInterface):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_shortcut"}
 
-    @_traceable
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         launch = self._shortcut.launch
         return super().__getitem__(grid) if launch is None or grid is None else types.MethodType(launch, grid)

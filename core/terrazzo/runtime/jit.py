@@ -45,22 +45,6 @@ T = TypeVar("T")
 _BOUND_TO_PROCESS = ("fn", "__globals__", "used_global_vals", "_hash_lock", "_repr", "launch_metadata")
 
 
-def _traced_getitem(kernel: Any, grid: Any) -> Callable[..., Any]:
-    return functools.partial(_traced_launch, kernel, grid)
-
-
-def _traced_launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from terrazzo.runtime import torch_launch
-
-    return torch_launch.launch(kernel, grid, *args, **kwargs)
-
-
-def _traceable(getitem: T) -> T:
-    """Have `torch.compile` trace a launch as one operator, at no cost to other launches."""
-    getitem._torchdynamo_inline = _traced_getitem  # type: ignore[attr-defined]
-    return getitem
-
-
 class KernelInterface(Generic[T]):
     """Anything that can be launched as `kernel[grid](*args)`. A subclass needs only `run`."""
 
@@ -71,7 +55,6 @@ class KernelInterface(Generic[T]):
         """Compile for these arguments and do not launch. An element type stands for a tensor of that type."""
         return self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)
 
-    @_traceable
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return functools.partial(self.run, grid=grid, warmup=False)
 
@@ -138,7 +121,6 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._shortcut = Shortcut()
 
-    @_traceable
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         launch = self._shortcut.launch
         if launch is None or grid is None:

@@ -64,7 +64,7 @@ def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metada
     from torch.utils._ordered_set import OrderedSet
 
     from terrazzo.runtime.autotuner import Autotuner
-    from terrazzo.runtime.tracing import Forecast, descriptor_to_come
+    from terrazzo.runtime.torch.tracing import Forecast, descriptor_to_come
 
     wrap = sys.modules["torch._higher_order_ops.triton_kernel_wrap"]
     tensors = [name for name, value in kwargs.items() if isinstance(value, torch.Tensor | TensorBox)]
@@ -90,7 +90,7 @@ def _why_inexpressible(effects: Any, tensors: dict[str, Any]) -> str | None:
     """PyTorch's node gives the kernel its own copy of each written tensor, and knows no other memory."""
     import torch
 
-    from terrazzo.runtime.torch_graph.bases import is_whole, storage_id
+    from terrazzo.runtime.torch.bases import is_whole, storage_id
 
     if effects.is_untraced or effects.stores_addresses:
         return "it stores addresses, or follows some that are not its arguments"
@@ -110,7 +110,7 @@ def _example(value: Any) -> Any:
     import torch
     from torch._inductor.ir import TensorBox
 
-    from terrazzo.runtime.tracing import ANY_NUMBER, TensorToCome
+    from terrazzo.runtime.torch.tracing import ANY_NUMBER, TensorToCome
 
     if isinstance(value, torch.Tensor):
         return TensorToCome(value.dtype, value.device)

@@ -26,13 +26,13 @@ def _stays_in_this_process() -> bool:
 
 def adapt_frames(symbolic_convert: ModuleType) -> None:
     """`import terrazzo` sees to this, unless it is Dynamo's own import that first asks for `triton`."""
-    from terrazzo.runtime.torch_graph import frames
+    from terrazzo.runtime.torch import frames
 
     frames.adapt_dynamo(symbolic_convert)
 
 
 def adapt_dynamo(builder: ModuleType) -> None:
-    """Have Dynamo trace a kernel as any other object, whose `__getitem__` leads to `torch_launch`."""
+    """Have Dynamo trace a kernel as any other object, whose `__getitem__` makes the launch an operator."""
     kernel_variable, descriptor_variable = (
         builder.TritonKernelVariable,
         builder.CreateTMADescriptorStableVariable,
@@ -45,7 +45,7 @@ def adapt_dynamo(builder: ModuleType) -> None:
 
     def wrap_from_tensor() -> Any:
         if _stays_in_this_process():
-            from terrazzo.runtime.torch_launch import descriptor_from_tensor
+            from terrazzo.runtime.torch.launch import descriptor_from_tensor
 
             return builder.UserFunctionVariable(descriptor_from_tensor)
         return descriptor_variable()
@@ -58,7 +58,7 @@ def adapt_tracing(wrap: ModuleType) -> None:
     import torch
 
     # A backward pass may hold the first launch, and by then its graph's bases must be known.
-    from terrazzo.runtime.torch_graph import bases  # noqa: F401
+    from terrazzo.runtime.torch import bases  # noqa: F401
 
     exported_kernels.adapt_nodes(wrap)
     call = wrap.TracingTritonHOPifier.call_triton_kernel
@@ -66,10 +66,10 @@ def adapt_tracing(wrap: ModuleType) -> None:
     def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
         if not _stays_in_this_process():
             return call(self, variable, args, kwargs, tx)
-        from terrazzo.runtime import torch_launch
+        from terrazzo.runtime.torch.launch import launch
 
         _with_launches.add(torch._guards.TracingContext.get())
-        return torch_launch.launch(variable.kernel, variable.grid, *args, **kwargs)
+        return launch(variable.kernel, variable.grid, *args, **kwargs)
 
     wrap.TracingTritonHOPifier.call_triton_kernel = call_triton_kernel
 

@@ -14,7 +14,7 @@ import torch
 from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from terrazzo.runtime.torch_graph.site import Site, held
+from terrazzo.runtime.torch.site import Site, held
 
 library = torch.library.Library("terrazzo", "FRAGMENT")
 

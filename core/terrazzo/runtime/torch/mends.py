@@ -11,7 +11,7 @@ import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from terrazzo.runtime.torch_graph.bases import span, stand_in
+from terrazzo.runtime.torch.bases import span, stand_in
 
 _functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _wrappers: Any = import_module("torch._functorch._aot_autograd.runtime_wrappers")

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 
-from terrazzo.runtime.torch_graph.bases import span, storage_id
+from terrazzo.runtime.torch.bases import span, storage_id
 
 
 def guard_function(name: str, is_unchanged: Callable[[], bool], key: Hashable) -> None:

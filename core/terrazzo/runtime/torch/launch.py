@@ -14,9 +14,9 @@ import torch
 import terrazzo.language as tl
 from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
-from terrazzo.runtime.torch_graph import dynamo, operator
-from terrazzo.runtime.torch_graph.site import Site, held, hold, settings
-from terrazzo.runtime.tracing import UncheckedDescriptor, innermost
+from terrazzo.runtime.torch import dynamo, operator
+from terrazzo.runtime.torch.site import Site, held, hold, settings
+from terrazzo.runtime.torch.tracing import UncheckedDescriptor, innermost
 
 _IN_GRAPHS = (torch.Tensor, int, float, str, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
 #: Any other object might hold memory that the graph would not know of.

@@ -19,9 +19,9 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from terrazzo.runtime.torch_graph import storages
-from terrazzo.runtime.torch_graph.mends import give_clone, has_launch, input_updates
-from terrazzo.runtime.torch_graph.site import held
+from terrazzo.runtime.torch import storages
+from terrazzo.runtime.torch.mends import give_clone, has_launch, input_updates
+from terrazzo.runtime.torch.site import held
 
 _LAUNCH = torch.ops.terrazzo.launch_on_storages.default
 _FUNCTIONALIZED = torch.ops.higher_order.auto_functionalized_v2

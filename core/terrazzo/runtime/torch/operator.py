@@ -15,10 +15,10 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from terrazzo.errors import TerrazzoError
-from terrazzo.runtime.torch_graph import bases, mends, storages
-from terrazzo.runtime.torch_graph.bases import Base
-from terrazzo.runtime.torch_graph.site import Site, axis_order, has_strides, held, hold
-from terrazzo.runtime.torch_graph.storages import Plan, View
+from terrazzo.runtime.torch import bases, mends, storages
+from terrazzo.runtime.torch.bases import Base
+from terrazzo.runtime.torch.site import Site, axis_order, has_strides, held, hold
+from terrazzo.runtime.torch.storages import Plan, View
 
 
 def call(index: int, leaves: Sequence[Any], grids: list[Any], strides: list[Any]) -> None:
@@ -63,7 +63,7 @@ def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> No
     with disable_proxy_modes_tracing():
         reach = _Reach(site, [argument.base for argument in arguments], bases.inputs(mode))
     if "torch._inductor.lowering" in sys.modules:  # it is slow to import, and other back ends need none of it
-        from terrazzo.runtime.torch_graph import inductor  # noqa: F401
+        from terrazzo.runtime.torch import inductor  # noqa: F401
     for base in reach.homed:
         if base.home is None:
             _give_home(mode, base, is_crowded=reach.is_written_with_others(base))
@@ -73,7 +73,8 @@ def _functionalize(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> No
     read, written = carriers[: len(reach.read)], carriers[len(reach.read) :]
     # AOTAutograd may merge inputs after the trace in which it counts effects, and still expects one then.
     is_ordered = reach.has_hidden_effects or (reach.writes_an_input and bool(mode._tokens))
-    with mode, _ordered(mode) if is_ordered else nullcontext([]) as tokens:
+    order: Any = _ordered(mode) if is_ordered else nullcontext([])
+    with mode, order as tokens:
         homes = [base.home for base in reach.homed]
         torch.ops.terrazzo.launch_on_storages(hold(plan), read, homes, numbers, written=written + tokens)
     for base in reach.written:

@@ -11,7 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from terrazzo.runtime.autotuner import Autotuner
-from terrazzo.runtime.jit import JITFunction, _traced_launch
+from terrazzo.runtime.jit import JITFunction, KernelInterface
+from terrazzo.runtime.torch.addresses import keep_addressed_tensors
 from terrazzo.runtime.tuning.heuristics import Heuristics
 
 _KERNELS = (JITFunction, Autotuner, Heuristics)
@@ -19,11 +20,13 @@ _KERNELS = (JITFunction, Autotuner, Heuristics)
 
 @functools.cache
 def adapt_dynamo(symbolic_convert: ModuleType) -> None:
-    _keep_addressed_tensors(symbolic_convert.InstructionTranslatorBase, symbolic_convert.TensorVariable)
+    keep_addressed_tensors(symbolic_convert.InstructionTranslatorBase, symbolic_convert.TensorVariable)
     _never_compile(_traced_launch)
     for kind in _KERNELS:
         _never_compile(kind.run)
         vars(kind.run)["_torchdynamo_inline"] = _traced_run
+    for launchable in (KernelInterface, *_KERNELS):
+        vars(launchable.__getitem__)["_torchdynamo_inline"] = _traced_getitem
 
 
 def _never_compile(function: Callable[..., Any]) -> None:
@@ -43,23 +46,11 @@ def _traced_run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: A
     return kernel[grid](*args, **kwargs)
 
 
-def note_address_taken(translator: Any) -> None:
-    translator.output.terrazzo_takes_addresses = True
+def _traced_getitem(kernel: Any, grid: Any) -> Callable[..., Any]:
+    return functools.partial(_traced_launch, kernel, grid)
 
 
-def _keep_addressed_tensors(translator: Any, tensor: Any) -> None:
-    """At a graph break, Dynamo frees each variable that the rest of the function does not name.
+def _traced_launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from terrazzo.runtime.torch.launch import launch
 
-    A kernel may still reach one through a table, so a function that takes an address runs eagerly instead.
-    """
-    may_split, data_ptr = translator.should_compile_partial_graph, tensor.method_data_ptr
-
-    def should_compile_partial_graph(self: Any) -> bool:
-        return may_split(self) and not hasattr(self.output, "terrazzo_takes_addresses")
-
-    def method_data_ptr(self: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        note_address_taken(translator)
-        return data_ptr(self, translator, *args, **kwargs)
-
-    translator.should_compile_partial_graph = should_compile_partial_graph
-    tensor.method_data_ptr = method_data_ptr
+    return launch(kernel, grid, *args, **kwargs)

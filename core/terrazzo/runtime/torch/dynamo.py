@@ -10,10 +10,10 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.utils import _get_error_on_graph_break
 
-from terrazzo.runtime.torch_graph.bases import storage_id
-from terrazzo.runtime.torch_graph.frames import note_address_taken
-from terrazzo.runtime.torch_graph.guards import guard_function, guard_storages
-from terrazzo.runtime.torch_graph.site import Site, is_expanded
+from terrazzo.runtime.torch.addresses import note_address_taken
+from terrazzo.runtime.torch.bases import storage_id
+from terrazzo.runtime.torch.guards import guard_function, guard_storages
+from terrazzo.runtime.torch.site import Site, is_expanded
 
 
 def _translator() -> Any:

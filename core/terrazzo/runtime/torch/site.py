@@ -13,7 +13,7 @@ from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.arguments.paths import like_tuple
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.jit import JITFunction
-from terrazzo.runtime.tracing import (
+from terrazzo.runtime.torch.tracing import (
     ANY_NUMBER,
     Forecast,
     TensorToCome,
