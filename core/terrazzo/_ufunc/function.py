@@ -162,7 +162,7 @@ class Ufunc(SourceFunction):
         self._check_out_dtypes(formula, library, [None if each is None else each.dtype for each in outs])
         results = library.intercept(formula, operands, outs)
         if results is None:
-            results, plan = launch.run(formula, library, operands, outs)
+            results, plan = launch.run(formula, library, operands, outs, location)
             variant = _variant(constants) if constants else None
             self._shortcuts.count(plan, (*given, *outs), formula.is_tuple, variant, formula.validity.guards)
         pairs = itertools.zip_longest(results, outs)

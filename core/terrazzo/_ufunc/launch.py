@@ -58,10 +58,14 @@ def lay_out(
 
 
 def run(
-    formula: Formula, library: Library, operands: Sequence[Any], outs: Sequence[Any] = ()
+    formula: Formula,
+    library: Library,
+    operands: Sequence[Any],
+    outs: Sequence[Any] = (),
+    location: Location | None = None,
 ) -> tuple[list[Any], Plan]:
     """`outs` is empty, or has a tensor or None for each result."""
-    location = locate(formula.name, library, operands, outs)
+    location = location or locate(formula.name, library, operands, outs)
     inputs: list[Any] = []
     layouts: list[Layout | None] = []
     for operand in operands:
