@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Metadata, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
-from terrazzo.plugin.gpu.native_launch import NativeKernel
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, Reports
 
 from terrazzo_amd.chips import grid_limits
@@ -52,16 +51,16 @@ class HIPLauncher(GPULauncher):
             remedy = "; update ROCm, or set TERRAZZO_HIP_LLD_PATH to its ld.lld" * (status in _UNFIT)
             return f"It was linked by {metadata['linker']}{remedy}"
 
-        self._function = self.load(binary, metadata["symbol"], advice)
+        self.load(binary, metadata["symbol"], advice)
         with driver.using(device):
             limit = Attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-            most_threads = driver.api.get("function_attribute", limit, self._function)
+            most_threads = driver.api.get("function_attribute", limit, self.function)
         self.check_resources(metadata["static_shared"], most_threads)
 
     def submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
         parameters, extra = self.packer.pack(args), self._extra
         return self.launch(
-            self._function, x, y, z, self.threads, 1, 1, self.shared, stream, parameters, *extra
+            self.function, x, y, z, self.threads, 1, 1, self.shared, stream, parameters, *extra
         )
 
     @contextlib.contextmanager
@@ -84,10 +83,3 @@ class HIPLauncher(GPULauncher):
         self.driver.api.copy_to_host(copy, buffer, size, stream)
         self.driver.api.stream_synchronize(stream)
         return copy.raw
-
-    @functools.cached_property
-    def native(self) -> NativeKernel:
-        return NativeKernel(
-            *map(self.driver.api.address, (self.call, *self.place_functions)),
-            *(self.place, self._function, self.threads, self.shared, self.limits, len(self.parameters)),
-        )

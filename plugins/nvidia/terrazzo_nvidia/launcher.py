@@ -8,9 +8,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.plugin import Metadata, Target
+from terrazzo.plugin import Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
-from terrazzo.plugin.gpu.native_launch import LaunchConfig, NativeKernel
+from terrazzo.plugin.gpu.native_launch import LaunchConfig
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, USED, Reports
 from terrazzo.plugin.native import DriverError
 
@@ -99,7 +99,8 @@ class CUDALauncher(GPULauncher):
             remedy = "; update the driver, or set TERRAZZO_PTXAS_PATH to an older ptxas" * (status in _UNFIT)
             return f"It was assembled for sm{target.arch} by {metadata['assembler']}{remedy}"
 
-        self._function = function = self.load(binary, metadata["symbol"], advice)
+        self.load(binary, metadata["symbol"], advice)
+        function = self.function
         with driver.using(device):
             static_shared = api.get("function_attribute", FunctionAttribute.SHARED_SIZE_BYTES, function)
             most_threads = api.get("function_attribute", FunctionAttribute.MAX_THREADS_PER_BLOCK, function)
@@ -110,7 +111,7 @@ class CUDALauncher(GPULauncher):
                 )
 
     def submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
-        function, parameters, attributes = self._function, self.packer.pack(args), self._attributes
+        function, parameters, attributes = self.function, self.packer.pack(args), self._attributes
         if self._maps:
             maps = [self._encode(each, *args[each.span]) for each in self._maps]
             parameters = self._with_maps(parameters, maps)
@@ -148,16 +149,12 @@ class CUDALauncher(GPULauncher):
         if status:
             raise self.failure(status, "stream_synchronize")
 
-    @functools.cached_property
-    def native(self) -> NativeKernel | None:
+    def native_entry(self) -> NativeEntry | None:
+        """Only Python encodes tensor maps."""
         if self._maps:
             return None
-        api = self.driver.api
-        return NativeKernel(
-            *map(api.address, (self.call, *self.place_functions)),
-            *(self.place, self._function, self.threads, self.shared, self.limits, len(self.parameters)),
-            *(ctypes.addressof(self._attributes), len(self._attributes)),
-            device=self.device,
-            get_device=api.address("context_device"),
-            get_partition=api.address("green_context") if api.has_green_contexts else None,
-        )
+        api, native = self.driver.api, self.native
+        native.attributes, native.attribute_count = ctypes.addressof(self._attributes), len(self._attributes)
+        native.device, native.get_device = self.device, api.address("context_device")
+        native.get_partition = api.address("green_context") if api.has_green_contexts else None
+        return super().native_entry()

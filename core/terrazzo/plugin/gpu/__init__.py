@@ -1,7 +1,6 @@
-"""What the plugins for GPUs share. `report_writer` is left out here, since it imports the compiler."""
+"""What the plugins for GPUs share. `launcher` and `report_writer` wait until a kernel needs them."""
 
 from terrazzo.plugin.gpu.driver import GPUDriver, count_visible
-from terrazzo.plugin.gpu.launcher import GPULauncher
 from terrazzo.plugin.gpu.options import GPUOptions
 
-__all__ = ["GPUDriver", "GPULauncher", "GPUOptions", "count_visible"]
+__all__ = ["GPUDriver", "GPUOptions", "count_visible"]

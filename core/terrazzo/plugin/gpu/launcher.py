@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -70,10 +71,10 @@ class GPULauncher(abc.ABC):
         self._get_place, self.launch = map(driver.api.unchecked, (self.place_functions[0], call))
         self._current = _PerThread(self._get_place.argtypes[0]._type_)
 
-    def load(self, binary: bytes, symbol: str, advice: Callable[[int], str]) -> int:
-        """The kernel's handle. If the driver refuses the binary, `advice(status)` ends the message."""
+    def load(self, binary: bytes, symbol: str, advice: Callable[[int], str]) -> None:
+        """Set `function`. If the driver refuses the binary, `advice(status)` ends the message."""
         try:
-            return self.driver.load_function(binary, symbol, self.device, owner=self)
+            self.function = self.driver.load_function(binary, symbol, self.device, owner=self)
         except DriverError as error:
             where = self.driver.describe(self.device)
             message = f"cannot load {self.name} on {where}: {error}. {advice(error.status)}"
@@ -94,10 +95,12 @@ class GPULauncher(abc.ABC):
     def reporting(self, reports: Reports, stream: int) -> contextlib.AbstractContextManager[int]:
         """The address of a buffer with a zeroed header. Leaving waits for the kernel, and delivers."""
 
-    @property
-    @abc.abstractmethod
-    def native(self) -> NativeKernel | None:
-        """The `NativeKernel` that launches as `submit` does, or None if only Python can."""
+    @functools.cached_property
+    def native(self) -> NativeKernel:
+        """What native code needs to launch as `submit` does."""
+        functions = map(self.driver.api.address, (self.call, *self.place_functions))
+        sizes = self.threads, self.shared, self.limits, len(self.parameters)
+        return NativeKernel(*functions, self.place, self.function, *sizes)
 
     def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
         (x, y, z), limits, current = grid, self.limits, self._current.variable
@@ -128,7 +131,7 @@ class GPULauncher(abc.ABC):
         return 0
 
     def native_entry(self) -> NativeEntry | None:
-        if self._has_buffers or self.native is None:
+        if self._has_buffers:
             return None
         stream = self.driver.stream_reader(self.device)
         return NativeEntry(launch_function(), ctypes.addressof(self.native), stream, self._fail)
