@@ -4,9 +4,9 @@ Users need `count` and the errors. The rest is for plugins, which describe a `Ch
 """
 
 from terrazzo.simulator import floats
-from terrazzo.simulator.addresses import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED, convert_pointers
+from terrazzo.simulator.addresses import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED, convert_pointers, untagged
 from terrazzo.simulator.arithmetic import atomic_update
-from terrazzo.simulator.block import Block, Waiting
+from terrazzo.simulator.block import Block, Until, Waiting
 from terrazzo.simulator.counts import Counts, count
 from terrazzo.simulator.faults import (
     DivergenceError,
@@ -17,11 +17,20 @@ from terrazzo.simulator.faults import (
     UninitializedReadError,
     UnsupportedError,
 )
-from terrazzo.simulator.in_flight import InFlight as InFlight
 from terrazzo.simulator.kernel import Kernel
-from terrazzo.simulator.models import Call, Chip, Limits, Model, Models
-from terrazzo.simulator.proxies import Access as Access
-from terrazzo.simulator.values import Array, Type, choose, from_bytes, reinterpret, signed, to_bytes, unsigned
+from terrazzo.simulator.models import Call, Chip, Limits, Model, Models, RaceChecker
+from terrazzo.simulator.shared import SharedMemory
+from terrazzo.simulator.values import (
+    Array,
+    CustomValue,
+    Type,
+    choose,
+    from_bytes,
+    reinterpret,
+    signed,
+    to_bytes,
+    unsigned,
+)
 
 __all__ = [
     "CONSTANT",
@@ -34,6 +43,7 @@ __all__ = [
     "Call",
     "Chip",
     "Counts",
+    "CustomValue",
     "DivergenceError",
     "Kernel",
     "Limits",
@@ -41,11 +51,14 @@ __all__ = [
     "Model",
     "Models",
     "OutOfBoundsError",
+    "RaceChecker",
     "RaceError",
+    "SharedMemory",
     "SimulationError",
     "Type",
     "UninitializedReadError",
     "UnsupportedError",
+    "Until",
     "Waiting",
     "atomic_update",
     "choose",
@@ -57,4 +70,5 @@ __all__ = [
     "signed",
     "to_bytes",
     "unsigned",
+    "untagged",
 ]

@@ -12,21 +12,29 @@ import numpy as np
 from terrazzo.errors import Span
 from terrazzo.simulator import addresses
 from terrazzo.simulator.addresses import GENERIC, GLOBAL, LOCAL, SHARED
-from terrazzo.simulator.bulk import BulkSharedMemory
 from terrazzo.simulator.counts import Counts
 from terrazzo.simulator.faults import DivergenceError, MisalignedAccessError
 from terrazzo.simulator.memory import GlobalMemory, LocalMemory
-from terrazzo.simulator.models import Chip
-from terrazzo.simulator.proxies import Access, Proxies
+from terrazzo.simulator.models import Chip, RaceChecker
 from terrazzo.simulator.races import GlobalRaces
 from terrazzo.simulator.shared import SharedMemory
 from terrazzo.simulator.values import Array, reinterpret
 
 T = TypeVar("T")
 
-#: A model that waits yields a test, and is resumed when that is true. The test may have a `reason`, which
-#: says what its threads wait for if it never is.
+#: A model that waits yields a test, and is resumed when that is true.
 Waiting = Generator[Callable[[], bool], None, Any]
+
+
+@dataclass
+class Until:
+    """A test to yield that can say, if it never holds, what its threads wait for."""
+
+    test: Callable[[], bool]
+    reason: Callable[[], str]
+
+    def __call__(self) -> bool:
+        return self.test()
 
 
 @dataclass(frozen=True)
@@ -74,28 +82,24 @@ class Block:
         self.polls = 0
         #: The kernel's string attributes in LLVM.
         self.attributes = launch.attributes
-        #: What models want done when the last thread has ended.
+        #: What models want done when the last thread has ended, the latest first.
         self.at_end: list[Callable[[], None]] = []
+        #: The place in the kernel's source that an instruction's text was made from.
+        self.span_of = launch.span
         self._launch = launch
         self._barriers: dict[int, _Barrier] = {}
 
     @functools.cached_property
-    def shared(self) -> BulkSharedMemory:
-        return BulkSharedMemory(
-            self.shared_bytes, self.threads, self.warp_size, lambda: self.site, self._launch.span
-        )
+    def shared(self) -> SharedMemory:
+        return self.own(self._launch.chip.shared_memory)
 
     @functools.cached_property
     def local(self) -> LocalMemory:
         return LocalMemory(self.threads)
 
     @functools.cached_property
-    def _races(self) -> GlobalRaces:
-        return GlobalRaces(self.shared, self._launch.span)
-
-    @functools.cached_property
-    def proxies(self) -> Proxies:
-        return Proxies(self.shared, self._launch.span)
+    def _race_checkers(self) -> list[RaceChecker]:
+        return [self.own(kind) for kind in (GlobalRaces, *self._launch.chip.race_checkers)]
 
     @property
     def global_memory(self) -> GlobalMemory:
@@ -103,7 +107,14 @@ class Block:
 
     @property
     def span(self) -> Span | None:
-        return self._launch.span(self.site)
+        return self.span_of(self.site)
+
+    def place_of(self, site: str) -> str:
+        """For a message, as in " at kernel.py:7": the kernel's own line, not that of a function it calls."""
+        span = self.span_of(site)
+        while span and span.caller:
+            span = span.caller
+        return f" at {span.file}:{span.line}" if span else ""
 
     def own(self, kind: Callable[[Block], T]) -> T:
         """The program's one `kind(block)`, which is made when first asked for."""
@@ -200,10 +211,8 @@ class Block:
         return result
 
     def _record(self, kind: str, threads: Array, pointers: Array, width: int, data: Array = None) -> None:
-        self._races.record(kind, self.site, threads, pointers, width, data)
-        self.proxies.by_threads(
-            Access("" if kind == "read" else "write", self.site, threads, pointers, width)
-        )
+        for checker in self._race_checkers:
+            checker.record(kind, threads, pointers, width, data)
 
     def copy_async(self, offsets: Array, value: Array, mask: Array | None = None) -> None:
         """Begin a write to shared memory. See `shared.commit_copies` and `shared.wait_for_copies`."""
@@ -213,17 +222,13 @@ class Block:
 
     def end(self) -> None:
         self.site = ""
-        for action in self.at_end:
+        for action in reversed(self.at_end):
             action()
-        if "shared" in vars(self):
-            self.shared.check_idle()
 
-    def bulk_pointers(self, base: int, offsets: Array, width: int) -> Array:
-        """Pointers for `global_memory`, counted as one request and held to the argument that `base` is in."""
-        pointers = offsets.astype(np.uint64) + np.uint64(self.global_memory.retagged(base))
-        for counts in self._launch.counts if len(pointers) else ():
-            counts.add_global(self._launch.chip, np.zeros_like(offsets), addresses.untagged(pointers), width)
-        return pointers
+    def count_global(self, threads: Array, pointers: Array, width: int) -> None:
+        """Add an access to the counts. A model calls this if it goes to `global_memory` itself."""
+        for counts in self._launch.counts:
+            counts.add_global(self._launch.chip, threads, addresses.untagged(pointers), width)
 
     def peek(self, thread: int, pointer: int, width: int) -> bytes:
         """What one thread sees at a generic pointer, as a call such as `printf` reads it."""
@@ -256,10 +261,10 @@ class Block:
                 f"which is not a multiple of {align}"
             )
         for memory, chosen, where in self._split(space, threads, pointers):
-            for counts in self._launch.counts:
-                if isinstance(memory, GlobalMemory):
-                    counts.add_global(self._launch.chip, chosen, addresses.untagged(where), width)
-                elif isinstance(memory, SharedMemory):
+            if memory is self.global_memory:
+                self.count_global(chosen, where, width)
+            elif isinstance(memory, SharedMemory):
+                for counts in self._launch.counts:
                     counts.add_shared(self._launch.chip, chosen, where, width)
             yield memory, chosen, where
 
@@ -308,8 +313,8 @@ class Block:
     def _pass_barrier(self, by_all: bool) -> None:
         if by_all:
             self.shared.order_all()
-            self._races.clear()
-            self.proxies.pass_barrier()
+            for checker in self._race_checkers:
+                checker.pass_barrier()
         for counts in self._launch.counts:
             counts.barriers += 1
 

@@ -5,9 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from terrazzo.simulator.values import Type
+from terrazzo.simulator.shared import SharedMemory
+from terrazzo.simulator.values import Array, Type
+
+if TYPE_CHECKING:
+    from terrazzo.simulator.block import Block
 
 #: `model(block, *operands)` returns the call's value, for every thread at once. It must not change its
 #: operands, and they hold junk for threads that are not in `block.active`. A model that may have to wait for
@@ -83,6 +87,16 @@ class Limits(NamedTuple):
     resident: int | None = None
 
 
+class RaceChecker(Protocol):
+    """Is told what a program's threads do in global memory, and raises `RaceError`."""
+
+    def record(self, kind: str, threads: Array, pointers: Array, width: int, data: Array | None) -> None:
+        """`kind` is "read", "write", which has `data`, or "update" for an atomic."""
+
+    def pass_barrier(self) -> None:
+        """All the program's threads have passed one."""
+
+
 @dataclass(frozen=True)
 class Chip:
     """All that the simulator knows of a GPU."""
@@ -102,3 +116,6 @@ class Chip:
     arguments: Callable[[Any, Sequence[int], list[Any]], list[Any]] = lambda metadata, grid, numbers: numbers
     #: Is given a kernel's metadata.
     limits: Callable[[Any], Limits] = lambda metadata: Limits()
+    #: For units that access memory in the background. `Block.own` makes one of each for a program.
+    shared_memory: Callable[[Block], SharedMemory] = SharedMemory
+    race_checkers: Sequence[Callable[[Block], RaceChecker]] = ()

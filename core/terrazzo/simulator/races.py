@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from terrazzo.errors import Span
 from terrazzo.simulator import addresses
 from terrazzo.simulator.faults import RaceError
-from terrazzo.simulator.shared import SharedMemory, place_of
 from terrazzo.simulator.values import Array
+
+if TYPE_CHECKING:
+    from terrazzo.simulator.block import Block
 
 _PAGE_SHIFT = 10
 #: What a message says of an access as it is made, and afterwards.
@@ -31,22 +32,19 @@ class _Access(NamedTuple):
 
 
 class GlobalRaces:
-    """The accesses since the last barrier of the whole program. `clock` knows what else orders them."""
+    """The accesses since the last barrier of the whole program. Shared memory's clocks order them too."""
 
-    def __init__(self, clock: SharedMemory, span: Callable[[str], Span | None]) -> None:
-        self._clock, self._span = clock, span
+    def __init__(self, block: Block) -> None:
+        self._block, self._clock = block, block.shared
         #: By kind and page. An access replaces an earlier one by the same threads to the same bytes.
         self._accesses: dict[tuple[str, int], dict[Hashable, _Access]] = defaultdict(dict)
 
-    def clear(self) -> None:
+    def pass_barrier(self) -> None:
         self._accesses.clear()
 
-    def record(
-        self, kind: str, site: str, threads: Array, pointers: Array, width: int, data: Array | None = None
-    ) -> None:
-        """`kind` is "read", "write", which has `data`, or "update" for an atomic."""
+    def record(self, kind: str, threads: Array, pointers: Array, width: int, data: Array | None) -> None:
         starts = addresses.untagged(pointers).view(np.int64)
-        access = _Access(kind, self._clock.tick(), threads, starts, width, site, data)
+        access = _Access(kind, self._clock.tick(), threads, starts, width, self._block.site, data)
         rivals = ["write", "update"] if kind == "read" else ["read", "write"]
         # Outside the arguments are the run time's own counters, which may be updated in any order.
         if kind == "write" or (kind == "update" and int(pointers[0]) != int(starts[0])):
@@ -71,7 +69,7 @@ class GlobalRaces:
                 raise RaceError(
                     f"race in global memory: thread {later.threads[row]} {does} "
                     f"{max(later.starts[row], earlier.starts[column]):#x}, which thread "
-                    f"{earlier.threads[column]} {did}{place_of(self._span(earlier.site))}, "
+                    f"{earlier.threads[column]} {did}{self._block.place_of(earlier.site)}, "
                     "with no barrier in between"
                 )
 
@@ -79,7 +77,7 @@ class GlobalRaces:
         """The elements of one store or atomic take several instructions, and may take effect in any order."""
         if earlier.kind != later.kind or earlier.site is later.site:
             return False
-        return self._span(earlier.site) == self._span(later.site)
+        return self._block.span_of(earlier.site) == self._block.span_of(later.site)
 
 
 def _write_the_same(one: _Access, row: int, other: _Access, other_row: int) -> bool:

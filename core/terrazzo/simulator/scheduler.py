@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from terrazzo.simulator.block import Waiting
+from terrazzo.simulator.block import Until, Waiting
 from terrazzo.simulator.code import Code, Edge, Registers, Stretch
 from terrazzo.simulator.faults import DivergenceError
 from terrazzo.simulator.flow import Rank
@@ -56,7 +56,8 @@ class Scheduler:
         if self._waiters and not self._spinning:
             block.site = self._waiters[0].site
             waiting = np.count_nonzero(self._waiters[0].threads)
-            reason = getattr(self._waiters[0].is_ready, "reason", "at a barrier that the others never reach")
+            test = self._waiters[0].is_ready
+            reason = test.reason() if isinstance(test, Until) else "at a barrier that the others never reach"
             raise DivergenceError(f"{waiting} of the {block.threads} threads wait {reason}")
         return not self._spinning
 

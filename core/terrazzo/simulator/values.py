@@ -13,8 +13,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from terrazzo.simulator.in_flight import InFlight
-
 Array = Any
 Value = Any  # an array, or a tuple of values
 
@@ -121,12 +119,20 @@ def reinterpret(array: Array, dtype: Any) -> Array:
     return np.ascontiguousarray(array).reshape(len(array), -1).view(dtype)
 
 
+class CustomValue:
+    """What a model may return in place of an array, such as a register that is still being written."""
+
+    def choose(self, condition: Array, chosen: Value, other: Value) -> Value:
+        """`choose`, where this is one of the two values. The engine merges diverged threads with it."""
+        raise NotImplementedError
+
+
 def choose(condition: Array, chosen: Value, other: Value) -> Value:
     """`np.where` for any values, with a condition for each thread or for each element."""
     if type(chosen) is tuple:
         return tuple([choose(condition, a, b) for a, b in zip(chosen, other, strict=True)])
-    if type(chosen) is InFlight or type(other) is InFlight:
-        return InFlight.choose(condition, chosen, other)
+    if isinstance(custom := chosen, CustomValue) or isinstance(custom := other, CustomValue):
+        return custom.choose(condition, chosen, other)
     if condition.ndim < max(chosen.ndim, other.ndim):
         condition = condition[:, None]
     return np.where(condition, chosen, other)

@@ -12,8 +12,10 @@ from terrazzo.plugin import Target
 
 from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, Chip, chip_for, most_threads
 from terrazzo_nvidia.models.assembly import inline_assembly
-from terrazzo_nvidia.models.bulk import encode
+from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.nvvm import MODELS
+from terrazzo_nvidia.models.tma import encode
+from terrazzo_nvidia.models.tma_races import TMARaces
 from terrazzo_nvidia.tensor_maps import map_parameters
 
 
@@ -21,7 +23,14 @@ def simulated_chip(target: Target) -> simulator.Chip:
     real = chip_for(target.arch)
     limits = functools.partial(_limits, real)
     return simulator.Chip(
-        WARP_SIZE, MODELS, inline_assembly, real.shared_bytes, arguments=_arguments, limits=limits
+        WARP_SIZE,
+        MODELS,
+        inline_assembly,
+        real.shared_bytes,
+        arguments=_arguments,
+        limits=limits,
+        shared_memory=AsyncSharedMemory,  # every chip has mbarriers
+        race_checkers=[TMARaces] if real.capability >= 90 else [],
     )
 
 

@@ -13,7 +13,6 @@ from terrazzo.simulator import (
     Array,
     Block,
     Call,
-    InFlight,
     Model,
     Type,
     UnsupportedError,
@@ -25,14 +24,15 @@ from terrazzo.simulator import (
 from terrazzo_nvidia.models import (  # noqa: F401
     arithmetic,
     bits,
-    bulk,
     conversions,
     matrices,
     mbarriers,
     memory,
-    warpgroups,
+    tma,
     warps,
+    wgmma,
 )
+from terrazzo_nvidia.models.in_flight import InFlight
 from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, as_size
 from terrazzo_nvidia.models.parser import Registers, Statement, elements, parse, reader
 
@@ -121,7 +121,7 @@ def _output(value: Array, type: Type) -> Array:
 
 
 def _arrived(values: list[Any]) -> list[Any]:
-    """The values that pass through a wait, as plain arrays where it was for them."""
+    """The values that pass through a `wgmma.wait_group`, with those that it waited for as plain arrays."""
     flying = {id(value.tickets): value for value in values if type(value) is InFlight}
     due = {key for key, value in flying.items() if value.is_due(value.tickets)}
     return [x.value if type(x) is InFlight and id(x.tickets) in due else x for x in values]

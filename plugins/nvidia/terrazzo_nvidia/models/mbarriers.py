@@ -1,9 +1,6 @@
-"""Barriers in shared memory, which count arrivals and bytes, and the pool that warps take registers from."""
+"""mbarriers: barriers in shared memory, which count arrivals and the bytes that TMA has copied."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from terrazzo.simulator import (
@@ -12,30 +9,17 @@ from terrazzo.simulator import (
     Block,
     MisalignedAccessError,
     SimulationError,
+    Until,
     Waiting,
     convert_pointers,
 )
 
+from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.instruction import RAW, Instruction, Meaning, define
 
 #: What the eight bytes hold from `init` to `inval`, so that a store over them is noticed.
 _ALIVE = np.frombuffer(b"mbarrier", np.uint8)
 _MAX_COUNT = 2**20 - 1
-
-
-@dataclass
-class _Until:
-    """A test to wait for, with what to report if it never holds."""
-
-    test: Callable[[], bool]
-    describe: Callable[[], str]
-
-    def __call__(self) -> bool:
-        return self.test()
-
-    @property
-    def reason(self) -> str:
-        return self.describe()
 
 
 class MBarrier:
@@ -54,7 +38,7 @@ class MBarrier:
             raise SimulationError(f"too much has come to {self}")
         if self.pending == 0 == self.bytes:
             self.phase, self.pending = self.phase + 1, self.expected
-            self.released = np.maximum(self.gathered, block.shared.landed(self.offset))
+            self.released = np.maximum(self.gathered, block.own(AsyncSharedMemory).landed(self.offset))
 
     def __str__(self) -> str:
         return (
@@ -71,7 +55,7 @@ def find(block: Block, threads: Array, offset: int) -> MBarrier:
     """The barrier that these threads name. They read it, so they must come after its `init`."""
     if offset % 8:
         raise MisalignedAccessError(f"an mbarrier is at byte {offset}, which is not a multiple of 8")
-    content = block.shared.read_signal(threads, np.full(len(threads), offset, np.uint64), 8)
+    content = block.own(AsyncSharedMemory).read_mbarrier(threads, np.full(len(threads), offset, np.uint64), 8)
     if content[0].tobytes() != _ALIVE.tobytes():
         raise SimulationError(f"the mbarrier at byte {offset} is not initialised, or has been overwritten")
     return block.state[MBarrier, offset]
@@ -91,7 +75,7 @@ def _space(instruction: Instruction) -> int:
 
 
 def _release(block: Block, barrier: MBarrier, threads: Array) -> None:
-    barrier.gathered = np.maximum(barrier.gathered, block.shared.release_by(threads))
+    barrier.gathered = np.maximum(barrier.gathered, block.own(AsyncSharedMemory).release_by(threads))
 
 
 @define("mbarrier.init")
@@ -161,7 +145,7 @@ def _arrive_after_copies(instruction: Instruction) -> Meaning:
     space, counts = _space(instruction), instruction.has("noinc")
 
     def arrive(block: Block, pointers: Array) -> None:
-        block.shared.land_copies(block.active)
+        block.shared.wait_for_copies(block.active, -1)  # uncommitted ones too
         for barrier, threads in _named(block, space, pointers):
             _release(block, barrier, threads)
             barrier.update(block, len(threads) * counts)
@@ -171,13 +155,13 @@ def _arrive_after_copies(instruction: Instruction) -> Meaning:
 
 @define("mbarrier.try_wait")
 def _wait(instruction: Instruction) -> Meaning:
-    """It never gives up. A state from `arrive` is the number of its phase."""
+    """The wait never times out. A state from `arrive` is the number of its phase."""
     space, acquires = _space(instruction), not instruction.has("relaxed")
     instruction.ignore("parity")
 
     def wait_for(block: Block, barrier: MBarrier, parity: int, warps: Array) -> Waiting:
         if barrier.phase & 1 == parity:
-            yield _Until(lambda: barrier.phase & 1 != parity, lambda: f"for ever at {barrier}")
+            yield Until(lambda: barrier.phase & 1 != parity, lambda: f"for ever at {barrier}")
         if acquires:
             block.shared.acquire(warps, barrier.released)
 
@@ -189,31 +173,3 @@ def _wait(instruction: Instruction) -> Meaning:
         return block.uniform(True, bool)
 
     return Meaning(wait, (RAW, "u32", "u32"))
-
-
-@define("setmaxnreg")
-def _set_registers(instruction: Instruction) -> Meaning:
-    instruction.ignore("sync", "aligned")
-    grows = {"inc": True, "dec": False}[instruction.pick(("inc", "dec"))]
-
-    def set_registers(block: Block, counts: Array) -> Waiting:
-        warps, count = block.require_whole_warps("setmaxnreg"), int(counts[0])
-        at_entry = int(block.attributes.get("nvvm.maxnreg", min(65536 // block.threads, 256))) + 7 & ~7
-        at_entry = min(at_entry, 65536 // block.threads & ~7)
-        held = block.state.setdefault(_set_registers, np.full(block.threads // 32, at_entry))
-        if (
-            count % 8
-            or not 24 <= count <= 256
-            or ((held[warps] > count) if grows else (held[warps] < count)).any()
-        ):
-            change = "raise" if grows else "lower"
-            raise SimulationError(f"setmaxnreg cannot {change} {held[warps[0]]} registers to {count}")
-
-        def is_free() -> bool:
-            return held.sum() + (count - held[warps]).sum() <= at_entry * len(held)
-
-        if not is_free():
-            yield _Until(is_free, lambda: f"for ever for {count} registers each; all began with {at_entry}")
-        held[warps] = count
-
-    return Meaning(set_registers, ("u32",), has_result=False)

@@ -1,11 +1,11 @@
-"""What threads do together: shuffles, votes, reductions and barriers."""
+"""What threads do together: shuffles, votes, reductions, barriers, and `setmaxnreg`."""
 
 from __future__ import annotations
 
 import functools
 
 import numpy as np
-from terrazzo.simulator import Array, Block, DivergenceError, SimulationError, Waiting, floats
+from terrazzo.simulator import Array, Block, DivergenceError, SimulationError, Until, Waiting, floats
 
 from terrazzo_nvidia.models.arithmetic import LOGIC
 from terrazzo_nvidia.models.instruction import Instruction, Meaning, define
@@ -154,3 +154,31 @@ def _trap(instruction: Instruction) -> Meaning:
         raise SimulationError(f"thread {block.active.argmax()} trapped")
 
     return Meaning(trap, (), has_result=False)
+
+
+@define("setmaxnreg")
+def _set_registers(instruction: Instruction) -> Meaning:
+    instruction.ignore("sync", "aligned")
+    grows = {"inc": True, "dec": False}[instruction.pick(("inc", "dec"))]
+
+    def set_registers(block: Block, counts: Array) -> Waiting:
+        warps, count = block.require_whole_warps("setmaxnreg"), int(counts[0])
+        at_entry = int(block.attributes.get("nvvm.maxnreg", min(65536 // block.threads, 256))) + 7 & ~7
+        at_entry = min(at_entry, 65536 // block.threads & ~7)
+        held = block.state.setdefault(_set_registers, np.full(block.threads // 32, at_entry))
+        if (
+            count % 8
+            or not 24 <= count <= 256
+            or ((held[warps] > count) if grows else (held[warps] < count)).any()
+        ):
+            change = "raise" if grows else "lower"
+            raise SimulationError(f"setmaxnreg cannot {change} {held[warps[0]]} registers to {count}")
+
+        def is_free() -> bool:
+            return held.sum() + (count - held[warps]).sum() <= at_entry * len(held)
+
+        if not is_free():
+            yield Until(is_free, lambda: f"for ever for {count} registers each; all began with {at_entry}")
+        held[warps] = count
+
+    return Meaning(set_registers, ("u32",), has_result=False)

@@ -4,42 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen import printing
+from terrazzo.codegen.llvm import constant
 from terrazzo.codegen.simt import forms, gf2
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.layout import axis_stride
-from terrazzo.ir import Op, OpKind, ops, types
-from terrazzo.ir.ops.debug import print_format
-from terrazzo.ir.types import f64, i32
-
-
-def _printable(context: Context, element: Reg, hex: bool) -> tuple[str, Reg]:
-    """A conversion of `printf`, and its argument."""
-    w, dtype = context.w, element.dtype
-    length = "ll" if dtype.bits == 64 else ""
-    if hex or dtype.is_pointer:
-        bits = w.op(ops.bitcast, element, dtype=types.integer(dtype.bits, signed=False))
-        return f"0x%0{2 * dtype.bytes}{length}x", w.cast(
-            bits, types.integer(max(dtype.bits, 32), signed=False)
-        )
-    if dtype.is_float:
-        return "%f", w.cast(element, f64)
-    wide = w.cast(element, types.integer(max(dtype.bits, 32), dtype.is_signed))
-    return f"%{length}{'d' if dtype.is_signed else 'u'}", wide
+from terrazzo.ir import Op, OpKind, ops
+from terrazzo.ir.types import i32
 
 
 def _print(context: Context, op: Op) -> Sequence[Tile]:
-    w, prefix = context.w, op.attrs["prefix"]
+    w = context.w
     program = [w.program_id(axis) for axis in range(3)]
     if not op.operands:
         with w.when(context.is_first(context.hardware.threads - 1)):
-            w.print_line(f"pid (%d, %d, %d){prefix.replace('%', '%%')}\n", program)
+            w.print_line(printing.bare_line(op), program)
     shapes = op.attrs.get("shapes") or [value.shape for value in op.operands]
     for position, (value, shape) in enumerate(zip(op.operands, shapes, strict=True)):
-        layout, start = (
-            context.layout(value),
-            print_format(prefix, shape, position if len(shapes) > 1 else None),
-        )
+        layout = context.layout(value)
         for k in layout.offsets:
             index, live = (
                 w.op(ops.add, context.of_thread(layout.threads), k),
@@ -53,8 +35,8 @@ def _print(context: Context, op: Op) -> Sequence[Tile]:
                 coordinates.append(w.op(ops.and_, shifted, value.shape[axis] - 1))
                 live = w.op(ops.and_, live, w.op(ops.lt, coordinates[-1], size))
             with w.when(live):
-                conversion, argument = _printable(context, context.tiles[value][k], op.attrs["hex"])
-                w.print_line(f"{start}{conversion}\n", [*program, *coordinates, argument])
+                format, argument = printing.element_line(w, op, position, shape, context.tiles[value][k])
+                w.print_line(format, [*program, *coordinates, argument])
     return ()
 
 

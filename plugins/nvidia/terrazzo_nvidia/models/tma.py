@@ -1,4 +1,4 @@
-"""The copy engine (TMA): tensor maps, and bulk copies between global and shared memory.
+"""TMA: tensor maps, and `cp.async.bulk` between global and shared memory.
 
 A load lands at once, but is ordered only by its mbarrier. A store reads its source at once and holds it until
 `wait_group`, and reaches global memory as late as it may: at a wait without `.read`, or at the end.
@@ -16,7 +16,6 @@ from terrazzo.simulator import (
     GENERIC,
     GLOBAL,
     SHARED,
-    Access,
     Array,
     Block,
     MisalignedAccessError,
@@ -28,12 +27,13 @@ from terrazzo.simulator import (
 )
 
 from terrazzo_nvidia.models import mbarriers
+from terrazzo_nvidia.models.async_proxy import CHUNK_BYTES, AsyncSharedMemory
 from terrazzo_nvidia.models.instruction import DTYPES, RAW, Instruction, Meaning, define, is_float
-from terrazzo_nvidia.models.warpgroups import swizzled
+from terrazzo_nvidia.models.tma_races import Access, TMARaces
+from terrazzo_nvidia.models.wgmma import swizzled
 from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, Tensor
 
-_CHUNK = 16
-#: The real layout is secret. The fields have the names that `tensormap.replace` gives them.
+#: NVIDIA does not publish a tensor map's layout. These fields are named as in `tensormap.replace`.
 _MAP = np.dtype(
     [
         ("global_address", "u8"),
@@ -82,15 +82,15 @@ def _decode(content: bytes) -> _Map:
         raise UnsupportedError("the simulator has no model of this tensor map's type, interleave or swizzle")
     shape, box, gaps = (map[name][:rank].tolist() for name in ("global_dim", "box_dim", "element_stride"))
     size, strides = DTYPES[element].itemsize, map["global_stride"][: rank - 1].tolist()
-    address, swizzle = int(map["global_address"]), _CHUNK << int(map["swizzle_mode"])
+    address, swizzle = int(map["global_address"]), CHUNK_BYTES << int(map["swizzle_mode"])
     needs = {
         "at most 5 dimensions, none of them empty": rank <= 5 and all(shape),
         "a base and strides that are multiples of 16 bytes": not any(x % 16 for x in (address, *strides)),
         "strides from 0 to 2**40 - 1": all(x < 2**40 for x in strides),
         "a box of 1 to 256 elements a side": all(1 <= x <= 256 for x in box),
         "element strides from 1 to 8": all(1 <= x <= 8 for x in gaps),
-        "rows of a multiple of 16 bytes in its box": box[0] * size % _CHUNK == 0,
-        "rows as wide as its swizzle": swizzle in (_CHUNK, box[0] * size),
+        "rows of a multiple of 16 bytes in its box": box[0] * size % CHUNK_BYTES == 0,
+        "rows as wide as its swizzle": swizzle in (CHUNK_BYTES, box[0] * size),
         "floats to pad with NaN": is_float(element) or not map["fill_mode"],
     }
     for need in (need for need, is_met in needs.items() if not is_met):
@@ -106,7 +106,7 @@ class _Region(NamedTuple):
     element: str
     chunks: Array
     inside: Array
-    #: Of those that are inside.
+    #: For the elements that are inside the tensor.
     pointers: Array
     padding: float = 0
     #: The address of its tensor map.
@@ -125,7 +125,7 @@ def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: i
     if len(corner) != len(map.shape):
         raise SimulationError(f"a tensor map of {len(map.shape)} dimensions is given the corner {corner}")
     size = map.stride_bytes[0]
-    if corner[0] * size % _CHUNK:
+    if corner[0] * size % CHUNK_BYTES:
         raise MisalignedAccessError(f"a box starts at byte {corner[0] * size} of a row, not a multiple of 16")
     if stores and min(corner) < 0:
         raise SimulationError(f"a box that is stored cannot have the negative corner {corner}")
@@ -133,19 +133,29 @@ def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: i
     for first, steps, side, stride in zip(corner, map.steps, map.shape, map.stride_bytes, strict=True):
         at = (first + steps)[:, None]
         offsets, inside = (at * stride + offsets).ravel(), ((at >= 0) & (at < side) & inside).ravel()
-    chunks = swizzled(np.arange(start, start + len(offsets) * size, _CHUNK), map.swizzle_bytes)
-    pointers = block.bulk_pointers(map.address, offsets[inside], size)
+    chunks = swizzled(np.arange(start, start + len(offsets) * size, CHUNK_BYTES), map.swizzle_bytes)
+    pointers = _pointers(block, map.address, offsets[inside], size)
     return _Region(
         map.element, chunks, inside, pointers, np.nan if map.pads_with_nan else 0, _address(pointer)
     )
 
 
 def _run(block: Block, pointer: int, start: int, length: int, element: str) -> _Region:
-    if (pointer | start | length) % _CHUNK:
+    if (pointer | start | length) % CHUNK_BYTES:
         raise MisalignedAccessError("the addresses and the size of a bulk copy must be multiples of 16")
     offsets = np.arange(0, length, size := DTYPES[element].itemsize)
-    pointers = block.bulk_pointers(pointer, offsets, size)
-    return _Region(element, np.arange(start, start + length, _CHUNK), np.ones(len(offsets), bool), pointers)
+    pointers = _pointers(block, pointer, offsets, size)
+    return _Region(
+        element, np.arange(start, start + length, CHUNK_BYTES), np.ones(len(offsets), bool), pointers
+    )
+
+
+def _pointers(block: Block, base: int, offsets: Array, width: int) -> Array:
+    """Pointers for `global_memory`, counted as one request and held to the argument that `base` is in."""
+    pointers = offsets.astype(np.uint64) + np.uint64(block.global_memory.retagged(base))
+    if len(pointers):
+        block.count_global(np.zeros_like(offsets), pointers, width)
+    return pointers
 
 
 def _address(pointer: int) -> int:
@@ -158,13 +168,13 @@ def _load(block: Block, thread: int, region: _Region, barrier_offset: int) -> No
     if len(region.pointers):
         threads = np.full(len(region.pointers), thread)
         data = block.global_memory.read(threads, region.pointers, elements.itemsize)
-        block.proxies.in_bulk(Access("", block.site, threads, region.pointers, elements.itemsize))
+        block.own(TMARaces).record_copy(Access("", block.site, threads, region.pointers, elements.itemsize))
         elements[region.inside] = data.view(elements.dtype)[:, 0]
-    block.shared.start_write(
-        thread, region.chunks, elements.view(np.uint8).reshape(-1, _CHUNK), barrier_offset
+    block.own(AsyncSharedMemory).start_write(
+        thread, region.chunks, elements.view(np.uint8).reshape(-1, CHUNK_BYTES), barrier_offset
     )
     if region.map is not None:
-        block.state.setdefault((_load, region.map), {})[barrier_offset] = block.shared.tick()
+        block.state.setdefault((_load, region.map), {})[barrier_offset] = block.own(AsyncSharedMemory).tick()
     barrier.update(block, bytes=-elements.nbytes)
 
 
@@ -187,16 +197,16 @@ class _Stores:
         block.at_end.append(self._write_all)
 
     def start(self, thread: int, region: _Region, reduction: str) -> None:
-        memory, proxies, dtype = self._block.global_memory, self._block.proxies, DTYPES[region.element]
+        memory, races, dtype = self._block.global_memory, self._block.own(TMARaces), DTYPES[region.element]
         inside = region.inside.reshape(len(region.chunks), -1)
         if not (needed := inside.any(axis=1)).any():
             return
-        data = self._block.shared.start_read(np.array([thread]), region.chunks[needed])
+        data = self._block.own(AsyncSharedMemory).start_read(np.array([thread]), region.chunks[needed])
         elements, threads = data.view(dtype)[inside[needed]], np.full(len(region.pointers), thread)
         memory.read(threads, region.pointers, dtype.itemsize)  # a fault is reported at this line
 
         access = Access(reduction or "write", self._block.site, threads, region.pointers, dtype.itemsize)
-        proxies.in_bulk(access)
+        races.record_copy(access)
 
         def write() -> None:
             left = np.arange(len(elements))
@@ -208,7 +218,7 @@ class _Stores:
                     old = memory.read(threads[turn], pointers, dtype.itemsize).view(dtype)[:, 0]
                     new = _reduce(reduction, region.element, old, new)
                 memory.write(threads[turn], pointers, reinterpret(new, np.uint8))
-            proxies.complete(access)
+            races.complete(access)
 
         self._stores.append(_Store(thread, self.committed[thread], region.chunks[needed], write))
 
@@ -217,7 +227,9 @@ class _Stores:
         for store in stores:
             is_due = block.active[store.thread] and store.group < self.committed[store.thread] - pending
             if is_due:
-                block.shared.end_read(np.array([store.thread // block.warp_size]), store.chunks)
+                block.own(AsyncSharedMemory).end_read(
+                    np.array([store.thread // block.warp_size]), store.chunks
+                )
                 store.chunks = store.chunks[:0]
             if is_due and not only_reads:
                 store.write()
@@ -305,7 +317,9 @@ def _publish(instruction: Instruction) -> Meaning:
         for pointer in set(pointers[block.active].tolist()):
             block.state[_MAP, _address(pointer)] = False
             loads = block.state.pop((_load, _address(pointer)), {}).items()
-            if not all(block.shared.has_landed(int(block.active.argmax()), *load) for load in loads):
+            if not all(
+                block.own(AsyncSharedMemory).has_landed(int(block.active.argmax()), *load) for load in loads
+            ):
                 raise RaceError("a tensor map is overwritten before the wait for a load through it")
 
     return Meaning(publish, (RAW,) * 3, has_result=False)
@@ -329,6 +343,6 @@ def _fence(instruction: Instruction) -> Meaning:
     def fence(block: Block) -> None:
         warps = np.unique(block.warp[block.active]).astype(np.intp)
         for each in (SHARED, GLOBAL) if space == GENERIC else (space,):
-            block.shared.fence(warps, is_global=each == GLOBAL)
+            block.own(AsyncSharedMemory).fence(warps, is_global=each == GLOBAL)
 
     return Meaning(fence, (), has_result=False)

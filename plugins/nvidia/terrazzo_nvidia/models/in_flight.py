@@ -1,4 +1,4 @@
-"""Registers that an instruction is still writing in the background."""
+"""The accumulator registers that a `wgmma` is still writing."""
 
 from __future__ import annotations
 
@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-
-from terrazzo.simulator.faults import RaceError
-
-Array = Any
+from terrazzo.simulator import Array, CustomValue, RaceError
 
 
-class InFlight(NDArrayOperatorsMixin):
-    """It may be moved about, but whatever else is done with it first asks `is_due(tickets)`.
+class InFlight(CustomValue, NDArrayOperatorsMixin):
+    """A register that may be moved about, but used only once `is_due(tickets)`.
 
-    Each thread has a ticket, which is 0 if its value is there already.
+    A thread's ticket is the number of the wgmma group that writes its value, or 0 if the value is there.
     """
 
     __slots__ = ("is_due", "tickets", "value")
@@ -24,14 +21,12 @@ class InFlight(NDArrayOperatorsMixin):
     def __init__(self, value: Array, tickets: Array, is_due: Callable[[Array], bool]) -> None:
         self.value, self.tickets, self.is_due = value, tickets, is_due
 
-    @staticmethod
-    def choose(condition: Array, chosen: Any, other: Any) -> InFlight:
+    def choose(self, condition: Array, chosen: Any, other: Any) -> InFlight:
         (a, a_tickets), (b, b_tickets) = (
             (x.value, x.tickets) if type(x) is InFlight else (x, 0) for x in (chosen, other)
         )
         value = np.where(condition[:, None] if condition.ndim < a.ndim else condition, a, b)
-        is_due = (chosen if type(chosen) is InFlight else other).is_due
-        return InFlight(value, np.where(condition, a_tickets, b_tickets), is_due)
+        return InFlight(value, np.where(condition, a_tickets, b_tickets), self.is_due)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if not self.is_due(self.tickets):

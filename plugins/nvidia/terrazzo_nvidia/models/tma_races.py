@@ -1,23 +1,18 @@
-"""Races in global memory between a copy engine and the threads of its program, or its own stores.
+"""Races in global memory between a program's TMA copies and its threads, or its other TMA copies.
 
-A bulk store is ordered before what follows the wait for it. A thread's write is ordered before a bulk access
-only by a fence for global memory, and its read by a barrier.
+A TMA store is ordered before whatever follows the wait for it. A thread's write is ordered before a TMA copy
+only by `fence.proxy.async` for global memory, and a thread's read by a barrier.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from terrazzo.simulator import Array, Block, RaceError, untagged
 
-from terrazzo.errors import Span
-from terrazzo.simulator import addresses
-from terrazzo.simulator.bulk import BulkSharedMemory
-from terrazzo.simulator.faults import RaceError
-from terrazzo.simulator.shared import place_of
-from terrazzo.simulator.values import Array
+from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 
 
 @dataclass(eq=False)
@@ -29,12 +24,12 @@ class Access:
     threads: Array
     pointers: Array
     width: int
-    #: For a bulk store, that of the wait for it, and zero until then.
+    #: When it was made. For a TMA store, when it was waited for, and zero until then.
     time: int = 0
 
     @functools.cached_property
     def starts(self) -> Array:
-        return addresses.untagged(self.pointers).view(np.int64)
+        return untagged(self.pointers).view(np.int64)
 
     @functools.cached_property
     def _ascending(self) -> Array:
@@ -48,26 +43,26 @@ class Access:
         return self.threads[(below >= 0) & (theirs[below] + other.width > self.starts)]
 
 
-class Proxies:
-    """`clock` knows what orders the accesses."""
+class TMARaces:
+    """A `RaceChecker`."""
 
-    def __init__(self, clock: BulkSharedMemory, span: Callable[[str], Span | None]) -> None:
-        self._clock, self._span = clock, span
+    def __init__(self, block: Block) -> None:
+        self._block, self._clock = block, block.own(AsyncSharedMemory)
         self._reads: list[Access] = []
         self._writes: list[Access] = []
         self._stores: list[Access] = []
 
     def pass_barrier(self) -> None:
-        """Of the whole program."""
         self._reads.clear()
         self._stores = [store for store in self._stores if not store.time]
 
-    def by_threads(self, access: Access) -> None:
-        access.time = self._clock.tick()
+    def record(self, kind: str, threads: Array, pointers: Array, width: int, data: Array | None) -> None:
+        update = "" if kind == "read" else "write"
+        access = Access(update, self._block.site, threads, pointers, width, self._clock.tick())
         self._check_stores(access)
         (self._writes if access.update else self._reads).append(access)
 
-    def in_bulk(self, access: Access) -> None:
+    def record_copy(self, access: Access) -> None:
         """A store is in flight until `complete`."""
         self._check_stores(access)
         thread, clock = access.threads[:1], self._clock
@@ -97,6 +92,6 @@ class Proxies:
     def _report(self, later: Access, earlier: Access, lacking: str) -> None:
         does, did = "writes" if later.update else "reads", "written" if earlier.update else "read"
         raise RaceError(
-            f"race in global memory: this {does} what was {did}{place_of(self._span(earlier.site))}, "
+            f"race in global memory: this {does} what was {did}{self._block.place_of(earlier.site)}, "
             f"with no {lacking} in between"
         )

@@ -1,4 +1,4 @@
-"""`wgmma`: matrix products that four warps make in the background, from shared memory into registers."""
+"""`wgmma`: products that a warpgroup makes in the background, from shared memory into registers."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from terrazzo.simulator import Array, Block, DivergenceError, InFlight, RaceError, UnsupportedError, floats
+from terrazzo.simulator import Array, Block, DivergenceError, RaceError, UnsupportedError, floats
 
+from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.conversions import decode
+from terrazzo_nvidia.models.in_flight import InFlight
 from terrazzo_nvidia.models.instruction import DTYPES, NARROW, RAW, Instruction, Meaning, define
 from terrazzo_nvidia.models.matrices import fragment_elements, fragment_matrix
 
@@ -20,7 +22,10 @@ _ROW_BYTES = (16, 128, 64, 32)
 
 
 def swizzled(offsets: Array, row_bytes: int) -> Array:
-    """The bits of an address that choose a chunk in a row are flipped by those from bit 7 up."""
+    """The bits of an address that choose a chunk in a row are flipped by those from bit 7 up.
+
+    With rows of 128 bytes, bits 4-6 are flipped by bits 7-9: offset 0x190, chunk 1 of row 3, goes to 0x1A0.
+    """
     return offsets ^ offsets >> 3 & row_bytes - 16
 
 
@@ -52,7 +57,7 @@ def _operand(chunks: Array, type: str, rows: int, transposed: bool) -> Array:
 
 
 class _Queue:
-    """A program's products. Each warp numbers its groups from 1."""
+    """A program's wgmmas in flight. Each warp numbers its commit groups from 1."""
 
     def __init__(self, block: Block) -> None:
         self._block, warps = block, block.threads // 32
@@ -85,7 +90,7 @@ class _Queue:
         reads, self.reads = self.reads, []
         for readers, groups, offsets in reads:
             if (over := groups <= self.finished[readers]).any():
-                self._block.shared.end_read(readers[over], offsets)
+                self._block.own(AsyncSharedMemory).end_read(readers[over], offsets)
             if not over.all():
                 self.reads.append((readers[~over], groups[~over], offsets))
 
@@ -139,7 +144,7 @@ def _multiply(instruction: Instruction) -> Meaning:
         a_transposed, b_transposed = (False, False, *map(bool, flags[2:]))[-2:]
         descriptors = [_uniform(block, x, warps) for x in ([b] if in_registers else [b, a])]
         offsets = np.concatenate([*map(_chunks, descriptors, (n, 64), (b_transposed, a_transposed))])
-        data = block.shared.start_read(warps * 32, offsets)
+        data = block.own(AsyncSharedMemory).start_read(warps * 32, offsets)
         queue.reads.append((warps, queue.committed[warps] + 1, offsets))
         for warp in warps.tolist():
             queue.history[warp] = hash((queue.history[warp], block.site, *descriptors))
