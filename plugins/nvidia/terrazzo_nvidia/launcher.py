@@ -75,6 +75,15 @@ def _encode(api: LibCUDA, kernel: str, parameter: MapParameter, *numbers: int) -
     return map
 
 
+def _order(maps: Sequence[MapParameter], count: int) -> list[int]:
+    """For each parameter of the kernel, an index into a launch's `count` arguments followed by its maps."""
+    indices: list[int | None] = [*range(count)]
+    for index, each in enumerate(maps, count):
+        each.substitute(indices, index)
+        indices[each.padding_position] = None
+    return [index for index in indices if index is not None]
+
+
 class CUDALauncher(GPULauncher):
     driver: CUDADriver
     place_functions = "current_context", "set_context"
@@ -93,6 +102,7 @@ class CUDALauncher(GPULauncher):
         super().__init__(driver, metadata, device, place=driver.context(device), call=call, limits=MAX_GRID)
         self._attributes = (LaunchAttribute * len(attributes))(*attributes)
         self._maps = map_parameters(metadata.get("tensordesc_meta"))
+        self._order = _order(self._maps, len(self.parameters) + len(self.hidden_pointers))
         self._encode = functools.lru_cache(_MAPS_KEPT)(functools.partial(_encode, api, self.name))
 
         def advice(status: int) -> str:
@@ -114,19 +124,13 @@ class CUDALauncher(GPULauncher):
         function, parameters, attributes = self.function, self.packer.pack(args), self._attributes
         if self._maps:
             maps = [self._encode(each, *args[each.span]) for each in self._maps]
-            parameters = self._with_maps(parameters, maps)
+            addresses = [*parameters[:], *map(ctypes.addressof, maps)]
+            parameters = (ctypes.c_void_p * len(self._order))(*map(addresses.__getitem__, self._order))
         if not attributes:
             return self.launch(function, x, y, z, self.threads, 1, 1, self.shared, stream, parameters, None)
         first, count = ctypes.addressof(attributes), len(attributes)
         config = LaunchConfig(x, y, z, self.threads, 1, 1, self.shared, stream, first, count)
         return self.launch(config, function, parameters, None)
-
-    def _with_maps(self, parameters: Any, maps: Sequence[ctypes.Array[Any]]) -> Any:
-        addresses = parameters[:]
-        for parameter, map in zip(reversed(self._maps), reversed(maps), strict=True):
-            parameter.substitute(addresses, ctypes.addressof(map))
-            del addresses[parameter.padding_position]
-        return (ctypes.c_void_p * len(addresses))(*addresses)
 
     @contextlib.contextmanager
     def reporting(self, reports: Reports, stream: int) -> Iterator[int]:
