@@ -29,7 +29,7 @@ class Call:
     parameters: tuple[Type, ...]
     #: For each operand, its value if that is a constant integer (unsigned) or a metadata string, else None.
     constants: tuple[Any, ...]
-    #: Those of inline assembly, such as "=r,r".
+    #: The constraints of inline assembly, such as "=r,r".
     constraints: str | None = None
 
 
@@ -79,7 +79,7 @@ class Models:
 class Limits(NamedTuple):
     """The largest launch of one kernel that a chip takes."""
 
-    #: In a program.
+    #: Threads in a program.
     threads: int = 1024
     #: Programs along each axis.
     grid: tuple[int, int, int] = (2**31 - 1,) * 3
@@ -111,10 +111,10 @@ class Chip:
     #: Shared memory has this many banks of four bytes, and global memory moves in sectors of this size.
     banks: int = 32
     sector_bytes: int = 32
-    #: Is given the metadata, the grid and a launch's numbers, and returns them as `Kernel` is to get them.
-    #: A kernel that prints or asserts through a buffer is given that buffer after them.
+    #: `arguments(metadata, grid, numbers)` does what the driver would to a launch's numbers. A kernel that
+    #: prints or asserts through a buffer is given that buffer after them.
     arguments: Callable[[Any, Sequence[int], list[Any]], list[Any]] = lambda metadata, grid, numbers: numbers
-    #: Is given a kernel's metadata.
+    #: `limits(metadata)` is the largest launch of that kernel.
     limits: Callable[[Any], Limits] = lambda metadata: Limits()
     #: For units that access memory in the background. `Block.own` makes one of each for a program.
     shared_memory: Callable[[Block], SharedMemory] = SharedMemory

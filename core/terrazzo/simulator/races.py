@@ -46,7 +46,7 @@ class GlobalRaces:
         starts = addresses.untagged(pointers).view(np.int64)
         access = _Access(kind, self._clock.tick(), threads, starts, width, self._block.site, data)
         rivals = ["write", "update"] if kind == "read" else ["read", "write"]
-        # Outside the arguments are the run time's own counters, which may be updated in any order.
+        # An untagged pointer is to no argument but to a counter of the report buffer, where order is free.
         if kind == "write" or (kind == "update" and int(pointers[0]) != int(starts[0])):
             rivals.append("update")
         pages = set((starts >> _PAGE_SHIFT).tolist())

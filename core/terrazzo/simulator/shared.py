@@ -82,7 +82,7 @@ class SharedMemory:
         self.ordered[warps, warps] = self.time
 
     def release(self, warps: Array) -> Array:
-        """What a warp learns by synchronising with these: all that they have done, and all that they know."""
+        """The clock that synchronising with `warps` gives: all their accesses, and all ordered before."""
         known = self.ordered[warps].max(axis=0)
         known[warps] = self.time
         return known
