@@ -1,6 +1,6 @@
-"""What has been released stays: each name in public_api.txt, and each way of calling it.
+"""What the manual shows stays: each name in public_api.txt, and each way of calling it.
 
-`python tests/faults/test_public_api.py` adds what is new to that file. Lines are removed only by hand.
+`python tests/stability/test_public_api.py` adds what the manual newly shows. Lines are removed only by hand.
 """
 
 import argparse
@@ -16,11 +16,13 @@ import pytest
 from terrazzo import knobs
 
 PINNED = Path(__file__).with_name("public_api.txt")
+ROOT = Path(__file__).parents[2]
+#: A name that several of these have is pinned under the first.
 MODULES = """
-    . aot codegen.llvm codegen.llvm.host codegen.llvm.machine codegen.math codegen.simt compat compiler
-    errors frontend interpreter ir ir.ops ir.types knobs language language.extra language.extra.libdevice
-    language.math language.target_info passes plugin plugin.gpu plugin.native plugin.tools runtime
-    runtime.cache runtime.gpu runtime.jit simulator testing tools.tensor_descriptor
+    . language language.extra.libdevice language.target_info aot compat errors knobs testing runtime
+    runtime.cache runtime.gpu tools.tensor_descriptor plugin plugin.gpu plugin.native plugin.tools plugin.export
+    ir ir.ops ir.types passes interpreter frontend simulator codegen.llvm codegen.math codegen.primitives
+    codegen.simt codegen.simt.native
 """
 LITERALS = (type(None), bool, int, str)
 
@@ -68,14 +70,28 @@ def exported(module):
     ]
 
 
-def python_names():
+def words_by_page(root):
+    """The words that each page sets as code."""
+    texts = (page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+    return [set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text)))) for text in texts]
+
+
+def python_names(pages):
+    """A page must name a name's module, unless that is the language or terrazzo itself, and a member's class."""
+    seen = set()
     for path in MODULES.split():
         module = importlib.import_module(f"terrazzo.{path}".rstrip("."))
+        is_implied = path == "." or path.startswith("language")
+        about = [words for words in pages if is_implied or path.rpartition(".")[2] in words]
         for name in exported(module):
             value, full = getattr(module, name), f"{module.__name__}.{name}"
+            if not any(name in words for words in about) or (name, id(value)) in seen:
+                continue
+            seen.add((name, id(value)))
             yield full, spelling(getattr(value, "fn", value)) if callable(value) else ""
-            if inspect.isclass(value):
-                yield from ((f"{full}.{member}", parameters) for member, parameters in members(value))
+            for member, parameters in members(value) if inspect.isclass(value) else ():
+                if any({name, member} <= words for words in pages):
+                    yield f"{full}.{member}", parameters
 
 
 def settings():
@@ -99,7 +115,7 @@ def commands():
 
 
 def current():
-    return dict([*python_names(), *settings(), *commands()])
+    return dict([*python_names(words_by_page(ROOT)), *settings(), *commands()])
 
 
 def pinned():
@@ -139,8 +155,11 @@ def still_takes(before, now):
     )
 
 
+def test_all_that_the_manual_shows_is_pinned():
+    assert sorted(current().keys() - pinned().keys()) == []
+
+
 def test_nothing_is_removed_or_changed():
-    pytest.importorskip("terrazzo_nvidia"), pytest.importorskip("terrazzo_amd")  # for their knobs
     now = current()
     broken = [
         f"{name}{before} is now {now.get(name, 'gone')}"
