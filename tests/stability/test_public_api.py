@@ -20,9 +20,9 @@ ROOT = Path(__file__).parents[2]
 #: A name that several of these have is pinned under the first.
 MODULES = """
     . language language.extra.libdevice language.target_info aot compat errors knobs testing runtime
-    runtime.cache runtime.gpu tools.tensor_descriptor plugin plugin.gpu plugin.native plugin.tools plugin.export
-    ir ir.ops ir.types passes interpreter frontend simulator codegen.llvm codegen.math codegen.primitives
-    codegen.simt codegen.simt.native
+    runtime.cache runtime.gpu tools.tensor_descriptor plugin plugin.gpu plugin.native plugin.tools
+    plugin.export ir ir.ops ir.types passes interpreter frontend simulator codegen.llvm codegen.math
+    codegen.primitives codegen.simt codegen.simt.native
 """
 LITERALS = (type(None), bool, int, str)
 
@@ -77,7 +77,7 @@ def words_by_page(root):
 
 
 def python_names(pages):
-    """A page must name a name's module, unless that is the language or terrazzo itself, and a member's class."""
+    """A name counts on a page that has its module, unless that goes without saying, and a member's class."""
     seen = set()
     for path in MODULES.split():
         module = importlib.import_module(f"terrazzo.{path}".rstrip("."))
