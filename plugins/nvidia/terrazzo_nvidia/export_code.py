@@ -7,9 +7,10 @@ from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, C, Pointer, Value
 from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 from terrazzo.plugin.export import Binary
-from terrazzo.plugin.gpu.native_launch_code import launch_config, parameter_addresses
+from terrazzo.plugin.gpu.native_launch_code import parameter_addresses
 
 from terrazzo_nvidia.chips import WARP_SIZE
+from terrazzo_nvidia.launch_code import launch_config
 from terrazzo_nvidia.launcher import SHARED_BY_DEFAULT, launch_attributes
 from terrazzo_nvidia.libcuda import FunctionAttribute
 

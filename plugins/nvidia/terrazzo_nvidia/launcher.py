@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.plugin import Metadata, NativeEntry, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
-from terrazzo.plugin.gpu.native_launch import LaunchConfig
+from terrazzo.plugin.gpu.native_launch import NativeKernel
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, USED, Reports
 from terrazzo.plugin.native import DriverError
 
@@ -19,6 +19,7 @@ from terrazzo_nvidia.libcuda import (
     FunctionAttribute,
     LaunchAttribute,
     LaunchAttributeId,
+    LaunchConfig,
     LibCUDA,
     MapOption,
     MapSwizzle,
@@ -84,8 +85,23 @@ def _order(maps: Sequence[MapParameter], count: int) -> list[int]:
     return [index for index in indices if index is not None]
 
 
+class CUDAKernel(ctypes.Structure):
+    """What `launch_code` knows of a kernel. With attributes, `kernel.launch` is `cuLaunchKernelEx`."""
+
+    _fields_ = (
+        ("kernel", NativeKernel),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("get_device", ctypes.c_void_p),
+        # Null if the driver has no green contexts.
+        ("get_green_context", ctypes.c_void_p),
+    )
+
+
 class CUDALauncher(GPULauncher):
     driver: CUDADriver
+    native_code = "terrazzo_nvidia.launch_code"
     place_functions = "current_context", "set_context"
     hidden_pointers = "scratch", "reports"
     prints_without_buffer = True
@@ -155,10 +171,10 @@ class CUDALauncher(GPULauncher):
 
     def native_entry(self) -> NativeEntry | None:
         """Only Python encodes tensor maps."""
-        if self._maps:
-            return None
-        api, native = self.driver.api, self.native
-        native.attributes, native.attribute_count = ctypes.addressof(self._attributes), len(self._attributes)
-        native.device, native.get_device = self.device, api.address("context_device")
-        native.get_partition = api.address("green_context") if api.has_green_contexts else None
-        return super().native_entry()
+        return None if self._maps else super().native_entry()
+
+    @functools.cached_property
+    def native(self) -> CUDAKernel:
+        api, attributes = self.driver.api, (ctypes.addressof(self._attributes), len(self._attributes))
+        green = api.address("green_context") if api.has_green_contexts else None
+        return CUDAKernel(super().native, *attributes, self.device, api.address("context_device"), green)

@@ -13,7 +13,6 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint,
 from terrazzo import knobs
 from terrazzo.errors import TargetError
 from terrazzo.plugin.gpu import count_visible
-from terrazzo.plugin.gpu.native_launch import LaunchConfig
 from terrazzo.plugin.native import CLibrary
 
 # Each member has the name that cuda.h gives it after the class's prefix.
@@ -95,6 +94,18 @@ class MapSwizzle(enum.IntEnum):
     """CU_TENSOR_MAP_"""
 
     SWIZZLE_NONE, SWIZZLE_32B, SWIZZLE_64B, SWIZZLE_128B = range(4)
+
+
+class LaunchConfig(ctypes.Structure):
+    """`CUlaunchConfig`."""
+
+    _fields_ = (
+        *((f"{extent}Dim{axis}", ctypes.c_uint32) for extent in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", ctypes.c_uint32),
+        ("hStream", c_void_p),
+        ("attrs", c_void_p),
+        ("numAttrs", ctypes.c_uint32),
+    )
 
 
 class LaunchAttribute(ctypes.Structure):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from terrazzo.errors import Span
+from terrazzo.errors import CompilationError, Span
 
 _RESERVED = re.compile(r"|_|\d.*|WARP_SZ|vprintf|shared_memory|__assertfail|__nv.*|__cuda.*")
 _ESCAPE = re.compile(r'\\(["\\])')
@@ -18,12 +18,19 @@ def symbol_for(name: str) -> str:
 
 def with_header(ptx: str, version: int, target: str) -> str:
     """LLVM knows neither the newest versions nor the newest chips, so these two lines are set afterwards."""
-    ptx = re.sub(r"^\.version .*$", f".version {version // 10}.{version % 10}", ptx, count=1, flags=re.M)
-    return re.sub(r"^\.target .*$", f".target {target}", ptx, count=1, flags=re.M)
+    ptx = _with_directive(ptx, "version", f".version {version // 10}.{version % 10}")
+    return _with_directive(ptx, "target", f".target {target}")
 
 
 def with_register_limit(ptx: str, registers: int) -> str:
-    return re.sub(r"^\.reqntid .*$", rf"\g<0>\n.maxnreg {registers}", ptx, count=1, flags=re.M)
+    return _with_directive(ptx, "reqntid", rf"\g<0>\n.maxnreg {registers}")
+
+
+def _with_directive(ptx: str, name: str, replacement: str) -> str:
+    edited, count = re.subn(rf"^\.{name} .*$", replacement, ptx, count=1, flags=re.M)
+    if not count:
+        raise CompilationError(f"the PTX has no `.{name}` directive")
+    return edited
 
 
 def without_escaped_quotes(ptx: str) -> str:

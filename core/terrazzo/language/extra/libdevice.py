@@ -34,14 +34,14 @@ def _offer(topic: str, signature: str, names: str, *constants: Any) -> None:
         _OVERLOADS.setdefault(name, []).append(_Overload(signature, topic, function or name, constants))
 
 
-_offer("native", "F", "abs floor ceil trunc rint nearbyint=rint sqrt rsqrt")
-_offer("native", "F", "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf")
-_offer("native", "F", "fast_expf=fast_exp fast_logf=log fast_log2f=log2 fast_log10f=log10")
-_offer("native", "F", "fast_sinf=sin fast_cosf=cos fast_tanf=tan fast_tanhf=tanh")
-_offer("native", "FF", "pow fmod fast_powf=pow fast_dividef=div")
-_offer("native", "FFF", "fma")
-_offer("native", "N", "abs")
-_offer("native", "NN", "mulhi")
+_offer("basic", "F", "abs floor ceil trunc rint nearbyint=rint sqrt rsqrt")
+_offer("basic", "F", "exp exp2 expm1 log log2 log10 log1p sin cos tan tanh erf")
+_offer("basic", "F", "fast_expf=fast_exp fast_logf=log fast_log2f=log2 fast_log10f=log10")
+_offer("basic", "F", "fast_sinf=sin fast_cosf=cos fast_tanf=tan fast_tanhf=tanh")
+_offer("basic", "FF", "pow fmod fast_powf=pow fast_dividef=div")
+_offer("basic", "FFF", "fma")
+_offer("basic", "N", "abs")
+_offer("basic", "NN", "mulhi")
 
 _offer("floats", "F", "isnan isinf finitef=isfinite isfinited=isfinite signbit ilogb logb")
 _offer("floats", "F", "round=round_away saturatef=saturate")

@@ -54,6 +54,8 @@ class GPULauncher(abc.ABC):
     prints_without_buffer = False
     #: What to add to the message of a launch that failed, by its status.
     hints: Mapping[int, str]
+    #: The module that writes the native launch, which is given `native`.
+    native_code = "terrazzo.plugin.gpu.native_launch_code"
 
     def __init__(
         self, driver: GPUDriver, metadata: Metadata, device: int, *, place: int, call: str, limits: Grid
@@ -96,8 +98,8 @@ class GPULauncher(abc.ABC):
         """The address of a buffer with a zeroed header. Leaving waits for the kernel, and delivers."""
 
     @functools.cached_property
-    def native(self) -> NativeKernel:
-        """What native code needs to launch as `submit` does."""
+    def native(self) -> ctypes.Structure:
+        """What native code needs to launch as `submit` does: by default, a `NativeKernel`."""
         functions = map(self.driver.api.address, (self.call, *self.place_functions))
         sizes = self.threads, self.shared, self.limits, len(self.parameters)
         return NativeKernel(*functions, self.place, self.function, *sizes)
@@ -134,7 +136,9 @@ class GPULauncher(abc.ABC):
         if self._has_buffers:
             return None
         stream = self.driver.stream_reader(self.device)
-        return NativeEntry(launch_function(), ctypes.addressof(self.native), stream, self._fail)
+        return NativeEntry(
+            launch_function(self.native_code), ctypes.addressof(self.native), stream, self._fail
+        )
 
     def _fail(self, status: int, detail: int, grid: Grid) -> None:
         raise grid_error(self.name, grid, self.limits) if status == GRID_TOO_LARGE else self.failure(status)

@@ -1,15 +1,17 @@
-"""The native function that launches a `NativeKernel`, on any GPU whose library is in the manner of CUDA's."""
+"""The native function that launches a `NativeKernel`, and its parts for a plugin that needs more."""
 
-from collections.abc import Sequence
-from ctypes import POINTER, c_int32, c_int64, c_uint32, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_int64, c_uint32, c_void_p
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, I64, Bool, Value
-from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, LaunchConfig, NativeKernel
+from terrazzo.codegen.llvm.clike import I32, Value
+from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, NativeKernel
 from terrazzo.plugin.launch_record import LaunchRecord
 
-KernelPointer = Annotated[Value, POINTER(NativeKernel)]
+RecordPointer = Annotated[Value, POINTER(LaunchRecord)]
+#: Takes the kernel, the grid, the stream and the parameters, and gives the driver's status.
+Submit = Callable[[Value, Sequence[Value], Value, Value], Value]
 
 
 def parameter_addresses(arguments: Value, count: Value | int) -> Value:
@@ -21,44 +23,33 @@ def parameter_addresses(arguments: Value, count: Value | int) -> Value:
     return addresses
 
 
-def launch_config(grid: Sequence[Value], threads: Value | int, **fields: Value | int) -> Value:
-    """A `LaunchConfig` on the stack, with these other `fields`."""
-    extents = {f"gridDim{axis}": extent for axis, extent in zip("XYZ", grid, strict=True)}
-    return c.local(LaunchConfig, **extents, blockDimX=threads, blockDimY=1, blockDimZ=1, **fields)
+def submit_plainly(kernel: Value, grid: Sequence[Value], stream: Value, parameters: Value) -> Value:
+    return kernel.launch(
+        kernel.function, *grid, kernel.threads, 1, 1, kernel.shared, stream, parameters, None
+    )
 
 
-@c.function
-def must_move(kernel: KernelPointer, place: I64) -> Bool:
-    """Whether a thread that is in the context or device `place` must change it to launch the kernel."""
-    c.return_if(place == kernel.place, False)
-    c.return_if(kernel.get_partition == 0, True)
-    kernel.get_device(device := c.local(c_int32, -1))
-    c.return_if(device.value != kernel.device, True)
-    kernel.get_partition(None, partition := c.local(c_void_p, 0))
-    return partition.value == 0
+def launch(kernel: Value, record: Value, must_move: Callable[[Value], Value], submit: Submit) -> Value:
+    """The body of a `NativeEntry`, whose setting is the stream.
 
-
-@c.function
-def gpu_launch(kernel: KernelPointer, record: Annotated[Value, POINTER(LaunchRecord)]) -> I32:
-    """A `NativeEntry`, whose setting is the stream."""
+    `must_move(place)` tells whether a thread in that context or device has to change it for the launch.
+    """
     for axis in range(3):
         c.return_if(record.grid[axis] > kernel.limits[axis], GRID_TOO_LARGE)
     grid, stream = [record.grid[axis].cast(c_uint32) for axis in range(3)], record.setting.cast(c_void_p)
     parameters = parameter_addresses(record.arguments, kernel.argument_count)
-    kernel.get_place(before := c.local(c_int64, 0))  # HIP fills only half of it
-    with c.if_(moves := must_move(kernel, before.value)):
+    kernel.get_place(before := c.local(c_int64, 0))  # a device's number fills only half of it
+    with c.if_(moves := must_move(before.value)):
         c.return_if(refusal := kernel.set_place(kernel.place), refusal)
-    status, threads, shared = c.local(c_int32), kernel.threads, kernel.shared
-    with c.if_(count := kernel.attribute_count) as else_:
-        config = launch_config(
-            grid, threads, sharedMemBytes=shared, hStream=stream, attrs=kernel.attributes, numAttrs=count
-        )
-        status.value = kernel.launch(config, kernel.function, parameters, None)
-        else_()
-        status.value = kernel.launch(kernel.function, *grid, threads, 1, 1, shared, stream, parameters, None)
+    status = submit(kernel, grid, stream, parameters)
     with c.if_(moves):
         kernel.set_place(before.value)
-    return status.value
+    return status
+
+
+@c.function
+def gpu_launch(kernel: Annotated[Value, POINTER(NativeKernel)], record: RecordPointer) -> I32:
+    return launch(kernel, record, lambda place: place != kernel.place, submit_plainly)
 
 
 def module_text() -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import terrazzo.language as tl
-from terrazzo.language.extra._library import native
+from terrazzo.language.extra._library import basic
 from terrazzo.language.extra._library.floats import (
     INF,
     NAN,
@@ -107,7 +107,7 @@ def _far(x: tl.tensor, order: int) -> tuple[tl.tensor, tl.tensor]:
     # The cosine and sine of the phase x - (2 order + 1) pi/4, times sqrt(2).
     total, difference = tl.sin(x) + tl.cos(x), tl.sin(x) - tl.cos(x)
     cosine, sine = (difference, -total) if order else (total, difference)
-    scale = PI**-0.5 / native.sqrt(x)
+    scale = PI**-0.5 / basic.sqrt(x)
     first, second = scale * (p * cosine - q * sine), scale * (p * sine + q * cosine)
     return tl.where(x == INF, 0.0, first), tl.where(x == INF, 0.0, second)
 
@@ -186,7 +186,7 @@ def yn(n: tl.tensor, argument: tl.tensor) -> tl.tensor:
 @device_function
 def _modified(x: tl.tensor, near: tl.tensor, far_terms: Any) -> tl.tensor:
     grown, factor = exp_in_factors(x)
-    far = grown * (horner(1 / x, far_terms) / native.sqrt(x)) * factor
+    far = grown * (horner(1 / x, far_terms) / basic.sqrt(x)) * factor
     return tl.where(x < 12, near, tl.where(x == INF, x, far))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import terrazzo.language as tl
-from terrazzo.language.extra._library import native
+from terrazzo.language.extra._library import basic
 from terrazzo.language.extra._library.floats import (
     E_32,
     INF,
@@ -81,7 +81,7 @@ def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
 def _reduced_asin(size: tl.tensor) -> tl.tensor:
     """`asin(size)` up to 1/2, and beyond that half of `acos(size)`."""
     square = tl.where(size > 0.5, (1 - size) * 0.5, size * size)
-    sine = tl.where(size > 0.5, native.sqrt(square), size)
+    sine = tl.where(size > 0.5, basic.sqrt(square), size)
     return sine * square * horner_by_type(square, _ASIN_F32, _ASIN_F64) + sine
 
 
@@ -101,7 +101,7 @@ def acos(x: tl.tensor) -> tl.tensor:
 def _half_turn_sine(size: tl.tensor, quarter_turns: int) -> tl.tensor:
     """`sin(pi size + quarter_turns pi/2)`, with positive zeros. The reduction is exact."""
     within = size - 2 * tl.floor(size * 0.5)
-    nearest = native.rint(2 * within)
+    nearest = basic.rint(2 * within)
     r = within - nearest * 0.5
     sine = r * horner_by_type(r * r, _SINPI_F32, _SINPI_F64) + r + 2 * r
     cosine = r * r * horner_by_type(r * r, _COSPI_F32, _COSPI_F64) + 1
@@ -124,7 +124,7 @@ def cospi(x: tl.tensor) -> tl.tensor:
 def sinh(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
     huge = size > 80.0
-    grown = native.expm1(tl.where(huge, size - 32.0, size))
+    grown = basic.expm1(tl.where(huge, size - 32.0, size))
     return signed_like(tl.where(huge, grown * (E_32 / 2), (grown + grown / (grown + 1)) * 0.5), x)
 
 
@@ -138,8 +138,8 @@ def cosh(x: tl.tensor) -> tl.tensor:
 def asinh(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
     huge = size > 2.0**60
-    excess = size + size * size / (1 + native.sqrt(1 + size * size))
-    logarithm = native.log1p(tl.where(huge, size, excess))
+    excess = size + size * size / (1 + basic.sqrt(1 + size * size))
+    logarithm = basic.log1p(tl.where(huge, size, excess))
     return signed_like(tl.where(huge, logarithm + LN2, logarithm), x)
 
 
@@ -147,26 +147,26 @@ def asinh(x: tl.tensor) -> tl.tensor:
 def acosh(x: tl.tensor) -> tl.tensor:
     huge = x > 2.0**60
     above = x - 1
-    logarithm = native.log1p(tl.where(huge, x, above + native.sqrt(above * above + 2 * above)))
+    logarithm = basic.log1p(tl.where(huge, x, above + basic.sqrt(above * above + 2 * above)))
     return tl.where(x < 1, NAN, tl.where(huge, logarithm + LN2, logarithm))
 
 
 @device_function
 def atanh(x: tl.tensor) -> tl.tensor:
     size = tl.abs(x)
-    half = 0.5 * native.log1p(2 * (size + size * size / (1 - size)))
+    half = 0.5 * basic.log1p(2 * (size + size * size / (1 - size)))
     return tl.where(size > 1, NAN, signed_like(half, x))
 
 
 @device_function
 def exp10(x: tl.tensor) -> tl.tensor:
-    return native.pow(tl.full(x.shape, 10.0, x.dtype), x)
+    return basic.pow(tl.full(x.shape, 10.0, x.dtype), x)
 
 
 @device_function
 def whole_power(x: tl.tensor, n: tl.tensor) -> tl.tensor:
     """In f64, which holds an int32 exponent, and so whether it is odd."""
-    return native.pow(x.to(tl.float64), n.to(tl.float64)).to(x.dtype)
+    return basic.pow(x.to(tl.float64), n.to(tl.float64)).to(x.dtype)
 
 
 @device_function
@@ -199,7 +199,7 @@ def _scaled_norm(sides: tuple[tl.tensor, ...]) -> tuple[tl.tensor, tl.tensor]:
     total = (sides[0] * scale) * (sides[0] * scale)
     for k in tl.static_range(1, len(sides)):
         total += (sides[k] * scale) * (sides[k] * scale)
-    return tl.where(longest == INF, longest, native.sqrt(total)), scale
+    return tl.where(longest == INF, longest, basic.sqrt(total)), scale
 
 
 @device_function

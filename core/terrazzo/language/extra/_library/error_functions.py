@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import terrazzo.language as tl
-from terrazzo.language.extra._library import native
+from terrazzo.language.extra._library import basic
 from terrazzo.language.extra._library.floats import INF, horner_by_type, signed_like
 from terrazzo.language.function import device_function
 
@@ -68,7 +68,7 @@ def _times_gaussian(factor: tl.tensor, size: tl.tensor, rate: float) -> tl.tenso
     """`factor exp(rate size^2)`, with the rounding error of the square put back. `rate` is a power of two."""
     size = tl.where(size > 40.0, 40.0, size)
     square = size * size
-    return (factor + factor * (tl.fma(size, size, -square) * rate)) * native.exp(square * rate)
+    return (factor + factor * (tl.fma(size, size, -square) * rate)) * basic.exp(square * rate)
 
 
 @device_function
@@ -93,7 +93,7 @@ def normcdf(x: tl.tensor) -> tl.tensor:
 def _invert(x: tl.tensor, complement: tl.tensor) -> tl.tensor:
     """`erfinv(x)`, given `1 - |x|` too, which may have more digits."""
     w = -tl.log(complement * (2 - complement))
-    root = native.sqrt(w)
+    root = basic.sqrt(w)
     centre = x * horner_by_type(w - 3, _CENTRE_F32, _CENTRE_F64)
     tail = root * horner_by_type(tl.rsqrt(root) - 0.375, _TAIL_F32, _TAIL_F64)
     return tl.where(w < 6, centre, signed_like(tl.where(w == INF, w, tail), x))

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import terrazzo.language as tl
-from terrazzo.language.extra._library import native
+from terrazzo.language.extra._library import basic
 from terrazzo.language.function import device_function
 
 INF = tl.constexpr(math.inf)
@@ -34,7 +34,7 @@ def horner_by_type(x: tl.tensor, for_f32: Any, for_f64: Any) -> tl.tensor:
 def exp_in_factors(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two factors of e^x, which stay finite a little longer than it does."""
     huge = x > 80.0
-    return native.exp(tl.where(huge, x - 32.0, x)), tl.where(huge, E_32, tl.full((), 1.0, x.dtype))
+    return basic.exp(tl.where(huge, x - 32.0, x)), tl.where(huge, E_32, tl.full((), 1.0, x.dtype))
 
 
 @device_function
@@ -154,7 +154,7 @@ def round_away(x: tl.tensor) -> tl.tensor:
 def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """What is left when the quotient is rounded to nearest even. Each difference here is exact."""
     divisor = tl.abs(y)
-    rest = native.fmod(tl.abs(x), 2 * divisor)
+    rest = basic.fmod(tl.abs(x), 2 * divisor)
     once = rest - divisor
     rest = tl.where(rest <= -once, rest, tl.where(once < divisor - once, once, once - divisor))
     return signed_like(rest, x)

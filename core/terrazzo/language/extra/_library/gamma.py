@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import terrazzo.language as tl
-from terrazzo.language.extra._library import native
+from terrazzo.language.extra._library import basic
 from terrazzo.language.extra._library.elementary import sinpi
 from terrazzo.language.extra._library.floats import INF, NAN, PI, horner
 from terrazzo.language.function import device_function
@@ -69,10 +69,10 @@ def tgamma(argument: tl.tensor) -> tl.tensor:
     sine = sinpi(x)
     x = tl.where(x > 200.0, 200.0, x)
     near_two, steps = _from_two(x)
-    grown = native.exp(tl.where(x < 8.5, near_two, _stirling_rest(x)))
+    grown = basic.exp(tl.where(x < 8.5, near_two, _stirling_rest(x)))
     # Gamma is kept as two factors, since it overflows before its reflection underflows.
-    second = tl.where(x < 8.5, 1.0, native.pow(x, x * 0.5 - 0.25))
+    second = tl.where(x < 8.5, 1.0, basic.pow(x, x * 0.5 - 0.25))
     small = tl.where(x < 1.5, grown / steps, grown * steps)
-    first = tl.where(x < 8.5, small, second * native.exp(-x) * (_SQRT_2_PI * grown))
+    first = tl.where(x < 8.5, small, second * basic.exp(-x) * (_SQRT_2_PI * grown))
     reflection = tl.where(sine == 0, NAN, -PI / (x * sine * first) / second)
     return tl.where(reflected, reflection, first * second).to(argument.dtype)

@@ -6,7 +6,7 @@ Each computes the nearest result and the sign of what it lacks, and steps to a n
 from __future__ import annotations
 
 import terrazzo.language as tl
-from terrazzo.language.extra._library import native
+from terrazzo.language.extra._library import basic
 from terrazzo.language.extra._library.floats import isfinite, ldexp, neighbour, round_away, split
 from terrazzo.language.function import device_function
 
@@ -54,7 +54,7 @@ def mul(x: tl.tensor, y: tl.tensor, mode: str) -> tl.tensor:
 
 @device_function
 def div(x: tl.tensor, y: tl.tensor, mode: str) -> tl.tensor:
-    quotient = native.div(x, y)
+    quotient = basic.div(x, y)
     (a, a_exponent), (b, b_exponent) = split(x), split(y)
     return _direct(quotient, tl.fma(-ldexp(quotient, b_exponent - a_exponent), b, a) * b, mode)
 
@@ -66,7 +66,7 @@ def rcp(x: tl.tensor, mode: str) -> tl.tensor:
 
 @device_function
 def sqrt(x: tl.tensor, mode: str) -> tl.tensor:
-    root = native.sqrt(x)
+    root = basic.sqrt(x)
     a, exponent = split(root)
     return _direct(root, tl.fma(-a, a, ldexp(x, -2 * exponent)), mode)
 
@@ -115,7 +115,7 @@ def to_float(x: tl.tensor, dtype: tl.dtype, mode: str) -> tl.tensor:
 def to_integer(x: tl.tensor, dtype: tl.dtype, mode: str) -> tl.tensor:
     """Saturates, and gives an unsigned result's bits as a signed integer. "ra" rounds ties away."""
     if mode == "rn":
-        x = native.rint(x)
+        x = basic.rint(x)
     elif mode == "ra":
         x = round_away(x)
     elif mode != "rz":
