@@ -13,7 +13,7 @@ from terrazzo._ufunc import launch
 from terrazzo._ufunc.elements import ELEMENTS, Element, element_of
 from terrazzo._ufunc.formula import Formula
 from terrazzo._ufunc.geometry import ShapeError
-from terrazzo._ufunc.tensors import TENSORS, torch_dtype
+from terrazzo._ufunc.tensors import TENSORS, is_watched, tensors_among, torch_dtype
 
 #: A compiled graph names a formula by its key, and may run for as long as the process does.
 _formulas: dict[str, Formula] = {}
@@ -36,6 +36,15 @@ def _formula(key: str) -> Formula:
         elements = tuple(ELEMENTS.get(name) for name in wanted.split(","))
         registered(_formula(primal).gradient(elements, tuple(digit == "1" for digit in given)))
     return _formulas[key]
+
+
+def intercept(formula: Formula, operands: Sequence[Any], outs: Sequence[Any] = ()) -> list[Any]:
+    """Make a call through torch: as the operator if a tracer or a mode watches, else for autograd."""
+    if is_watched(tensors_among([*operands, *outs])):
+        return copy_out(formula.name, call_operator(registered(formula), operands), outs)
+    if tensors_among(outs):
+        raise out_error(formula.name)
+    return list(Differentiable.apply(formula, *operands))
 
 
 def _launch(formula: Formula, operands: Sequence[Any]) -> Sequence[torch.Tensor]:
@@ -71,7 +80,7 @@ def _gradients(ctx: Any, seeds: Sequence[Any], needed: Sequence[bool]) -> list[A
             wanted[k] = element_of(x.dtype) if x.shape == seeds[0].shape else element_of(x.dtype).computed
     if any(wanted):
         gradient, inputs = formula.gradient(tuple(wanted), given), [*operands, *seeds]
-        results = TENSORS.intercept(gradient, inputs, ()) or _launch(gradient, inputs)
+        results = (intercept if TENSORS.must_intercept(inputs) else _launch)(gradient, inputs)
         for (k, x), result in zip(compress(enumerate(operands), wanted), results, strict=True):
             gradients[k] = result.sum_to_size(x.shape).to(x.device, x.dtype)
     return gradients

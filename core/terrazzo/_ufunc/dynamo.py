@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from terrazzo._ufunc import autograd, function
-from terrazzo._ufunc.formula import Formula
+from terrazzo._ufunc import autograd
+from terrazzo._ufunc.formula import Formula, revisions
 from terrazzo._ufunc.library import NUMBERS
 from terrazzo._ufunc.tensors import TENSORS, common_location, promote_kinds
 from terrazzo.runtime.torch.guards import guard_function
 
+if TYPE_CHECKING:
+    from terrazzo._ufunc.function import Ufunc
 
-def traced_call(ufunc: function.Ufunc, args: Sequence[Any], out: Any) -> Any:
+
+def traced_call(ufunc: Ufunc, args: Sequence[Any], out: Any) -> Any:
     outs = () if out is None else out if isinstance(out, tuple) else (out,)
     operands, constants = ufunc._split(args)
     tensors = [x for x in operands if not (isinstance(x, NUMBERS) or _is_scalar(x))]
@@ -49,7 +52,7 @@ def _number(number: Any) -> tuple[type, bool]:
 def _settle(
     revision: str, kinds: Sequence[Any], devices: Sequence[Any], out_dtypes: Sequence[Any], *constants: Any
 ) -> tuple[str, bool]:
-    ufunc = function.revisions[revision]
+    ufunc = revisions[revision]
     promoted = ufunc._promote(promote_kinds, kinds)
     current = functools.partial(ufunc._formula, promoted, constants, common_location(ufunc.__name__, devices))
     formula = current()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -25,8 +26,12 @@ from terrazzo.runtime.compile.validity import Validity
 from terrazzo.runtime.driver import make_backend
 
 if TYPE_CHECKING:
+    from terrazzo._ufunc.function import Ufunc
     from terrazzo.frontend import Semantic
     from terrazzo.runtime.kernel import CompiledKernel
+
+#: Each ufunc by a name that changes with its bodies, which is what torch.compile guards on.
+revisions: weakref.WeakValueDictionary[str, Ufunc] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ import functools
 import inspect
 import itertools
 import sys
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from terrazzo._ufunc import launch, tracing
 from terrazzo._ufunc.arrays import ARRAYS
 from terrazzo._ufunc.elements import ELEMENTS, Element, Promotion, declared, element_of, listed, name_of
-from terrazzo._ufunc.formula import Forward, Instance
+from terrazzo._ufunc.formula import Forward, Instance, revisions
 from terrazzo._ufunc.library import Library
 from terrazzo._ufunc.shortcut import Shortcuts
 from terrazzo.language import core as tl
@@ -30,8 +29,6 @@ from terrazzo.runtime.mode import launch_mode
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
 
-#: Each ufunc by a name that changes with its bodies, which is what torch.compile guards on.
-revisions: weakref.WeakValueDictionary[str, Ufunc] = weakref.WeakValueDictionary()
 _serial = itertools.count()
 #: How the names of dtypes start whose elements are not real numbers.
 _NOT_REAL = ("complex", "object", "str", "bytes", "void", "datetime", "timedelta")
@@ -160,8 +157,11 @@ class Ufunc(SourceFunction):
         location = launch.locate(self.__name__, library, operands, outs)
         formula = self._formula(self._promote(library.promote, operands), constants, location)
         self._check_out_dtypes(formula, library, [None if each is None else each.dtype for each in outs])
-        results = library.intercept(formula, operands, outs)
-        if results is None:
+        if library.must_intercept([*operands, *outs]):
+            from terrazzo._ufunc.autograd import intercept
+
+            results = intercept(formula, operands, outs)
+        else:
             results, plan = launch.run(formula, library, operands, outs, location)
             variant = _variant(constants) if constants else None
             self._shortcuts.count(plan, (*given, *outs), formula.is_tuple, variant, formula.validity.guards)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from terrazzo._ufunc.elements import Element, Promotion
 from terrazzo._ufunc.geometry import Layout
 from terrazzo.runtime.arguments.views import Location
-
-if TYPE_CHECKING:
-    from terrazzo._ufunc.formula import Formula
 
 NUMBERS: tuple[type, ...] = (bool, int, float, complex)
 #: A quick test, and the position of the argument to give it.
@@ -71,9 +68,9 @@ class Library(abc.ABC):
     def guards(self, tensors: Mapping[int, Any]) -> list[Guard]:
         """Tests that a call would be treated as the one that just had these arguments, addresses apart."""
 
-    def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
-        """The results, if the library has to record the call. Otherwise a kernel is launched directly."""
-        return None
+    def must_intercept(self, values: Sequence[Any]) -> bool:
+        """Whether torch has to see a call with these operands and outs. If not, a kernel is launched."""
+        return False
 
     def mark_written(self, out: Any) -> None:  # noqa: B027  (only autograd needs to know)
         pass

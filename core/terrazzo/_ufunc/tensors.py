@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from terrazzo._ufunc.geometry import Layout
 from terrazzo._ufunc.library import NUMBERS, Guard, Library
 from terrazzo.runtime.arguments.tensors import location_of
 from terrazzo.runtime.arguments.views import HOST, Location
-
-if TYPE_CHECKING:
-    from terrazzo._ufunc.formula import Formula
 
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 #: What a number counts as. In a trace, one that comes from a dynamic size is symbolic.
@@ -69,6 +66,10 @@ def _location_of(device: torch.device) -> Location:
     return location_of(device) or HOST
 
 
+def tensors_among(values: Sequence[Any]) -> list[Any]:
+    return [x for x in values if x is not None and type(x) not in _NUMBERS]
+
+
 def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether autograd has to see a call that takes these."""
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
@@ -78,7 +79,7 @@ def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _is_watched(tensors: Sequence[torch.Tensor]) -> bool:
+def is_watched(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a tracer, a mode or a subclass must be shown an operator, since it would miss a launch."""
     is_special = any(type(tensor) not in _PLAIN_CLASSES or tensor.is_meta for tensor in tensors)
     return is_special or _modes() > 0 or _is_tracing()
@@ -163,20 +164,9 @@ class _Tensors(Library):
 
         return [(same_state, 0), *((_guard(tensor), position) for position, tensor in tensors.items())]
 
-    def intercept(self, formula: Formula, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any] | None:
-        given = [out for out in outs if out is not None]
-        tensors = [x for x in (*operands, *given) if type(x) not in _NUMBERS]
-        recorded, watched = is_recorded(tensors), _is_watched(tensors)
-        if not (recorded or watched):
-            return None
-        from terrazzo._ufunc import autograd
-
-        if watched:
-            results = autograd.call_operator(autograd.registered(formula), operands)
-            return autograd.copy_out(formula.name, results, outs)
-        if given:
-            raise autograd.out_error(formula.name)
-        return list(autograd.Differentiable.apply(formula, *operands))
+    def must_intercept(self, values: Sequence[Any]) -> bool:
+        tensors = tensors_among(values)
+        return is_recorded(tensors) or is_watched(tensors)
 
     def mark_written(self, out: Any) -> None:
         torch.autograd.graph.increment_version(out)

@@ -62,7 +62,7 @@ class Watcher:
     ) -> ModuleSpec | None:
         if name not in self._adapters:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _AdaptingLoader(spec.loader, self)  # type: ignore[assignment]
