@@ -40,8 +40,10 @@ FACADES: dict[str, dict[str, str]] = {
             str_to_triton_dtype tma_skip_msg""",
     },
     "triton._utils": {
-        "terrazzo.compat._runtime": "canonicalize_dtype find_paths_if get_iterable_path",
-        "terrazzo.runtime.arguments.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
+        "terrazzo.compat._runtime": "find_paths_if",
+        "terrazzo.runtime.arguments.paths": "get_iterable_path=follow",
+        "terrazzo.runtime.arguments.tensors": """canonicalize_dtype=element_name
+            type_canonicalisation_dict=SIGNATURE_NAMES""",
     },
     "triton.backends": {
         "terrazzo.compat._runtime": "backends",

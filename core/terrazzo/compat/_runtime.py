@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from terrazzo.compat._driver import Utils
 from terrazzo.plugin import Driver, Family
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.tools import ToolError
-from terrazzo.runtime.arguments.tensors import element_name
+from terrazzo.runtime.arguments.paths import Path
 from terrazzo.runtime.driver import driver
 from terrazzo.runtime.jit import JITFunction
-
-Path = tuple[int, ...]
 
 
 class BackendEntry:
@@ -60,14 +56,6 @@ def do_bench_cudagraph(
     from terrazzo.testing import do_bench
 
     return do_bench(fn, 0, rep, grad_to_none, quantiles, return_mode)
-
-
-def canonicalize_dtype(dtype: Any) -> str:
-    return element_name(dtype)
-
-
-def get_iterable_path(iterable: Any, path: Path) -> Any:
-    return reduce(getitem, path, iterable)
 
 
 def find_paths_if(iterable: Any, pred: Callable[[Path, Any], bool], at: Path = ()) -> list[Path]:

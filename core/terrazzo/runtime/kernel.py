@@ -199,9 +199,10 @@ class CompiledKernel:
 
     def native_entry(self, at: Placement, guards: Guards) -> NativeEntry | None:
         """Native code that does all that `launch` would, while the guards that this adds hold."""
-        launcher: Any = (guards.watch(self, "module") or {}).get(at.device)
-        chains = [guards.watch(knobs.runtime, name) for name in ("launch_enter_hook", "launch_exit_hook")]
-        has_hooks = any(guards.length(guards.watch(chain, "calls")) for chain in chains)
+        guards.entry(vars(self), "module")
+        launcher: Any = (self.module or {}).get(at.device)
+        chains = [guards.entry(vars(knobs.runtime), f"launch_{when}_hook") for when in ("enter", "exit")]
+        has_hooks = any(guards.length(guards.entry(vars(chain), "calls")) for chain in chains)
         if has_hooks or at.is_doubtful or not hasattr(launcher, "native_entry"):
             return None
         return launcher.native_entry()

@@ -51,7 +51,7 @@ def _read_anew() -> tuple[Mode, Guards]:
     global _last
     guards = Guards()
     group, version = guards.entry(vars(knobs), "runtime"), guards.watch(knobs.base_knobs, "version")
-    guards.watch(driver, "_active")
+    guards.entry(vars(driver), "_active")
     guards.entry(sys.modules, "torch")  # launchers take their stream or their threads from torch
     guards.probe(newest_variable)
     watched = _variables(tuple(knobs.groups().values()))
