@@ -14,7 +14,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import aot
-from terrazzo.runtime.arguments.frozen import fingerprint
+from terrazzo.runtime.relaunch.frozen import fingerprint
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 Old, New = collections.namedtuple("P", "scale shift"), collections.namedtuple("P", "shift scale")

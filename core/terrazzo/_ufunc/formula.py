@@ -20,9 +20,9 @@ from terrazzo.host.floating_point import default_environment
 from terrazzo.host.locks import unforked
 from terrazzo.language.function import DeviceFunction
 from terrazzo.plugin import Options, Target
+from terrazzo.runtime.arguments.validity import Validity
 from terrazzo.runtime.compile.compiler import trimmed
 from terrazzo.runtime.compile.fingerprint import ir_digest
-from terrazzo.runtime.compile.validity import Validity
 from terrazzo.runtime.driver import make_backend
 
 if TYPE_CHECKING:

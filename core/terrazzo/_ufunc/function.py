@@ -16,14 +16,14 @@ from terrazzo._ufunc.formula import Forward, Instance, revisions
 from terrazzo._ufunc.library import Library
 from terrazzo._ufunc.shortcut import Shortcuts
 from terrazzo.language import core as tl
-from terrazzo.language.builtins.core import active_semantic
+from terrazzo.language.decorators import active_semantic
 from terrazzo.language.function import DeviceFunction, SourceFunction
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.suggestions import SUGGESTIONS
 from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.validity import check_global_constants
 from terrazzo.runtime.arguments.views import Location
-from terrazzo.runtime.compile.validity import check_global_constants
 from terrazzo.runtime.mode import launch_mode
 
 if TYPE_CHECKING:

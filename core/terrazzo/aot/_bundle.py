@@ -13,10 +13,10 @@ from terrazzo.aot._binaries import architecture_name, binary_of, compiled, expor
 from terrazzo.aot._file import Entry
 from terrazzo.aot._launch import BundledKernel
 from terrazzo.aot._merge import are_configs_of_one_variant, merge
-from terrazzo.runtime.arguments.frozen import fingerprint
-from terrazzo.runtime.arguments.options import portable_options
-from terrazzo.runtime.arguments.signature import Signature
 from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.relaunch.frozen import fingerprint
+from terrazzo.runtime.relaunch.options import portable_options
+from terrazzo.runtime.relaunch.signature import Signature
 
 
 class Bundle(Mapping[str, BundledKernel]):

@@ -17,8 +17,8 @@ from terrazzo.aot._binaries import architecture_name, binary_of, compiled, expor
 from terrazzo.errors import TargetError
 from terrazzo.plugin.export import CLauncher
 from terrazzo.runtime.arguments.paths import argument_name
-from terrazzo.runtime.arguments.signature import Signature, Typed
 from terrazzo.runtime.arguments.tensors import element_bytes
+from terrazzo.runtime.relaunch.signature import Signature, Typed
 
 _GRID = ("grid_x", "grid_y", "grid_z")
 _C_TYPES = {"u1": "bool", "fp32": "float", "fp64": "double"} | {

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from terrazzo.language.core import dtype
-from terrazzo.runtime.arguments.frozen import Opaque
-from terrazzo.runtime.arguments.signature import ABSENT, Constant, Form, Parameter, Signature, Typed
+from terrazzo.runtime.relaunch.frozen import Opaque
+from terrazzo.runtime.relaunch.signature import ABSENT, Constant, Form, Parameter, Signature, Typed
 
 
 def encode_signature(signature: Signature) -> dict[str, Any]:

@@ -26,8 +26,8 @@ from terrazzo.aot._encoding import decode_signature, encode_signature
 from terrazzo.errors import TerrazzoError
 from terrazzo.plugin import Target
 from terrazzo.plugin.export import Binary
-from terrazzo.runtime.arguments.options import portable_options
-from terrazzo.runtime.arguments.signature import Signature
+from terrazzo.runtime.relaunch.options import portable_options
+from terrazzo.runtime.relaunch.signature import Signature
 
 VERSION = 1
 _MAGIC = b"terrazzo bundle "

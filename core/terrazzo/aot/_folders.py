@@ -12,9 +12,9 @@ from typing import Any
 from terrazzo.cache.managers import as_bytes
 from terrazzo.errors import Span, TargetError
 from terrazzo.plugin import Metadata
-from terrazzo.runtime.arguments.options import portable_options
 from terrazzo.runtime.compile.compiler import compile
 from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.relaunch.options import portable_options
 
 #: A span in the IR's text, and the folder of its file.
 _FOLDER = re.compile(r'^(span @\d+ = ")(?:[^"\\\n]|\\.)*/', re.MULTILINE)

@@ -13,10 +13,8 @@ from terrazzo.cache.keys import digest
 from terrazzo.cache.managers import as_bytes
 from terrazzo.errors import OutOfResources, TargetError
 from terrazzo.plugin import Target
-from terrazzo.runtime.arguments.options import differences, require_options
 from terrazzo.runtime.arguments.paths import argument_name
 from terrazzo.runtime.arguments.placement import Placement
-from terrazzo.runtime.arguments.signature import Constant, Misfit, Signature
 from terrazzo.runtime.arguments.tensors import is_tensor_type
 from terrazzo.runtime.binder import Bound
 from terrazzo.runtime.driver import (
@@ -29,6 +27,8 @@ from terrazzo.runtime.driver import (
 )
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import launch_mode
+from terrazzo.runtime.relaunch.options import differences, require_options
+from terrazzo.runtime.relaunch.signature import Constant, Misfit, Signature
 
 
 class _StoredKernel(CompiledKernel):

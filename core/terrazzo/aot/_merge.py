@@ -8,7 +8,7 @@ from terrazzo.aot._binaries import architecture_name
 from terrazzo.aot._encoding import encode_signature, is_same_form
 from terrazzo.aot._file import Entry
 from terrazzo.aot._folders import is_same_code
-from terrazzo.runtime.arguments.signature import ABSENT, Constant, Signature, Typed
+from terrazzo.runtime.relaunch.signature import ABSENT, Constant, Signature, Typed
 
 
 def merge(stored: Sequence[Entry], added: Sequence[Entry], replace: bool) -> list[Entry]:

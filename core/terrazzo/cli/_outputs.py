@@ -13,9 +13,9 @@ import terrazzo
 from terrazzo import aot, knobs
 from terrazzo._table import format_table
 from terrazzo.aot._binaries import architecture_name
-from terrazzo.runtime.arguments.signature import Signature
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.relaunch.signature import Signature
 
 _PRODUCTS = ("bundle", "header", "summary")
 

@@ -20,6 +20,7 @@ import numpy as np
 from terrazzo.dependencies.guards import Guards
 from terrazzo.dependencies.origins import is_installed, is_pure, package_of
 from terrazzo.language.function import MISSING, ConstexprFunction
+from terrazzo.language.reflection import nested_code
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import base_type
 from terrazzo.language.values import composite, constexpr
@@ -168,11 +169,9 @@ def _member(kind: type, name: str) -> Any:
 def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
     """The globals that `code` reads, the modules that it imports, and whatever it could use as attributes."""
     variables, modules, names = set(), set(), set()
-    codes = [code]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-        names |= {constant for constant in code.co_consts if isinstance(constant, str)}
-        for step in dis.get_instructions(code):
+    for each in nested_code(code):
+        names |= {constant for constant in each.co_consts if isinstance(constant, str)}
+        for step in dis.get_instructions(each):
             if step.opname == "LOAD_GLOBAL":
                 variables.add(step.argval)
             elif step.opname == "IMPORT_NAME":

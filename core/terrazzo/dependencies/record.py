@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from terrazzo.dependencies.guards import Guards
 from terrazzo.dependencies.origins import library_name, package_of
 from terrazzo.dependencies.reach import LITERALS, Reach
-from terrazzo.language.builtins.core import active_semantic, is_builtin
+from terrazzo.language.decorators import active_semantic, is_builtin
 from terrazzo.language.function import MISSING, DeviceFunction, SourceFunction
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import base_type, dtype

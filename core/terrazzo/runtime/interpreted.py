@@ -10,10 +10,10 @@ from terrazzo.cache.keys import digest
 from terrazzo.dependencies import recording
 from terrazzo.host.floating_point import default_environment
 from terrazzo.plugin import Grid, Launcher, Options
+from terrazzo.runtime.arguments.validity import Validity
 from terrazzo.runtime.compile.fingerprint import ir_digest
 from terrazzo.runtime.compile.footprint import Footprint, written_parameters
 from terrazzo.runtime.compile.pipeline import FIRST_STAGE, clean
-from terrazzo.runtime.compile.validity import Validity
 from terrazzo.runtime.driver import Device
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.sources import ASTSource

@@ -17,11 +17,11 @@ from terrazzo.language.function import MISSING, ConstexprFunction, DeviceFunctio
 from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.readers import mangle_type
 from terrazzo.runtime.arguments.tensors import MockTensor, TensorWrapper, reinterpret
+from terrazzo.runtime.arguments.validity import check_global_constants
 from terrazzo.runtime.binder import Binder, KernelParam, make_binder
 from terrazzo.runtime.compile.asynchronous import FutureKernel, active_mode
 from terrazzo.runtime.compile.compiler import Compilation, trimmed
 from terrazzo.runtime.compile.specialization import Specialization, live_functions
-from terrazzo.runtime.compile.validity import check_global_constants
 from terrazzo.runtime.driver import active_device
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import Mode, launch_mode

@@ -19,11 +19,11 @@ from terrazzo.host.locks import exclusive
 from terrazzo.plugin import Grid, Launcher, Metadata, NativeEntry, Options, Target
 from terrazzo.runtime.arguments.paths import Path
 from terrazzo.runtime.arguments.placement import Placement
-from terrazzo.runtime.arguments.relaunch import Relauncher
-from terrazzo.runtime.arguments.signature import freeze_constants
+from terrazzo.runtime.arguments.validity import unconditional
 from terrazzo.runtime.binder import complete_grid
-from terrazzo.runtime.compile.validity import unconditional
 from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
+from terrazzo.runtime.relaunch.relauncher import Relauncher
+from terrazzo.runtime.relaunch.signature import freeze_constants
 from terrazzo.runtime.sources import Source
 
 

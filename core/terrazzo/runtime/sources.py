@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo import language as tl
 from terrazzo.cache.keys import digest
-from terrazzo.errors import CompilationError, Span
+from terrazzo.errors import CompilationError, IRError, Span
 from terrazzo.language.function import DeviceFunction
 from terrazzo.runtime.arguments.constants import constant_key
 from terrazzo.runtime.arguments.paths import Path, like_tuple
@@ -203,12 +203,21 @@ class IRSource:
         return []
 
     def build(self, options: Options | None = None, backend: Backend | None = None) -> ir.Function:
-        from terrazzo.runtime.compile.pipeline import parse_file
-
         return parse_file(self.src, self.path)
 
 
 Source = ASTSource | IRSource
+
+
+def parse_file(content: bytes, path: str) -> ir.Function:
+    from terrazzo import ir
+
+    try:
+        function = ir.parse(content.decode())
+        ir.verify(function)
+    except (IRError, UnicodeDecodeError) as error:
+        raise IRError(f"{path} does not hold valid IR: {error}") from None
+    return function
 
 
 def signature_name(ir_name: str) -> str:

@@ -19,8 +19,8 @@ from terrazzo.host.floating_point import default_environment
 from terrazzo.host.locks import exclusive, unforked
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
+from terrazzo.runtime.arguments.validity import Validity, unconditional
 from terrazzo.runtime.compile.fingerprint import effective_options, ir_digest, library_digests, toolchain_key
-from terrazzo.runtime.compile.validity import Validity, unconditional
 from terrazzo.runtime.driver import current_target, make_backend
 from terrazzo.runtime.kernel import CompiledKernel, pack_files
 from terrazzo.runtime.sources import ASTSource, IRSource, Source

@@ -17,6 +17,7 @@ from terrazzo.plugin.registry import registry
 from terrazzo.runtime.compile.fingerprint import toolchain_key
 from terrazzo.runtime.compile.footprint import Footprint, written_parameters
 from terrazzo.runtime.driver import make_backend
+from terrazzo.runtime.sources import parse_file
 
 FIRST_STAGE = "ttir"
 
@@ -140,15 +141,6 @@ def _parameter_types(function: ir.Function) -> list[str]:
 
 def as_kept(value: Any) -> Any:
     return ir.to_text(value) if isinstance(value, ir.Function) else value
-
-
-def parse_file(content: bytes, path: str) -> ir.Function:
-    try:
-        function = ir.parse(content.decode())
-        ir.verify(function)
-    except (IRError, UnicodeDecodeError) as error:
-        raise IRError(f"{path} does not hold valid IR: {error}") from None
-    return function
 
 
 def _read_like(original: Any, content: bytes, path: str) -> Any:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.runtime.arguments.constants import plain
-from terrazzo.runtime.arguments.frozen import DEEPEST, Opaque, freeze, is_same
 from terrazzo.runtime.arguments.paths import Path, argument_name, follow, leaves, nodes
 from terrazzo.runtime.arguments.readers import ALIGNMENT, Reader, Readers, Spec, readers
 from terrazzo.runtime.arguments.tensors import SIGNATURE_NAMES, is_tensor_type
 from terrazzo.runtime.binder import Binder, Bound, make_binder
+from terrazzo.runtime.relaunch.frozen import DEEPEST, Opaque, freeze, is_same
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel

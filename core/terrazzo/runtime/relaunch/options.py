@@ -9,8 +9,8 @@ from typing import Any
 
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
-from terrazzo.runtime.arguments.signature import Misfit
 from terrazzo.runtime.driver import make_backend
+from terrazzo.runtime.relaunch.signature import Misfit
 
 
 def portable_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.runtime.arguments.options import require_options
 from terrazzo.runtime.arguments.paths import argument_name
 from terrazzo.runtime.arguments.placement import Placement, slots
-from terrazzo.runtime.arguments.signature import ABSENT, Misfit, Signature, WrongArgument
 from terrazzo.runtime.arguments.tensors import is_tensor_type
 from terrazzo.runtime.driver import device_running
+from terrazzo.runtime.relaunch.options import require_options
+from terrazzo.runtime.relaunch.signature import ABSENT, Misfit, Signature, WrongArgument
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel
