@@ -26,7 +26,7 @@ class Route(NamedTuple):
 
 
 HEADER = """
-import collections, dataclasses, enum, functools, os, pathlib, types
+import collections, contextvars, dataclasses, enum, functools, operator, os, pathlib, types
 import numpy as np
 import terrazzo
 import terrazzo.language as tl
@@ -162,6 +162,44 @@ OPAQUE = {
         "f$()",
         f"F$ = pathlib.Path('x$.txt')\nF$.write_text('V')\n{PURE}int(F$.read_text())",
         "F$.write_text('V')",
+    ),
+    "chain of dicts": Route(
+        "f$()", f"D$ = {{0: V}}\nC$ = collections.ChainMap(D$)\n{PURE}C$[0]", "D$[0] = V"
+    ),
+    "user list": Route("f$()", f"L$ = collections.UserList([V])\n{PURE}L$[0]", "L$[0] = V"),
+    "view of a dict": Route("f$()", f"D$ = {{0: V}}\nW$ = D$.values()\n{PURE}sum(W$)", "D$[0] = V"),
+    "array of objects": Route("f$()", f"A$ = np.array([None, [V]], object)\n{PURE}A$[1][0]", "A$[1][0] = V"),
+    "large table": Route("f$()", f"T$ = [V] * 5000\n{PURE}T$[7]", "T$[7] = V"),
+    "config": Route(
+        "f$()", f"C$ = terrazzo.Config({{'B': V}})\n{PURE}C$.all_kwargs()['B']", "C$.kwargs['B'] = V"
+    ),
+    "getter": Route(
+        "f$()", f"g$ = operator.attrgetter('X$')\n{PURE}g$(settings)", "settings.X$ = V", "X$ = V"
+    ),
+    "format": Route("f$()", f"{PURE}int('{{0.X$}}'.format(settings))", "settings.X$ = V", "X$ = V"),
+    "object's dict": Route(
+        "f$()", f"O$ = types.SimpleNamespace(x=V)\n{PURE}sum(O$.__dict__.values())", "O$.x = V"
+    ),
+    "later attribute": Route("f$()", f"O$ = types.SimpleNamespace()\n{PURE}getattr(O$, 'x', V)", "O$.x = V"),
+    "function's attribute": Route("f$()", f"g$ = lambda: g$.x\ng$.x = V\n{PURE}g$()", "g$.x = V"),
+    "dispatch": Route(
+        "f$()", f"g$ = functools.singledispatch(lambda _: V)\n{PURE}g$(0)", "g$.register(int, lambda _: V)"
+    ),
+    "memo that is cleared later": Route(
+        "f$()",
+        f"G$ = V\ng$ = functools.cache(lambda: G$)\n{PURE}g$()",
+        "G$ = V\nlaunch(1)\ng$.cache_clear()",
+    ),
+    "counter that is read": Route(
+        "f$()",
+        "L$ = [V]\n@terrazzo.constexpr_function\ndef f$():\n    L$.append(0)\n    return L$[0]",
+        "L$[0] = V",
+    ),
+    "builtin's context": Route(
+        "f$()", f"C$ = contextvars.ContextVar('c', default=V)\n{BUILTIN}C$.get()", "C$.set(V)"
+    ),
+    "builtin's computed name": Route(
+        "f$()", f"{BUILTIN}getattr(settings, 'X' + str($))", "settings.X$ = V", "X$ = V"
     ),
     "module's function": Route("settings.g$()", "", "settings.X$ = V", "X$ = V\ndef g$():\n    return X$"),
     "builtin's module": Route("f$()", f"{BUILTIN}settings.X$", "settings.X$ = V", "X$ = V"),

@@ -4,6 +4,7 @@ import importlib
 import os
 import random
 import sys
+import threading
 from unittest import mock
 
 import numpy as np
@@ -136,6 +137,48 @@ def test_plain_python_runs_again_only_if_guards_cannot_stand_for_it():
     for _ in range(3):
         kernel[(1,)](out := np.zeros(1))
     assert calls == [4] and out[0] == 8
+
+
+@pytest.mark.parametrize("decorate", [terrazzo.constexpr_function, tl.core.builtin])
+def test_what_a_helper_only_adds_to_does_not_set_other_variants_off(decorate):
+    count, log, tally, lock = 0, [], {"calls": 0}, threading.Lock()
+
+    @decorate
+    def noted(n, _semantic=None):
+        nonlocal count
+        with lock:
+            count += 1
+        log.append(getattr(n, "value", n))
+        tally["calls"] = tally.get("calls", 0) + 1
+        print("compiling", n, file=sys.stderr)
+        return n
+
+    @terrazzo.jit
+    def kernel(out, N: tl.constexpr):
+        tl.store(out, noted(N))
+
+    for n in (2, 3) * 3:
+        kernel[(1,)](out := np.zeros(1), n)
+        assert out[0] == n
+    assert log == [2, 3] and count == tally["calls"] == 2
+
+
+def test_a_change_beside_what_a_function_reads_needs_no_front_end(front_end_runs):
+    state = {"block": 4, "step": 0}
+
+    @terrazzo.constexpr_function
+    def block():
+        return state["block"]
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, block())
+
+    for step in range(40):
+        state.update(step=step, block=4 if step < 21 else 8)
+        kernel[(1,)](out := np.zeros(1))
+        assert out[0] == state["block"]
+        assert step >= 21 or front_end_runs() == 1
 
 
 @terrazzo.jit

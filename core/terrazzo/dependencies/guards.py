@@ -46,7 +46,7 @@ class Guards:
     def update(self, other: Guards) -> None:
         for name in _TESTS:
             # Two guards on one thing may expect different objects, and then both must be kept.
-            vars(self)[name].update(((id(other), key), row) for key, row in vars(other)[name].items())
+            vars(self)[name].update((tuple(map(id, row)), row) for row in vars(other)[name].values())
 
     def entry(self, table: dict[Any, Any], key: Any) -> Any:
         """Read `table[key]`, or else `MISSING`, and expect that very object from now on."""
@@ -69,6 +69,9 @@ class Guards:
     def probe(self, function: Callable[[], Any]) -> None:
         """Call `function`, and expect that very result from now on."""
         self.probes.setdefault(function, (function, function()))
+
+    def expect(self, test: Callable[[], bool]) -> None:
+        self.probes[id(test)] = test, True
 
     def length(self, container: Any) -> int:
         if type(container) in (list, dict):
@@ -106,6 +109,10 @@ class Guards:
         vars(self).update(tables)
         operands = [operand for rows in tables.values() for row in rows.values() for operand in row]
         return _unrolled(*map(len, tables.values()))(*operands)
+
+
+NEVER = Guards()
+NEVER.expect(lambda: False)
 
 
 @functools.lru_cache(maxsize=256)

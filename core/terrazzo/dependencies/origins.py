@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import sys
+import threading
+from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,8 +21,10 @@ _PURE = frozenset(
 #: These reach state that no name in the calling code leads to.
 _IMPURE = {
     "builtins": ("__import__", "dir", "eval", "exec", "getattr", "globals", "hasattr", "input", "vars"),
+    "decimal": ("getcontext", "localcontext"),
     "numpy": ("fromfile", "load", "loadtxt"),
 }
+_LOCKS = type(threading.Lock()), type(threading.RLock())
 
 
 def package_of(value: Any) -> str:
@@ -41,6 +46,23 @@ def is_pure(value: Any) -> bool:
     if isinstance(value, FunctionType | BuiltinFunctionType) and value.__name__ in _IMPURE.get(package, ()):
         return False
     return package in _PURE and not isinstance(value, knobs.base_knobs)
+
+
+def is_inert(value: Any) -> bool:
+    """Whether this library object holds no state that could change a result."""
+    if (
+        isinstance(value, _LOCKS)
+        or package_of(value) == "logging"
+        or value is sys.stdout
+        or value is sys.stderr
+    ):
+        return True
+    kind = type(value)
+    if kind is operator.attrgetter or kind is operator.methodcaller:  # they hide the names that they read
+        return False
+    is_code = callable(value) or hasattr(kind, "__get__") or isinstance(value, Iterator)
+    is_hashed_by_value = kind is object or kind.__hash__ not in (None, object.__hash__)
+    return is_pure(value) and (is_code or (is_hashed_by_value and not hasattr(value, "__dict__")))
 
 
 def is_installed(package: str) -> bool:

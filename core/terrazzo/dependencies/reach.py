@@ -6,9 +6,10 @@ import array
 import builtins
 import collections
 import contextlib
-import dis
+import contextvars
 import functools
 import itertools
+import math
 import os
 import sys
 import types
@@ -18,14 +19,16 @@ from typing import Any
 import numpy as np
 
 from terrazzo.dependencies.guards import Guards
-from terrazzo.dependencies.origins import is_installed, is_pure, package_of
+from terrazzo.dependencies.names import names_in
+from terrazzo.dependencies.origins import is_inert, is_installed, is_pure, package_of
 from terrazzo.language.function import MISSING, ConstexprFunction
-from terrazzo.language.reflection import nested_code
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import base_type
 from terrazzo.language.values import composite, constexpr
 
 LITERALS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+
+_SETTINGS = (*LITERALS, constexpr, base_type)
 
 #: The attributes by which Python's and terrazzo's own wrappers hold what they stand for.
 _WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
@@ -34,10 +37,15 @@ _WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
     (staticmethod | classmethod, ("__func__",)),
     (property, ("fget",)),
     (functools.cached_property, ("func",)),
-    (functools.partial, ("func", "args", "keywords")),
+    (functools.partial | functools.partialmethod, ("func", "args", "keywords")),
+    (collections.UserDict | collections.UserList, ("data",)),
+    (collections.ChainMap, ("maps",)),
 ]
 #: Library code reads these without the user's code naming them.
-_IMPLIED_NAMES = ("__wrapped__", "_value_", "__getattr__", "_alternatives")
+_IMPLIED_NAMES = ("__wrapped__", "_value_", "__getattr__", "_alternatives", "registry", "default_factory")
+_MEMO = type(functools.cache(id))
+_CONTAINERS = tuple | list | dict | set | frozenset | collections.deque | types.MappingProxyType
+_ARRAYS = np.ndarray | array.array | bytearray
 
 
 class Reach:
@@ -46,9 +54,14 @@ class Reach:
     Any name in the code may be an attribute of any object, so each object is searched for each name.
     """
 
-    def __init__(self, guards: Guards, packages: Iterable[str]) -> None:
-        """The code of an installed package is followed only if it is among `packages`."""
-        self._guards, self._packages = guards, set(packages)
+    def __init__(self, guards: Guards, packages: Iterable[str], most: float = math.inf) -> None:
+        """The code of an installed package is followed only if it is among `packages`.
+
+        The search gives up, incomplete, after `most` objects and items.
+        """
+        self._guards, self._packages, self._budget = guards, set(packages), most
+        #: Some code computes the names of attributes.
+        self._is_reflective = False
         self._seen: dict[int, Any] = {}
         self._names = set(_IMPLIED_NAMES)
         #: Each object that has attributes, and the names that it has been searched for.
@@ -63,11 +76,28 @@ class Reach:
             while pending:
                 if id(value := pending.pop()) not in self._seen:
                     self._seen[id(value)] = value
+                    if not self._spend(_size(value)):
+                        return self
                     pending += self._inside(value)
+            if self._is_reflective:
+                self._names.update(name for holder, _ in self._holders for name in self._settings(holder))
             for holder, searched in self._holders:
                 pending += self._attributes(holder, self._names - searched)
                 searched |= self._names
         return self
+
+    def _spend(self, count: int) -> bool:
+        self._budget -= count
+        self.is_complete &= self._budget >= 0
+        return self._budget >= 0
+
+    def _settings(self, holder: Any) -> list[str]:
+        """The attributes that hold plain data. A computed name most likely means one of these."""
+        state = getattr(holder, "__dict__", {}) if self._is_users(holder) else {}
+        return [name for name in state if name[:2] != "__" and isinstance(state[name], _SETTINGS)]
+
+    def _is_users(self, holder: Any) -> bool:
+        return self._is_followed(holder) or isinstance(holder, types.SimpleNamespace)
 
     def _is_followed(self, value: Any) -> bool:
         package = package_of(value)
@@ -82,22 +112,35 @@ class Reach:
             return () if value.is_library else [value.fn]
         if value is os.environ or value is os.getenv:
             return [os.environ._data]  # type: ignore[attr-defined]
-        for kind, names in _WRAPPERS:
-            if isinstance(value, kind):
-                self.is_complete &= not isinstance(value, types.BuiltinMethodType) or is_pure(value)
-                return [getattr(value, name) for name in names]
-        if isinstance(value, types.FunctionType) and self._is_followed(value):
-            return self._function(value)
+        if isinstance(value, contextvars.ContextVar):
+            self._guards.probe(read := functools.partial(value.get, MISSING))
+            return [read()]
+        held = [
+            getattr(value, name) for kind, names in _WRAPPERS if isinstance(value, kind) for name in names
+        ]
+        if isinstance(value, types.BuiltinMethodType):
+            self.is_complete &= is_pure(value)
+        if held and not self._is_followed(value):
+            return held
+        if isinstance(value, _MEMO):  # once it is cleared, it may remember something else
+            size = value.cache_info().currsize
+            self._guards.expect(lambda: value.cache_info().currsize >= size)
         self._holders.append((value, set()))
         if isinstance(value, types.ModuleType):
             return ()
-        self.is_complete &= self._is_followed(value) or is_pure(value)
+        is_followed = self._is_followed(value)
+        if isinstance(value, types.FunctionType) and is_followed:
+            return self._function(value)
+        is_transparent = isinstance(value, _CONTAINERS | _ARRAYS | composite | types.SimpleNamespace)
+        self.is_complete &= is_followed or is_inert(value) or (is_transparent and is_pure(value))
         if isinstance(value, type):
             # Python calls special methods itself, with no name in the code to show it.
-            members = vars(value).items() if self._is_followed(value) else ()
+            members = vars(value).items() if is_followed else ()
             self._names.update(name for name, member in members if name[:2] == "__" and callable(member))
-            return self._bases(value)
-        return [*self._items(value), *[type(value)] * self._is_followed(value)]
+            return [*self._bases(value), *self._bases(type(value))]
+        if is_followed and not isinstance(value, composite):
+            self._guards.attribute(value, "__class__", type(value))
+        return [*held, *self._items(value), *[type(value)] * is_followed]
 
     def _items(self, value: Any) -> Iterable[Any]:
         if isinstance(value, tuple | frozenset):
@@ -108,7 +151,9 @@ class Reach:
             return self._guards.contents(value, lambda table: itertools.chain(table, table.values()))
         if isinstance(value, list | set | collections.deque):
             return self._guards.contents(value, iter)
-        if isinstance(value, np.ndarray | array.array | bytearray):
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            return self._guards.contents(value, lambda cells: cells.flat)
+        if isinstance(value, _ARRAYS):
             self._snapshot(value, lambda: (np.shape(value), np.asarray(value).tobytes()))
         elif hasattr(value, "__dlpack__") and hasattr(value, "tolist"):
             self._snapshot(value, value.tolist)
@@ -121,16 +166,18 @@ class Reach:
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             self._guards.attribute(function, name, getattr(function, name))
         yield from (function.__defaults__, function.__kwdefaults__)
-        for cell in function.__closure__ or ():
+        names = names_in(function.__code__)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # its variable is not bound yet
-                self._guards.attribute(cell, "cell_contents", cell.cell_contents)
-                yield cell.cell_contents
-        variables, modules, names = _names_in(function.__code__)
-        self._names |= names
-        for name in variables:
+                if name in names.closure:
+                    yield self._guards.watch(cell, "cell_contents")
+        self._names |= names.attributes
+        self._is_reflective |= names.is_reflective
+        self.is_complete &= not names.is_reflective
+        for name in names.globals:
             value = self._guards.entry(function.__globals__, name)
             yield vars(builtins).get(name) if value is MISSING else value
-        yield from map(sys.modules.get, modules)
+        yield from map(sys.modules.get, names.modules)
 
     def _bases(self, kind: type) -> list[type]:
         return [base for base in kind.__mro__ if self._is_followed(base)]
@@ -156,26 +203,21 @@ class Reach:
                 self._guards.attribute(holder, name, value := getattr(holder, name, MISSING))
                 yield value
         if type(state) is dict:
+            if self._is_users(holder):
+                self._guards.length(state)  # code may look for an attribute that is set only later
             # An attribute that is set later would hide its class's, so its absence is guarded too.
             for name in (names & state.keys()) | {name for name in members if name[:2] != "__"}:
                 yield self._guards.entry(state, name)
 
 
+def _size(value: Any) -> int:
+    """Roughly what guarding it costs a launch, in guards."""
+    if isinstance(value, _CONTAINERS):
+        return 1 + len(value)
+    if isinstance(value, _ARRAYS):
+        return 1 + np.size(value) // 64
+    return math.prod(getattr(value, "shape", ())) if hasattr(type(value), "__dlpack__") else 1
+
+
 def _member(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """The globals that `code` reads, the modules that it imports, and whatever it could use as attributes."""
-    variables, modules, names = set(), set(), set()
-    for each in nested_code(code):
-        names |= {constant for constant in each.co_consts if isinstance(constant, str)}
-        for step in dis.get_instructions(each):
-            if step.opname == "LOAD_GLOBAL":
-                variables.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                modules |= {step.argval, step.argval.partition(".")[0]}
-            elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-                names.add(step.argval)
-    return frozenset(variables), frozenset(modules), frozenset(names)

@@ -6,12 +6,12 @@ import builtins
 import contextlib
 import contextvars
 import enum
-import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MethodType, ModuleType, SimpleNamespace
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from terrazzo.dependencies.calls import Call, Calls
 from terrazzo.dependencies.guards import Guards
 from terrazzo.dependencies.origins import library_name, package_of
 from terrazzo.dependencies.reach import LITERALS, Reach
@@ -45,13 +45,17 @@ class Record:
         self.guards = Guards()
         #: Each global that holds plain data, by its name and its namespace's id: its value and the namespace.
         self.constants: dict[tuple[str, int], tuple[Any, dict[str, Any]]] = {}
+        #: Set by `finish`, if plain Python was called on compile-time values.
+        self.calls: Calls | None = None
         self._steps: dict[tuple[str, int, str], str] = {}
         self._numbered: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._opaque: dict[int, Any] = {}
         #: The attributes that were read from opaque objects, and the texts that plain Python was given.
         self._names: set[str] = set()
-        self._calls: list[tuple[Callable[[], Any], list[Any], Any]] = []
+        self._calls: dict[tuple[Any, ...], Call] = {}
+        #: The ids of what plain Python was given together with values of the IR. It cannot be called again.
+        self._builders: set[int] = set()
         self._steps["roots", 0, ""] = self._describe(tuple(roots))
 
     @property
@@ -127,30 +131,39 @@ class Record:
         is_method_of_value = given[0] is not None and isinstance(given[0], _VALUES)
         is_library = is_method_of_value or library_name(function)
         if not is_library or any(isinstance(each, ModuleType) for each in args):
-            self.hand_over(function, given)
             self._describe(result)
-            if not any(map(_is_run_time, given)):
-                again = functools.partial(_for_target, active_semantic.get().target, function, args, kwargs)
-                self._calls.append((again, [function, *given], result))
+            if any(map(_is_run_time, given)):
+                self.hand_over(function, given)
+            else:
+                self._expose(function, given)
+                key = id(function), *kwargs, *(repr(x) if _is_plain(x) else id(x) for x in given)
+                self._calls.setdefault(
+                    key, Call(function, args, kwargs, active_semantic.get().target, result)
+                )
         return result
 
-    def hand_over(self, function: Callable[..., Any], arguments: Iterable[Any]) -> None:
-        """Note that the user's Python runs on these arguments. It may use a text as an attribute's name."""
+    def hand_over(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """Note that the user's Python builds IR from these arguments."""
+        self._builders.update(id(unwrap(each)) for each in (function, *arguments))
+        self._expose(function, arguments)
+
+    def _expose(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """`function` runs unseen, and may use a text among its arguments as an attribute's name."""
         self._opaque[id(function)] = function
         self._names.update(text for text in map(unwrap, arguments) if isinstance(text, str))
 
     def finish(self) -> None:
-        """Guard what opaque objects lead to. Where that is not all, a launch calls their code again."""
+        """Guard what opaque objects lead to, and the results of calls."""
         if not self._opaque:
             return
         known = [each for each in (*self._numbered, *self._opaque.values()) if not _name_of(each)]
         authors = [each for each in known if isinstance(each, SourceFunction) or is_builtin(each)]
         packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in authors}
-        if not Reach(self.guards, packages).follow(known, self._names).is_complete:
-            for again, given, result in self._calls:
-                if not Reach(Guards(), packages).follow(given, self._names).is_complete:
-                    key = tuple(repr(each) if _is_plain(each) else id(each) for each in given)
-                    self.guards.result(key, again, result)
+        called = {id(call.function) for call in self._calls.values()} - self._builders
+        Reach(self.guards, packages).follow([each for each in known if id(each) not in called], self._names)
+        if self._calls:
+            self.calls = Calls(self._calls.values(), self.guards, packages, self._names)
+            self.calls.guard(self.guards)
 
     def _note(self, method: str, owner: Any, name: str, value: Any) -> Any:
         if id(owner) not in self._numbers:
@@ -208,17 +221,6 @@ def _name_of(value: Any) -> str | None:
 
 def _reads_attribute(function: Any) -> bool:
     return function is getattr or function is hasattr
-
-
-def _for_target(
-    target: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """Call it where `tl.target_info` answers as it did while the kernel compiled."""
-    token = active_semantic.set(SimpleNamespace(target=target))
-    try:
-        return function(*args, **kwargs)
-    finally:
-        active_semantic.reset(token)
 
 
 _active: contextvars.ContextVar[Record | None] = contextvars.ContextVar("active_record", default=None)

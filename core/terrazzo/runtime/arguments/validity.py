@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from terrazzo.dependencies import Record
-from terrazzo.dependencies.guards import is_same
+from terrazzo.dependencies.guards import NEVER, is_same
 from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.arguments.constants import constant_key
 from terrazzo.runtime.arguments.paths import Path, follow
@@ -20,6 +20,7 @@ class Validity:
 
     def __init__(self, record: Record, constants: Mapping[Path, Any]) -> None:
         self.guards, self.global_constants = record.guards, record.constants
+        self._calls = record.calls
         #: The constexpr arguments that are or hold functions and modules, with those.
         self._passed = [(path, x, named) for path, x in constants.items() if (named := _named_in(x))]
 
@@ -28,7 +29,13 @@ class Validity:
         for path, constant, named in self._passed:
             if (given := find(arguments, path)) is not constant and _named_in(given) != named:
                 return False
-        return self.guards.hold()
+        return self.guards.hold() or self._renew()
+
+    def _renew(self) -> bool:
+        if self._calls is None:
+            return False
+        self.guards = self._calls.renewed()
+        return self.guards is not NEVER
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unconditional, ()
