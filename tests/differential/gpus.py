@@ -1,6 +1,7 @@
 """Runs a case as a GPU's code, in the simulator."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,7 +17,7 @@ SIMULATORS = {"nvidia": ["sm80", "sm90"], "amd": ["gfx942", "gfx1100"]}
 def with_alignment(function, values):
     """Say which arguments are multiples of 16, as a launch would."""
     pairs = zip(function.parameters, values, strict=True)
-    parameters = [ir.Parameter(parameter.name, 1 if value % 16 else 16) for parameter, value in pairs]
+    parameters = [replace(parameter, divisibility=1 if value % 16 else 16) for parameter, value in pairs]
     return ir.Function(function.name, parameters, function.body, function.attrs)
 
 

@@ -1,5 +1,6 @@
-"""Without any one of the compiler's waits, fences and signals for Hopper, a generated kernel fails."""
+"""Without any one of the compiler's waits, fences and mbarriers for Hopper, a generated kernel fails."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -7,13 +8,15 @@ import tempfile
 
 import pytest
 from terrazzo import simulator
-from terrazzo.codegen.simt import distribution, emitter, fences, forms, overlap
-from terrazzo.codegen.simt.assignment import CONTROL
-from terrazzo.codegen.simt.boxes import forms as boxes
-from terrazzo.codegen.simt.boxes import ordering, producer
-from terrazzo.codegen.simt.emitter import detours
-from terrazzo.codegen.simt.pipelining import loops
+from terrazzo.codegen.simt import emitter
+from terrazzo.codegen.simt.passes.assignment import CONTROL
+from terrazzo.codegen.simt.passes.pipelining import loops
 from terrazzo.errors import TerrazzoError
+from terrazzo_nvidia import lowering, warp_specialization
+from terrazzo_nvidia import producer_queues as producer
+from terrazzo_nvidia.tma import fallback, mbarrier, ordering
+from terrazzo_nvidia.tma import ops as tma
+from terrazzo_nvidia.wgmma import waits
 from terrazzo_nvidia.writer import PTXWriter
 
 from .hopper_kernels import Generated
@@ -45,8 +48,9 @@ def without(instruction, kind=None):
 
         patch.setattr(PTXWriter, "assemble", assemble_less)
         patch.setattr(PTXWriter, "call_void", call_less)
-        for each, emit_op in emitter._EMITTERS.items() if kind else ():
-            patch.setitem(emitter._EMITTERS, each, functools.partial(emit, emit_op))
+        for table in (emitter._EMITTERS, PTXWriter.emitters) if kind else ():
+            for each, emit_op in table.items():
+                patch.setitem(table, each, functools.partial(emit, emit_op))
 
     return switch_off
 
@@ -65,12 +69,16 @@ def altering(owner, name, change):
     return switch_off
 
 
+def with_effect(kind, **changes):
+    return lambda patch: patch.setattr(kind, "buffers", dataclasses.replace(kind.buffers, **changes))
+
+
 def with_no_barrier(kind, starts="", ends=""):
-    return lambda patch: patch.setitem(forms.ROLES, kind, forms.Role(starts, ends))
+    return with_effect(kind, starts=starts, ends=ends)
 
 
 def with_no_fence(kind):
-    return lambda patch: patch.delitem(fences.ENGINES, kind)
+    return with_effect(kind, proxy="")
 
 
 def unordered(conflicts, earlier=None, later=None):
@@ -87,12 +95,12 @@ def unordered(conflicts, earlier=None, later=None):
     return altering(ordering, conflicts, rest)
 
 
-def unless_control(waits, _, op, *rest):
-    return waits and op.kind not in CONTROL
+def unless_control(needs, _, op, *rest):
+    return needs and op.kind not in CONTROL
 
 
 def unless_box(tests, _, op):
-    return [] if op.kind is boxes.load_box else tests
+    return [] if op.kind is tma.load else tests
 
 
 def drop_hold(_, program):
@@ -100,14 +108,19 @@ def drop_hold(_, program):
     body.ops = [op for op in body.ops if op.kind is not producer.hold]
 
 
+def skip_meetings(patch):
+    meet = PTXWriter.named_barrier
+    patch.setattr(PTXWriter, "named_barrier", lambda w, name, threads: name == 2 or meet(w, name, threads))
+
+
 def release_early(patch):
-    emit = emitter._EMITTERS[producer.release]
+    emit = PTXWriter.emitters[producer.release]
 
     def emit_early(context, op):
         op.attrs = {"keep": 0}
         return emit(context, op)
 
-    patch.setitem(emitter._EMITTERS, producer.release, emit_early)
+    patch.setitem(PTXWriter.emitters, producer.release, emit_early)
 
 
 #: Each with the seed of a kernel that needs it.
@@ -115,38 +128,38 @@ RULES = {
     # Products
     "wgmma.fence": (3, without("wgmma.fence")),
     "commit products": (3, without("wgmma.commit_group")),
-    "await products": (3, without("wgmma.wait_group", overlap.finish)),
-    "await imprecise sums": (11, without("wgmma.wait_group", overlap.product)),
-    "await a sum before its use": (3, answering(overlap._Waits, "_takes_sum", False)),
-    "await before control flow": (49, altering(overlap._Waits, "_needs", unless_control)),
-    "await before a slot is refilled": (7, answering(overlap._Waits, "_refills_buffer", False)),
-    "await before a buffer is rewritten": (32, answering(overlap, "_has_spare_slots", True)),
-    "await before a left operand is remade": (509, answering(overlap, "_follows_product", True)),
-    "await before a sum is restarted": (26, answering(overlap, "_starts_from", True)),
-    "barrier before a product": (5, with_no_barrier(overlap.product)),
-    "barrier after a wait": (3, with_no_barrier(overlap.finish)),
+    "await products": (3, without("wgmma.wait_group", waits.wait_group)),
+    "await imprecise sums": (11, without("wgmma.wait_group", waits.mma_async)),
+    "await a sum before its use": (3, answering(waits._Waits, "_takes_sum", False)),
+    "await before control flow": (49, altering(waits._Waits, "_needs", unless_control)),
+    "await before a slot is refilled": (7, answering(waits._Waits, "_refills_buffer", False)),
+    "await before a buffer is rewritten": (32, answering(waits, "_has_spare_slots", True)),
+    "await before a left operand is remade": (509, answering(waits, "_follows_product", True)),
+    "await before a sum is restarted": (26, answering(waits, "_starts_from", True)),
+    "barrier before a product": (5, with_no_barrier(waits.mma_async)),
+    "barrier after a wait": (3, with_no_barrier(waits.wait_group)),
     # Shared memory that the hardware touches
-    "fence before a product": (7, with_no_fence(overlap.product)),
-    "fence before a load": (3, with_no_fence(boxes.start_boxes)),
-    "fence before a store": (4, with_no_fence(boxes.store_box)),
-    "barrier before a load": (3, with_no_barrier(boxes.start_boxes)),
-    "barrier before a store": (4, with_no_barrier(boxes.store_box, ends="read")),
-    "barrier after a store": (6, with_no_barrier(boxes.store_box, starts="read")),
-    # Signals
-    "open signals": (3, without("mbarrier.init")),
-    "close signals": (3, without("mbarrier.inval")),
-    "barrier before opening": (15, with_no_barrier(boxes.open_signals, ends="write")),
-    "barrier after opening": (3, with_no_barrier(boxes.open_signals, starts="write")),
-    "barrier before closing": (3, with_no_barrier(boxes.close_signals, ends="write")),
-    "barrier after closing": (44, with_no_barrier(boxes.close_signals, starts="write")),
+    "fence before a product": (7, with_no_fence(waits.mma_async)),
+    "fence before a load": (3, with_no_fence(tma.start_loads)),
+    "fence before a store": (4, with_no_fence(tma.store)),
+    "barrier before a load": (3, with_no_barrier(tma.start_loads)),
+    "barrier before a store": (4, with_no_barrier(tma.store, ends="read")),
+    "barrier after a store": (6, with_no_barrier(tma.store, starts="read")),
+    # mbarriers
+    "open mbarriers": (3, without("mbarrier.init")),
+    "close mbarriers": (3, without("mbarrier.inval")),
+    "barrier before opening": (15, with_no_barrier(mbarrier.init, ends="write")),
+    "barrier after opening": (3, with_no_barrier(mbarrier.init, starts="write")),
+    "barrier before closing": (3, with_no_barrier(mbarrier.invalidate, ends="write")),
+    "barrier after closing": (44, with_no_barrier(mbarrier.invalidate, starts="write")),
     "expect bytes": (3, without("expect_tx")),
-    "await a load": (3, without(TRY_WAIT, boxes.await_signal)),
-    "commit a store": (4, without("bulk.commit_group", boxes.store_box)),
-    "await a store's reads": (5, without("bulk.wait_group", boxes.store_box)),
+    "await a load": (3, without(TRY_WAIT, mbarrier.wait)),
+    "commit a store": (4, without("bulk.commit_group", tma.store)),
+    "await a store's reads": (5, without("bulk.wait_group", tma.store)),
     # Maps
-    "barrier before a map": (35, with_no_barrier(boxes.build_map, ends="write")),
-    "barrier after a map": (4, with_no_barrier(boxes.build_map, starts="write")),
-    "join lanes over a map": (3, without("bar.warp.sync", boxes.build_map)),
+    "barrier before a map": (35, with_no_barrier(tma.build_tensor_map, ends="write")),
+    "barrier after a map": (4, with_no_barrier(tma.build_tensor_map, starts="write")),
+    "join lanes over a map": (3, without("bar.warp.sync", tma.build_tensor_map)),
     "acquire a map": (3, without("tensormap::generic.acquire")),
     # Global memory
     "order a store after stores": (4, unordered("around_stores", earlier=True, later=True)),
@@ -155,12 +168,12 @@ RULES = {
     "order a load after stores": (50, unordered("before_loads", earlier=True)),
     "order a load after threads": (33, unordered("before_loads", earlier=False)),
     "compare extents": (713, altering(ordering, "may_overlap", lambda it, *_: it & False)),
-    "wait of an order": (4, without("bulk.wait_group", boxes.order)),
-    "fence of an order": (33, without("fence.proxy.async", boxes.order)),
-    "barrier of an order": (75, without("barrier.cta", boxes.order)),
+    "wait of an order": (4, without("bulk.wait_group", tma.order)),
+    "fence of an order": (33, without("fence.proxy.async", tma.order)),
+    "barrier of an order": (75, without("barrier.cta", tma.order)),
     "no pipeline over a store": (33, altering(loops.Loop, "_overlap_tests", unless_box)),
-    "flush at a barrier": (35, without("bulk.wait_group", boxes.flush)),
-    "fences of a detour": (4, answering(detours, "_fence", None)),
+    "flush at a barrier": (35, without("bulk.wait_group", tma.flush)),
+    "fences of a fallback": (4, answering(fallback, "_fence", None)),
     # The producer
     "barrier before the fork": (5, without("barrier.cta", producer.fork)),
     "give up registers": (5, without("setmaxnreg.dec")),
@@ -171,10 +184,10 @@ RULES = {
     "keep a slot for a running product": (10, release_early),
     "fence before a release": (6, with_no_fence(producer.release)),
     "drain before a new map": (17, without(TRY_WAIT, producer.drain)),
-    "hold the producer's memory": (5, altering(distribution, "release_slots", drop_hold)),
-    "meet at a write": (147, answering(PTXWriter, "meet_producer", None)),
-    "meet around a lookup": (180, answering(producer, "_meetings", set())),
-    "no producer over a barrier": (103, answering(producer, "_orders_loads", False)),
+    "hold the producer's memory": (5, altering(lowering, "release_slots", drop_hold)),
+    "meet at a write": (147, skip_meetings),
+    "meet around a lookup": (180, answering(warp_specialization, "_meetings", set())),
+    "no producer over a barrier": (103, answering(warp_specialization, "_orders_loads", False)),
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
-from terrazzo import interpreter, ir, passes
+from terrazzo import interpreter, ir
 from terrazzo.codegen import simt
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 from terrazzo_nvidia.backend import CUDABackend
@@ -293,12 +293,11 @@ def test_a_producer_loads_through_pointers_that_walk_a_tensor(how, order, maps, 
 def lowered(kernel, stages):
     backend = CUDABackend(kernel.metadata.target)
     options = backend.parse_options({"num_stages": stages})
-    hardware = backend.hardware(options)
-    function = simt.prepare(ir.parse(kernel.asm["ttir"]), hardware)
-    return simt.distribute(passes.remove_dead_code(function), hardware, backend.program_passes(options))
+    program = simt.Program(ir.parse(kernel.asm["ttir"]), backend.hardware(options), stages)
+    return simt.pipeline.run_passes(program, backend.passes(options))
 
 
-def test_a_lowered_detour_means_what_its_access_does():
+def test_a_lowered_fallback_means_what_its_access_does():
     x, flat = whole_numbers((5, 48), most=99)[::-1], np.ones((8, 32), np.float16)
     program = lowered(strided.warmup(x, flat, -48, False, grid=(1,)), 1)
     interpreter.run(program.function, (1,), [x.ctypes.data, flat.ctypes.data, -48])
@@ -311,7 +310,7 @@ def test_the_lowered_ops_mean_what_the_kernel_does(stages, specialize):
     sizes = 70, 48, 80
     kernel = product.warmup(a, b, c, *sizes, 64, 32, 32, False, specialize, grid=(1,), num_stages=stages)
     program = lowered(kernel, stages)
-    assert (program.built_maps, program.extra_warps) == (3, specialize)
+    assert (program.function.attrs["built_maps"], program.extra_warps) == (3, specialize)
     interpreter.run(program.function, (1,), [*(x.ctypes.data for x in (a, b, c)), *sizes])
     np.testing.assert_array_equal(c, a.astype(np.float64) @ b)
 

@@ -14,8 +14,8 @@ import terrazzo.language as tl
 from terrazzo import frontend, interpreter, ir, passes, simulator
 from terrazzo.codegen import math, simt
 from terrazzo.codegen.llvm import constant
-from terrazzo.codegen.simt import Fragment, Hardware, MatrixInstruction, gf2
-from terrazzo.codegen.simt.pipelining import pipeline
+from terrazzo.codegen.simt import Fragment, Hardware, MatrixInstruction, verifier
+from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.ir import ops
 from terrazzo.ir.types import f16, f32, i32
@@ -242,9 +242,7 @@ _RULES = passes.chain_rules(
 
 def lower(function, hardware, stages=1):
     function = passes.decompose(simt.prepare(function, hardware), _RULES)
-    return simt.distribute(
-        passes.remove_dead_code(function), hardware, [lambda program: pipeline(program, stages)]
-    )
+    return simt.distribute(passes.remove_dead_code(function), hardware, stages)
 
 
 def launcher(program):
@@ -293,9 +291,12 @@ class Outcome:
     def ops(self, kind):
         return [op for op in self.program.function.body.walk() if op.kind is kind]
 
+    def noted(self, note):
+        return [op for op in self.program.function.body.walk() if note in op.notes]
+
     def access_bytes(self):
         """How much each load and store moves at once."""
-        return [op.operands[1].dtype.bytes << len(bits) for op, bits in self.program.vectors.items()]
+        return [op.operands[1].dtype.bytes << len(op.notes["vector"]) for op in self.noted("vector")]
 
 
 def check(hardware, code, programs=1, tolerance=0, names=None, stages=1, **arguments):
@@ -304,6 +305,7 @@ def check(hardware, code, programs=1, tolerance=0, names=None, stages=1, **argum
     expected = _on_copies(lambda *rest: interpreter.run(function, grid, *rest), arguments)
     program = lower(function, hardware, stages)
     ir.verify(program.function)
+    verifier.verify(program)
     lowered = _on_copies(lambda *rest: interpreter.run(program.function, grid, *rest), arguments)
     with simulator.count() as counts:
         simulated = _on_copies(lambda *rest: launcher(program)(grid, 0, *rest), arguments)

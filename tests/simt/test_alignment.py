@@ -5,8 +5,9 @@ import random
 import numpy as np
 import pytest
 from terrazzo import ir
-from terrazzo.codegen.simt import alignment, gf2
-from terrazzo.codegen.simt.speculation import is_formula
+from terrazzo.codegen.simt.analysis import alignment
+from terrazzo.codegen.simt.analysis.speculation import is_formula
+from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.ir import Expr, ops
 from terrazzo.ir.types import i8, i16, i32, i64, u8, u32, u64
 

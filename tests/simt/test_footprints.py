@@ -6,9 +6,8 @@ import random
 import numpy as np
 import pytest
 from terrazzo import ir
-from terrazzo.codegen import simt
-from terrazzo.codegen.simt.footprints import Footprints
-from terrazzo.codegen.simt.origins import Origins
+from terrazzo.codegen.simt.analysis.aliasing import Origins
+from terrazzo.codegen.simt.analysis.footprints import Footprints
 from terrazzo.ir import Expr, ops
 from terrazzo.ir.types import i1, i8, i16, i32, i64, u8, u32
 
@@ -54,11 +53,11 @@ def random_loop(pick):
 
 def as_block(function, ask):
     """The ops of a test and its verdict, or None."""
-    footprints = Footprints(function.body.ops[-1], Origins(function))
+    footprints = Footprints(function.body.ops[-1], Origins(function), paper.chip("narrow"))
     if (test := ask(footprints)) is None:
         return None
     block = ir.Block()
-    block.ops, verdict = footprints.finish([test], simt.Program(function, paper.chip("narrow")))
+    block.ops, verdict = footprints.finish([test])
     return block, verdict
 
 

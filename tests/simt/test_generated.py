@@ -51,7 +51,7 @@ def test_accesses_keep_their_order(seed):
 
 @pytest.mark.parametrize("first", range(0, SEEDS or 40, 20))
 def test_offsets_are_divided_whatever_their_signs(first):
-    assert sum(bool(run(divisions, seed).program.speculative) for seed in range(first, first + 20)) >= 5
+    assert sum(bool(run(divisions, seed).noted("speculative")) for seed in range(first, first + 20)) >= 5
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS or 40, 10))

@@ -5,7 +5,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from terrazzo import frontend, simulator
-from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.ir import ops
 from terrazzo.plugin import Options
 
@@ -59,7 +59,7 @@ def test_a_division_is_tested_only_if_a_wide_access_needs_it(offsets, tested):
     code = f"i = tl.arange(0, 1024)\nj = n + i\ntl.store(Y + i, tl.load(X + ({offsets})))"
     outcome = paper.check(NARROW, code, X=data(4096), Y=data(1024), n=48)
     assert outcome.access_bytes() == [16, 16]
-    assert bool(outcome.program.speculative) == tested
+    assert bool(outcome.noted("speculative")) == tested
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.int64])
@@ -95,7 +95,7 @@ def test_mixed_types_and_broadcasts_need_no_conversion():
         tl.store(Y + at, tl.load(X + at) * scale + tl.load(Y + at))
     """
     outcome = paper.check(NARROW, code, X=data(32, 64, dtype=np.float16), Y=data(32, 64), S=data(64))
-    assert not outcome.ops(forms.convert) and outcome.program.shared_bytes == 0
+    assert not outcome.ops(simt.convert) and outcome.program.shared_bytes == 0
 
 
 @every_chip
@@ -128,7 +128,7 @@ def test_a_product_in_a_loop(name, warps, m, n, k):
     """
     a, b = data(2, m, k, dtype=np.float16), data(2, n, k, dtype=np.float16)
     outcome = paper.check(paper.chip(name, warps), code, A=a, B=b, C=data(m, n), trips=2)
-    assert bool(outcome.program.plans) == (k >= 16)
+    assert bool(outcome.noted("plan")) == (k >= 16)
     assert outcome.counts.bank_conflicts == 0
 
 
@@ -150,7 +150,7 @@ def test_one_product_feeds_the_next_in_registers(name, dtype):
     q, k, v = (data(n, 64, 32, dtype=dtype) for n in (1, 2, 3))
     outcome = paper.check(paper.chip(name), code, Q=q, K=k, V=v, Out=data(64, 32), trips=2)
     (loop,) = outcome.ops(ops.for_)
-    in_shared = [op for op in loop.regions[0].ops if op in outcome.program.offsets]
+    in_shared = [op for op in loop.regions[0].ops if "offset" in op.notes]
     assert len(in_shared) == 2 and outcome.counts.bank_conflicts == 0
 
 
@@ -160,7 +160,7 @@ def test_an_emulated_precision_is_split_if_there_is_an_instruction_for_its_parts
     code += f"tl.store(Y + {grid_of(16, 16)}, tl.dot(x, x, input_precision='{precision}'))"
     x = np.random.default_rng(0).random((16, 16), np.float32)
     x[3, 4] = np.inf
-    assert len(paper.check(NARROW, code, tolerance=2e-6, X=x, Y=x).program.plans) == products
+    assert len(paper.check(NARROW, code, tolerance=2e-6, X=x, Y=x).noted("plan")) == products
 
 
 @every_chip
@@ -302,7 +302,7 @@ def test_narrow_factors_are_shared_before_they_are_widened():
     """
     a, b = data(2, 64, 64, dtype=np.int8)
     outcome = paper.check(NARROW, code, A=a, B=b, C=data(64, 64))
-    assert [op.result.dtype.bytes for op in outcome.ops(forms.share)] == [1, 1]
+    assert [op.result.dtype.bytes for op in outcome.ops(simt.share)] == [1, 1]
 
 
 def test_a_function_with_a_slow_path_takes_a_broadcast():

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 from terrazzo import ir
-from terrazzo.codegen.simt import Layout, gf2, swizzle, views
+from terrazzo.codegen.simt import Layout
+from terrazzo.codegen.simt.layouts import gf2, swizzle, views
 from terrazzo.ir import ops
 
 from . import paper

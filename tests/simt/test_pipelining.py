@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from terrazzo.codegen.simt import forms
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.ir import ops
 
 from . import paper
@@ -28,7 +28,7 @@ def in_loop(outcome, kind):
 def runs_ahead(outcome):
     """Whether the first trip's loads come before the loop."""
     carried = loop_of(outcome).operands[3:]
-    return bool(outcome.ops(forms.copy)) or any(value.defined_by(ops.load) for value in carried)
+    return bool(outcome.ops(simt.copy)) or any(value.defined_by(ops.load) for value in carried)
 
 
 def product(hardware, stages, k, loop="range(0, k, 32)", other=0, step="", dtype=np.float16, **more):
@@ -53,7 +53,7 @@ def product(hardware, stages, k, loop="range(0, k, 32)", other=0, step="", dtype
 @pytest.mark.parametrize("k", [0, 48, 176])
 def test_a_product_takes_a_slot_for_each_stage_but_one(stages, warps, k):
     outcome = product(paper.chip("narrow", warps), stages, k)
-    assert [ring.attrs["slots"] for ring in outcome.ops(forms.ring)] == [stages - 1] * 2 * (stages > 1)
+    assert [ring.attrs["slots"] for ring in outcome.ops(simt.ring)] == [stages - 1] * 2 * (stages > 1)
     assert len(in_loop(outcome, ops.barrier)) == (1 if stages > 2 else 2)
     assert outcome.counts.bank_conflicts == 0
 
@@ -100,7 +100,7 @@ def test_no_load_overtakes_synchronisation(hardware, step):
 def test_a_loop_may_have_its_own_stages():
     assert not runs_ahead(product(NARROW, 3, 96, "tl.range(0, k, 32, num_stages=1)"))
     outcome = product(NARROW, 1, 96, "tl.range(0, k, 32, num_stages=5)")
-    assert {ring.attrs["slots"] for ring in outcome.ops(forms.ring)} == {4}
+    assert {ring.attrs["slots"] for ring in outcome.ops(simt.ring)} == {4}
 
 
 @both_ways
@@ -172,4 +172,4 @@ def test_a_division_runs_ahead_whatever_its_sign(hardware):
     body = "tl.store(Y + row * 512 + i, tl.load(X + 1024 + (row * (1 << 30) + i) % m))"
     outcome = rows(hardware, body, m=1024)
     assert runs_ahead(outcome)
-    assert outcome.program.speculative
+    assert outcome.noted("speculative")

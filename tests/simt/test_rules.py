@@ -24,11 +24,11 @@ _ATOMIC = "return [_Global(roots, pointers, op.kind.writes, exclusive, *orders)]
 
 
 def _shared_unless(condition):
-    return "barriers", _SHARED, f"{_SHARED} and not ({condition})"
+    return "passes.barriers", _SHARED, f"{_SHARED} and not ({condition})"
 
 
 def _global_unless(condition):
-    return "barriers", _GLOBAL, f"{_GLOBAL[:-1]} and not ({condition}):"
+    return "passes.barriers", _GLOBAL, f"{_GLOBAL[:-1]} and not ({condition}):"
 
 
 #: The module, the rule's text, what takes its place, and a generator and a seed.
@@ -38,14 +38,14 @@ RULES = {
     "a write after a read": (*_shared_unless("not earlier.writes"), LOOPS, 3),
     "memory that another buffer had": (*_shared_unless("earlier[:2] != later[:2]"), LOOPS, 0),
     "scratch space that is still being read": (
-        "barriers",
+        "passes.barriers",
         "frozenset([self._region_of(op, writes=False)])",
         "frozenset()",
         CHAINS,
         6,
     ),
     "a buffer in the next trip": (
-        "barriers",
+        "passes.barriers",
         _TRIPS,
         _TRIPS + "; self._around[op] -= {x for x in states[-1] if type(x) is _Shared}",
         LOOPS,
@@ -76,83 +76,119 @@ RULES = {
     ),
     # Control flow
     "what a branch that was taken leaves": (
-        "barriers",
+        "passes.barriers",
         "pending = taken | skipped",
         "pending = skipped",
         ORDERS,
         70,
     ),
-    "what the other branch leaves": ("barriers", "pending = taken | skipped", "pending = taken", ORDERS, 11),
+    "what the other branch leaves": (
+        "passes.barriers",
+        "pending = taken | skipped",
+        "pending = taken",
+        ORDERS,
+        11,
+    ),
     "before a loop": (
-        "barriers",
+        "passes.barriers",
         "pending = self._fence(op, pending, inside, None)",
         "pending = frozenset()",
         ORDERS,
         26,
     ),
-    "what a for leaves": ("barriers", _LOOP_END, _LOOP_END.replace(" | states[0]", ""), ORDERS, 1),
+    "what a for leaves": ("passes.barriers", _LOOP_END, _LOOP_END.replace(" | states[0]", ""), ORDERS, 1),
     "what the condition of a while leaves": (
-        "barriers",
+        "passes.barriers",
         _LOOP_END,
         _LOOP_END.replace("states[0] if", "pending if"),
         ORDERS,
         26,
     ),
     # Rings
-    "the wait for a slot": ("pipelining.transports", "pending=pending)", "pending=pending + 1)", LOOPS, 0),
-    "the wait after the loop": ("pipelining.transports", "pending=0)", "pending=9)", LOOPS, 0),
-    "the commit of a group": ("pipelining.transports", "e.add(forms.commit, ())", "pass", LOOPS, 0),
+    "the wait for a slot": (
+        "passes.pipelining.thread_copy",
+        "pending=pending)",
+        "pending=pending + 1)",
+        LOOPS,
+        0,
+    ),
+    "the wait after the loop": ("passes.pipelining.thread_copy", "pending=0)", "pending=9)", LOOPS, 0),
+    "the commit of a group": ("passes.pipelining.thread_copy", "e.add(simt.commit, ())", "pass", LOOPS, 0),
     "after the wait for a slot": (
-        "barriers",
-        "left = self._shared(op, forms.ROLES[op.kind].ends)",
+        "passes.barriers",
+        "left = self._shared(op, op.kind.buffers.ends)",
         "left = []",
         LOOPS,
         7,
     ),
     "before a slot is filled again": (
-        "barriers",
-        "shared = self._shared(op, forms.ROLES[op.kind].starts)",
+        "passes.barriers",
+        "shared = self._shared(op, op.kind.buffers.starts)",
         "shared = []",
         LOOPS,
         7,
     ),
     "a ring that threads share": (
-        "barriers",
+        "passes.barriers",
         "op if op in self._private else None",
-        "op if op.kind is forms.ring else None",
+        "op if op.kind is simt.ring else None",
         LOOPS,
         6,
     ),
     "a copy after a store": (
-        "barriers",
-        "if op.kind is forms.copy else shared",
+        "passes.barriers",
+        "if op.kind is simt.copy else shared",
         "if False else shared",
         ORDERS,
         52,
     ),
-    "a store after a copy": ("barriers", "if op.kind is forms.wait:", "if False:", ORDERS, 52),
+    "a store after a copy": ("passes.barriers", "if op.kind is simt.wait:", "if False:", ORDERS, 52),
     # Global memory
     "a load after a store": (*_global_unless("not new.writes"), ORDERS, 3),
     "a store after a load": (*_global_unless("not old.writes"), ORDERS, 2),
     "a store after a store": (*_global_unless("old.writes and new.writes"), ORDERS, 1),
     "different arguments": (*_global_unless("old.roots != new.roots"), ORDERS, 3),
     "an access in the next trip": (*_global_unless("old.moved"), ORDERS, 3),
-    "pointers that have moved": ("barriers", "return earlier.moved or not", "return not", ORDERS, 33),
-    "elements with one address": ("barriers", "op in program.distinct and ", "", ORDERS, 21),
-    "copies of an element": ("barriers", " and (acts_once(op) or not layout.copy_mask)", "", ORDERS, 4),
+    "pointers that have moved": ("passes.barriers", "return earlier.moved or not", "return not", ORDERS, 33),
+    "elements with one address": ("passes.barriers", '"distinct" in op.notes and ', "", ORDERS, 21),
+    "copies of an element": (
+        "passes.barriers",
+        " and (acts_once(op) or not layout.copy_mask)",
+        "",
+        ORDERS,
+        4,
+    ),
     "atomics on tiles": (
-        "barriers",
+        "passes.barriers",
         _ATOMIC,
         f"{_ATOMIC} * (ordering is None or layout.size == 1)",
         ORDERS,
         1,
     ),
-    "after an acquire": ("barriers", _ORDERING, "later.releases", ORDERS, 90),
-    "before a release": ("barriers", _ORDERING, "earlier.acquires", ORDERS, 90),
+    "after an acquire": ("passes.barriers", _ORDERING, "later.releases", ORDERS, 90),
+    "before a release": ("passes.barriers", _ORDERING, "earlier.acquires", ORDERS, 90),
     # Tests at run time
-    "a loop whose arguments overlap": ("barriers", "[_barrier_unless(apart, op.span)]", "[]", ORDERS, 10),
-    "a loop whose trips overlap": ("footprints", ">= extent + _pointee_bytes(pointers)", ">= 0", ORDERS, 33),
-    "no load ahead of a store that may reach it": ("pipelining", "loop.guard(loads)", "pass", ORDERS, 107),
+    "a loop whose arguments overlap": (
+        "passes.barriers",
+        "[_barrier_unless(apart, op.span)]",
+        "[]",
+        ORDERS,
+        10,
+    ),
+    "a loop whose trips overlap": (
+        "analysis.footprints",
+        ">= extent + _pointee_bytes(pointers)",
+        ">= 0",
+        ORDERS,
+        33,
+    ),
+    "no load ahead of a store that may reach it": (
+        "passes.pipelining",
+        "loop.guard(loads)",
+        "pass",
+        ORDERS,
+        107,
+    ),
     "a dividend that is negative": (
         "emitter.narrow",
         "w.op(ops.le, 0, x)",

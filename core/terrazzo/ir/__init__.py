@@ -6,9 +6,20 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.ir import numerics, ops, types
 from terrazzo.ir.nodes import Block, Function, Op, Value
 from terrazzo.ir.parameters import DescriptorPositions, Parameter
+from terrazzo.ir.records import record
 from terrazzo.ir.simplify import constant_of, unbroadcast
-from terrazzo.ir.table import TABLE, Machine, OpKind, Trait, define, has_effects, is_pure, require
-from terrazzo.ir.types import DType, Kind, Shape, Type
+from terrazzo.ir.table import (
+    TABLE,
+    BufferEffect,
+    Machine,
+    OpKind,
+    Trait,
+    define,
+    has_effects,
+    is_pure,
+    require,
+)
+from terrazzo.ir.types import DType, Kind, Placement, Shape, Type
 
 if TYPE_CHECKING:
     from terrazzo.ir.builder import Builder
@@ -36,6 +47,7 @@ else:
 __all__ = [
     "TABLE",
     "Block",
+    "BufferEffect",
     "Builder",
     "DType",
     "DescriptorPositions",
@@ -46,6 +58,7 @@ __all__ = [
     "Op",
     "OpKind",
     "Parameter",
+    "Placement",
     "Shape",
     "Trait",
     "Type",
@@ -57,6 +70,7 @@ __all__ = [
     "numerics",
     "ops",
     "parse",
+    "record",
     "require",
     "to_text",
     "types",

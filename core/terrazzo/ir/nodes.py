@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import Span
 from terrazzo.ir.parameters import DescriptorPositions, Parameter, find_descriptors
-from terrazzo.ir.types import DType, Shape, Type
+from terrazzo.ir.types import DType, Placement, Shape, Type
 
 if TYPE_CHECKING:
     from terrazzo.ir.table import OpKind
+
+_NO_NOTES: Mapping[str, Any] = MappingProxyType({})
 
 
 class Value:
@@ -34,9 +39,13 @@ class Value:
 
 
 class Op:
-    """One use of an entry in the op table. Ops do not change once built; passes build new ones."""
+    """One use of an entry in the op table. Ops do not change once built; passes build new ones.
 
-    __slots__ = ("attrs", "kind", "operands", "regions", "results", "span")
+    `attrs` are part of the op's meaning. `notes` are attributes that are not: they say how a back end has
+    decided to compile the op. The kind's rule gives the types of the results, and `placements` adds to them.
+    """
+
+    __slots__ = ("attrs", "kind", "notes", "operands", "regions", "results", "span")
 
     def __init__(
         self,
@@ -45,13 +54,33 @@ class Op:
         attrs: dict[str, Any],
         regions: tuple[Block, ...] = (),
         span: Span | None = None,
+        placements: Sequence[Placement | None] = (),
+        notes: Mapping[str, Any] = _NO_NOTES,
     ) -> None:
         self.kind = kind
         self.operands = operands
         self.attrs = attrs
         self.regions = regions
         self.span = span
-        self.results = tuple([Value(type, self) for type in kind.infer(self)])
+        self.notes = notes
+        if placements:
+            types = map(Type.placed, kind.infer(self), itertools.chain(placements, itertools.repeat(None)))
+            self.results = tuple([Value(type, self) for type in types])
+        else:
+            self.results = tuple([Value(type.tile, self) for type in kind.infer(self)])
+
+    def replaced(self, **fields: Any) -> Op:
+        """An op to put in this one's place. It takes over the results, so their users need no rewriting."""
+        new = copy.copy(self)
+        for name, value in fields.items():
+            setattr(new, name, value)
+        for result in new.results:
+            result.op = new
+        return new
+
+    def noted(self, **notes: Any) -> Op:
+        """`replaced`, with more notes."""
+        return self.replaced(notes={**self.notes, **notes})
 
     @property
     def result(self) -> Value:

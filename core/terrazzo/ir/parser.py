@@ -11,8 +11,9 @@ from terrazzo.errors import IRError, Span
 from terrazzo.ir.nodes import Block, Function, Op, Value
 from terrazzo.ir.parameters import Parameter, structured_by_name
 from terrazzo.ir.printer import TEXT_VERSION, WORD
+from terrazzo.ir.records import RECORDS
 from terrazzo.ir.table import TABLE
-from terrazzo.ir.types import DType, Type
+from terrazzo.ir.types import DType, Placement, Type
 from terrazzo.ir.verifier import attribute_problem, descriptor_problem, parameter_problem
 
 T = TypeVar("T")
@@ -115,7 +116,23 @@ class _Reader:
 
     def type(self) -> Type:
         found = self.type_or_dtype()
-        return found if isinstance(found, Type) else Type(found)
+        tile = found if isinstance(found, Type) else Type(found)
+        if not self.accept("in"):
+            return tile
+        token, placement = self.next, self._record()
+        if not isinstance(placement, Placement):
+            self.fail(f"{token.text} is not a layout", token)
+        return tile.placed(placement)
+
+    def _record(self) -> Any:
+        token = self.next
+        make = self.take("word", RECORDS.__getitem__, "a record of a back end that is imported")
+        fields = self._keywords()
+        try:
+            hash(made := make(**fields))
+        except TypeError:
+            self.fail(f"{token.text} cannot be made of {fields}", token)
+        return made
 
     def literal(self) -> Any:
         kind, text, _ = self.next
@@ -127,6 +144,8 @@ class _Reader:
             return self.take("word", _CONSTANTS.get)
         if text == "opaque":
             self.fail("this attribute was a Python object, which has no text form")
+        if kind == "word" and self.tokens[self.position + 1].text == "(":
+            return self._record()
         if self.accept("("):
             return tuple(self.until(")", self.literal))
         if self.accept("["):
@@ -151,12 +170,14 @@ class _Reader:
         self.expect("=")
         into[name] = self.literal()
 
-    def with_clause(self) -> dict[str, Any]:
+    def _keywords(self) -> dict[str, Any]:
         attrs: dict[str, Any] = {}
-        if self.accept("with"):
-            self.expect("(")
-            self.until(")", lambda: self.keyword(attrs))
+        self.expect("(")
+        self.until(")", lambda: self.keyword(attrs))
         return attrs
+
+    def with_clause(self) -> dict[str, Any]:
+        return self._keywords() if self.accept("with") else {}
 
 
 class _Parser(_Reader):
@@ -268,14 +289,24 @@ class _Parser(_Reader):
         attrs: dict[str, Any] = {}
         self.expect("(")
         inputs = self.until(")", lambda: self._use() if self.next.kind == "value" else self.keyword(attrs))
+        notes = self.with_clause()
         span = self._span() if self.next.kind == "span" else None
         regions = []
         while self.next.text in ("(", "{"):
             regions.append(self._region())
         if problem := attribute_problem(kind, attrs):
             self.fail(problem, first)
+        placements = [type.placement if type else None for _, type in declared]
         try:
-            op = Op(kind, tuple(filter(None, inputs)), kind.complete(attrs), tuple(regions), span)
+            op = Op(
+                kind,
+                tuple(filter(None, inputs)),
+                kind.complete(attrs),
+                tuple(regions),
+                span,
+                placements,
+                notes,
+            )
         except IRError as error:
             self.fail(error.message, first)
         if len(declared) != len(op.results):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import re
@@ -11,6 +12,7 @@ from typing import Any
 from terrazzo.errors import Span
 from terrazzo.ir.nodes import Block, Function, Op, Value
 from terrazzo.ir.parameters import Parameter
+from terrazzo.ir.records import RECORD_NAMES
 from terrazzo.ir.types import DType, Type
 
 TEXT_VERSION = 2
@@ -48,7 +50,8 @@ class _Printer:
 
     def _define(self, value: Value, label: str | None = None) -> str:
         name = self._names[value] = f"%{label or next(self._numbers)}"
-        return f"{name}: {value.type}"
+        placement = value.type.placement
+        return f"{name}: {value.type.tile}" + (f" in {_literal(placement)}" if placement else "")
 
     def _uses(self, values: Iterable[Value]) -> str:
         return ", ".join([self._names.get(value, "%undefined") for value in values])
@@ -64,7 +67,9 @@ class _Printer:
         inputs = self._uses(op.operands), _keywords(_without_defaults(op.attrs, op.kind.defaults))
         results = ", ".join(map(self._define, op.results)) + " = " if op.results else ""
         span = f" {self._span(op.span)}" if op.span and self._with_spans else ""
-        self._lines.append(f"{indent}{results}{_name(op.kind.name)}({', '.join(filter(None, inputs))}){span}")
+        notes = f" with({_keywords(op.notes)})" if op.notes else ""
+        call = f"{_name(op.kind.name)}({', '.join(filter(None, inputs))})"
+        self._lines.append(f"{indent}{results}{call}{notes}{span}")
         for region in op.regions:
             self._lines[-1] += f" ({', '.join(map(self._define, region.args))}) {{" if region.args else " {"
             self._block(region, indent)
@@ -109,4 +114,7 @@ def _literal(value: Any) -> str:
         return f"[{', '.join(map(_literal, value))}]"
     if type(value) is dict:
         return "{" + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + "}"
+    if name := RECORD_NAMES.get(type(value)):
+        defaults = {field.name: field.default for field in dataclasses.fields(value)}
+        return f"{name}({_keywords(_without_defaults({k: getattr(value, k) for k in defaults}, defaults))})"
     return f"opaque({_string(getattr(value, '__name__', None) or repr(value))})"

@@ -14,6 +14,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from terrazzo.errors import IRError
@@ -34,6 +35,18 @@ class Trait(enum.Flag):
     READS = enum.auto()
     #: Changes memory or is otherwise seen from outside, and so keeps its place among all effects.
     WRITES = enum.auto()
+
+
+@dataclass(frozen=True)
+class BufferEffect:
+    """What an op does to those of its operands that are buffers in shared memory: "read", "write" or "".
+
+    An asynchronous access `starts` in one op, which must follow other threads' earlier accesses. It `ends`
+    in another op, which their later accesses must follow. An op that declares no effect reads its buffers.
+    """
+
+    starts: str = ""
+    ends: str = ""
 
 
 class Machine(Protocol):
@@ -58,7 +71,15 @@ class Machine(Protocol):
 class OpKind:
     """One row of the table."""
 
-    def __init__(self, name: str, meaning: Callable[..., Any], rule: TypeRule, traits: Trait, regions: int):
+    def __init__(
+        self,
+        name: str,
+        meaning: Callable[..., Any],
+        rule: TypeRule,
+        traits: Trait,
+        regions: int,
+        buffers: BufferEffect | None,
+    ):
         self.name = name
         self.meaning = meaning
         self.region_count = regions
@@ -66,6 +87,7 @@ class OpKind:
         self.commutative = Trait.COMMUTATIVE in traits
         self.reads = Trait.READS in traits
         self.writes = Trait.WRITES in traits
+        self.buffers = buffers
         self._rule = rule
 
         code = meaning.__code__
@@ -110,7 +132,12 @@ TABLE: dict[str, OpKind] = {}
 
 
 def define(
-    rule: TypeRule, traits: Trait = Trait.NONE, *, name: str = "", regions: int = 0
+    rule: TypeRule,
+    traits: Trait = Trait.NONE,
+    *,
+    name: str = "",
+    regions: int = 0,
+    buffers: BufferEffect | None = None,
 ) -> Callable[[Callable[..., Any]], OpKind]:
     """Add an op to the table. A plugin prefixes `name` with its own, as in `acme.prefetch`.
 
@@ -118,7 +145,7 @@ def define(
     """
 
     def register(meaning: Callable[..., Any]) -> OpKind:
-        kind = OpKind(name or meaning.__name__.rstrip("_"), meaning, rule, traits, regions)
+        kind = OpKind(name or meaning.__name__.rstrip("_"), meaning, rule, traits, regions, buffers)
         # A module runs a second time if Ctrl-C stopped its first import.
         known = TABLE.get(kind.name, kind).meaning
         if (known.__module__, known.__code__) != (meaning.__module__, meaning.__code__):

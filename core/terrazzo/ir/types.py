@@ -128,28 +128,44 @@ def integer(bits: int, signed: bool = True) -> DType:
     return i1 if bits == 1 else DType.named(f"{'i' if signed else 'u'}{bits}")
 
 
-class Type:
-    """A tile of `dtype` elements. A scalar is a tile of shape `()`."""
+class Placement:
+    """The memory space that a tile is in, and its layout there. Each subclass is a `record`."""
 
-    __slots__ = ("dtype", "shape")
-    _interned: ClassVar[dict[tuple[DType, Shape], Type]] = {}
+    #: Any name. A back end's verifier refuses the spaces that it has no passes for.
+    space: ClassVar[str]
+
+
+class Type:
+    """A tile of `dtype` elements. A scalar is a tile of shape `()`. A back end may add a `placement`."""
+
+    __slots__ = ("dtype", "placement", "shape", "tile")
+    _interned: ClassVar[dict[tuple[DType, Shape, Placement | None], Type]] = {}
     dtype: DType
     shape: Shape
+    placement: Placement | None
+    #: The same type with no placement. Type rules compare these.
+    tile: Type
 
-    def __new__(cls, dtype: DType, shape: Shape = ()) -> Type:
-        known = cls._interned.get((dtype, shape))
+    def __new__(cls, dtype: DType, shape: Shape = (), placement: Placement | None = None) -> Type:
+        known = cls._interned.get((dtype, shape, placement))
         if known is None:
             fresh = super().__new__(cls)
-            fresh.dtype, fresh.shape = dtype, shape
-            known = cls._interned.setdefault((dtype, shape), fresh)
+            fresh.dtype, fresh.shape, fresh.placement = dtype, shape, placement
+            fresh.tile = fresh if placement is None else Type(dtype, shape)
+            known = cls._interned.setdefault((dtype, shape, placement), fresh)
         return known
+
+    def placed(self, placement: Placement | None) -> Type:
+        return Type(self.dtype, self.shape, placement)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def __repr__(self) -> str:
+        if self.placement is not None:
+            return f"{self.tile} in {self.placement.space}"
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]" if self.shape else self.dtype.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Type, (self.dtype, self.shape)
+        return Type, (self.dtype, self.shape, self.placement)

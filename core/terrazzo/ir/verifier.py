@@ -102,8 +102,8 @@ class _Verifier:
             raise IRError(problem, op.span)
         for region in op.regions:
             self.block(region, op)
-        expected = list(op.kind.infer(op))
-        require(op, [value.type for value in op.results] == expected, f"must give {expected}")
+        expected = [type.tile for type in op.kind.infer(op)]
+        require(op, [value.type.tile for value in op.results] == expected, f"must give {expected}")
         require(op, all(value.op is op for value in op.results), "has another op's result")
         self._visible.update(op.results)
 

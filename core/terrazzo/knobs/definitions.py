@@ -77,7 +77,7 @@ class compilation_knobs(base_knobs):
     store_binary_only = env_bool(
         "TRITON_STORE_BINARY_ONLY", doc="Keep only the last stage, in the cache and in `asm`."
     )
-    dump_ir = env_bool("TRITON_KERNEL_DUMP", doc="Write each kept stage under `cache.dump_dir`.")
+    dump_ir = env_bool("TRITON_KERNEL_DUMP", doc="Write each stage's output under `cache.dump_dir`.")
     override = env_bool("TRITON_KERNEL_OVERRIDE", doc="Replace stages by files under `cache.override_dir`.")
     verify = env_bool("TRITON_VERIFY_IR", doc="Verify the IR after every stage of every compilation.")
     workers = env_opt_int(

@@ -15,6 +15,7 @@ from terrazzo.plugin.interfaces import (
     NativeEntry,
     OptionError,
     Options,
+    Retry,
     Stage,
     Target,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "NativeEntry",
     "OptionError",
     "Options",
+    "Retry",
     "Stage",
     "Target",
     "hookimpl",

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo import knobs
+from terrazzo.errors import OutOfResources
 
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
-    from terrazzo.ir import DType
+    from terrazzo.ir import DType, Function
     from terrazzo.plugin.export import Exporter
     from terrazzo.plugin.tools import Tool
     from terrazzo.simulator import Chip
@@ -67,7 +68,7 @@ _COUNTS = {"num_warps", "num_stages", "num_ctas"}
 
 #: The options that tune kernels for GPUs. Other back ends take these as their `ignored_options`.
 GPU_OPTIONS = frozenset(
-    {*_COUNTS, "maxnreg", "launch_pdl", "enable_reflect_ftz"}
+    {*_COUNTS, "maxnreg", "launch_pdl", "enable_reflect_ftz", "max_num_imprecise_acc_default"}
     | {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"}
 )
 
@@ -107,13 +108,24 @@ Metadata = dict[str, Any]
 class Stage:
     """One step of a pipeline. The first is given an IR `Function`, and the last returns the binary.
 
-    The output of a stage that is `kept` appears under its name in `kernel.asm`, and can be dumped and
-    overridden. Outputs are a `Function`, text or bytes.
+    The output of a stage that is `kept` appears under its name in `kernel.asm`, and can be overridden.
+    Outputs are a `Function`, text or bytes. Those that are kept, and every `Function`, can be dumped.
     """
 
     name: str
     run: Callable[[Any, Metadata], Any]
     kept: bool = False
+
+
+class Retry(OutOfResources):
+    """A stage lacks a resource, and asks to go back to the earlier `stage`, whose input gains `attrs`.
+
+    That stage must have left its input, a `Function`, as it was. Each set of attributes is tried once.
+    """
+
+    def __init__(self, required: int, limit: int, name: str, stage: str, attrs: dict[str, Any]) -> None:
+        super().__init__(required, limit, name)
+        self.stage, self.attrs = stage, attrs
 
 
 class Backend(abc.ABC):
@@ -130,6 +142,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def stages(self, options: Any) -> list[Stage]:
         """The pipeline for these options."""
+
+    def verify(self, function: Function, options: Any) -> None:  # noqa: B027
+        """Raise `IRError` if the back end's own rules are broken. Runs with `ir.verify`, between stages."""
 
     @abc.abstractmethod
     def hash(self) -> str:

@@ -1,4 +1,4 @@
-"""The part of a GPU's pipeline that every vendor shares: from tile IR to optimised LLVM IR."""
+"""The stages that every GPU has: one for each pass of `codegen.simt.pipeline`, then optimised LLVM IR."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
 from terrazzo.errors import CompilationError, OutOfResources
-from terrazzo.plugin import Backend, Metadata, Stage
+from terrazzo.plugin import Backend, Metadata, Retry, Stage
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
-    from terrazzo.codegen.simt import Hardware, Program, ThreadWriter
+    from terrazzo.codegen.simt import Hardware, Pass, Program, ThreadWriter
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
 
@@ -54,64 +54,74 @@ class GPUBackend(Backend):
         """The files to link into a kernel that calls these external functions."""
         return [path for _, path in options.extern_libs]
 
-    def program_passes(self, options: Any) -> list[Callable[[Program], None]]:
-        """They change a program that has its layouts, but no shared memory or barriers yet."""
-        from terrazzo.codegen.simt.boxes.lowering import BoxCopies
-        from terrazzo.codegen.simt.boxes.producer import specialize
-        from terrazzo.codegen.simt.overlap import spare_slots
-        from terrazzo.codegen.simt.pipelining import pipeline
-        from terrazzo.codegen.simt.pipelining.transports import AsyncCopies
+    def passes(self, options: Any) -> list[Pass]:
+        """The passes from tile IR to the emitter's input. A subclass may add to the list, or edit it."""
+        from terrazzo.codegen.simt.pipeline import DISTRIBUTION, PREPARATION, Pass
+        from terrazzo.passes import decompose, remove_dead_code
 
-        stages, transports = options.num_stages, (AsyncCopies(), BoxCopies())
-        return [
-            functools.partial(specialize, stages=stages),
-            functools.partial(pipeline, stages=stages, transports=transports, spare_slots=spare_slots),
-        ]
+        legalize = Pass.rewriting("legalize", lambda f, _: remove_dead_code(decompose(f, self.rules())))
+        return [Pass("check_sizes", self._check_sizes), *PREPARATION, legalize, *DISTRIBUTION]
 
     def stages(self, options: Any) -> list[Stage]:
-        from terrazzo import passes
-        from terrazzo.codegen import simt
+        from terrazzo.codegen.simt import Program
 
         hardware = self.hardware(options)
 
-        def prepare(function: Function, _: Metadata) -> Function:
-            if hardware.threads > self.max_threads:
-                raise OutOfResources(hardware.threads, self.max_threads, "threads")
-            largest = max((value.type.size for op in function.body.walk() for value in op.results), default=1)
-            if (each := -(-largest // hardware.threads)) > _MAX_ELEMENTS_PER_THREAD:
-                what = "elements of a tile for each thread"
-                advice = "Use smaller blocks or a larger num_warps."
-                raise OutOfResources(each, _MAX_ELEMENTS_PER_THREAD, what, advice)
-            return simt.prepare(function, hardware)
+        def program_of(function: Function) -> Program:
+            offered = dataclasses.replace(hardware, roles=()) if "no_roles" in function.attrs else hardware
+            return Program(function, offered, 1 if "no_prefetch" in function.attrs else options.num_stages)
 
-        def legalize(function: Function, _: Metadata) -> Function:
-            return passes.remove_dead_code(passes.decompose(function, self.rules()))
+        def run(each: Pass, function: Function, _: Metadata) -> Function:
+            each.run(program := program_of(function))
+            return program.function
 
-        def llir(function: Function, metadata: Metadata) -> str:
-            program = simt.distribute(function, hardware, self.program_passes(options))
-            if program.shared_bytes > self.max_shared_bytes and program.extra_warps:
-                # A producer never lends its buffers to the rest of the kernel, and is only a hint.
-                alone = dataclasses.replace(hardware, producer_warps=0)
-                program = simt.distribute(function, alone, self.program_passes(options))
-            if program.shared_bytes > self.max_shared_bytes and not program.has_rings:
-                # Prefetched tiles are all shared at once, which `num_stages` did not ask for.
-                plain = self.program_passes(dataclasses.replace(options, num_stages=1))
-                program = simt.distribute(function, hardware, plain)
-            if program.shared_bytes > self.max_shared_bytes:
-                raise OutOfResources(program.shared_bytes, self.max_shared_bytes, "shared memory")
-            writer = self.writer(hardware, options, not knobs.compilation.disable_line_info)
-            text = self._optimize(simt.emit(program, writer), function, options)
-            metadata.update(
-                self.describe(function, writer, options),
-                num_warps=hardware.num_warps + program.extra_warps,
-                warp_size=hardware.warp_size,
-                shared=program.shared_bytes,
-                launch_cooperative_grid=bool(options.launch_cooperative_grid),
-            )
-            return text
+        stages = [Stage(each.name, functools.partial(run, each)) for each in self.passes(options)]
+        llir = Stage("llir", lambda f, metadata: self._llir(program_of(f), options, metadata), kept=True)
+        return [*stages, llir, *self.binary_stages(options)]
 
-        stages = [Stage("prepare", prepare), Stage("legalize", legalize), Stage("llir", llir, kept=True)]
-        return stages + self.binary_stages(options)
+    def verify(self, function: Function, options: Any) -> None:
+        from terrazzo.codegen.simt import Program, verifier
+
+        verifier.verify(Program(function, self.hardware(options)))
+
+    def _check_sizes(self, program: Program) -> None:
+        threads, body = program.hardware.threads, program.function.body
+        if threads > self.max_threads:
+            raise OutOfResources(threads, self.max_threads, "threads")
+        largest = max((value.type.size for op in body.walk() for value in op.results), default=1)
+        if (each := -(-largest // threads)) > _MAX_ELEMENTS_PER_THREAD:
+            what, advice = "elements of a tile for each thread", "Use smaller blocks or a larger num_warps."
+            raise OutOfResources(each, _MAX_ELEMENTS_PER_THREAD, what, advice)
+
+    def _check_shared_memory(self, program: Program) -> None:
+        """What the kernel's author did not ask for is given up before the kernel is."""
+        from terrazzo.codegen.simt.ops import ring
+
+        if program.shared_bytes <= self.max_shared_bytes:
+            return
+        shortage = program.shared_bytes, self.max_shared_bytes, "shared memory"
+        if program.roles:  # they never lend their buffers to the rest of the kernel, and are only a hint
+            raise Retry(*shortage, "layouts", {"no_roles": True})
+        if program.num_stages > 1 and not any(op.kind is ring for op in program.function.body.walk()):
+            # Tiles that are prefetched into registers are all shared at once.
+            raise Retry(*shortage, "layouts", {"no_prefetch": True})
+        raise OutOfResources(*shortage)
+
+    def _llir(self, program: Program, options: Any, metadata: Metadata) -> str:
+        from terrazzo.codegen.simt import emit
+
+        self._check_shared_memory(program)
+        function, hardware = program.function, program.hardware
+        writer = self.writer(hardware, options, not knobs.compilation.disable_line_info)
+        text = self._optimize(emit(program, writer), function, options)
+        metadata.update(
+            self.describe(function, writer, options),
+            num_warps=hardware.num_warps + program.extra_warps,
+            warp_size=hardware.warp_size,
+            shared=program.shared_bytes,
+            launch_cooperative_grid=bool(options.launch_cooperative_grid),
+        )
+        return text
 
     def _optimize(self, text: str, function: Function, options: Any) -> str:
         from terrazzo.codegen.llvm import machine, quoted

@@ -46,7 +46,8 @@ class HIPOptions(GPUOptions):
 class HIPBackend(GPUBackend):
     options_class = HIPOptions
     ignored_options = frozenset(
-        ["num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz", "schedule_hint", "wgp_cu_mode"]
+        {"num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz", "max_num_imprecise_acc_default"}
+        | {"schedule_hint", "wgp_cu_mode"}
     )
 
     def __init__(self, target: Target) -> None:

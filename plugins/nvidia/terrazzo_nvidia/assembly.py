@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, cast
 
 from terrazzo.codegen.llvm import Reg, quoted, type_name
 from terrazzo.codegen.simt import Hardware, ThreadWriter
+from terrazzo.codegen.simt.emitter.context import Context
 from terrazzo.errors import CompilationError
 from terrazzo.ir import DType, Op, types
 from terrazzo.ir.types import f32, f64, i1, i64
@@ -16,6 +18,7 @@ from terrazzo_nvidia.chips import Chip
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.backend import CUDAOptions
+    from terrazzo_nvidia.writer import PTXWriter
 
 #: What a call promises if it is a function of its operands alone, so that LLVM may merge, move or drop it.
 PURE = "nounwind willreturn memory(none)"
@@ -30,6 +33,17 @@ def constraint(dtype: DType) -> str:
 
 def operand_list(first: int, count: int) -> str:
     return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
+
+
+def writer_of(context: Context) -> PTXWriter:
+    return cast("PTXWriter", context.w)
+
+
+def as_leader(context: Context, *conditions: Reg) -> AbstractContextManager[object]:
+    """Code for one thread, which is always the same, and only if `conditions` hold."""
+    w = writer_of(context)
+    chosen = w.elect()
+    return w.when(context.all_of([w.in_leading_warp(), *conditions, chosen]))
 
 
 class AssemblyWriter(ThreadWriter):

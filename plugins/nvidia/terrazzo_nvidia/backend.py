@@ -22,7 +22,7 @@ from terrazzo_nvidia.libcuda import driver_version
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
-    from terrazzo.codegen.simt import Hardware, ThreadWriter
+    from terrazzo.codegen.simt import Hardware, Pass, ThreadWriter
     from terrazzo.frontend import Semantic
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
@@ -37,6 +37,8 @@ class CUDAOptions(GPUOptions):
     ptx_options: str = ""
     enable_reflect_ftz: bool = False
     launch_pdl: bool = False
+    #: `max_num_imprecise_acc` for the dots of 8-bit floats that do not give it. None keeps them accurate.
+    max_num_imprecise_acc_default: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,6 +46,8 @@ class CUDAOptions(GPUOptions):
             self.require_integer("maxnreg", range(1, 257))
         if self.ptx_version is not None:
             self.require_integer("ptx_version", range(70, 100))
+        if self.max_num_imprecise_acc_default is not None:
+            self.require_integer("max_num_imprecise_acc_default", range(1 << 31))
         if not isinstance(self.ptx_options, str):
             raise OptionError(f"ptx_options must be a string of arguments, not {self.ptx_options!r}")
 
@@ -82,6 +86,12 @@ class CUDABackend(GPUBackend):
         """Older releases of ptxas read the strides of a tensor map in another unit."""
         return tools.newest_ptx(self._ptxas.locate().version) >= 86
 
+    def passes(self, options: CUDAOptions) -> list[Pass]:
+        from terrazzo_nvidia import lowering
+
+        common = super().passes(options)
+        return lowering.with_hopper_passes(common, self.hardware(options)) if self._chip.is_hopper else common
+
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_nvidia import lowering
 
@@ -107,18 +117,15 @@ class CUDABackend(GPUBackend):
         return list(paths.values())
 
     def describe(self, function: Function, writer: PTXWriter, options: CUDAOptions) -> Metadata:
-        from terrazzo_nvidia.tma import map_fields
+        from terrazzo_nvidia.tma.map_emitter import scratch_bytes
 
-        maps = {k: map_fields(shape) | {"parameter": k} for k, shape in writer.given_maps.items()}
-        flags = [k for k, each in enumerate(function.parameters) if each.name.endswith(".pads_with_nan")]
-        names = [each.name for each in function.parameters]
-        bases = [names.index(names[k].removesuffix("pads_with_nan") + "base") for k in flags]
+        maps = {each.positions: each.metadata for each in writer.passed_maps}
         return {
             "symbol": ptx.symbol_for(function.name),
             "launch_pdl": bool(options.launch_pdl),
-            "tensordesc_meta": [maps.get(k) for k in bases] if maps else [],
-            "global_scratch_size": writer.scratch_bytes,
-            "global_scratch_align": 128 if writer.scratch_bytes else 1,
+            "tensordesc_meta": [maps.get(each) for each in function.descriptors] if maps else [],
+            "global_scratch_size": scratch_bytes(function),
+            "global_scratch_align": 128 if scratch_bytes(function) else 1,
             "profile_scratch_size": 0,
             "traded_registers": writer.traded_registers,
             **writer.reports_metadata,

@@ -27,7 +27,7 @@ from terrazzo_nvidia.libcuda import (
     PinnedFlag,
     Status,
 )
-from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, map_parameters
+from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, map_parameters, put_map
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.driver import CUDADriver
@@ -80,8 +80,7 @@ def _order(maps: Sequence[MapParameter], count: int) -> list[int]:
     """For each parameter of the kernel, an index into a launch's `count` arguments followed by its maps."""
     indices: list[int | None] = [*range(count)]
     for index, each in enumerate(maps, count):
-        each.substitute(indices, index)
-        indices[each.padding_position] = None
+        put_map(indices, each.positions, index, each.with_address)
     return [index for index in indices if index is not None]
 
 
@@ -118,6 +117,7 @@ class CUDALauncher(GPULauncher):
         super().__init__(driver, metadata, device, place=driver.context(device), call=call, limits=MAX_GRID)
         self._attributes = (LaunchAttribute * len(attributes))(*attributes)
         self._maps = map_parameters(metadata.get("tensordesc_meta"))
+        self._spans = [(each, each.positions.span) for each in self._maps]
         self._order = _order(self._maps, len(self.parameters) + len(self.hidden_pointers))
         self._encode = functools.lru_cache(_MAPS_KEPT)(functools.partial(_encode, api, self.name))
 
@@ -139,7 +139,7 @@ class CUDALauncher(GPULauncher):
     def submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
         function, parameters, attributes = self.function, self.packer.pack(args), self._attributes
         if self._maps:
-            maps = [self._encode(each, *args[each.span]) for each in self._maps]
+            maps = [self._encode(each, *args[span]) for each, span in self._spans]
             addresses = [*parameters[:], *map(ctypes.addressof, maps)]
             parameters = (ctypes.c_void_p * len(self._order))(*map(addresses.__getitem__, self._order))
         if not attributes:

@@ -1,4 +1,4 @@
-"""What a chip has instructions for, and the rules that reduce everything else to those."""
+"""What a chip has instructions for, the passes that use them, and the rules that reduce all else to them."""
 
 from __future__ import annotations
 
@@ -6,34 +6,65 @@ import functools
 from collections.abc import Sequence
 
 from terrazzo.codegen.simt import Hardware
+from terrazzo.codegen.simt.hardware import WarpRole
 from terrazzo.codegen.simt.native import gpu_rules
+from terrazzo.codegen.simt.pipeline import Pass, inserted
 from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE, Chip
-from terrazzo_nvidia.matrix import group_instructions, matrix_instructions
+from terrazzo_nvidia.matrix import matrix_instructions
+from terrazzo_nvidia.proxy_fences import insert_proxy_fences
+from terrazzo_nvidia.tma.lowering import TMACopy, lower_copies
+from terrazzo_nvidia.tma.pointer_walks import find_windows
+from terrazzo_nvidia.tma.selection import select_copies
+from terrazzo_nvidia.warp_specialization import release_slots, specialize
+from terrazzo_nvidia.wgmma.plan import WgmmaPlanner
+from terrazzo_nvidia.wgmma.waits import place_waits
 
-#: By `num_warps`. From eight on, they need the registers that only a whole group of four can give up.
+#: By `num_warps`. From eight on, they need the registers that only a whole warpgroup can give up.
 _PRODUCER_WARPS = {1: 1, 2: 1, 4: 1, 8: 4, 16: 4}
 
 
 def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) -> Hardware:
-    atomic_bytes = 16 if chip.capability >= 90 else 4
-    instructions, copies_boxes = matrix_instructions(chip), chip.is_hopper and has_maps
+    has_tma = chip.is_hopper and has_maps
+    producer_warps = _PRODUCER_WARPS.get(num_warps) if has_tma else None
     return Hardware(
         WARP_SIZE,
         num_warps,
-        instructions,
+        matrix_instructions(chip),
         loads_matrices=True,
-        atomic_bytes=atomic_bytes,
+        atomic_bytes=16 if chip.capability >= 90 else 4,
         async_copy_bytes=(4, 8, 16),
         registers=min(BLOCK_REGISTERS // (num_warps * WARP_SIZE), maxnreg or 255, 255),
         stores_matrices=chip.capability >= 90,
-        group_instructions=group_instructions(chip),
-        copies_boxes=copies_boxes,
-        producer_warps=_PRODUCER_WARPS.get(num_warps, 0) if copies_boxes else 0,
+        dot_planners=(WgmmaPlanner(),) if chip.is_hopper else (),
+        bulk_copies=(TMACopy(),) if has_tma else (),
+        roles=(WarpRole("producer", producer_warps),) if producer_warps else (),
     )
+
+
+def with_hopper_passes(passes: list[Pass], hardware: Hardware) -> list[Pass]:
+    # Both read the structure of accesses, which `regularize` expands into plain arithmetic.
+    if hardware.roles:
+        passes = inserted(passes, "regularize", Pass.rewriting("tma_pointer_walks", find_windows))
+    if hardware.bulk_copies:
+        passes = inserted(passes, "regularize", Pass.rewriting("tma_select", select_copies))
+    # The producer has the first pick of the TMA loads, and the pipeliner takes what it leaves.
+    passes = inserted(passes, "pipeline", Pass("warp_specialize", specialize))
+    passes = inserted(
+        passes,
+        "allocate",
+        # The loads that neither took get buffers of their own.
+        Pass("tma_lower", lower_copies),
+        # After every buffer is made, since a product must end before its buffer is refilled.
+        Pass("wgmma_waits", place_waits),
+        # A slot's last reader ends at its wait.
+        Pass("release_slots", release_slots),
+    )
+    # Last, since a fence needs the buffers' offsets, and one serves all accesses between two barriers.
+    return [*passes, Pass("proxy_fences", insert_proxy_fences)]
 
 
 @functools.cache

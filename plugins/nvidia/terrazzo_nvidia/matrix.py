@@ -6,7 +6,6 @@ import functools
 import itertools
 
 from terrazzo.codegen.simt import Fragment, MatrixInstruction
-from terrazzo.codegen.simt.engines import GroupInstruction
 from terrazzo.ir import DType
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, f64, i8, i32, u8
 
@@ -47,14 +46,7 @@ def matrix_instructions(chip: Chip) -> tuple[MatrixInstruction, ...]:
     return tuple(itertools.starmap(_mma, types))
 
 
-def _wgmma(part: MatrixInstruction) -> GroupInstruction:
-    """Each of its warps has the fragments of `mma.sync`. The name is to be given its `n`."""
-    types = ".".join([_SUM_TYPES[part.c_dtype], _OPERAND_TYPES[part.a_dtype], _OPERAND_TYPES[part.b_dtype]])
-    name = f"wgmma.mma_async.sync.aligned.m64n{{n}}k{part.k}.{types}"
-    return GroupInstruction(name, part, warps=4, most_columns=256, transposes=part.a_dtype.bytes == 2)
-
-
-@functools.cache
-def group_instructions(chip: Chip) -> tuple[GroupInstruction, ...]:
-    parts = matrix_instructions(chip) if chip.is_hopper else ()
-    return tuple(_wgmma(part) for part in parts if part.a_dtype is not f64)
+def wgmma_name(mma: MatrixInstruction, n: int) -> str:
+    """The `wgmma` of `n` columns that has the types of this `mma.sync`."""
+    types = ".".join([_SUM_TYPES[mma.c_dtype], _OPERAND_TYPES[mma.a_dtype], _OPERAND_TYPES[mma.b_dtype]])
+    return f"wgmma.mma_async.sync.aligned.m64n{n}k{mma.k}.{types}"

@@ -5,8 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-#: As in `simt.engines`, which a launch must not have to import.
+from terrazzo.ir import DescriptorPositions
+
 MAP_BYTES = 128
+
+
+def put_map(arguments: list[Any], positions: DescriptorPositions, map: object, with_address: bool) -> None:
+    """Turn what a launch gives for a descriptor into what the kernel takes, with None for what is not passed.
+
+    As in Triton, the map takes the place of the base, and holds the padding. `with_address` passes the base
+    too, in place of the last stride, which is always 1.
+    """
+    if with_address:
+        arguments[positions.strides[-1]] = arguments[positions.base]
+    arguments[positions.base], arguments[positions.pads_with_nan] = map, None
 
 
 class Tensor(NamedTuple):
@@ -19,35 +31,19 @@ class Tensor(NamedTuple):
 
 
 class MapParameter(NamedTuple):
-    """A launch gives base, shape, strides and padding. The kernel takes the map, shape and strides."""
+    """A descriptor that a kernel takes as a tensor map, with what the compiler has fixed of that map."""
 
-    #: Of the base, among the launch's numbers.
-    position: int
+    positions: DescriptorPositions
     #: As `tensormap.replace` numbers them.
     element_type: int
     swizzle: int
     element_bytes: int
     #: Innermost first.
     box: tuple[int, ...]
-    #: Whether the kernel takes the base too, in place of the last stride, which is always 1.
-    with_address: bool = False
-
-    @property
-    def padding_position(self) -> int:
-        return self.position + 2 * len(self.box) + 1
-
-    @property
-    def span(self) -> slice:
-        return slice(self.position, self.padding_position + 1)
-
-    def substitute(self, arguments: list[Any], map: object) -> None:
-        """Put what the kernel takes in the place of what a launch gives, but for the padding."""
-        if self.with_address:
-            arguments[self.padding_position - 1] = arguments[self.position]
-        arguments[self.position] = map
+    with_address: bool
 
     def tensor(self, numbers: Sequence[Any]) -> Tensor:
-        """From the numbers in its `span`."""
+        """From the numbers in `positions.span`."""
         address, *sizes, padding = numbers
         if padding and self.element_bytes == 1:
             raise ValueError('the copy engine cannot pad a descriptor of 8-bit floats with NaN; use "zero"')
@@ -59,7 +55,7 @@ def map_parameters(descriptors: Sequence[Mapping[str, Any] | None] | None) -> li
     """From a kernel's `tensordesc_meta`, where None stands for a descriptor that is passed as its numbers."""
     return [
         MapParameter(
-            x["parameter"],
+            DescriptorPositions(x["parameter"], len(x["block_size"])),
             x["elem_type"],
             x["swizzle"],
             x["elem_size"],

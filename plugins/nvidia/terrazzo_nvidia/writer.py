@@ -1,25 +1,30 @@
-"""A kernel's thread on an NVIDIA chip: its entry, its warp, the tensor cores, and printing."""
+"""A kernel's thread on an NVIDIA chip: its entry, its warp, `ldmatrix`, `mma.sync` and arithmetic."""
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from terrazzo.codegen.llvm import Reg, constant, quoted
+from terrazzo.codegen.llvm import Reg, Variable, constant, quoted
 from terrazzo.codegen.simt import MatrixInstruction
-from terrazzo.codegen.simt.engines import MAP_BYTES
+from terrazzo.codegen.simt.hardware import WarpRole
+from terrazzo.codegen.simt.native import HalfArithmetic
+from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import Span
-from terrazzo.ir import Function, OpKind, ops, types
-from terrazzo.ir.types import f16, i32, i64
+from terrazzo.ir import DType, Function, Op, OpKind, Value, ops, types
+from terrazzo.ir.numerics import Number
+from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i1, i16, i32, i64, u32
 from terrazzo.plugin.gpu.report_writer import ReportWriter
 
-from terrazzo_nvidia.arithmetic import ArithmeticInstructions
-from terrazzo_nvidia.assembly import COLLECTIVE, constraint, operand_list
+from terrazzo_nvidia import memory, producer_queues, proxy_fences
+from terrazzo_nvidia.assembly import COLLECTIVE, AssemblyWriter, constraint, operand_list
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
-from terrazzo_nvidia.memory import MemoryInstructions
 from terrazzo_nvidia.ptx import symbol_for
-from terrazzo_nvidia.tma import BoxInstructions
-from terrazzo_nvidia.wgmma import GroupInstructions
+from terrazzo_nvidia.tensor_maps import MAP_BYTES, put_map
+from terrazzo_nvidia.tma import emitter as tma_emitter
+from terrazzo_nvidia.tma import map_emitter, mbarrier
+from terrazzo_nvidia.wgmma import emitter as wgmma_emitter
 
 _ALL_LANES, _LAST_LANE = constant(-1, i32), constant(WARP_SIZE - 1, i32)
 _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} | {
@@ -27,42 +32,59 @@ _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} |
     ops.maximum: "max",
 }
 _BYTES = types.pointer_to(types.u8)
+_HALVES = (f16, bf16)
+_FP8_FORMATS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
 _PRODUCER_REGISTERS = 40
+_MAP_TYPE = f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
 
 
-class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, BoxInstructions, ReportWriter):
+class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     report_buffer = "ptr addrspace(1) %profile_scratch"
     sync_scopes = {"cta": "block", "gpu": "device", "sys": ""}  # noqa: RUF012
-    _has_forked = False
+    emitters = {  # noqa: RUF012
+        kind: emitter
+        for module in (map_emitter, mbarrier, producer_queues, proxy_fences, tma_emitter, wgmma_emitter)
+        for kind, emitter in module.EMITTERS.items()
+    }
 
-    @functools.cached_property
-    def _strings(self) -> dict[bytes, str]:
-        return {}
+    offset_pointer, load_global, store_global = memory.offset_pointer, memory.load_global, memory.store_global
+    copy_async, commit_copies, await_copies = memory.copy_async, memory.commit_copies, memory.await_copies
+    atomic_width, atomic_rmw, atomic_cas = memory.atomic_width, memory.atomic_rmw, memory.atomic_cas
+
+    def begin(self, function: Function) -> list[Reg]:
+        self.passed_maps = map_emitter.passed_maps(function)
+        #: For each queue of a producer, its counters by name.
+        self.queue_state: dict[tuple[Value, str], Variable] = {}
+        self._extra_warps = Program(function, self.hardware).extra_warps
+        self._has_forked, self._leading_warp = False, 0
+        self._strings: dict[bytes, str] = {}
+        arguments = super().begin(function)
+        self.map_arguments: dict[Op, Reg] = {each.op: each.take(self, arguments) for each in self.passed_maps}
+        return arguments
 
     def passed_types(self, function: Function) -> list[str]:
-        """As in Triton, a tensor map takes the place of a descriptor's address, and holds its padding."""
         types = super().passed_types(function)
-        for position, shape in self.given_maps.items():
-            types[position] = f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
-            types[position + 1 + 2 * len(shape.box)] = ""
-        return types
+        for each in self.passed_maps:
+            put_map(types, each.positions, _MAP_TYPE, with_address=False)  # an address comes as an i64
+        return [type or "" for type in types]
 
     @property
     def _threads(self) -> int:
-        return self.hardware.threads + self.extra_warps * WARP_SIZE
+        return self.hardware.threads + self._extra_warps * WARP_SIZE
 
     @property
     def traded_registers(self) -> int | None:
         """The registers that each thread must start with, if the producer hands some to the others."""
         even = min(BLOCK_REGISTERS // self._threads, self.options.maxnreg or 255) // 8 * 8
-        return even if self.extra_warps == 4 and even > _PRODUCER_REGISTERS else None
+        return even if self._extra_warps == 4 and even > _PRODUCER_REGISTERS else None
 
-    def take_role(self, producer: bool) -> None:
-        self._has_forked = True
+    def take_role(self, role: WarpRole | None) -> None:
+        """Go on as the warps of `role`, or else as the consumers, whom alone `barrier` then joins."""
+        self._has_forked, self._leading_warp = True, self.hardware.num_warps if role else 0
         if (even := self.traded_registers) is None:
             return
-        gain = (even - _PRODUCER_REGISTERS) * self.extra_warps // self.hardware.num_warps // 8 * 8
-        action, count = ("dec", _PRODUCER_REGISTERS) if producer else ("inc", even + gain)
+        gain = (even - _PRODUCER_REGISTERS) * self._extra_warps // self.hardware.num_warps // 8 * 8
+        action, count = ("dec", _PRODUCER_REGISTERS) if role else ("inc", even + gain)
         self.perform(f"setmaxnreg.{action}.sync.aligned.u32 {count};")
 
     def header(self, name: str, parameters: list[str]) -> str:
@@ -92,10 +114,37 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
 
     def barrier(self) -> None:
         if self._has_forked:
-            threads = constant(self.hardware.threads, i32)
-            self.call_void("llvm.nvvm.barrier.cta.sync.aligned.count", constant(1, i32), threads)
+            self.named_barrier(1, self.hardware.threads)
         else:
             self.call_void("llvm.nvvm.barrier.cta.sync.aligned.all", self.zero())
+
+    def named_barrier(self, name: int, threads: int) -> None:
+        self.call_void(
+            "llvm.nvvm.barrier.cta.sync.aligned.count", constant(name, i32), constant(threads, i32)
+        )
+
+    def sync_warp(self) -> None:
+        self.call_void("llvm.nvvm.bar.warp.sync", _ALL_LANES)
+
+    def lane_id(self) -> Reg:
+        return self.op(ops.and_, self.thread_id(), _LAST_LANE)
+
+    def warp_number(self) -> Reg:
+        """It comes through a shuffle, after which ptxas knows that all lanes have the same."""
+
+        def shuffled() -> Reg:
+            thread, shift = self.remember("thread", self.thread_id), constant(self.hardware.lane_bits, i32)
+            return self.read_lane(self.instruction("lshr", thread, shift), self.zero())
+
+        return self.remember("warp", shuffled)
+
+    def in_leading_warp(self) -> Reg:
+        """Whether this is the first warp of its role, which starts the TMA copies."""
+        return self.op(ops.eq, self.warp_number(), self._leading_warp)
+
+    def elect(self) -> Reg:
+        """True in one lane of the warp, which is always the same."""
+        return self.assemble("elect.sync _|$0, -1;", "=b", [i1], [], "")[0]
 
     def _shuffle(self, mode: str, word: Reg, operand: Reg) -> Reg:
         return self.call(
@@ -143,6 +192,57 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
         results = self.assemble(text, ",".join(letters), [reg.dtype for reg in c], [*c, *a, *b], COLLECTIVE)
         return self.unpack(results, f16) if is_packed else results
 
+    def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
+        first = operands[0]
+        if kind is ops.sqrt and attrs.get("approximate") and isinstance(first, Reg) and first.dtype is f32:
+            return self.call("llvm.nvvm.sqrt.approx.f", f32, 1, first)
+        return super().op(kind, *operands, **attrs)
+
+    def op_on_pairs(self, op: Op) -> bool:
+        if op.kind is ops.cast and _converts_pairs(op.operands[0].dtype, op.result.dtype):
+            return op.attrs["rounding"] == "rtne"
+        return super().op_on_pairs(op)
+
+    def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
+        if op.kind is ops.cast and _converts_pairs(op.operands[0].dtype, op.result.dtype):
+            return self._convert_pair(operands[0], op.result.dtype)
+        return super().emit_pair(op, operands)
+
+    def _convert_pair(self, pair: Sequence[Reg], dtype: DType) -> list[Reg]:
+        if dtype in _FP8_FORMATS:  # the first operand goes in the upper half
+            word = self.compute(f"cvt.rn.satfinite.{_FP8_FORMATS[dtype]}.f32", i16, *pair[::-1])
+        elif pair[0].dtype in _FP8_FORMATS:
+            word = self.compute(f"cvt.rn.f16x2.{_FP8_FORMATS[pair[0].dtype]}", i32, *self.pack(pair))
+        else:
+            word = self.compute(f"cvt.rn.{dtype.name}x2.f32", i32, *pair[::-1])
+        return self.unpack([word], dtype)
+
+    def _op_cast(self, value: Reg, dtype: DType, rounding: str = "rtne") -> Reg:
+        source = value.dtype
+        if source is f32 and dtype in _HALVES:
+            mode = "rn" if rounding == "rtne" else "rz"
+            return self.compute(f"cvt.{mode}.{dtype.name}.f32", dtype, value)
+        if source is f32 and dtype in (i32, u32):  # this saturates, and makes zero of NaN
+            return self.compute(f"cvt.rzi.{'s' if dtype.is_signed else 'u'}32.f32", dtype, value)
+        if _converts_pairs(source, dtype):
+            return self._convert_pair([value, value], dtype)[0]
+        return super()._op_cast(value, dtype, rounding)
+
+    def _op_div(self, lhs: Reg, rhs: Reg, approximate: bool = False) -> Reg:
+        if approximate and lhs.dtype is f32:
+            return self.call("llvm.nvvm.div.full", f32, 1, lhs, rhs)
+        return super()._op_div(lhs, rhs)
+
+    def _op_exp(self, value: Reg, approximate: bool) -> Reg:
+        return self.call("llvm.nvvm.ex2.approx.f", f32, 1, self.op(ops.mul, value, math.log2(math.e)))
+
+    def _op_exp2(self, value: Reg) -> Reg:
+        flush = ".ftz" * bool(self.options.enable_reflect_ftz)
+        return self.call(f"llvm.nvvm.ex2.approx{flush}.f", f32, 1, value)
+
+    def _op_rsqrt(self, value: Reg) -> Reg:
+        return self.call("llvm.nvvm.rsqrt.approx.f", f32, 1, value)
+
     def print_without_buffer(self, format: str, args: Sequence[Reg]) -> None:
         """`vprintf` reads its arguments from a struct."""
         type, buffer = "{" + ", ".join(arg.type for arg in args) + "}", Reg(_BYTES, 1, "null")
@@ -164,3 +264,8 @@ class PTXWriter(ArithmeticInstructions, MemoryInstructions, GroupInstructions, B
         name = self._strings.setdefault(data, f"@.text{len(self._strings)}")
         self.define(f"{name} = private unnamed_addr addrspace(1) constant [{len(data)} x i8] c{quoted(data)}")
         return Reg(_BYTES, 1, f"addrspacecast (ptr addrspace(1) {name} to ptr)")
+
+
+def _converts_pairs(source: DType, target: DType) -> bool:
+    narrows = source is f32 and (target in _HALVES or target in _FP8_FORMATS)
+    return narrows or (source is f8e4nv and target is f16)

@@ -1,21 +1,22 @@
-"""Tile IR to per-thread LLVM IR, for any GPU whose threads run in warps. See docs/gpu-codegen.md."""
+"""Tile IR to per-thread LLVM IR, for any GPU whose threads run in warps. Start at `pipeline`."""
 
-from terrazzo.codegen.simt.distribution import distribute
 from terrazzo.codegen.simt.emitter import emit
-from terrazzo.codegen.simt.forms import Program
-from terrazzo.codegen.simt.hardware import Fragment, Hardware, MatrixInstruction
-from terrazzo.codegen.simt.layout import Layout, SharedLayout
-from terrazzo.codegen.simt.preparation import prepare
-from terrazzo.codegen.simt.writer import ThreadWriter
+from terrazzo.codegen.simt.emitter.writer import ThreadWriter
+from terrazzo.codegen.simt.hardware import Fragment, Hardware, MatrixInstruction, WarpRole
+from terrazzo.codegen.simt.layouts.layout import Layout, SharedLayout
+from terrazzo.codegen.simt.pipeline import Pass, distribute, prepare
+from terrazzo.codegen.simt.program import Program
 
 __all__ = [
     "Fragment",
     "Hardware",
     "Layout",
     "MatrixInstruction",
+    "Pass",
     "Program",
     "SharedLayout",
     "ThreadWriter",
+    "WarpRole",
     "distribute",
     "emit",
     "prepare",

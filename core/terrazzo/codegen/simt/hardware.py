@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from terrazzo.ir import DType
+from terrazzo.codegen.simt.layouts.layout import Layout
+from terrazzo.ir import DType, Op, record
+from terrazzo.passes import ACCESSES
+
+if TYPE_CHECKING:
+    from terrazzo.codegen.simt.hooks import BulkCopy, DotPlanner
 
 #: A step in a matrix, as (rows, columns). One of the two is a power of two, or both are zero.
 Step = tuple[int, int]
 
 
+@record("fragment")
 @dataclass(frozen=True)
 class Fragment:
     """How a warp holds one operand of a matrix instruction.
@@ -25,6 +33,7 @@ class Fragment:
         return Fragment(tuple((c, r) for r, c in self.elements), tuple((c, r) for r, c in self.lanes))
 
 
+@record("instruction")
 @dataclass(frozen=True)
 class MatrixInstruction:
     """`c += a @ b` by one warp, where `a` is m x k and `b` is k x n. `name` means nothing to the core.
@@ -45,19 +54,13 @@ class MatrixInstruction:
     precision: str = "ieee"
 
 
+@record("role")
 @dataclass(frozen=True)
-class GroupInstruction:
-    """`c += a @ b` by several warps in the background, with `b` in shared memory and `a` there or not.
-
-    The warps lie one below another, and each does the work of `part` once or more along a row.
-    """
+class WarpRole:
+    """Warps that are launched beyond `num_warps`, hold no tiles, and run a part of the program alone."""
 
     name: str
-    part: MatrixInstruction
     warps: int
-    most_columns: int
-    #: Whether a shared operand may have its rows across K as well as along it.
-    transposes: bool
 
 
 @dataclass(frozen=True)
@@ -68,26 +71,38 @@ class Hardware:
     num_warps: int
     #: In order of preference. A dot takes the first that every warp can fill, or else the smallest.
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
-    #: Whether `ThreadWriter.load_matrices` exists.
+    #: Whether `ThreadWriter.load_matrices` exists, which NVIDIA calls `ldmatrix`.
     loads_matrices: bool = False
-    #: Of four bytes each.
+    #: The banks of shared memory, each four bytes wide.
     shared_banks: int = 32
     #: The most bytes that a thread moves at once, to or from global or shared memory.
     vector_bytes: int = 16
     #: The most bytes of floats that one atomic instruction adds.
     atomic_bytes: int = 4
-    #: The sizes, in bytes, that `ThreadWriter.copy_async` moves.
+    #: The sizes, in bytes, that `ThreadWriter.copy_async` moves. NVIDIA calls it `cp.async`.
     async_copy_bytes: tuple[int, ...] = ()
     #: How many 32-bit registers a thread can have.
     registers: int = 255
-    #: Whether `ThreadWriter.store_matrices` exists.
+    #: Whether `ThreadWriter.store_matrices` exists, which NVIDIA calls `stmatrix`.
     stores_matrices: bool = False
-    #: A dot that is large enough prefers these. The writer must then be an `EngineWriter`.
-    group_instructions: tuple[GroupInstruction, ...] = ()
-    #: Whether an `EngineWriter` copies the blocks of tensor descriptors, and how many more warps are
-    #: launched if one of them is to do only that.
-    copies_boxes: bool = False
-    producer_warps: int = 0
+    #: Each dot is offered to these before `matrix_instructions`.
+    dot_planners: tuple[DotPlanner, ...] = ()
+    #: The units that move whole tiles between global and shared memory.
+    bulk_copies: tuple[BulkCopy, ...] = ()
+    #: The roles that a plugin's passes may give warps to.
+    roles: tuple[WarpRole, ...] = ()
+
+    def bulk_copy(self, op: Op) -> BulkCopy | None:
+        """The unit whose load or store `op` is, if there is one."""
+        return next((each for each in self.bulk_copies if op.kind in (each.load, each.store)), None)
+
+    def accesses_memory(self, op: Op) -> bool:
+        """Whether `op` reads or writes global memory, at a place that its first operand gives."""
+        return op.kind in ACCESSES or self.bulk_copy(op) is not None
+
+    @functools.cached_property
+    def scalar_layout(self) -> Layout:
+        return Layout.dealt(1, (), self.lane_bits, self.warp_bits)
 
     @property
     def threads(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.math import MATH_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.codegen.math.conversions import Cast
-from terrazzo.codegen.simt.writer import HALF_TYPES, ThreadWriter
+from terrazzo.codegen.simt.emitter.writer import HALF_TYPES, ThreadWriter
 from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.numerics import Number
 from terrazzo.ir.types import f8e5, f16, f32, i8, i32, u8

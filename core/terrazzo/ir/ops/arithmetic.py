@@ -144,7 +144,11 @@ def le(lhs: Array, rhs: Array) -> Array:
 def _select_type(op: Op) -> Type:
     condition, if_true, if_false = op.operands
     common_shape(op)
-    require(op, condition.dtype is i1 and if_true.type is if_false.type, "needs an i1 and two of one type")
+    require(
+        op,
+        condition.dtype is i1 and if_true.type.tile is if_false.type.tile,
+        "needs an i1 and two of one type",
+    )
     return if_true.type
 
 

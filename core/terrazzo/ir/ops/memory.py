@@ -76,7 +76,7 @@ def _access_type(op: Op) -> Type:
     """Checks `(pointer, *values, mask)` and returns the type of the values."""
     type = Type(_pointee(op), common_shape(op))
     require(op, type.dtype is not i1, "bools are accessed as bytes")
-    require(op, all(value.type is type for value in op.operands[1:-1]), f"needs values of type {type}")
+    require(op, all(value.type.tile is type for value in op.operands[1:-1]), f"needs values of type {type}")
     require(op, op.operands[-1].dtype is i1, "needs an i1 mask last")
     return type
 

@@ -13,8 +13,8 @@ def same(kinds: Kind) -> TypeRule:
     """The operands and the result have one type, of these kinds."""
 
     def rule(op: Op) -> Type:
-        type = op.operands[0].type
-        require(op, all(value.type is type for value in op.operands), "needs operands of one type")
+        type = op.operands[0].type.tile
+        require(op, all(value.type.tile is type for value in op.operands), "needs operands of one type")
         require(op, type.dtype.kind in kinds, "is not defined for this element type")
         return type
 
@@ -53,7 +53,7 @@ def valid_axis(op: Op) -> int:
 
 
 def types_of(values: Sequence[Value]) -> list[Type]:
-    return [value.type for value in values]
+    return [value.type.tile for value in values]
 
 
 def check_region(op: Op, region: Block, args: Sequence[Type], results: Sequence[Type]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from terrazzo.ir.nodes import Op
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import valid_axis, valid_shape
-from terrazzo.ir.table import define, require
+from terrazzo.ir.table import BufferEffect, define, require
 from terrazzo.ir.types import Shape, Type, i32
 
 
@@ -43,7 +43,7 @@ def _reshape_type(op: Op) -> Type:
     return Type(value.dtype, shape)
 
 
-@define(_reshape_type)
+@define(_reshape_type, buffers=BufferEffect())
 def reshape(value: Array, *, shape: Shape) -> Array:
     """The same elements in row-major order."""
     return np.reshape(value, shape)
@@ -55,7 +55,7 @@ def _permute_type(op: Op) -> Type:
     return Type(value.dtype, tuple(value.shape[axis] for axis in order))
 
 
-@define(_permute_type)
+@define(_permute_type, buffers=BufferEffect())
 def permute(value: Array, *, order: tuple[int, ...]) -> Array:
     """Axis `k` of the result is axis `order[k]` of the operand."""
     return np.transpose(value, order)

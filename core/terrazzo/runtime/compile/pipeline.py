@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from terrazzo import ir, knobs, passes
-from terrazzo.errors import CompilationError, IRError, MissingCapability, TerrazzoError
+from terrazzo.errors import CompilationError, IRError, MissingCapability, OutOfResources, TerrazzoError
 from terrazzo.host.floating_point import default_environment
 from terrazzo.host.locks import unforked
-from terrazzo.plugin import Backend, Metadata, Options, Stage, Target
+from terrazzo.plugin import Backend, Metadata, Options, Retry, Stage, Target
 from terrazzo.plugin.registry import registry
 from terrazzo.runtime.compile.fingerprint import toolchain_key
 from terrazzo.runtime.compile.footprint import Footprint, written_parameters
@@ -21,7 +22,7 @@ from terrazzo.runtime.sources import parse_file
 
 FIRST_STAGE = "ttir"
 
-#: Is shown each kept stage's name and output, and may return a file's content and path to replace that.
+#: Is shown a stage's name and output, and may return a file's content and path to replace a kept one.
 Visitor = Callable[[str, str | bytes], tuple[bytes, str] | None]
 
 
@@ -60,11 +61,18 @@ def lower(job: Job, visit: Visitor | None = None) -> Lowered:
     with unforked(), knobs.pinned(job.settings), default_environment():
         value: Any = ir.parse(job.function) if isinstance(job.function, str) else job.function
         metadata: Metadata = {"name": value.name, "parameters": _parameter_types(value)}
-        outputs, times = {}, []
-        stages = _stages(make_backend(job.target), job.options)
-        for stage in stages:
-            start = time.perf_counter_ns()
-            value = _run(stage, value, metadata, job.verify)
+        outputs, times, backend = {}, Counter[str](), make_backend(job.target)
+        stages = _stages(backend, job.options)
+        inputs: dict[str, tuple[int, Any]] = {}
+        position = 0
+        while position < len(stages):
+            stage, start = stages[position], time.perf_counter_ns()
+            inputs[stage.name] = position, value
+            try:
+                value, position = _run(stage, value, metadata, job, backend), position + 1
+            except Retry as retry:
+                position, value = _going_back(retry, inputs)
+                continue
             if stage.kept or stage is stages[-1]:
                 outputs[stage.name] = as_kept(value)
                 if visit and (replacement := visit(stage.name, outputs[stage.name])):
@@ -72,14 +80,24 @@ def lower(job: Job, visit: Visitor | None = None) -> Lowered:
                     outputs[stage.name] = as_kept(value)
                     if stage is not stages[0]:
                         metadata["footprint"] = metadata["footprint"].widened(metadata["parameters"])
+            elif visit and knobs.compilation.dump_ir and isinstance(value, ir.Function):
+                visit(stage.name, as_kept(value))
             if stage is stages[0]:
                 metadata |= {"written": written_parameters(value), "footprint": Footprint.of(value)}
-            times.append((stage.name, -(start - time.perf_counter_ns()) // 1000))
+            times[stage.name] += -(start - time.perf_counter_ns()) // 1000
     try:
         # What the driver is given must not depend on whether the kernel came from the cache.
-        return Lowered(outputs, json.loads(json.dumps(metadata)), times)
+        return Lowered(outputs, json.loads(json.dumps(metadata)), list(times.items()))
     except TypeError as error:
         raise CompilationError(f"a stage recorded metadata that is not JSON: {error}") from None
+
+
+def _going_back(retry: Retry, inputs: dict[str, tuple[int, Any]]) -> tuple[int, ir.Function]:
+    """The position of the stage to go on from, and its new input."""
+    position, function = inputs.get(retry.stage, (0, None))
+    if not isinstance(function, ir.Function) or retry.attrs.items() <= function.attrs.items():
+        raise OutOfResources(retry.required, retry.limit, retry.name) from None
+    return position, replace(function, attrs=function.attrs | retry.attrs)
 
 
 def _stages(backend: Backend, options: Options) -> list[Stage]:
@@ -114,7 +132,7 @@ def _admit(function: ir.Function, backend: Backend) -> ir.Function:
     return function
 
 
-def _run(stage: Stage, value: Any, metadata: Metadata, verify: bool) -> Any:
+def _run(stage: Stage, value: Any, metadata: Metadata, job: Job, backend: Backend) -> Any:
     place = f"the stage {stage.name!r} of the kernel {metadata['name']}"
     try:
         value = stage.run(value, metadata)
@@ -127,9 +145,10 @@ def _run(stage: Stage, value: Any, metadata: Metadata, verify: bool) -> Any:
         ) from None
     except Exception as error:
         raise CompilationError(f"{place} failed, which is a fault in the compiler: {error!r}") from error
-    if verify and isinstance(value, ir.Function):
+    if job.verify and isinstance(value, ir.Function):
         try:
             ir.verify(value)
+            backend.verify(value, job.options)
         except IRError as error:
             raise IRError(f"{place} made invalid IR: {error.message}", error.span) from None
     return value

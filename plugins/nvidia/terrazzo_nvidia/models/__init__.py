@@ -16,7 +16,7 @@ from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.nvvm import MODELS
 from terrazzo_nvidia.models.tma import encode
 from terrazzo_nvidia.models.tma_races import TMARaces
-from terrazzo_nvidia.tensor_maps import map_parameters
+from terrazzo_nvidia.tensor_maps import map_parameters, put_map
 
 
 def simulated_chip(target: Target) -> simulator.Chip:
@@ -43,7 +43,7 @@ def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[A
     """What the launcher does on a device: it makes tensor maps, and gives the programs their scratch."""
     arguments = list(numbers)
     for parameter in map_parameters(getattr(metadata, "tensordesc_meta", None)):
-        parameter.substitute(arguments, encode(parameter, parameter.tensor(numbers[parameter.span])))
-        arguments[parameter.padding_position] = None
+        map = encode(parameter, parameter.tensor(numbers[parameter.positions.span]))
+        put_map(arguments, parameter.positions, map, parameter.with_address)
     scratch = b"\xcd" * getattr(metadata, "global_scratch_size", 0) * math.prod(grid)
     return [*arguments, scratch or 0]

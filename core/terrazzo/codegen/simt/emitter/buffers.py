@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg
-from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.context import Context, Tile
-from terrazzo.codegen.simt.layout import Layout, SharedLayout
-from terrazzo.codegen.simt.swizzle import read_transfer, write_transfer
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.layout import Layout, SharedLayout
+from terrazzo.codegen.simt.layouts.swizzle import read_transfer, write_transfer
 from terrazzo.ir import DType, Value, ops
 
 
@@ -25,10 +26,14 @@ class Buffer(NamedTuple):
 
     @staticmethod
     def of(context: Context, value: Value) -> Buffer:
-        start = context.program.offsets[forms.owner(value)]
+        start = simt.owner(value).notes["offset"]
         return Buffer(
-            context, context.program.buffers[value], value.dtype, start, context.tiles.get(value, {}).get(0)
+            context, simt.buffer_layout(value), value.dtype, start, context.tiles.get(value, {}).get(0)
         )
+
+    def address(self, plus: int = 0) -> str:
+        """The address of a byte, which is the same in every thread."""
+        return self.context.w.shared_address(self.moved or self.context.w.zero(), self.start + plus)
 
     def _bytes(self, indices: Sequence[int]) -> list[int]:
         return [self.shared.position(index) * self.dtype.bytes for index in indices]

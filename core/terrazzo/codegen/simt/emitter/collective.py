@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import forms, gf2
-from terrazzo.codegen.simt.conversion import ScanBits, aligned
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
-from terrazzo.codegen.simt.layout import axis_bits
-from terrazzo.codegen.simt.swizzle import row_major
-from terrazzo.codegen.simt.views import closing_up
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.conversion import ScanBits, aligned
+from terrazzo.codegen.simt.layouts.layout import axis_bits
+from terrazzo.codegen.simt.layouts.swizzle import row_major
+from terrazzo.codegen.simt.layouts.views import closing_up
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i1, i32, u32, u64
 from terrazzo.passes import single_combiner
@@ -161,7 +162,7 @@ class _Scan(_Combiner):
         return carries
 
     def _share_totals(self, totals: dict[int, _Item]) -> dict[int, _Item]:
-        context, start, buffers = self.context, self.context.program.offsets[self.op], []
+        context, start, buffers = self.context, self.op.notes["offset"], []
         writer, reader, registers = self.bits.exchange(self.layout)
         for value, tile in zip(self.op.results, _as_tiles(totals, self.op), strict=True):
             shared = self.bits.totals(self.layout, value.dtype.bytes, context.hardware)
@@ -176,7 +177,7 @@ class _Scan(_Combiner):
 def _histogram(context: Context, op: Op) -> Sequence[Tile]:
     w, (values, masks), bins = context.w, context.operands(op), op.attrs["bins"]
     source, layout = context.layout(op.operands[0]), context.layout(op.result)
-    counts = Buffer(context, row_major(bins, 4, context.hardware), i32, context.program.offsets[op])
+    counts = Buffer(context, row_major(bins, 4, context.hardware), i32, op.notes["offset"])
     counts.write(dict.fromkeys(layout.offsets, constant(0, i32)), layout, gf2.bits(layout.register_mask))
     w.barrier()
     for k in source.offsets:
@@ -191,7 +192,7 @@ def _histogram(context: Context, op: Op) -> Sequence[Tile]:
 
 
 EMITTERS: dict[OpKind, Emitter] = {
-    forms.fold: _fold,
+    simt.fold: _fold,
     ops.scan: lambda context, op: _Scan(context, op).run(),
     ops.histogram: _histogram,
 }

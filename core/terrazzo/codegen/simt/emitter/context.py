@@ -6,13 +6,14 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from terrazzo.codegen.llvm import Reg, Variable, constant
-from terrazzo.codegen.simt import forms, gf2
-from terrazzo.codegen.simt.forms import Program
-from terrazzo.codegen.simt.layout import Layout
-from terrazzo.codegen.simt.speculation import formula_of
-from terrazzo.codegen.simt.views import VIEWS, view_of
-from terrazzo.codegen.simt.writer import ThreadWriter
+from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.speculation import formula_of
+from terrazzo.codegen.simt.emitter.writer import ThreadWriter
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.layout import Layout, Packed
+from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
+from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, OpKind, Value, ops
 from terrazzo.ir.types import i1, i32
 
@@ -22,6 +23,8 @@ Emitter = Callable[["Context", Op], Sequence[Tile]]
 
 
 class Context:
+    """What an emitter is given beside its op. `tiles` has the registers of each value so far."""
+
     def __init__(
         self, program: Program, writer: ThreadWriter, emitters: Mapping[OpKind, Emitter], default: Emitter
     ) -> None:
@@ -29,10 +32,6 @@ class Context:
         self.hardware = program.hardware
         self.w = writer
         self.tiles: dict[Value, Tile] = {}
-        #: The warp that starts the engine's copies, in the part of the program being written.
-        self.leading_warp = 0
-        #: State that a value has beside its tile, by name.
-        self.variables: dict[tuple[Value, str], Variable] = {}
         self._emitters = emitters
         self._default = default
         self._needed: dict[Value, int] = defaultdict(int)
@@ -44,16 +43,16 @@ class Context:
         needed.update(dict.fromkeys(block.results, -1))
         for op in reversed(block.ops):
             masks = [-1] * len(op.operands)
-            if op.kind in (ops.load, ops.store, forms.copy):
-                masks[0] = ~sum(self.program.vectors[op])
-                masks[-1] = -1 if op in self.program.ragged else masks[0]
-                if op in self.program.speculative:
+            if op.kind in (ops.load, ops.store, simt.copy):
+                masks[0] = ~sum(op.notes["vector"])
+                masks[-1] = -1 if "ragged" in op.notes else masks[0]
+                if "speculative" in op.notes:
                     needed.update(dict.fromkeys(formula_of(op).inputs, -1))
             elif op.kind in VIEWS and op.kind is not ops.concat:
                 view = view_of(op)
                 masks[0] = gf2.apply(view.matrix, needed[op.result]) | view.start
             elif op.kind.elementwise and len(op.results) == 1 and not op.kind.writes:
-                masks = [needed[op.result] & ~self.program.repeats.get(op, 0)] * len(masks)
+                masks = [needed[op.result] & ~op.notes.get("repeats", 0)] * len(masks)
             for value, mask in zip(op.operands, masks, strict=True):
                 needed[value] |= mask
             for region in op.regions:
@@ -78,13 +77,19 @@ class Context:
         return [self.tiles[value] for value in op.operands]
 
     def layout(self, value: Value) -> Layout:
-        return self.program.layouts[value]
+        return self.program.layout(value)
+
+    def packing(self, value: Value) -> Sequence[int] | None:
+        return value.type.placement.bits if isinstance(value.type.placement, Packed) else None
+
+    def scalars(self, values: Iterable[Value]) -> list[Reg]:
+        return [self.tiles[value][0] for value in values]
 
     def offsets(self, value: Value) -> list[int]:
-        """Those of the registers of `value` that something reads."""
+        """The offsets of the registers of `value` that something reads."""
         layout = self.layout(value)
         needed = layout.register_mask & self._needed[value]
-        if packed := self.program.packings.get(value):
+        if packed := self.packing(value):
             return gf2.span(dict.fromkeys([*(bit for bit in packed if bit & needed), *gf2.bits(needed)]))
         return layout.offsets if needed == layout.register_mask else gf2.span(gf2.bits(needed))
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.ir import Op, OpKind, ops, types
 
 
@@ -22,7 +22,7 @@ class _Carrier:
         #: For each tile: its type, its offsets, and how many of them at a time are packed.
         self._shapes: list[tuple[types.DType, list[int], int]] = []
         for value in op.results:
-            layout, dtype, vector = context.layout(value), value.dtype, context.program.packings.get(value)
+            layout, dtype, vector = context.layout(value), value.dtype, context.packing(value)
             offsets = gf2.span(dict.fromkeys([*(vector or ()), *gf2.bits(layout.register_mask)]))
             in_pairs = dtype.is_float and dtype.bytes == 2 and len(offsets) > 1
             together = 1 + in_pairs if vector is None else min(1 << len(vector), max(4 // dtype.bytes, 1))
@@ -66,8 +66,11 @@ def _while(context: Context, op: Op) -> Sequence[Tile]:
     return carrier.tiles(results)
 
 
-def _for(context: Context, op: Op) -> Sequence[Tile]:
-    """Whether to go on is decided before the step, which may wrap the index round past the end."""
+def emit_for(context: Context, op: Op, leave: Callable[[], object] | None = None) -> Sequence[Tile]:
+    """Whether to go on is decided before the step, which may wrap the index round past the end.
+
+    `leave` writes what follows the last trip of a loop that has any, and may give the results new registers.
+    """
     w, carrier, operands = context.w, _Carrier(context, op), context.operands(op)
     start, stop, step = (tile[0] for tile in operands[:3])
     unsigned = types.integer(step.dtype.bits, signed=False)
@@ -86,11 +89,12 @@ def _for(context: Context, op: Op) -> Sequence[Tile]:
 
     def run_and_leave() -> list[Reg]:
         context.tiles.update(zip(op.results, carrier.tiles(run(constant(True, types.i1))), strict=True))
-        return carrier.flatten(context.run(context.program.exits[op], ()))
+        assert leave is not None
+        leave()
+        return carrier.flatten([context.tiles[value] for value in op.results])
 
     initial = carrier.flatten(operands[3:])
-    has_exit = op in context.program.exits
-    return carrier.tiles(w.choose(enters, run_and_leave, lambda: initial) if has_exit else run(enters))
+    return carrier.tiles(w.choose(enters, run_and_leave, lambda: initial) if leave else run(enters))
 
 
 def _barrier(context: Context, op: Op) -> Sequence[Tile]:
@@ -98,4 +102,9 @@ def _barrier(context: Context, op: Op) -> Sequence[Tile]:
     return ()
 
 
-EMITTERS: dict[OpKind, Emitter] = {ops.if_: _if, ops.while_: _while, ops.for_: _for, ops.barrier: _barrier}
+EMITTERS: dict[OpKind, Emitter] = {
+    ops.if_: _if,
+    ops.while_: _while,
+    ops.for_: emit_for,
+    ops.barrier: _barrier,
+}

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from terrazzo.codegen import printing
 from terrazzo.codegen.llvm import constant
-from terrazzo.codegen.simt import forms, gf2
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
-from terrazzo.codegen.simt.layout import axis_stride
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.layout import axis_stride
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i32
 
@@ -75,7 +76,7 @@ def _inline_asm(context: Context, op: Op) -> Sequence[Tile]:
 
 EMITTERS: dict[OpKind, Emitter] = {
     ops.print_: _print,
-    forms.print_corner: _print,
+    simt.print_corner: _print,
     ops.assert_: _assert,
     ops.extern: _extern,
     ops.inline_asm: _inline_asm,

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
-from terrazzo.codegen.simt.views import VIEWS, view_of
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i1
 
 
 def each_element(context: Context, op: Op) -> Sequence[Tile]:
-    w, operands, varying = context.w, context.operands(op), ~context.program.repeats.get(op, 0)
+    w, operands, varying = context.w, context.operands(op), ~op.notes.get("repeats", 0)
     if not (op.kind.elementwise and len(op.results) == 1 and w.supports(op.kind)):
         values = op.results or op.operands
         offsets = context.offsets(values[0]) if values else [0]
@@ -29,7 +30,7 @@ def each_element(context: Context, op: Op) -> Sequence[Tile]:
     if len(distinct) > 1 and w.op_on_pairs(op):
         for pair in zip(distinct[::2], distinct[1::2], strict=False):
             results.update(zip(pair, w.emit_pair(op, list(zip(*pair, strict=True))), strict=True))
-    if op in context.program.scattered:
+    if "scattered" in op.notes:
         results = {regs: w.offset_pointer(*regs) for regs in distinct}
     for regs in distinct:
         if regs not in results:
@@ -43,7 +44,7 @@ def _iota(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _view(context: Context, op: Op) -> Sequence[Tile]:
-    if op.result in context.program.buffers:
+    if simt.is_buffer(op.result):
         return context.operands(op)
     view, layout, operands = view_of(op), context.layout(op.result), context.operands(op)
     if op.kind is not ops.concat:

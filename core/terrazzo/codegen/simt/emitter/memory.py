@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import forms, gf2
-from terrazzo.codegen.simt.coalescing import acts_once
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.coalescing import acts_once
 from terrazzo.codegen.simt.emitter import narrow
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.ir import Op, OpKind, Value, ops, types
 
 _FALSE, _TRUE = constant(False, types.i1), constant(True, types.i1)
@@ -38,7 +39,7 @@ def _acting(context: Context, op: Op) -> Reg:
 def _paths(context: Context, op: Op) -> tuple[Reg, Reg]:
     """Whether the thread makes wide accesses, and whether it must make narrow ones instead."""
     acting = _acting(context, op)
-    if op not in context.program.speculative:
+    if "speculative" not in op.notes:
         return acting, _FALSE
     wide = context.all_of([acting, narrow.is_usual(context, op)])
     return wide, context.w.op(ops.xor, acting, wide)
@@ -46,7 +47,7 @@ def _paths(context: Context, op: Op) -> tuple[Reg, Reg]:
 
 def _factors(context: Context, mask: Value) -> Iterator[Value]:
     """The masks that `mask` is the conjunction of."""
-    if (conjunction := mask.defined_by(ops.and_)) and not context.program.repeats.get(conjunction):
+    if (conjunction := mask.defined_by(ops.and_)) and not conjunction.notes.get("repeats"):
         for operand in conjunction.operands:
             yield from _factors(context, operand)
     else:
@@ -55,11 +56,11 @@ def _factors(context: Context, mask: Value) -> Iterator[Value]:
 
 def _groups(context: Context, op: Op, acting: Reg, most: int = 16) -> list[_Group]:
     w, (pointers, *_, masks) = context.w, context.operands(op)
-    layout, vector = context.layout(op.operands[0]), context.program.vectors[op][: gf2.log2(most)]
+    layout, vector = context.layout(op.operands[0]), op.notes["vector"][: gf2.log2(most)]
     groups = []
     for first in gf2.span(gf2.bits(layout.register_mask & ~sum(vector))):
         offsets = [first | k for k in gf2.span(vector)]
-        if op in context.program.ragged:
+        if "ragged" in op.notes:
             whole, some = _whole_and_some(context, op.operands[-1], offsets)
             whole, some = context.all_of([whole, acting]), context.all_of([some, acting])
             groups.append(_Group(pointers[first], whole, offsets, w.op(ops.xor, whole, some)))
@@ -110,7 +111,7 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
             (tile[k],) = w.unpack(w.load_global(op, pointer, mask, w.pack([tile[k]])), dtype)
         return [word for group in groups for word in w.pack([tile[k] for k in group.offsets])]
 
-    if op in context.program.ragged:
+    if "ragged" in op.notes:
         words = w.choose(_is_partial(context, groups), completed, lambda: words, likely=False)
     words = w.choose(is_narrow, lambda: narrow.load(context, op, words), lambda: words, likely=False)
     return [as_tile(words)]
@@ -148,7 +149,7 @@ def _store(context: Context, op: Op) -> Sequence[Tile]:
         w.store_global(op, pointer, mask, vector)
         words += vector
     w.choose(is_narrow, lambda: narrow.store(context, op, words), list, likely=False)
-    if op in context.program.ragged:
+    if "ragged" in op.notes:
         with w.when(_is_partial(context, groups), likely=False):
             for pointer, mask, k in _leftovers(context, op, groups):
                 w.store_global(op, pointer, mask, w.pack([values[k]]))
@@ -175,9 +176,9 @@ def _atomic_cas(context: Context, op: Op) -> Sequence[Tile]:
 
 EMITTERS: dict[OpKind, Emitter] = {
     ops.load: _load,
-    forms.copy: _copy,
-    forms.commit: _commit,
-    forms.wait: _wait,
+    simt.copy: _copy,
+    simt.commit: _commit,
+    simt.wait: _wait,
     ops.store: _store,
     ops.atomic_rmw: _atomic_rmw,
     ops.atomic_cas: _atomic_cas,

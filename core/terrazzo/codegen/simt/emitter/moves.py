@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import forms, gf2
-from terrazzo.codegen.simt.conversion import staging_of, stays_within
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
-from terrazzo.codegen.simt.layout import Layout, axis_bits, axis_stride
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.conversion import staging_of, stays_within
+from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits, axis_stride
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i32, u32, u64
 
@@ -25,7 +26,7 @@ def _convert(context: Context, op: Op) -> Sequence[Tile]:
         return [_shuffle(context, tile, source, target, flip)]
     if flip & sum(shared.vector):
         shared = dataclasses.replace(shared, vector=shared.vector[: source.held_run(shared.vector)])
-    buffer, result = Buffer(context, shared, dtype, context.program.offsets[op]), Tile()
+    buffer, result = Buffer(context, shared, dtype, op.notes["offset"]), Tile()
     rounds = [1 << k for k, position in enumerate(shared.positions) if not position]
     written, read = (gf2.bits(layout.register_mask & ~sum(rounds)) for layout in (source, target))
     for first in gf2.span(rounds):
@@ -74,7 +75,7 @@ def _share(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _slot(context: Context, op: Op) -> Sequence[Tile]:
-    size = context.program.buffers[op.result].size * op.result.dtype.bytes
+    size = simt.buffer_layout(op.result).size * op.result.dtype.bytes
     return [{0: context.w.op(ops.mul, context.operands(op)[1][0], size)}]
 
 
@@ -107,10 +108,10 @@ def _gather(context: Context, op: Op) -> Sequence[Tile]:
 
 
 EMITTERS: dict[OpKind, Emitter] = {
-    forms.convert: _convert,
-    forms.share: _share,
-    forms.ring: lambda context, op: [{}],
-    forms.slot: _slot,
-    forms.fetch: _fetch,
+    simt.convert: _convert,
+    simt.share: _share,
+    simt.ring: lambda context, op: [{}],
+    simt.slot: _slot,
+    simt.fetch: _fetch,
     ops.gather: _gather,
 }

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import gf2
+from terrazzo.codegen.simt.analysis.speculation import formula_of, is_formula
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context
-from terrazzo.codegen.simt.speculation import formula_of, is_formula
-from terrazzo.codegen.simt.views import VIEWS, view_of
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
 from terrazzo.ir import Op, Value, ops
 from terrazzo.ir.types import i32
 
@@ -22,7 +22,7 @@ def is_usual(context: Context, access: Op) -> Reg:
     """Whether the thread may make wide accesses."""
     w, tests = context.w, []
     for op in formula_of(access).ops:
-        if op in context.program.presumed:
+        if "presumed" in op.notes:
             dividends, divisors = (dict.fromkeys(tile.values()) for tile in context.operands(op))
             tests += [w.op(ops.le, 0, x) for x in dividends] + [w.op(ops.ne, x, 0) for x in divisors]
     return context.all_of(tests)
@@ -67,7 +67,7 @@ class _Elements:
 def _order(context: Context, op: Op) -> tuple[int, ...]:
     """The index bits of a thread's elements, in the order of the wide path's words."""
     held = gf2.bits(context.layout(op.operands[0]).register_mask)
-    return tuple(dict.fromkeys([*context.program.vectors[op], *held]))
+    return tuple(dict.fromkeys([*op.notes["vector"], *held]))
 
 
 def _each_element(
@@ -78,7 +78,7 @@ def _each_element(
     Registers cannot be indexed, so each trip takes a word from the front and puts one at the back.
     """
     w, dtype, order = context.w, op.operands[1].dtype, _order(context, op)
-    packed = min(1 << len(context.program.vectors[op]), max(4 // dtype.bytes, 1))
+    packed = min(1 << len(op.notes["vector"]), max(4 // dtype.bytes, 1))
     taken = max(dtype.bytes // 4, 1)
 
     def trip(state: list[Reg]) -> list[Reg]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt import gf2
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
-from terrazzo.codegen.simt.matrix import MatrixPlan, plan_scalar
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.mma import MatrixPlan, plan_scalar
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i32
 
@@ -55,7 +55,7 @@ def _by_scalars(context: Context, op: Op) -> Tile:
 
 
 def _dot(context: Context, op: Op) -> Sequence[Tile]:
-    plan = context.program.plans.get(op)
+    plan = op.notes.get("plan")
     return [_by_matrices(context, op, plan) if isinstance(plan, MatrixPlan) else _by_scalars(context, op)]
 
 

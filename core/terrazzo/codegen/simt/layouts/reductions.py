@@ -1,0 +1,39 @@
+"""Where the results of a reduction end up.
+
+Lanes that fold several values each can also divide them: at each step two lanes swap halves, and each folds
+the half that it keeps. Eight values over 32 lanes then take 9 shuffles instead of 40.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.layout import Layout
+from terrazzo.codegen.simt.layouts.views import closing_up
+from terrazzo.ir import Function, Value, ops
+
+
+def folded(layout: Layout, bits: int, divided: bool) -> Layout:
+    """The layout that is left when `bits` are folded away. If not `divided`, their lanes hold copies."""
+    if divided:
+        spare = gf2.bits(layout.register_mask & ~bits)
+        takers = [bit for bit in sorted(layout.lanes) if bit & bits]
+        taken = dict(zip(takers, reversed(spare), strict=False))
+        layout = replace(layout, lanes=tuple(taken.get(bit, bit) for bit in layout.lanes))
+    return layout.mapped(closing_up(layout.size, bits), layout.size >> bits.bit_count())
+
+
+def broadcast_sizes(function: Function) -> set[int]:
+    """The sizes of the reduced tiles that are spread over larger ones again, and so are wanted in copies."""
+    reduced: set[Value] = set()
+    sizes: set[int] = set()
+    for op in function.body.walk():
+        if op.kind is ops.reduce or not reduced.isdisjoint(op.operands):
+            reduced.update(op.results)
+            if op.kind is ops.broadcast:
+                sizes.add(op.operands[0].type.size)
+        if any(inner.kind is ops.reduce for region in op.regions for inner in region.walk()):
+            carried = (*op.results, *(argument for region in op.regions for argument in region.args))
+            reduced.update(value for value in carried if value.shape)
+    return sizes

@@ -1,0 +1,57 @@
+"""Ops that only rename elements, as maps between the bits of indices. All sizes are powers of two."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.layout import axis_bits, axis_stride
+from terrazzo.ir import Op, Shape, ops
+
+VIEWS = frozenset({ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.concat})
+
+
+class View(NamedTuple):
+    """Element `i` of the result is element `apply(matrix, i) | start` of an operand.
+
+    In a `concat`, the bits `choice` of `i` spell the number of that operand.
+    """
+
+    matrix: tuple[int, ...]
+    start: int = 0
+    choice: tuple[int, ...] = ()
+
+    def inverse(self, operand_size: int) -> list[int]:
+        """For each bit of the operand's index, the bit of the result's that it becomes, or zero."""
+        results = {source: 1 << k for k, source in enumerate(self.matrix)}
+        return [results.get(bit, 0) for bit in gf2.bits(operand_size - 1)]
+
+
+def view_of(op: Op) -> View:
+    source, shape = op.operands[0].shape, op.result.shape
+    if op.kind is ops.reshape:
+        return View(tuple(gf2.bits(op.result.type.size - 1)))
+    if not source:
+        return View((0,) * gf2.log2(op.result.type.size))
+    axes = [axis_bits(source, axis) for axis in op.attrs.get("order", range(len(source)))]
+    start, choice = 0, tuple[int, ...]()
+    if op.kind is ops.slice_:
+        axis = op.attrs["axis"]
+        axes[axis] = axes[axis][gf2.log2(op.attrs["step"]) :]
+        start = op.attrs["start"] * axis_stride(source, axis)
+    elif op.kind is ops.concat:
+        choice = tuple(axis_bits(shape, op.attrs["axis"])[len(axes[op.attrs["axis"]]) :])
+    return View(_joined(axes, shape), start, choice)
+
+
+def _joined(axes: list[list[int]], shape: Shape) -> tuple[int, ...]:
+    """Cut or extend with zeros the bits of each axis to fit `shape`, and list them lowest first."""
+    fitted = [
+        (bits + [0] * size.bit_length())[: gf2.log2(size)] for bits, size in zip(axes, shape, strict=True)
+    ]
+    return tuple(bit for bits in reversed(fitted) for bit in bits)
+
+
+def closing_up(size: int, dropped: int) -> list[int]:
+    """The matrix that takes the bits `dropped` out of an index."""
+    return [0 if bit & dropped else bit >> (dropped & bit - 1).bit_count() for bit in gf2.bits(size - 1)]

@@ -1,0 +1,1 @@
+"""The passes that every GPU runs. `simt.pipeline` has their order."""

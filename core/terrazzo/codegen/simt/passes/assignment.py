@@ -1,0 +1,315 @@
+"""Choosing layouts.
+
+Accesses and dots are *anchors*: they have a layout of their own, and it flows forwards to what is computed
+from them, as that value's *home*. A value that no anchor reaches, such as index arithmetic or a broadcast,
+is *free*. Demands flow backwards, and a free value is computed once for each layout that it is wanted in.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.coalescing import Coalescing
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.hooks import DotPlan
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.conversion import ScanBits
+from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits, axis_mask
+from terrazzo.codegen.simt.layouts.reductions import broadcast_sizes, folded
+from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
+from terrazzo.codegen.simt.mma import MatrixPlan, plan_matrix, scalar_layout
+from terrazzo.ir import Block, Function, Op, Shape, Value, ops
+from terrazzo.ir.nodes import used_values
+from terrazzo.passes import ACCESSES
+
+CONTROL = frozenset({ops.for_, ops.while_, ops.if_})
+_ARBITRARY, _COALESCED, _MATRIX = range(3)
+#: Layouts go round loops this many times at most. Any that have not settled by then cost a conversion.
+_ROUNDS = 4
+#: A free value that is wanted in more layouts than this is converted to the rest.
+_MOST_COPIES = 6
+
+
+class Home(NamedTuple):
+    layout: Layout
+    #: Where two homes meet, the stronger one wins.
+    strength: int
+
+
+class Assignment:
+    def __init__(self, function: Function, hardware: Hardware, coalescing: Coalescing) -> None:
+        self.hardware = hardware
+        self._coalescing = coalescing
+        self._chained = _chained_shapes(function)
+        self._load_layouts = {
+            load: layout
+            for planner in hardware.dot_planners
+            for load, layout in planner.load_layouts(function, coalescing, hardware).items()
+        }
+        self._broadcast_sizes = broadcast_sizes(function)
+        self._depths = _depth_bits(function)
+        self._homes: dict[Value, Home] = {}
+        #: The home of each result of a loop or a branch, and of the arguments that go with it.
+        self._joins: dict[Value, Home] = {}
+        self._settled = True
+        #: The layout in which each op that is not free runs.
+        self._anchored: dict[Op, Layout] = {}
+        self._wanted: dict[Value, dict[Layout, None]] = defaultdict(dict)
+        self.plans: dict[Op, MatrixPlan | DotPlan] = {}
+
+        for _ in range(_ROUNDS):
+            self._settled = True
+            self._flow(function.body)
+            if self._settled:
+                break
+        joins = [op for op in function.body.walk() if op.kind in CONTROL]
+        if any(x.type.size > 1 and x not in self._joins for op in joins for x in op.results):
+            self._demand(function.body, ())
+            for op in joins:
+                self._settle_by_demand(op)
+            self._wanted.clear()
+            self._flow(function.body)
+        self._demand(function.body, ())
+
+    def plain(self, size: int) -> Layout:
+        return Layout.dealt(size, gf2.bits(size - 1), self.hardware.lane_bits, self.hardware.warp_bits)
+
+    def home(self, value: Value) -> Layout:
+        """Where `value` is found without a conversion."""
+        return self._homes[value].layout if value in self._homes else self.plain(value.type.size)
+
+    def carried(self, op: Op) -> list[Layout]:
+        return [self._joins[x].layout if x in self._joins else self.plain(x.type.size) for x in op.results]
+
+    def divides(self, reduction: Op) -> bool:
+        """Whether the lanes divide the results among them, instead of each holding all."""
+        return reduction.results[0].type.size not in self._broadcast_sizes
+
+    def stored_factors(self, dot: Op) -> list[Value]:
+        """The factors as they are best shared, which may be as they were before a cast widened them.
+
+        A narrow one reorders K. That is not worth it where the other could then not be loaded as matrices.
+        """
+        stored = [self._unwidened(factor, -1 - which) for which, factor in enumerate(dot.operands[:2])]
+        mixed = stored[0].dtype.bytes != stored[1].dtype.bytes
+        return list(dot.operands[:2]) if mixed and self.hardware.loads_matrices else stored
+
+    def _unwidened(self, factor: Value, depth_axis: int) -> Value:
+        """The operand of a widening cast, if each thread has whole words of it along K."""
+        cast = factor.defined_by(ops.cast)
+        if cast is None or (home := self._homes.get(cast.operands[0])) is None:
+            return factor
+        source = cast.operands[0]
+        held = source.dtype.bytes << home.layout.held_run(axis_bits(factor.shape, depth_axis))
+        narrower = 8 <= source.dtype.bits < factor.dtype.bits and cast.attrs["rounding"] == "rtne"
+        return source if narrower and held >= 4 and home.strength != _MATRIX else factor
+
+    def runs_in(self, op: Op) -> list[Layout]:
+        """The layout of each copy of `op` that the program needs."""
+        if op in self._anchored:
+            return [self._anchored[op]]
+        return list(self._wanted[op.result])[:_MOST_COPIES]
+
+    def operand_layouts(self, op: Op, layout: Layout) -> list[Layout]:
+        """Where the copy of `op` that runs in `layout` wants its operands."""
+        if op.kind in VIEWS:
+            return [layout.mapped(view_of(op).matrix, op.operands[0].type.size)] * len(op.operands)
+        if op.kind is ops.dot:
+            plan, homes = self.plans.get(op), map(self.home, op.operands[:2])
+            if isinstance(plan, MatrixPlan):
+                return [plan.a.layout, plan.b.layout, layout]
+            wanted = map(plan.register_layout, (0, 1)) if plan else (None, None)
+            return [*(x or home for x, home in zip(wanted, homes, strict=True)), layout]
+        if op.kind is ops.gather:
+            return [self.home(op.operands[0]), layout]
+        if op.kind is ops.print_ or op.kind is simt.print_corner:
+            return list(map(self.home, op.operands))
+        return [layout if x.type.size == layout.size else self.home(x) for x in op.operands]
+
+    # Forwards
+
+    def _flow(self, block: Block) -> None:
+        for op in block.ops:
+            if op.kind in CONTROL:
+                self._flow_through(op)
+            elif (home := self._place(op)) is not None:
+                self._anchored[op] = home.layout
+                for value in op.results:
+                    self._house(value, self._result_home(op, value, home))
+
+    def _house(self, value: Value, home: Home | None) -> None:
+        if home is not None and value.type.size > 1:
+            self._homes[value] = home
+
+    def _best(self, values: Iterable[Value]) -> Home | None:
+        homes = (self._homes[value] for value in values if value in self._homes)
+        return max(homes, key=lambda home: (home.strength, -len(home.layout.offsets)), default=None)
+
+    def _flow_through(self, op: Op) -> None:
+        initial = op.operands[len(op.operands) - len(op.results) :] if op.kind is not ops.if_ else ()
+        for result, value in zip(op.results, initial, strict=False):
+            if result not in self._joins and value in self._homes:
+                self._joins[result] = self._homes[value]
+        for region in op.regions:
+            for arg, result in zip(reversed(region.args), reversed(op.results), strict=False):
+                self._house(arg, self._joins.get(result))
+            self._flow(region)
+        yielding = op.regions if op.kind is ops.if_ else op.regions[-1:]
+        for k, result in enumerate(op.results):
+            old, new = self._joins.get(result), self._best(region.results[k] for region in yielding)
+            if new is not None and new != old and (old is None or new.strength >= old.strength):
+                self._joins[result] = new
+                self._settled &= op.kind is ops.if_
+            self._house(result, self._joins.get(result))
+
+    def _settle_by_demand(self, op: Op) -> None:
+        for k, result in enumerate(op.results):
+            if result not in self._joins:
+                args = [region.args[k - len(op.results)] for region in op.regions if region.args]
+                wanted = [layout for value in (*args, result) for layout in self._wanted[value]]
+                self._joins[result] = Home(wanted[0] if wanted else self.plain(result.type.size), _ARBITRARY)
+
+    def _place(self, op: Op) -> Home | None:
+        """Where `op` runs, or None if it is free."""
+        kind = op.kind
+        if kind is ops.const or kind is ops.iota or kind is ops.broadcast:
+            return None
+        if kind in VIEWS:
+            return self._place_view(op)
+        if kind in ACCESSES:
+            return self._place_access(op)
+        if kind is ops.dot:
+            return self._place_dot(op)
+        unit = self.hardware.bulk_copy(op)
+        if unit and kind is unit.load:
+            return Home(self._by_vectors(op.result), _ARBITRARY)
+        if unit:
+            return self._best(op.operands) or Home(self._by_vectors(op.operands[1]), _ARBITRARY)
+        operands = op.operands[1:] if kind is ops.gather else op.operands
+        home = self._best(operands)
+        if (
+            (kind.elementwise or kind is ops.hint)
+            and len(op.results) == 1
+            and not (kind.reads or kind.writes)
+        ):
+            return home
+        size = (operands or op.results)[0].type.size if operands or op.results else 1
+        home = home or Home(self.plain(size), _ARBITRARY)
+        if kind is ops.scan and not ScanBits.of(home.layout, axis_bits(operands[0].shape, op.attrs["axis"])):
+            return Home(self.plain(size), _ARBITRARY)
+        return home
+
+    def _by_vectors(self, tile: Value) -> Layout:
+        hardware, bits = self.hardware, gf2.bits(tile.type.size - 1)
+        spare = max(len(bits) - hardware.lane_bits - hardware.warp_bits, 0)
+        held = min(gf2.log2(hardware.vector_bytes // tile.dtype.bytes), spare)
+        return Layout.dealt(tile.type.size, bits[held:], hardware.lane_bits, hardware.warp_bits)
+
+    def _result_home(self, op: Op, result: Value, home: Home) -> Home:
+        layout, size = home.layout, result.type.size
+        if op.kind is ops.reduce:
+            axis = axis_mask(op.operands[0].shape, op.attrs["axis"])
+            return Home(folded(layout, axis, self.divides(op)), home.strength)
+        return (
+            home
+            if size == layout.size and op.kind is not ops.histogram
+            else Home(self.plain(size), _ARBITRARY)
+        )
+
+    def _place_view(self, op: Op) -> Home | None:
+        if (home := self._best(op.operands)) is None:
+            return None
+        old = home.layout
+        new = old.mapped(view_of(op).inverse(old.size), op.result.type.size)
+        # Threads whose bit a slice takes away share out what is left, instead of holding copies.
+        spare = gf2.bits(new.register_mask)
+        threads = [
+            y or (spare.pop() if x and spare else 0) for x, y in zip(old.threads, new.threads, strict=True)
+        ]
+        return Home(Layout.dealt(new.size, threads, len(old.lanes), len(old.warps)), home.strength)
+
+    def _place_access(self, op: Op) -> Home | None:
+        if op in self._load_layouts:
+            return Home(self._load_layouts[op], _COALESCED)
+        home, coalescing = self._best(op.operands[1:-1]) or self._best(op.operands), self._coalescing
+        if home is None:
+            # Reading a small tile again, from the cache, is cheaper than converting it.
+            small = op.operands[0].type.size <= self.hardware.threads
+            if op.kind is ops.load and small and not op.attrs["volatile"]:
+                return None
+        elif coalescing.suits(op, home.layout):
+            return home
+        # Where no instruction transposes, a thread that holds neighbours along K can do it as it writes.
+        transposes = self.hardware.loads_matrices and op.operands[1].dtype.bytes > 1
+        depth = self._depths.get(op.results[0], ()) if op.kind is ops.load and not transposes else ()
+        return Home(coalescing.layout(op, depth), _COALESCED)
+
+    def _place_dot(self, op: Op) -> Home:
+        a = self._homes.get(op.operands[0])
+        held = a.layout if a is not None and a.strength == _MATRIX else None
+        facts = op, self.hardware, op.result.shape in self._chained, held
+        for planner in self.hardware.dot_planners:
+            if (own := planner.plan(*facts)) and (layout := own.register_layout(2)):
+                self.plans[op] = own
+                return Home(layout, _MATRIX)
+        if plan := plan_matrix(*facts, min(x.dtype.bytes for x in self.stored_factors(op))):
+            self.plans[op] = plan
+            return Home(plan.c.layout, _MATRIX)
+        return Home(scalar_layout(op, self.hardware), _MATRIX)
+
+    # Backwards
+
+    def _want(self, values: Iterable[Value], layouts: Iterable[Layout | None]) -> None:
+        for value, layout in zip(values, layouts, strict=False):
+            if layout is not None:
+                self._wanted[value][layout] = None
+
+    def _demand(self, block: Block, yields: Sequence[Layout | None]) -> None:
+        self._want(block.results, yields)
+        scalar = self.plain(1)
+        for op in reversed(block.ops):
+            if op.kind in CONTROL:
+                known = zip(op.results, self.carried(op), strict=True)
+                carried = [layout if x in self._joins or layout.size == 1 else None for x, layout in known]
+                for region in op.regions:
+                    is_condition = op.kind is ops.while_ and region is op.regions[0]
+                    self._demand(region, [scalar] if is_condition else carried)
+                controls = 1 if op.kind is ops.if_ else len(op.operands) - len(carried)
+                self._want(op.operands, [*[scalar] * controls, *carried])
+                continue
+            for layout in self.runs_in(op):
+                self._want(op.operands, self.operand_layouts(op, layout))
+            # Its regions work on scalars, and may take some from outside.
+            self._want(itertools.islice(used_values(op), len(op.operands), None), itertools.repeat(scalar))
+
+
+def _depth_bits(function: Function) -> dict[Value, Sequence[int]]:
+    """For the tiles that a factor of a dot is made from, element by element, the index bits that become K."""
+    depths: dict[Value, Sequence[int]] = {}
+    for op in reversed(list(function.body.walk())):
+        if op.kind is ops.dot:
+            depths.update((x, axis_bits(x.shape, -1 - which)) for which, x in enumerate(op.operands[:2]))
+        elif len(op.results) == 1 and (bits := depths.get(op.result)):
+            if op.kind is ops.permute or op.kind is ops.reshape:
+                depths[op.operands[0]] = [gf2.apply(view_of(op).matrix, bit) for bit in bits]
+            elif op.kind.elementwise:
+                depths.update(dict.fromkeys(op.operands, bits))
+    return depths
+
+
+def _chained_shapes(function: Function) -> set[Shape]:
+    """The shapes of products that feed another product, and of those that they feed."""
+    sources: dict[Value, frozenset[Shape]] = {}
+    chained: set[Shape] = set()
+    for op in function.body.walk():
+        if op.kind is ops.dot:
+            if feeding := sources.get(op.operands[0]):
+                chained |= feeding | {op.result.shape}
+            sources[op.result] = frozenset([op.result.shape])
+        elif found := [sources[value] for value in op.operands if value in sources]:
+            sources.update(dict.fromkeys(op.results, frozenset().union(*found)))
+    return chained

@@ -1,0 +1,212 @@
+"""Pipelining through shared memory: copies fill some slots of a ring while the loop reads others."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.editor import Editor
+from terrazzo.codegen.simt.hooks import AsyncCopy, Channel
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.layout import SharedLayout
+from terrazzo.codegen.simt.layouts.swizzle import swizzled
+from terrazzo.codegen.simt.layouts.views import view_of
+from terrazzo.codegen.simt.mma import plan_scalar
+from terrazzo.codegen.simt.passes.pipelining.loops import Lookahead, Loop, Trip
+from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
+from terrazzo.ir import Op, Value, ops
+
+
+@dataclass
+class Feed:
+    """A load that goes through a ring."""
+
+    load: Op
+    shared: SharedLayout
+    copy: AsyncCopy
+    #: The `share`s that a slot stands in for, each with the reshapes and permutations that lead to it.
+    shares: dict[Op, tuple[Op, ...]]
+    #: The ops that use their buffers.
+    readers: list[Op]
+    #: Whether the tile is also wanted in registers, as it was loaded.
+    fetched: bool
+
+
+def find_feeds(
+    loop: Loop, loads: Sequence[Op], feeding: Collection[Op], copies: Sequence[AsyncCopy]
+) -> list[Feed]:
+    """A tile that is worked on before a product shares it would need room twice, and so gets no ring."""
+    program, feeds = loop.program, []
+    for load in loads:
+        consumers = list(loop.consumers(load.result))
+        shares = {user: path for user, path in consumers if user.kind is simt.share}
+        if load.kind is ops.load and (not is_zero(load.operands[1]) if shares else load in feeding):
+            continue
+        readers = [reader for share in shares for reader, _ in loop.consumers(share.result)]
+        offers = ((shared, each) for shared in _layouts(loop, load, shares) for each in copies)
+        if taken := next((offer for offer in offers if offer[1].accepts(program, load, offer[0])), None):
+            feeds.append(Feed(load, *taken, shares, readers, len(consumers) > len(shares)))
+    return feeds
+
+
+def _as_loaded(shared: SharedLayout, path: Sequence[Op]) -> SharedLayout:
+    for view in reversed(path):
+        shared = shared.renamed(view_of(view).inverse(view.result.type.size))
+    return shared
+
+
+def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator[SharedLayout]:
+    """The layouts that a ring might have, best first."""
+    program, unit = loop.program, load.result.dtype.bytes
+
+    def adapts(reader: Op) -> bool:
+        return reader.kind is simt.fetch or (reader.kind is ops.dot and "plan" not in reader.notes)
+
+    wanted = {share: _as_loaded(simt.buffer_layout(share.result), path) for share, path in shares.items()}
+    if fixed := {wanted[x] for x in shares if not all(map(adapts, loop.users[x.result]))}:
+        yield from fixed if len(fixed) == 1 else ()
+        return
+    yield from wanted.values()
+    vector, layout = tuple(load.notes.get("vector", ())), program.layout(load.result)
+    if not shares:
+        if not layout.copy_mask:
+            order = tuple(dict.fromkeys([*vector, *gf2.bits(layout.register_mask)]))
+            plain = replace(program.hardware, loads_matrices=False, stores_matrices=False)
+            yield swizzled(layout, layout, order, unit, plain, 0, vector)
+    elif unit > 1:  # single bytes are better transposed as they are written
+        share, path = next(iter(shares.items()))
+        for view in path:
+            vector = tuple(1 << view_of(view).matrix.index(bit) for bit in vector)
+        reader = loop.users[share.result][0]
+        if reader.kind is simt.fetch:
+            target, order = program.layout(reader.result), reader.attrs["order"]
+        else:
+            plan = plan_scalar(reader, program.layout(reader.result))
+            use = plan.a if reader.operands[0] is share.result else plan.b
+            target, order = use.layout, use.elements
+        source = program.layout(share.operands[0])
+        yield _as_loaded(swizzled(source, target, order, unit, program.hardware, 0, vector), path)
+
+
+@dataclass
+class _Group:
+    """A channel, and the positions in the old body before which it is awaited and started."""
+
+    copy: AsyncCopy
+    feeds: list[Feed]
+    channel: Channel
+    awaited: int
+    started: int
+
+    def start(self, e: Editor, trip: Trip, slot: Value) -> None:
+        self.copy.start(e, self.channel, [trip.unplaced(x.load) for x in self.feeds], slot, trip.live)
+
+
+def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: int) -> list[Op]:
+    """Put each feed in a ring. Returns the loads that give the feeds their addresses, which may follow."""
+    for feed in feeds:
+        _fill_afterwards(loop, feed)
+    slots = stages - 1 + spare
+    # Where a barrier follows the wait anyway, it also frees the last trip's slot, which saves a second one.
+    early = not spare and slots > 1 and all(x.copy.needs_barrier and x.shares for x in feeds)
+    distance = stages - 1 - early
+    ahead = Lookahead(loop, [feed.load for feed in feeds], distance)
+    before, e, after = ahead.before, ahead.inside, loop.editor()
+    groups = _schedule(loop, before, feeds, slots, early, spare)
+    for group in groups:
+        group.copy.open(before, group.channel)
+    for number, first in enumerate(ahead.first_trips()):
+        for group in groups:
+            group.start(before, first, before.const(number))
+
+    trip, zero = ahead.later_trip(), before.const(0)
+    reading, writing, phase = (loop.argument(zero) for _ in range(3))
+    read, written = (zero, zero) if slots == 1 else (reading, reading if distance == slots else writing)
+    dropped = {op for feed in feeds for op in (feed.load, *feed.shares)}
+    old = loop.body.ops
+    for position in range(len(old) + 1):
+        for group in (x for x in groups if x.awaited == position):
+            group.copy.wait(e, group.channel, read, phase, _pending(group, groups, distance))
+            for feed, ring in zip(group.feeds, group.channel.rings, strict=True):
+                _stand_in(e, feed, e.slot(ring, read))
+        for group in (x for x in groups if x.started == position):
+            group.start(e, trip, written)
+        e.ops += [op for op in old[position : position + 1] if op not in dropped]
+
+    def turned(slot: Value) -> Value:
+        return e.scalar(ops.select, e.scalar(ops.eq, slot, slots - 1), zero, e.scalar(ops.add, slot, 1))
+
+    loop.carry(zero, reading, turned(reading))
+    loop.carry(before.const(distance), writing, reading if slots == distance + 1 else turned(writing))
+    wraps = e.scalar(ops.eq, read, slots - 1)
+    loop.carry(zero, phase, e.scalar(ops.select, wraps, e.scalar(ops.xor, phase, 1), phase))
+    for group in groups:
+        group.copy.close(after, group.channel)
+    ahead.finish(trip, after.ops)
+    return trip.lookups
+
+
+def _fill_afterwards(loop: Loop, feed: Feed) -> None:
+    """An `AsyncCopy` leaves zeros where the mask is false. A `select` puts in any other `other`."""
+    old = feed.load
+    if old.kind is ops.load and not is_zero(old.operands[1]):
+        e, (pointers, other, mask), position = loop.editor(), old.operands, loop.positions[old]
+        feed.load = e.clone(old, [pointers, e.spread(e.const(0, other.dtype), other), mask], {})
+        filled = e.add(ops.select, [mask, feed.load.result, other], e.program.layout(other))
+        e.redefine(old.result, filled.result)
+        loop.body.ops[position : position + 1] = e.ops
+        loop.refresh()
+
+
+def _schedule(
+    loop: Loop, e: Editor, feeds: Sequence[Feed], slots: int, early: bool, spare: int
+) -> list[_Group]:
+    """One group for each product and kind of copy, or if `early` for each kind, in starting order."""
+    positions = loop.positions
+    products = [position for op, position in positions.items() if loop.is_product(op)]
+
+    def uses(feed: Feed) -> list[int]:
+        return [positions[op] for op in (*feed.shares, *feed.readers, *[feed.load] * feed.fetched)]
+
+    members: dict[tuple[AsyncCopy, int], list[Feed]] = defaultdict(list)
+    for feed in feeds:
+        members[feed.copy, 0 if early else sum(k < min(uses(feed)) for k in products)].append(feed)
+    groups = []
+    for (copy, _), fed in members.items():
+        channel = Channel([e.ring(feed.load.result.type, feed.shared, slots) for feed in fed], slots)
+        used = [position for feed in fed for position in uses(feed)]
+        # A barrier between a fetch and its product would keep all the fragments in registers at once.
+        done = min((k for k in products if k >= max(used)), default=max(used))
+        groups.append(_Group(copy, fed, channel, min(used), min(used) if early else done + 1))
+    barriers = [group.awaited for group in groups if group.copy.needs_barrier]
+    if barriers and not spare and any(x.shares for x in feeds):  # a refill needs a barrier, and can share one
+        barriers.append(max(group.started for group in groups))
+    for group in groups:
+        group.started = min((k for k in barriers if k >= group.started), default=group.started)
+    return sorted(groups, key=lambda group: group.started)
+
+
+def _pending(group: _Group, groups: Sequence[_Group], distance: int) -> int:
+    alike = [other for other in groups if other.copy is group.copy]
+    later = len(alike) - 1 - next(k for k, other in enumerate(alike) if other is group)
+    return later + (distance - 1) * len(alike) + sum(other.started < group.awaited for other in alike)
+
+
+def _stand_in(e: Editor, feed: Feed, slot: Value) -> None:
+    """Give the results of the load and of its `share`s new ops, which take them from the slot."""
+    program, load = e.program, feed.load
+    for share, path in feed.shares.items():
+        buffer = slot
+        for view in path:
+            buffer = e.buffer(
+                view.kind, [buffer], simt.buffer_layout(buffer).renamed(view_of(view).matrix), **view.attrs
+            )
+        e.redefine(
+            share.result, e.buffer(ops.reshape, [buffer], simt.buffer_layout(buffer), shape=buffer.shape)
+        )
+    if feed.fetched:
+        layout = program.layout(load.result)
+        order = tuple(dict.fromkeys([*load.notes.get("vector", ()), *gf2.bits(layout.register_mask)]))
+        e.redefine(load.result, e.add(simt.fetch, [slot], layout, order=order).result)

@@ -1,0 +1,75 @@
+"""The GPU passes, in order. `GPUBackend.passes` starts from this list, and makes a stage of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.passes.allocation import allocate
+from terrazzo.codegen.simt.passes.barriers import insert_barriers
+from terrazzo.codegen.simt.passes.distribution import assign_layouts
+from terrazzo.codegen.simt.passes.padding import pad
+from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
+from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
+from terrazzo.codegen.simt.program import Program
+from terrazzo.ir import Function
+
+
+class Pass(NamedTuple):
+    """`run` edits the blocks of the program's function, or gives the program a new function."""
+
+    name: str
+    run: Callable[[Program], None]
+
+    @staticmethod
+    def rewriting(name: str, rewrite: Callable[[Function, Hardware], Function]) -> Pass:
+        def run(program: Program) -> None:
+            program.function = rewrite(program.function, program.hardware)
+
+        return Pass(name, run)
+
+
+#: These work on plain tile IR. The plugin's arithmetic rules follow them, as the pass `legalize`.
+PREPARATION = (
+    # First, since every later pass takes the ops that are left to be maps between index bits.
+    Pass.rewriting("regularize", regularize),
+    # Before padding, whose masks would hide that a tile of pointers moves as a whole.
+    Pass.rewriting("loops", prepare_loops),
+    Pass.rewriting("pad", lambda function, _: pad(function)),
+    # After padding, since the padded sizes decide which matrix instructions fit.
+    Pass.rewriting("dots", prepare_dots),
+)
+
+#: After the first of these every tile has a layout, which the builder of plain IR would drop.
+DISTRIBUTION = (
+    Pass("layouts", assign_layouts),
+    # Needs the layouts, which say how wide each load is and which buffer it feeds.
+    Pass("pipeline", pipeline_loops),
+    # After every pass that adds a buffer, or makes one live longer.
+    Pass("allocate", allocate),
+    # Needs the offsets, since two buffers that take turns in the same bytes conflict too.
+    Pass("barriers", insert_barriers),
+)
+
+
+def run_passes(program: Program, passes: Iterable[Pass]) -> Program:
+    for each in passes:
+        each.run(program)
+    return program
+
+
+def inserted(passes: Sequence[Pass], before: str, *new: Pass) -> list[Pass]:
+    """`passes`, with `new` in front of the one named `before`."""
+    position = [each.name for each in passes].index(before)
+    return [*passes[:position], *new, *passes[position:]]
+
+
+def prepare(function: Function, hardware: Hardware) -> Function:
+    """Make every size a power of two, and give each dot types that the hardware multiplies."""
+    return run_passes(Program(function, hardware), PREPARATION).function
+
+
+def distribute(function: Function, hardware: Hardware, num_stages: int = 1) -> Program:
+    """Give a `prepare`d function its layouts, pipelined loops, shared memory and barriers."""
+    return run_passes(Program(function, hardware, num_stages), DISTRIBUTION)

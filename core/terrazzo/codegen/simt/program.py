@@ -1,0 +1,46 @@
+"""A function on its way through the GPU passes, with the chip that it is compiled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from terrazzo.codegen.simt.hardware import Hardware, WarpRole
+from terrazzo.codegen.simt.layouts.layout import Layout, Packed
+from terrazzo.ir import Function, Value
+
+
+@dataclass
+class Program:
+    """It keeps no decision itself: those are in the function's types, its ops' notes and its attributes.
+
+    docs/gpu-codegen.md lists the notes and the attributes.
+    """
+
+    function: Function
+    hardware: Hardware
+    #: For the loops that have no `num_stages` of their own.
+    num_stages: int = 1
+
+    def layout(self, value: Value) -> Layout:
+        """The layout of a value that is in registers."""
+        placement = value.type.placement or self.hardware.scalar_layout
+        layout = placement.layout if isinstance(placement, Packed) else placement
+        assert isinstance(layout, Layout)
+        return layout
+
+    def set_attrs(self, **attrs: Any) -> None:
+        self.function = replace(self.function, attrs=self.function.attrs | attrs)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.function.attrs["shared_bytes"]
+
+    @property
+    def roles(self) -> tuple[WarpRole, ...]:
+        """The roles that have warps of their own, after the `num_warps` that hold the tiles."""
+        return self.function.attrs.get("roles", ())
+
+    @property
+    def extra_warps(self) -> int:
+        return sum(role.warps for role in self.roles)

@@ -1,0 +1,275 @@
+"""Which of the accesses through a `simt.window` TMA can make. The others stay as they are.
+
+Alignment must be proven. Signs and overflows are tested at run time, and lead to a `fallback`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from terrazzo import passes
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.alignment import analyse_scalars
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.passes.padding import padded
+from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constant_of, ops
+from terrazzo.ir.types import Kind, i1, i32, i64
+from terrazzo.passes import ACCESSES, Copier, copy_function
+
+from terrazzo_nvidia.tma import ops as tma
+from terrazzo_nvidia.tma import ordering
+from terrazzo_nvidia.tma.fallback import build_fallback
+
+#: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
+ALIGNMENT = 16
+#: The sizes of a box. A larger one would not fit in shared memory.
+_BOX_BYTES = range(128, 128 * 1024 + 1)
+
+
+class _Tensor(NamedTuple):
+    #: The operands of its `tensor_map`.
+    fields: tuple[Value, ...]
+    tile: Type
+
+    @staticmethod
+    def of(window: Op) -> _Tensor:
+        pointee, shape = window.result.dtype.pointee, window.result.shape
+        assert pointee is not None
+        return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape))
+
+
+def is_argument(function: Function, fields: Sequence[Value]) -> bool:
+    """Whether these are the fields of a descriptor that was made on the host."""
+    (base, pads, *rest), args = fields, function.body.args
+    return any(
+        [base, *rest[:-1], args[each.strides[-1]], pads] == args[each.span]
+        and function.parameters[each.base].divisibility >= ALIGNMENT
+        for each in function.descriptors
+    )
+
+
+@dataclass
+class _Uses:
+    accesses: list[Op] = field(default_factory=list)
+    #: The ops before which the tensor's map is made: accesses, or loops around them.
+    sites: set[Op] = field(default_factory=set)
+    varies_in_loop: bool = False
+
+
+@dataclass
+class _Scope:
+    #: The old values that the block has defined so far.
+    values: set[Value]
+    maps: dict[_Tensor, Value] = field(default_factory=dict)
+    #: The time of its last `order` for all threads.
+    ordered: int | None = None
+
+
+def select_copies(function: Function, _: Hardware) -> Function:
+    if not any(op.kind is simt.window for op in function.body.walk()):
+        return function
+    function = passes.hoist_invariants(passes.remove_dead_code(function))
+    choice = _Choice(function)
+    return passes.remove_dead_code(copy_function(function, lambda b: _Rewriter(b, function, choice)))
+
+
+class _Choice:
+    def __init__(self, function: Function) -> None:
+        self._function, self._facts = function, analyse_scalars(function)
+        self._uses: dict[_Tensor, _Uses] = defaultdict(_Uses)
+        self._visit(function.body, [], {})
+        self.chosen = {tensor: uses for tensor, uses in self._uses.items() if self._suits(tensor, uses)}
+
+    def _visit(self, block: Block, around: list[Op], levels: dict[Value, int]) -> None:
+        """`levels` has the number of ops around each value."""
+        levels.update(dict.fromkeys(block.args, len(around)))
+        for op in block.ops:
+            levels.update(dict.fromkeys(op.results, len(around)))
+            for region in op.regions:
+                self._visit(region, [*around, op], levels)
+            if op.kind in ACCESSES and (window := op.operands[0].defined_by(simt.window)):
+                tensor = _Tensor.of(window)
+                uses, level = self._uses[tensor], max(levels[value] for value in tensor.fields)
+                loops, invariant = (
+                    [x for x in xs if x.kind is not ops.if_] for xs in (around, around[level:])
+                )
+                uses.accesses.append(op)
+                uses.sites.add(invariant[0] if invariant else op)
+                uses.varies_in_loop |= bool(loops) and not invariant
+
+    def _suits(self, tensor: _Tensor, uses: _Uses) -> bool:
+        (base, pads, *rest), tile = tensor.fields, tensor.tile
+        strides, unit = tma.halves(rest)[1], tile.dtype.bytes
+        if tile.shape != padded(tile.shape) or tile.size * unit not in _BOX_BYTES or uses.varies_in_loop:
+            return False
+        if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_aligned_corner, uses.accesses)):
+            return False
+        if is_argument(self._function, tensor.fields):
+            return True
+        if constant_of(strides[-1]) != 1 or (tile.dtype.kind is Kind.FLOAT8 and constant_of(pads) != 0):
+            return False
+        return self._is_aligned(base, 1) and all(self._is_aligned(x, unit) for x in strides[:-1])
+
+    def _is_aligned(self, value: Value, unit: int) -> bool:
+        return self._facts[value].divisor * unit >= ALIGNMENT
+
+    def _has_aligned_corner(self, access: Op) -> bool:
+        return self._is_aligned(_corner(access)[-1], access.operands[1].dtype.bytes)
+
+    def doubtful_strides(self, tensor: _Tensor) -> list[Value]:
+        """The strides that a tensor map might not hold. One that is a size is negative only if unused."""
+        if is_argument(self._function, tensor.fields):
+            return []
+        sizes, strides = tma.halves(tensor.fields[2:])
+        narrow = {x: source for x in strides if (source := _as_i32(x))}
+        fit = {x for x, source in narrow.items() if source in sizes or self._is_natural(source)}
+        return [x for x in strides[:-1] if x not in fit]
+
+    def may_straddle(self, coordinate: Value, size: int) -> bool:
+        """Whether a box may begin before the start of an axis, and end after it."""
+        return self._facts[coordinate].divisor < size and not self._is_natural(coordinate)
+
+    def _is_natural(self, value: Value) -> bool:
+        return self._facts[value].limit is not None
+
+
+class _Rewriter(Copier):
+    def __init__(self, builder: Builder, function: Function, choice: _Choice) -> None:
+        super().__init__(builder)
+        self._function, self._choice = function, choice
+        self._tensors = {access: tensor for tensor, uses in choice.chosen.items() for access in uses.accesses}
+        self._timeline = ordering.Timeline(function.body)
+        self._before = self._timeline.before(ordering.around_stores(function.body, self._tensors))
+        # A loop's loads are many, and what they wait for may be in a branch that is seldom taken.
+        self._after = self._timeline.after(ordering.before_loads(function.body, self._tensors))
+        #: The blocks around the op being copied.
+        self._scopes: list[_Scope] = []
+
+    def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
+        self._scopes.append(_Scope(set(block.args)))
+        if block is self._function.body:
+            self.copies.update(zip(block.args, args, strict=True))
+            for tensor in self._choice.chosen:
+                if is_argument(self._function, tensor.fields):
+                    self._map(tensor)
+        results = super().inline(block, args)
+        self._scopes.pop()
+        return results
+
+    def copy_op(self, op: Op) -> Sequence[Value]:
+        scope, times, pairs = self._scopes[-1], self._timeline.times, self._before.get(op, [])
+        if (since := scope.ordered) is not None:
+            pairs = [pair for pair in pairs if since <= times[pair[0]] < times[op]]
+        if pairs and self._order(pairs, loads=False):
+            scope.ordered = times[op]
+        results = self._copy(op)
+        scope.values.update(op.results)
+        if op in self._after:
+            self._order(self._after[op], loads=True)
+        return results
+
+    def _copy(self, op: Op) -> Sequence[Value]:
+        for tensor, uses in self._choice.chosen.items():
+            if op in uses.sites:
+                self._map(tensor)
+        if op.kind in (simt.window, tma.provided):
+            return self.lookup(op.operands[:1])
+        if op in self._tensors:
+            return self._access(op, self._tensors[op])
+        if not (self._tensors and op.kind is ops.barrier):
+            return super().copy_op(op)
+        # Assembly or a volatile load may rely on the barrier to order this program's accesses with another's.
+        for kind in (tma.flush, ops.barrier, tma.flush):
+            self.b.create(kind, ())
+        return ()
+
+    def _order(self, pairs: Sequence[ordering.Conflict], loads: bool) -> bool:
+        """Add an `order`. Returns whether it covers threads' accesses, which have no extents to test."""
+        b, threads = self.b, not all(op in self._tensors for pair in pairs for op in pair)
+        condition = b.const(True, i1) if threads else _any(b, (self._overlap(*pair) for pair in pairs)).value
+        b.create(tma.order, [condition], threads=threads, loads=loads)
+        return threads
+
+    def _overlap(self, one: Op, other: Op) -> Expr:
+        tensors = self._tensors[one], self._tensors[other]
+        is_made = all(any(x in scope.values for scope in self._scopes) for t in tensors for x in t.fields)
+        if tensors[0] == tensors[1] or not is_made or _proviso(one) or _proviso(other):
+            return Expr(self.b, self.b.const(True, i1))
+        return ordering.may_overlap(self.b, *map(self._fields, tensors))
+
+    def _fields(self, tensor: _Tensor) -> list[Value]:
+        return [*self.lookup(tensor.fields[:-1]), self.b.const(1, i64)]
+
+    def _map(self, tensor: _Tensor) -> Value:
+        for scope in self._scopes:
+            if tensor in scope.maps:
+                return scope.maps[tensor]
+        made = self.b.emit(tma.tensor_map, *self._fields(tensor), block=tensor.tile.shape)
+        return self._scopes[-1].maps.setdefault(tensor, made)
+
+    def _access(self, op: Op, tensor: _Tensor) -> Sequence[Value]:
+        b, (pointers, value, mask) = self.b, self.lookup(op.operands)
+        corner = [_narrowed(b, x) for x in self.lookup(_corner(op))]
+        other = value if op.kind is ops.load else b.const(0, value.dtype)
+        general = build_fallback(
+            _any(b, self._obstacles(op, tensor)), pointers, other, mask, in_tensor=not _proviso(op)
+        )
+        if not is_argument(self._function, tensor.fields):
+            # A map cannot be empty, so it is given one element, which no box then reaches.
+            sizes = [Expr(b, size) for size in self.lookup(tensor.fields[2:][: len(corner)])]
+            corner[0] = (functools.reduce(Expr.minimum, sizes) > 0).where(corner[0], tma.OUTSIDE).value
+        if op.kind is ops.load:
+            return [b.emit(tma.load, self._map(tensor), general, *corner, tile=tensor.tile)]
+        operands = [self._map(tensor), value, general, *corner]
+        b.create(tma.store, operands, update=op.attrs.get("update", ""))
+        return [value][: len(op.results)]  # a descriptor's atomic gives the kernel no result
+
+    def _obstacles(self, access: Op, tensor: _Tensor) -> Iterable[Expr]:
+        """The conditions under which TMA would fault, or would not do what `access` does."""
+
+        def new(value: Value) -> Expr:
+            return Expr(self.b, *self.lookup([value]))
+
+        for stride in map(new, self._choice.doubtful_strides(tensor)):
+            yield (stride < 0) | (stride >= tma.STRIDE_LIMIT // tensor.tile.dtype.bytes)
+        if condition := _proviso(access):
+            yield ~new(condition)
+        for coordinate, size in zip(_corner(access), tensor.tile.shape, strict=True):
+            if access.kind.writes and self._choice.may_straddle(coordinate, size):
+                yield (new(coordinate) < 0) & (new(coordinate) > -size)
+
+
+def _any(b: Builder, conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.or_, conditions, Expr(b, b.const(False, i1)))
+
+
+def _window(access: Op) -> Op:
+    assert access.operands[0].op is not None
+    return access.operands[0].op
+
+
+def _corner(access: Op) -> Sequence[Value]:
+    return _window(access).operands[-len(access.operands[0].shape) :]
+
+
+def _proviso(access: Op) -> Value | None:
+    provided = _window(access).operands[0].defined_by(tma.provided)
+    return provided.operands[1] if provided else None
+
+
+def _as_i32(value: Value) -> Value | None:
+    cast = value.defined_by(ops.cast)
+    return cast.operands[0] if cast and cast.operands[0].dtype is i32 else None
+
+
+def _narrowed(b: Builder, coordinate: Value) -> Value:
+    """The coordinate as an i32. Sizes are i32s too, so one that does not fit lies outside the tensor."""
+    if narrow := _as_i32(coordinate):
+        return narrow
+    wide = Expr(b, coordinate)
+    return wide.cast(i32).cast(i64).eq(wide).where(wide.cast(i32), tma.OUTSIDE).value

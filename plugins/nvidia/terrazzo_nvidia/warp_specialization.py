@@ -1,0 +1,220 @@
+"""Warp specialisation: one more warp, the *producer*, makes the TMA loads of the loops that ask for it.
+
+It runs a copy of the program that keeps only what those loads need, as far ahead as their rings allow.
+Each slot has two mbarriers, for being full and for being empty again, so the loop needs no barrier.
+Where a write may conflict with what the producer reads, it and the *consumers* meet at a `tma.order`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.editor import Editor, copy_of
+from terrazzo.codegen.simt.passes.assignment import CONTROL
+from terrazzo.codegen.simt.program import Program
+from terrazzo.ir import Block, Op, Type, Value, constant_of, define, ops
+from terrazzo.ir.nodes import all_blocks, used_values
+from terrazzo.ir.types import i1
+from terrazzo.passes import ACCESSES
+from terrazzo.passes.dce import must_run, sweep_dead_code
+
+from terrazzo_nvidia.producer_queues import drain, fork, hold, queue, receive, release, send
+from terrazzo_nvidia.tma import mbarrier
+from terrazzo_nvidia.tma import ops as tma
+from terrazzo_nvidia.tma.ordering import Timeline
+from terrazzo_nvidia.tma.pointer_walks import asks_for_producer
+from terrazzo_nvidia.wgmma.waits import wait_group
+
+
+@define(lambda op: op.attrs["types"], name="nvidia.missing")
+def _missing(*, types: Sequence[Type]) -> None:
+    """Stands for what the producer cannot compute. No program is left with one."""
+
+
+def specialize(program: Program) -> None:
+    """Does nothing if the loads depend on tiles, or must keep their order with other effects."""
+    body = program.function.body
+    loads = dict(_candidates(body, program.num_stages, asked=False, in_loop=False))
+    if not loads or not program.hardware.roles or any(map(_orders_loads, body.walk())):
+        return
+    e = Editor(program, next(iter(loads)).span)
+    queues = {load: _open(e, load, slots) for load, slots in loads.items()}
+    (role,) = program.hardware.roles
+    start, meetings = Block(), set[Op]()
+    while True:
+        slicer = _Slicer(program, queues, meetings)
+        start.ops = [*e.ops, Op(fork, (), {"role": role}, (slicer.copy(body),), e.span)]
+        sweep_dead_code(start)
+        if any(op.kind is _missing for op in start.walk()):
+            return
+        # To get to a meeting, the producer may have to look up more.
+        sites = _meetings(body, [slicer.lookups[op] for op in start.walk() if op in slicer.lookups])
+        if sites <= meetings:
+            break
+        meetings |= sites
+    if _keeps_step(body, queues, meetings):
+        return
+    _receive_in(program, body, queues, meetings)
+    body.ops[:0] = start.ops
+    program.set_attrs(roles=(role,))
+    sweep_dead_code(body)
+
+
+def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterator[tuple[Op, int]]:
+    """The loads within loops that ask, each with its number of slots: one, unless its loop is innermost."""
+    for op in block.ops:
+        if op.kind is tma.load and asked:
+            yield op, max(slots, 2) if in_loop else 1
+        for region in op.regions if op.kind in CONTROL else ():
+            hints = dict(op.attrs.get("hints", ()))
+            yield from _candidates(
+                region,
+                hints.get("num_stages", slots),
+                asked or asks_for_producer(op),
+                in_loop if op.kind is ops.if_ else _is_innermost(region),
+            )
+
+
+def _orders_loads(op: Op) -> bool:
+    return op.kind is tma.flush or (op.kind in (ops.inline_asm, ops.extern, ops.load) and must_run(op))
+
+
+def _meetings(body: Block, lookups: Sequence[Op]) -> set[Op]:
+    """The ops before which the sides must meet, if both are to get the same from these loads of scalars."""
+    writes = [op for op in body.walk() if op.kind.writes and op.kind in (*ACCESSES, tma.store)]
+    return set(
+        Timeline(body).before([*itertools.product(writes, lookups), *itertools.product(lookups, writes)])
+    )
+
+
+def _keeps_step(body: Block, queues: dict[Op, Value], meetings: set[Op]) -> bool:
+    """Whether the sides would meet in every trip of a loop of loads, which the pipeliner serves better."""
+
+    def always_meets(op: Op) -> bool:
+        is_meeting = op.kind is tma.order and op.attrs["loads"]
+        return op in meetings or (is_meeting and constant_of(op.operands[0]) is True)
+
+    loops = (op.regions[-1] for op in body.walk() if op.kind in (ops.for_, ops.while_))
+    trips = (loop.ops for loop in loops if _is_innermost(loop))
+    return any(not queues.keys().isdisjoint(trip) and any(map(always_meets, trip)) for trip in trips)
+
+
+def _is_innermost(region: Block) -> bool:
+    return not any(op.kind in (ops.for_, ops.while_) for op in region.walk())
+
+
+def _meet(e: Editor) -> None:
+    e.add(tma.order, [e.const(True, i1)], threads=True, loads=True)
+
+
+def _open(e: Editor, load: Op, slots: int) -> Value:
+    shared = tma.Box.of(load.result.type).panels.shared
+    ring = e.ring(load.result.type, shared, slots)
+    return e.buffer(
+        queue,
+        [ring, mbarrier.new_ring(e, slots, 1), mbarrier.new_ring(e, slots, e.program.hardware.num_warps)],
+        shared,
+    )
+
+
+class _Slicer:
+    """Copies the control flow and the arithmetic on scalars, and sends each of the loads."""
+
+    def __init__(self, program: Program, queues: dict[Op, Value], meetings: set[Op]) -> None:
+        self._program, self._queues, self._meetings = program, queues, meetings
+        self._copies: dict[Value, Value] = {}
+        #: The loads of scalars, by their copies.
+        self.lookups: dict[Op, Op] = {}
+
+    def copy(self, old: Block, args: Sequence[Value] = ()) -> Block:
+        block, e = Block(arg.type for arg in args), Editor(self._program, None)
+        self._copies.update(zip(args, block.args, strict=True))
+        for op in old.ops:
+            operands, e.span = [self._copies.get(value, value) for value in op.operands], op.span
+            if op in self._meetings:
+                _meet(e)
+            if op in self._queues:
+                e.add(send, [self._queues[op], *operands])
+            if op.kind is tma.tensor_map and old is not self._program.function.body:
+                for load in (x for x in self._queues if x.operands[0] is op.result):
+                    e.add(drain, [self._queues[load]])  # the last trip's map is about to be overwritten
+            if op.kind in CONTROL:
+                regions = tuple(self.copy(region, region.args) for region in op.regions)
+                e.ops.append(copy_of(op, operands, regions))
+            elif self._can_run(op):
+                copy = e.clone(op, operands, self._copies)
+                if op.kind is ops.load:
+                    self.lookups[copy] = op
+            else:
+                e.add(_missing, (), types=tuple(value.type.tile for value in op.results))
+            self._copies.update(zip(op.results, e.ops[-1].results, strict=True))
+        block.ops, block.results = e.ops, [self._copies.get(value, value) for value in old.results]
+        return block
+
+    def _can_run(self, op: Op) -> bool:
+        if op.kind is tma.order:
+            return bool(op.attrs["loads"])
+        if op.kind is tma.fallback:
+            return True
+        if must_run(op) or op.regions or any(x.type.size > 1 for x in (*op.operands, *op.results)):
+            return False
+        if op.kind is ops.load:
+            return True
+        return not op.kind.reads and not any(simt.is_buffer(x) for x in (*op.operands, *op.results))
+
+
+def _receive_in(program: Program, block: Block, queues: dict[Op, Value], meetings: set[Op]) -> None:
+    e = Editor(program, None)
+    for op in block.ops:
+        e.span = op.span
+        for region in op.regions:
+            _receive_in(program, region, queues, meetings)
+        if op in meetings:
+            _meet(e)
+        if op.kind is simt.share and (load := op.operands[0].op) in queues and load is not None:
+            e.redefine(op.result, e.buffer(receive, [queues[load]], simt.buffer_layout(op.result)))
+        else:
+            e.ops.append(op)
+    block.ops = e.ops
+
+
+def release_slots(program: Program) -> None:
+    """Give each slot back to the producer where its last reader ends."""
+    body = program.function.body
+    if not program.roles:
+        return
+    _release_in(body, None)
+    # The producer does not keep step with the consumers, so its shared memory is never free.
+    position = next(k for k, op in enumerate(body.ops) if op.kind is fork)
+    (region,) = body.ops[position].regions
+    own = [op for op in region.walk() if op.kind is simt.ring]
+    for block in all_blocks(region):
+        block.ops = [op for op in block.ops if op not in own]
+    rings = [op.result for op in (*own, *body.ops[:position]) if op.kind is simt.ring]
+    body.ops = [*own, *body.ops, Op(hold, tuple(rings), {})]
+
+
+def _release_in(block: Block, after: Op | None) -> list[Op]:
+    """`after` is the op that follows the owner of `block`. Returns the releases that must follow it."""
+    following: dict[Op, list[Op]] = {op: [] for op in block.ops}
+    late = []
+    for op, successor in zip(block.ops, [*block.ops[1:], None], strict=False):
+        for region in op.regions:
+            following[successor or op] += _release_in(region, successor)
+        if op.kind is not receive:
+            continue
+        ring = simt.owner(op.result)
+        users = [x for x in block.ops if _touches(x, ring)]
+        outlasts = after is not None and after.kind is wait_group and ring.result in after.operands
+        if outlasts:  # the last trip's slot is free once the wait that names the whole ring is over
+            users = [x for x in users if x is op or ring.result in x.operands]
+            late.append(Op(release, op.operands, {"keep": 0}, (), op.span))
+        following[users[-1]].append(Op(release, op.operands, {"keep": int(outlasts)}, (), op.span))
+    block.ops = [each for op in block.ops for each in (op, *following[op])]
+    return late
+
+
+def _touches(op: Op, ring: Op) -> bool:
+    return any(simt.is_buffer(x) and simt.owner(x) is ring for x in used_values(op))
