@@ -98,6 +98,14 @@ def test_no_function_of_the_language_needs_the_front_end():
     assert [name for name in tl.__all__ if not Record([getattr(tl, name)]).steps] == []
 
 
+def test_no_method_of_tensors_needs_the_front_end():
+    record = Record()
+    for name in dir(tl.tensor):
+        if name[0] != "_":
+            record.member(name)
+    assert record.steps
+
+
 def test_a_change_that_leaves_the_code_alone_keeps_the_kernel(monkeypatch):
     @terrazzo.jit
     def kernel(out):
@@ -189,6 +197,69 @@ def twice(x):
 @terrazzo.jit
 def square(x):
     return x * x
+
+
+def test_helpers_that_take_turns_are_compiled_once():
+    helper = twice
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, helper(3.0))
+
+    first = {}
+    for expected in (6, 9) * 3:
+        helper = twice if expected == 6 else square
+        compiled = kernel[(1,)](out := np.zeros(1))
+        assert out[0] == expected and first.setdefault(expected, compiled) is compiled
+
+
+def test_reading_a_class_guards_none_of_its_methods(front_end_runs):
+    losses = []
+
+    class Model:
+        BLOCK = 4
+
+        def __call__(self):
+            kernel[(1,)](out := np.zeros(1))
+            losses.append(out[0])
+            return losses
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, Model.BLOCK)
+
+    assert [Model()() for _ in range(3)][-1] == [4, 4, 4] and front_end_runs() == 1
+
+
+def test_a_large_tensor_that_a_builtin_reads_is_guarded_without_being_read():
+    torch = pytest.importorskip("torch")
+    table = torch.zeros(5000)
+
+    @tl.core.builtin
+    def first(_semantic=None):
+        return table[0].item()
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, first())
+
+    with mock.patch.object(torch.Tensor, "tolist", autospec=True, side_effect=torch.Tensor.tolist) as reads:
+        for table[0] in (2, 3):
+            kernel[(1,)](out := np.zeros(1))
+            assert out[0] == table[0]
+    assert not reads.called
+
+
+def test_a_replaced_method_of_tensors_is_followed(monkeypatch):
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, tl.load(out).abs())
+
+    kernel[(1,)](np.zeros(1))
+    monkeypatch.setattr(tl.tensor, "abs", tl.core.builtin(lambda _, _semantic=None: 7))
+    for launched in (kernel, terrazzo.jit(kernel.fn)):  # the second finds the first one's reads on disk
+        launched[(1,)](out := np.zeros(1))
+        assert out[0] == 7
 
 
 def test_a_ufunc_follows_its_helper_and_its_gradient_keeps_the_one_that_ran():

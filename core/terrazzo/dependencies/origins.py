@@ -37,7 +37,9 @@ def package_of(value: Any) -> str:
         module = value.__module__ or type(value.__self__).__module__
     else:
         module = (value if isinstance(value, type) else type(value)).__module__
-    return {"_operator": "operator", "_functools": "functools"}.get(module) or module.partition(".")[0]
+    package = module.partition(".")[0]
+    is_accelerator = package in sys.stdlib_module_names and package[1:] in _PURE  # such as `_operator`
+    return package[1:] if is_accelerator else package
 
 
 def is_pure(value: Any) -> bool:

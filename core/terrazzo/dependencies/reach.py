@@ -43,6 +43,7 @@ _WRAPPERS: list[tuple[Any, tuple[str, ...]]] = [
 ]
 #: Library code reads these without the user's code naming them.
 _IMPLIED_NAMES = ("__wrapped__", "_value_", "__getattr__", "_alternatives", "registry", "default_factory")
+_MOST_COMPARED = 1024
 _MEMO = type(functools.cache(id))
 _CONTAINERS = tuple | list | dict | set | frozenset | collections.deque | types.MappingProxyType
 _ARRAYS = np.ndarray | array.array | bytearray
@@ -68,6 +69,11 @@ class Reach:
         self._holders: list[tuple[Any, set[str]]] = []
         #: False once something may rest on what no guard covers, such as a file or another package's state.
         self.is_complete = True
+
+    def search(self, classes: Iterable[type]) -> Reach:
+        """Have `follow` look for attributes in classes that are never called, so no special method runs."""
+        self._holders += [(kind, set()) for kind in classes]
+        return self
 
     def follow(self, values: Iterable[Any], names: Iterable[str] = ()) -> Reach:
         pending = list(values)
@@ -156,7 +162,9 @@ class Reach:
         if isinstance(value, _ARRAYS):
             self._snapshot(value, lambda: (np.shape(value), np.asarray(value).tobytes()))
         elif hasattr(value, "__dlpack__") and hasattr(value, "tolist"):
-            self._snapshot(value, value.tolist)
+            # Reading a large tensor would take longer than the kernel, so its own count of writes stands in.
+            is_counted = _size(value) > _MOST_COMPARED and isinstance(_version(value), int)
+            self._snapshot(value, (lambda: (value.shape, _version(value))) if is_counted else value.tolist)
         return ()
 
     def _snapshot(self, value: Any, take: Callable[[], Any]) -> None:
@@ -189,8 +197,8 @@ class Reach:
         if isinstance(holder, type):
             for name in members:
                 yield (member := _member(holder, name))
-                if getattr(holder, name, MISSING) is member:
-                    self._guards.attribute(holder, name, member)
+                if not (self._is_followed(type(member)) and hasattr(member, "__get__")):
+                    self._guards.attribute(holder, name, getattr(holder, name, MISSING))
                 else:
                     look = functools.partial(_member, holder, name)
                     self._guards.result((id(holder), name), look, member)
@@ -208,6 +216,13 @@ class Reach:
             # An attribute that is set later would hide its class's, so its absence is guarded too.
             for name in (names & state.keys()) | {name for name in members if name[:2] != "__"}:
                 yield self._guards.entry(state, name)
+
+
+def _version(tensor: Any) -> int | None:
+    try:
+        return tensor._version
+    except (AttributeError, RuntimeError):  # torch counts nothing in inference mode
+        return None
 
 
 def _size(value: Any) -> int:

@@ -7,8 +7,9 @@ import contextlib
 import contextvars
 import enum
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from terrazzo.dependencies.calls import Call, Calls
@@ -54,8 +55,8 @@ class Record:
         #: The attributes that were read from opaque objects, and the texts that plain Python was given.
         self._names: set[str] = set()
         self._calls: dict[tuple[Any, ...], Call] = {}
-        #: The ids of what plain Python was given together with values of the IR. It cannot be called again.
-        self._builders: set[int] = set()
+        #: Python that builds IR, and so cannot be called again, and its arguments, each by its id.
+        self._builders: dict[int, Any] = {}
         self._steps["roots", 0, ""] = self._describe(tuple(roots))
 
     @property
@@ -68,6 +69,7 @@ class Record:
         readers: dict[str, Callable[[Any, str], Any]] = {
             "name": self.name,
             "attribute": self.attribute,
+            "member": lambda _, name: self.member(name),
             "body": lambda function, _: self.body(function),
         }
         for method, owner, name, found in steps:
@@ -95,6 +97,8 @@ class Record:
     def attribute(self, owner: Any, name: str) -> Any:
         """`getattr`, which raises as usual."""
         if isinstance(owner, _VALUES) and id(owner) not in self._opaque:
+            if isinstance(owner, tensor) and hasattr(tensor, name):
+                self.member(name)
             self._names.add(name)  # an aggregate's class has the user's members
             return getattr(owner, name)
         value = MISSING
@@ -109,6 +113,15 @@ class Record:
                 self.guards.attribute(owner, name, value)
             self._note("attribute", owner, name, value)
         return value
+
+    def member(self, name: str) -> None:
+        """Note a use of a method or a property of tensors, which a program may have replaced."""
+        member = self.guards.watch(tensor, name)
+        code = member.fget if isinstance(member, property) else member
+        if isinstance(code, FunctionType) and code.__module__.startswith("terrazzo."):
+            self._steps["member", 0, name] = code.__qualname__
+        else:
+            self._steps["member", 0, name] = self._describe(member)
 
     def body(self, function: DeviceFunction) -> None:
         """Note that `function` is inlined."""
@@ -144,7 +157,7 @@ class Record:
 
     def hand_over(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         """Note that the user's Python builds IR from these arguments."""
-        self._builders.update(id(unwrap(each)) for each in (function, *arguments))
+        self._builders |= {id(each): each for each in map(unwrap, (function, *arguments))}
         self._expose(function, arguments)
 
     def _expose(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
@@ -159,8 +172,10 @@ class Record:
         known = [each for each in (*self._numbered, *self._opaque.values()) if not _name_of(each)]
         authors = [each for each in known if isinstance(each, SourceFunction) or is_builtin(each)]
         packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in authors}
-        called = {id(call.function) for call in self._calls.values()} - self._builders
-        Reach(self.guards, packages).follow([each for each in known if id(each) not in called], self._names)
+        called = {id(call.function) for call in self._calls.values()} - self._builders.keys()
+        known = [each for each in known if id(each) not in called]
+        reach = Reach(self.guards, packages).search(filter(_is_namespace, known))
+        reach.follow([*itertools.filterfalse(_is_namespace, known), *self._builders.values()], self._names)
         if self._calls:
             self.calls = Calls(self._calls.values(), self.guards, packages, self._names)
             self.calls.guard(self.guards)
@@ -206,6 +221,13 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, constexpr):
         return _is_plain(value.value)
     return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, (*LITERALS, dtype))
+
+
+def _is_namespace(value: Any) -> bool:
+    """Whether it is a class on which, short of a call, the front end can only read attributes."""
+    return (
+        type(value) is type and not issubclass(value, base_value) and not hasattr(value, "__class_getitem__")
+    )
 
 
 def _is_run_time(value: Any) -> bool:

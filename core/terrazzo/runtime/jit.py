@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import importlib
 import operator
@@ -17,7 +18,7 @@ from terrazzo.language.function import MISSING, ConstexprFunction, DeviceFunctio
 from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.readers import mangle_type
 from terrazzo.runtime.arguments.tensors import MockTensor, TensorWrapper, reinterpret
-from terrazzo.runtime.arguments.validity import check_global_constants
+from terrazzo.runtime.arguments.validity import Validity, check_global_constants
 from terrazzo.runtime.binder import Binder, KernelParam, make_binder
 from terrazzo.runtime.compile.asynchronous import FutureKernel, active_mode
 from terrazzo.runtime.compile.compiler import Compilation, trimmed
@@ -42,6 +43,7 @@ __all__ = [
 
 T = TypeVar("T")
 
+_HISTORY_LENGTH = 8
 _BOUND_TO_PROCESS = ("fn", "__globals__", "used_global_vals", "_hash_lock", "_repr", "launch_metadata")
 
 
@@ -119,6 +121,8 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         #: `device_caches[index][0]` holds the kernels of the devices with that index.
         self.device_caches = _DeviceCaches()
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        #: What a plan has led to, under guards that may hold again, as when two helpers take turns.
+        self._history: dict[tuple[int, str], collections.deque[tuple[Validity, CompiledKernel]]] = {}
         self._shortcut = Shortcut()
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
@@ -143,9 +147,9 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         except TypeError:  # an option is a dict
             plan = self._plans.get(key := (*key[:3], repr(options)))
         kernel: Any = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
-        if not (plan and kernel and kernel.validity.holds(arguments)) or (
-            plan.follows_active_device and plan.at.device is not active_device()
-        ):
+        if plan and kernel and not kernel.validity.holds(arguments):
+            kernel = self._revive(plan, kernel, arguments)
+        if not (plan and kernel) or (plan.follows_active_device and plan.at.device is not active_device()):
             try:
                 with unforked():
                     plan, variant = self._plan(parts, arguments, options)
@@ -162,6 +166,22 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             if self._shortcut.is_due() and (route := self._route(parts, plan, kernel, Guards())):
                 self._shortcut.record(self, args, kwargs, route)
         return kernel
+
+    def _revive(self, plan: _Plan, stale: Any, arguments: Sequence[Any]) -> CompiledKernel | None:
+        """Put an earlier kernel that is valid again in the place of `stale`, if there is one."""
+        history = self._history.setdefault(
+            (plan.device_index, plan.kernel_key), collections.deque(maxlen=_HISTORY_LENGTH)
+        )
+        earlier = tuple(history)  # another thread may add to it
+        if isinstance(stale, CompiledKernel) and all(stale.validity is not known for known, _ in earlier):
+            history.append((stale.validity, stale))
+        for validity, kernel in earlier:
+            if validity.holds(arguments):
+                kernel.validity = validity
+                self.device_caches[plan.device_index][0][plan.kernel_key] = kernel
+                self.hash = None
+                return kernel
+        return None
 
     def _route(self, parts: Sequence[Any], plan: _Plan, kernel: Any, guards: Guards) -> Route | None:
         """Add to `guards` what `run` reads on its way to `kernel`. None if only `run` itself will do."""
@@ -275,7 +295,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         return {
             name: value
             for name, value in state.items()
-            if name not in ("_bind", "_plans", "_shortcut", "device_caches")
+            if name not in ("_bind", "_plans", "_history", "_shortcut", "device_caches")
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
