@@ -107,6 +107,29 @@ def check(kernel, arguments, configs=None, wrap=lambda kernel: kernel, **setting
     np.testing.assert_array_equal(tuned, plain)
 
 
+class Labelled(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_stand_in_has_the_attributes_of_its_tensor(library):
+    def arguments(memory):
+        part = memory[8:40]
+        part = (
+            part.view(Labelled)
+            if library == "numpy"
+            else pytest.importorskip("torch").from_numpy(memory)[8:40]
+        )
+        part.step = 2
+        return part, part, 32
+
+    tuned, plain = fresh(), fresh()
+    stepped = heuristics({"step": lambda named: named["target"].step})(bump)
+    autotune(blocks(), ["n"], do_bench=LastWins())(stepped)[grid](*arguments(tuned))
+    stepped[grid](*arguments(plain), BLOCK=16)
+    np.testing.assert_array_equal(tuned, plain)
+
+
 class OnlyDLPack:
     def __init__(self, array):
         self.array = array

@@ -52,10 +52,16 @@ class Allocation:
         return all(isinstance(x, np.ndarray) or is_plain_torch_type(type(x)) for x in self.tensors)
 
     def moved(self, tensor: Any, to: Bytes) -> Any:
-        """A tensor with the layout and offset of `tensor`, in `to`, which is a copy of this allocation."""
+        """A tensor like `tensor`, at its offset in `to`, which is a copy of this allocation."""
+        twin = self._laid_out(tensor, to)
+        if state := getattr(tensor, "__dict__", None):  # a grid, a heuristic or a hook may read these
+            vars(twin).update(state)
+        return twin
+
+    def _laid_out(self, tensor: Any, to: Bytes) -> Any:
         if isinstance(tensor, np.ndarray):
             offset = view_of(tensor).address - self.extent.start
-            array = np.ndarray(tensor.shape, tensor.dtype, to, offset, tensor.strides)
+            array = np.ndarray(tensor.shape, tensor.dtype, to, offset, tensor.strides).view(type(tensor))
             array.flags.writeable = tensor.flags.writeable
             return array
         start, stop = (address - self.extent.start for address in reach(tensor))
