@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from terrazzo.dependencies import Guards, recording
+from terrazzo.dependencies import Record, recording
 from terrazzo.errors import TerrazzoError
 from terrazzo.ir import Function, ops
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.validity import Validity
 from terrazzo.runtime.compile.footprint import AddressTracer, Footprint
 from terrazzo.runtime.driver import make_backend
 from terrazzo.runtime.jit import JITFunction
@@ -83,17 +84,19 @@ class Forecast:
 
     def holds(self) -> bool:
         """Whether the effects are still the same. The kernel itself may have changed."""
-        if self._mode is launch_mode() and self._guards and all(each.hold() for each in self._guards):
+        if self._mode is launch_mode() and self._reads and all(each.holds(()) for each in self._reads):
             return True
         if self._analyse() == self.effects:
             return True
-        self._guards.clear()
+        self._reads.clear()
         return False
 
     def _analyse(self) -> Effects:
-        self._mode, self._guards = launch_mode(), list[Guards]()
+        self._mode, self._records = launch_mode(), list[Record]()
         self._variants: list[Hashable] = [id(self._kernel)]
         found = [effects for arguments in self._launches if (effects := self._effects_of(arguments))]
+        self._reads: list[Validity] = [Validity(record, {}) for record in self._records]
+        self._records.clear()
         if not found:
             return Effects(frozenset(self._kernel.arg_names), reports=True)
         written, *flags = zip(*found, strict=True)
@@ -105,7 +108,7 @@ class Forecast:
             backend = make_backend(variant.target) if variant.target else None
             self._variants.append((variant.key, *map(id, variant.src.roots())))
             with recording(variant.src.roots()) as record:
-                self._guards.append(record.guards)
+                self._records.append(record)
                 function = variant.src.build(variant.parsed, backend)
         except (TerrazzoError, TypeError, ValueError):
             return None
