@@ -28,6 +28,7 @@ from terrazzo.runtime.driver import (
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.relaunch.options import differences, require_options
+from terrazzo.runtime.relaunch.relauncher import relaunch
 from terrazzo.runtime.relaunch.signature import Constant, Misfit, Signature
 
 
@@ -76,9 +77,9 @@ class BundledKernel:
         raise TypeError(f"launch {self._name} with a grid, as kernel[grid](...)")
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        return functools.partial(self._launch, grid)
+        return functools.partial(relaunch, self._launch, grid)
 
-    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _launch(self, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         stream = None if "stream" in self._variants[0].arg_names else kwargs.pop("stream", None)
         fits, misfits = {}, {}
         for variant, signature in self._variants.items():

@@ -22,7 +22,7 @@ from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.validity import unconditional
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
-from terrazzo.runtime.relaunch.relauncher import Relauncher
+from terrazzo.runtime.relaunch.relauncher import Relauncher, relaunch
 from terrazzo.runtime.relaunch.signature import freeze_constants
 from terrazzo.runtime.sources import Source
 
@@ -259,14 +259,12 @@ class CompiledKernel:
         return self._relauncher
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        grid, bind = grid if callable(grid) else complete_grid(grid), self.relauncher.bind
         self._init_handles()
+        return functools.partial(relaunch, self._launch, grid if callable(grid) else complete_grid(grid))
 
-        def launch(*args: Any, **kwargs: Any) -> None:
-            stream = kwargs.pop("stream", None) if kwargs and "stream" not in self.src.arg_names else None
-            self.launch(grid, *bind(args, kwargs), stream)
-
-        return launch
+    def _launch(self, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        stream = kwargs.pop("stream", None) if kwargs and "stream" not in self.src.arg_names else None
+        self.launch(grid, *self.relauncher.bind(args, kwargs), stream)
 
     @property
     def run(self) -> Callable[..., None]:

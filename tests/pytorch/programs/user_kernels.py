@@ -166,3 +166,22 @@ def test_a_tensor_inside_another_object_is_written_outside_the_graph():
     x = torch.ones(4)
     wrapped = terrazzo.reinterpret(x, tl.float32)
     assert torch.compile(function, backend="aot_eager")(x, wrapped).tolist() == [4] * 4
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("is_bundled", [False, True])
+def test_a_kernel_that_is_compiled_already_is_launched_outside_the_graph(is_bundled, tmp_path):
+    kernel = scale_rows.warmup(torch.float32, 0, 1, grid=(1,))
+    if is_bundled:
+        terrazzo.aot.save(tmp_path / "kernels.tzb", [kernel])
+        kernel = terrazzo.aot.load(tmp_path / "kernels.tzb")["scale_rows"]
+
+    def function(x):
+        y = x + 0
+        kernel[(1,)](y, 0, 1)
+        return y + 1
+
+    assert torch.compile(function, backend="aot_eager")(torch.ones(4)).tolist() == [4] * 4
+    torch._dynamo.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"Message: .* compiled already"):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(4))

@@ -12,6 +12,8 @@ from typing import Any
 
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.jit import JITFunction, KernelInterface
+from terrazzo.runtime.kernel import CompiledKernel
+from terrazzo.runtime.relaunch.relauncher import relaunch
 from terrazzo.runtime.torch.addresses import keep_addressed_tensors
 from terrazzo.runtime.tuning.heuristics import Heuristics
 
@@ -27,6 +29,9 @@ def adapt_dynamo(symbolic_convert: ModuleType) -> None:
         vars(kind.run)["_torchdynamo_inline"] = _traced_run
     for launchable in (KernelInterface, *_KERNELS):
         vars(launchable.__getitem__)["_torchdynamo_inline"] = _traced_getitem
+    for function in (CompiledKernel.__getitem__, relaunch):
+        _never_compile(function)
+        vars(function)["_torchdynamo_inline"] = _traced_relaunch
 
 
 def _never_compile(function: Callable[..., Any]) -> None:
@@ -42,8 +47,16 @@ def _traced_run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: A
     import torch
 
     if warmup or type(kernel) not in _KERNELS:  # a subclass's `__getitem__` would lead back here
-        torch._dynamo.graph_break("terrazzo can put only `kernel[grid](...)` in a graph here")
+        torch._dynamo.graph_break(msg="terrazzo can put only `kernel[grid](...)` in a graph here")
     return kernel[grid](*args, **kwargs)
+
+
+def _traced_relaunch(*args: Any, **kwargs: Any) -> None:
+    import torch
+
+    torch._dynamo.graph_break(
+        msg="terrazzo can put a @jit function in a graph, but no kernel that is compiled already"
+    )
 
 
 def _traced_getitem(kernel: Any, grid: Any) -> Callable[..., Any]:
