@@ -115,6 +115,13 @@ def test_imprecise_sums_are_short_or_as_long_as_asked(depth, imprecise, fresh):
     assert len(re.findall(r"wgmma.mma_async.*, 0, 1, 1;", ptx)) == fresh
 
 
+@pytest.mark.parametrize(("default", "fresh"), [(None, 1), (32, 2), (2**30, 0)])
+def test_an_option_gives_imprecise_sums_their_default(default, fresh):
+    ptx = multiply((64, 64, 64), 512, E4M3, "CF", max_num_imprecise_acc_default=default)
+    assert len(re.findall(r"wgmma.mma_async.*, 0, 1, 1;", ptx)) == fresh
+    assert ("wgmma.wait_group.sync.aligned 1" in ptx) == (not fresh)
+
+
 @pytest.mark.parametrize(
     ("tile", "dtype", "options"),
     [

@@ -67,7 +67,7 @@ def test_a_dumped_stage_can_be_edited_and_put_back(source, tmp_path):
         knobs.compilation.dump_ir, knobs.cache.dump_dir = True, tmp_path / "dump"
         terrazzo.compile(source)
     dumps = {path.name: path for path in tmp_path.glob("dump/*/*")}
-    assert dumps.keys() == {"add.ttir", "add.llir", "add.obj"}
+    assert dumps.keys() == {"add.ttir", "add.structure", "add.legalize", "add.llir", "add.obj"}
     dumps["add.ttir"].write_text(subtracting(dumps["add.ttir"].read_text()))
     with knobs.compilation.scope():
         knobs.compilation.override, knobs.cache.override_dir = True, tmp_path / "dump"

@@ -242,7 +242,7 @@ _RULES = passes.chain_rules(
 
 def lower(function, hardware, stages=1):
     function = passes.decompose(simt.prepare(function, hardware), _RULES)
-    return simt.distribute(passes.remove_dead_code(function), hardware, stages)
+    return simt.distribute(passes.remove_dead_code(function), hardware, num_stages=stages)
 
 
 def launcher(program):

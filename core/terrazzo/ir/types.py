@@ -162,6 +162,10 @@ class Type:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
     def __repr__(self) -> str:
         if self.placement is not None:
             return f"{self.tile} in {self.placement.space}"

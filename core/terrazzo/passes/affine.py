@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Shape, Value, constant_of, ops
 from terrazzo.ir.types import i1, i64
+from terrazzo.passes.rewrite import RuleTable
 
 #: 64-bit forms are kept within this, so that sums and differences of their extremes cannot wrap.
 _ROOM = 1 << 60
@@ -108,36 +109,32 @@ def derive(b: Builder, op: Op, operands: Sequence[Affine]) -> Affine | None:
     return dataclasses.replace(form, strides=strides)
 
 
-_RULES: dict[OpKind, Callable[..., Affine | None]] = {}
+_RULES = RuleTable[Callable[..., Affine | None]]()
 
 
-def _rule(*kinds: OpKind) -> Callable[[Callable[..., Affine | None]], None]:
-    return lambda rule: _RULES.update(dict.fromkeys(kinds, rule))
-
-
-@_rule(ops.iota)
+@_RULES.rule(ops.iota)
 def _iota(b: Builder, op: Op) -> Affine:
     start = uniform(b, b.const(0, op.result.dtype), op.result.shape)
     return dataclasses.replace(start, strides=(start.base.like(1),))
 
 
-@_rule(ops.strided)
+@_RULES.rule(ops.strided)
 def _strided(b: Builder, op: Op, base: Affine, *strides: Affine) -> Affine:
     return Affine(base.base, tuple(stride.base for stride in strides), op.result.shape, base.guard)
 
 
-@_rule(ops.hint)
+@_RULES.rule(ops.hint)
 def _hint(b: Builder, op: Op, form: Affine) -> Affine:
     return form
 
 
-@_rule(ops.broadcast)
+@_RULES.rule(ops.broadcast)
 def _broadcast(b: Builder, op: Op, form: Affine) -> Affine:
     shape = op.result.shape
     return dataclasses.replace(form, shape=shape) if form.shape else uniform(b, form.base.value, shape)
 
 
-@_rule(ops.reshape)
+@_RULES.rule(ops.reshape)
 def _reshape(b: Builder, op: Op, form: Affine) -> Affine | None:
     """An axis may be split into several, but two are never merged."""
     sources = [(size, stride) for size, stride in zip(form.shape, form.strides, strict=True) if size > 1]
@@ -152,14 +149,14 @@ def _reshape(b: Builder, op: Op, form: Affine) -> Affine | None:
     return Affine(form.base, tuple(reversed(strides)), op.result.shape, form.guard)
 
 
-@_rule(ops.permute)
+@_RULES.rule(ops.permute)
 def _permute(b: Builder, op: Op, form: Affine) -> Affine:
     return Affine(
         form.base, tuple(form.strides[axis] for axis in op.attrs["order"]), op.result.shape, form.guard
     )
 
 
-@_rule(ops.slice_)
+@_RULES.rule(ops.slice_)
 def _slice(b: Builder, op: Op, form: Affine) -> Affine:
     strides, axis = list(form.strides), op.attrs["axis"]
     base = form.base.apply(
@@ -178,22 +175,22 @@ def combine(kind: OpKind, lhs: Affine, rhs: Affine) -> Affine:
     return Affine(lhs.base.apply(kind, rhs.base), strides, lhs.shape, lhs.guard & rhs.guard)
 
 
-@_rule(ops.add, ops.sub)
+@_RULES.rule(ops.add, ops.sub)
 def _sum(b: Builder, op: Op, lhs: Affine, rhs: Affine) -> Affine:
     return combine(op.kind, lhs, rhs)
 
 
-@_rule(ops.addptr)
+@_RULES.rule(ops.addptr)
 def _addptr(b: Builder, op: Op, pointer: Affine, offset: Affine) -> Affine:
     return combine(ops.addptr, pointer, _converted(offset, i64))
 
 
-@_rule(ops.neg)
+@_RULES.rule(ops.neg)
 def _neg(b: Builder, op: Op, form: Affine) -> Affine:
     return form.mapped(lambda term: -term)
 
 
-@_rule(ops.mul, ops.shl)
+@_RULES.rule(ops.mul, ops.shl)
 def _scale(b: Builder, op: Op, lhs: Affine, rhs: Affine) -> Affine | None:
     if rhs.varying_axes and op.kind is ops.mul:
         lhs, rhs = rhs, lhs
@@ -208,12 +205,12 @@ def _converted(form: Affine, dtype: DType) -> Affine:
     return (form.exact() if widens else form).mapped(lambda term: term.cast(dtype))
 
 
-@_rule(ops.cast)
+@_RULES.rule(ops.cast)
 def _cast(b: Builder, op: Op, form: Affine) -> Affine:
     return _converted(form, op.result.dtype)
 
 
-@_rule(ops.bitcast)
+@_RULES.rule(ops.bitcast)
 def _bitcast(b: Builder, op: Op, form: Affine) -> Affine | None:
     source, target = form.base.dtype, op.result.dtype
     if source.is_integer and target.is_integer:
@@ -223,7 +220,7 @@ def _bitcast(b: Builder, op: Op, form: Affine) -> Affine | None:
     return None
 
 
-@_rule(ops.div, ops.rem)
+@_RULES.rule(ops.div, ops.rem)
 def _within_one_period(b: Builder, op: Op, lhs: Affine, rhs: Affine) -> Affine | None:
     """`offsets % M` and `offsets // M` are affine for as long as the tile crosses no multiple of M."""
     if rhs.varying_axes:
@@ -242,7 +239,7 @@ def _within_one_period(b: Builder, op: Op, lhs: Affine, rhs: Affine) -> Affine |
     return Affine(lhs.base - passed.cast(op.result.dtype), lhs.strides, lhs.shape, guard)
 
 
-@_rule(ops.minimum, ops.maximum)
+@_RULES.rule(ops.minimum, ops.maximum)
 def _unclamped(b: Builder, op: Op, lhs: Affine, rhs: Affine) -> Affine | None:
     """A clamp of indices does nothing in every tile but those at the edge."""
     form, limit = (rhs, lhs) if rhs.varying_axes else (lhs, rhs)

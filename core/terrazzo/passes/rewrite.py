@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from terrazzo.ir import Block, Builder, Function, Op, OpKind, Value
 
@@ -16,6 +17,19 @@ Pass = Callable[[Function], Function]
 #: A rule is given an op whose operands and regions are already in the new function, but which is not in
 #: it itself. It builds and returns what replaces the op's results, or returns None to keep the op.
 Rule = Callable[[Builder, Op], Value | Sequence[Value] | None]
+
+_AnyRule = TypeVar("_AnyRule", bound=Callable[..., Any])
+
+
+class RuleTable(dict[OpKind, _AnyRule]):
+    """A rule for each kind of op. `@table.rule(*kinds)` adds one."""
+
+    def rule(self, *kinds: OpKind) -> Callable[[_AnyRule], _AnyRule]:
+        def register(rule: _AnyRule) -> _AnyRule:
+            self.update(dict.fromkeys(kinds, rule))
+            return rule
+
+        return register
 
 
 class Copier:

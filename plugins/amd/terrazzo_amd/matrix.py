@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from terrazzo.codegen.simt import Fragment, MatrixInstruction
-from terrazzo.ir import DType
+from terrazzo.ir import DType, record
 from terrazzo.ir.types import bf16, f16, f32, f64, i8, i32, i64, u8
 
 from terrazzo_amd.chips import Chip
 
 
+@record("amd.intrinsic")
 @dataclass(frozen=True)
 class Intrinsic(MatrixInstruction):
     """`name` follows `llvm.amdgcn.`; LLVM adds the suffixes for overloaded types."""

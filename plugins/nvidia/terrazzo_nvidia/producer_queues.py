@@ -20,7 +20,7 @@ from terrazzo_nvidia.assembly import writer_of
 from terrazzo_nvidia.proxy_fences import AsyncEffect
 from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.tma import ops as tma
-from terrazzo_nvidia.tma.emitter import Load, issue_loads, tile_bytes
+from terrazzo_nvidia.tma.emitter import Load, issue_loads
 
 
 @define(simt.first_type, Trait.READS, name="nvidia.queue", buffers=AsyncEffect())
@@ -31,7 +31,7 @@ def queue(ring: Array, full: Array, empty: Array) -> Any:
 
 @define(no_results, Trait.READS | Trait.WRITES, name="nvidia.send", buffers=AsyncEffect())
 def send(queue: Any, *operands: Array, op: Op, machine: Machine) -> None:
-    """Wait for the next slot to be empty, and start a `load` into it."""
+    """Wait for the next slot to be empty, and start a `tma.load` into it."""
     queue.append(tma.load.meaning(*operands, tile=simt.slot_type(op), machine=machine))
 
 
@@ -80,11 +80,8 @@ def _turn(context: Context, queue: Value, name: str) -> tuple[Reg, Reg]:
 
 
 def _next_slot(context: Context, queue: Value) -> tuple[Reg, Reg]:
-    w, variable, (slot, wraps) = (
-        context.w,
-        writer_of(context).queue_state[queue, "phase"],
-        _turn(context, queue, "slot"),
-    )
+    w, (slot, wraps) = writer_of(context), _turn(context, queue, "slot")
+    variable = w.queue_state[queue, "phase"]
     phase = variable.get()
     variable.set(w.op(ops.xor, phase, w.cast(wraps, i32)))
     return slot, phase
@@ -96,23 +93,21 @@ def _mbarrier(context: Context, queue: Value, which: str, slot: Reg) -> str:
     return ring._replace(moved=context.w.op(ops.mul, slot, mbarrier.MBARRIER_BYTES)).address()
 
 
-def _send(context: Context, op: Op) -> Sequence[Tile]:
+def _send(context: Context, op: Op) -> None:
     """A new mbarrier counts as having ended the phase before its first."""
     w, (queue, *operands) = writer_of(context), op.operands
     tile, (slot, phase) = simt.slot_type(op), _next_slot(context, queue)
     mbarrier.await_phase(w, _mbarrier(context, queue, "empty", slot), w.op(ops.xor, phase, 1))
-    buffer = Buffer.of(context, queue)._replace(moved=w.op(ops.mul, slot, tile_bytes(tile)))
+    buffer = Buffer.of(context, queue)._replace(moved=w.op(ops.mul, slot, tile.bytes))
     issue_loads(context, [Load(buffer, tile, operands)], _mbarrier(context, queue, "full", slot))
-    return ()
 
 
-def _drain(context: Context, op: Op) -> Sequence[Tile]:
+def _drain(context: Context, op: Op) -> None:
     w, (queue,) = writer_of(context), op.operands
     following, phase = (w.queue_state[queue, name].get() for name in ("slot", "phase"))
     for slot in range(queue.shape[0]):
         last = w.op(ops.select, w.op(ops.lt, slot, following), phase, w.op(ops.xor, phase, 1))
         mbarrier.await_phase(w, _mbarrier(context, queue, "full", constant(slot, i32)), last)
-    return ()
 
 
 def _receive(context: Context, op: Op) -> Sequence[Tile]:
@@ -120,19 +115,18 @@ def _receive(context: Context, op: Op) -> Sequence[Tile]:
     held, (slot, phase) = w.queue_state[queue, "held"], _next_slot(context, queue)
     mbarrier.await_phase(w, _mbarrier(context, queue, "full", slot), phase)
     held.set(w.op(ops.add, held.get(), 1))
-    return [{0: w.op(ops.mul, slot, tile_bytes(op.result.type))}]
+    return [{0: w.op(ops.mul, slot, op.result.type.bytes)}]
 
 
-def _release(context: Context, op: Op) -> Sequence[Tile]:
+def _release(context: Context, op: Op) -> None:
     w, (queue,) = writer_of(context), op.operands
     held = w.queue_state[queue, "held"]
     with w.when(w.op(ops.lt, op.attrs["keep"], held.get())):
         mbarrier.arrive_as_warp(w, _mbarrier(context, queue, "empty", _turn(context, queue, "oldest")[0]))
     held.set(constant(op.attrs["keep"], i32))
-    return ()
 
 
-def _fork(context: Context, op: Op) -> Sequence[Tile]:
+def _fork(context: Context, op: Op) -> None:
     w, first = writer_of(context), context.hardware.num_warps
     w.barrier()
     with w.when(w.op(ops.lt, first - 1, w.warp_number())):
@@ -141,7 +135,6 @@ def _fork(context: Context, op: Op) -> Sequence[Tile]:
             context.run(op.regions[0], ())
         w.end_thread()
     w.take_role(None)
-    return ()
 
 
 EMITTERS: dict[OpKind, Emitter] = {
@@ -151,5 +144,5 @@ EMITTERS: dict[OpKind, Emitter] = {
     receive: _receive,
     release: _release,
     fork: _fork,
-    hold: lambda context, op: (),
+    hold: lambda context, op: None,
 }

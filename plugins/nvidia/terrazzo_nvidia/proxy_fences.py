@@ -7,12 +7,11 @@ accesses to the same bytes through different proxies: only `fence.proxy.async` d
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.emitter.context import Emitter
 from terrazzo.codegen.simt.passes.allocation import shared_bytes
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, BufferEffect, Op, OpKind, Trait, define, ops
@@ -107,9 +106,6 @@ def _with_fences(original: list[Op], fenced: set[Op]) -> list[Op]:
     return result[::-1]
 
 
-def _emit_fence(context: Context, op: Op) -> Sequence[Tile]:
-    writer_of(context).perform("fence.proxy.async.shared::cta;")
-    return ()
-
-
-EMITTERS: dict[OpKind, Emitter] = {fence: _emit_fence}
+EMITTERS: dict[OpKind, Emitter] = {
+    fence: lambda context, op: writer_of(context).perform("fence.proxy.async.shared::cta;")
+}

@@ -46,7 +46,7 @@ class MapParameter(NamedTuple):
         """From the numbers in `positions.span`."""
         address, *sizes, padding = numbers
         if padding and self.element_bytes == 1:
-            raise ValueError('the copy engine cannot pad a descriptor of 8-bit floats with NaN; use "zero"')
+            raise ValueError('TMA cannot pad a descriptor of 8-bit floats with NaN; use "zero"')
         shape, strides = sizes[: len(self.box)], sizes[len(self.box) : -1]
         return Tensor(address, shape[::-1], [x * self.element_bytes for x in strides[::-1]], bool(padding))
 

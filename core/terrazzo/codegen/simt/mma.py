@@ -136,7 +136,7 @@ def plan_matrix(
 def _order_k(
     axes: Axes, fragment: Fragment, depth: int, held: Layout | None, element_bytes: int
 ) -> list[Bit]:
-    """A sum does not mind its order, so the instruction's bits of K may stand for any of the tile's."""
+    """The tile's bits of K, in the order that the instruction takes them. Any order gives the same sum."""
     lanes = {lane: gf2.log2(k) for lane, (_, k) in enumerate(fragment.lanes) if k}
     by_a_bit = {bit[0]: bit for bit in axes.k}
     if held is not None and all(held.lanes[lane] in by_a_bit for lane in lanes):

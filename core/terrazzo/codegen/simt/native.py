@@ -73,7 +73,11 @@ class HalfArithmetic(ThreadWriter):
         return self.unpack([self.reinterpret(self._on_halves(op.kind, pairs), i32)], dtype)
 
     def _widened_bytes(self, pair: Sequence[Reg]) -> list[Reg]:
-        """e5m2 is the upper byte of an f16. An unsigned lower byte, under 0x64, adds itself to 1024."""
+        """Two bytes as f16. An e5m2 is the upper byte of its f16.
+
+        0x6400 is 1024.0, whose last bit is worth 1, so 0x6400 | n is 1024 + n, and subtracting gives n.
+        A signed byte first has its sign bit flipped, which adds 128.
+        """
         dtype = pair[0].dtype
         if dtype is f8e5:
             return self.unpack(self.pack([byte for x in pair for byte in (self.zero(dtype), x)]), f16)
@@ -91,7 +95,7 @@ class HalfArithmetic(ThreadWriter):
         return type, self.raw(f"bitcast {value} to {type}")
 
     def _on_halves(self, kind: OpKind, operands: Sequence[Reg]) -> Reg:
-        """They are never fused, since one rounding fewer would show at this precision."""
+        """Arithmetic on halves is never contracted: at this precision one rounding fewer would show."""
         first, typed = operands[0], [self.as_halves(operand) for operand in operands]
         type = typed[0][0]
         if kind is ops.fma:

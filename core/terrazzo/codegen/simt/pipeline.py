@@ -70,6 +70,12 @@ def prepare(function: Function, hardware: Hardware) -> Function:
     return run_passes(Program(function, hardware), PREPARATION).function
 
 
-def distribute(function: Function, hardware: Hardware, num_stages: int = 1) -> Program:
-    """Give a `prepare`d function its layouts, pipelined loops, shared memory and barriers."""
-    return run_passes(Program(function, hardware, num_stages), DISTRIBUTION)
+def distribute(
+    function: Function,
+    hardware: Hardware,
+    passes: Iterable[Callable[[Program], None]] = (),
+    num_stages: int = 1,
+) -> Program:
+    """Give a `prepare`d function its layouts, run `passes`, and give it shared memory and barriers."""
+    steps = inserted(DISTRIBUTION, "allocate", *(Pass("given", run) for run in passes))
+    return run_passes(Program(function, hardware, num_stages), steps)

@@ -7,6 +7,7 @@ from typing import Any
 
 from terrazzo.codegen.simt.hardware import Hardware, WarpRole
 from terrazzo.codegen.simt.layouts.layout import Layout, Packed
+from terrazzo.errors import IRError
 from terrazzo.ir import Function, Value
 
 
@@ -24,10 +25,18 @@ class Program:
 
     def layout(self, value: Value) -> Layout:
         """The layout of a value that is in registers."""
-        placement = value.type.placement or self.hardware.scalar_layout
-        layout = placement.layout if isinstance(placement, Packed) else placement
-        assert isinstance(layout, Layout)
-        return layout
+        placement = value.type.placement
+        if isinstance(placement, Layout):
+            return placement
+        if isinstance(placement, Packed):
+            return placement.layout
+        if placement is None and value.type.size == 1:
+            return self.hardware.scalar_layout
+        raise IRError(
+            f"a value of type {value.type} has no layout in registers; "
+            "a pass that copies a function through the builder must come before the pass 'layouts'",
+            value.op.span if value.op else None,
+        )
 
     def set_attrs(self, **attrs: Any) -> None:
         self.function = replace(self.function, attrs=self.function.attrs | attrs)

@@ -15,6 +15,8 @@ from terrazzo.passes import ACCESSES
 
 def verify(program: Program) -> None:
     """Raise `IRError` at the first fault. `ir.verify` checks the rest."""
+    if not program.function.attrs.get("distributed"):
+        return
     if unknown := [role for role in program.roles if role not in program.hardware.roles]:
         raise IRError(f"this target has no pass for the warp role {unknown[0]}")
     for op in program.function.body.walk():
@@ -29,8 +31,7 @@ def verify(program: Program) -> None:
 def _placement_problem(program: Program, value: Value) -> str | None:
     placement, hardware = value.type.placement, program.hardware
     if placement is None:
-        needs_one = value.type.size > 1 and program.function.attrs.get("distributed")
-        return "has no layout" if needs_one else None
+        return "has no layout" if value.type.size > 1 else None
     if simt.is_buffer(value):
         return None
     if not isinstance(placement, Layout | Packed):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt.emitter.buffers import Buffer
-from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.emitter.context import Context, Emitter
 from terrazzo.ir import Op, OpKind, Type, Value, ops
 from terrazzo.ir.types import i32
 
@@ -33,10 +33,6 @@ def _corners(context: Context, corner: Sequence[Value], tile: Type) -> list[tupl
     ]
 
 
-def tile_bytes(tile: Type) -> int:
-    return tile.size * tile.dtype.bytes
-
-
 class Load(NamedTuple):
     buffer: Buffer
     tile: Type
@@ -49,7 +45,7 @@ def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
     w, expected = writer_of(context), context.w.zero()
     for buffer, tile, (_, fallback, *_) in loads:
         emit_load(context, fallback, buffer)
-        size = w.op(ops.select, context.tiles[fallback][0], w.zero(), constant(tile_bytes(tile), i32))
+        size = w.op(ops.select, context.tiles[fallback][0], w.zero(), constant(tile.bytes, i32))
         expected = w.op(ops.add, expected, size)
     with w.when(w.elect()):
         mbarrier.arrive_expecting(w, arrival, expected)
@@ -59,15 +55,14 @@ def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
                     _read_box(w, buffer.address(offset), context.tiles[map][0], at, arrival)
 
 
-def _start_loads(context: Context, op: Op) -> Sequence[Tile]:
+def _start_loads(context: Context, op: Op) -> None:
     arrival, live, *boxes = op.operands
     loads = [Load(Buffer.of(context, slot), slot.type, rest) for slot, *rest in tma.boxes_in(boxes)]
     with context.w.when(context.all_of([writer_of(context).in_leading_warp(), context.tiles[live][0]])):
         issue_loads(context, loads, Buffer.of(context, arrival).address())
-    return ()
 
 
-def _store(context: Context, op: Op) -> Sequence[Tile]:
+def _store(context: Context, op: Op) -> None:
     w, (map, buffer, fallback, *corner), update = writer_of(context), op.operands, op.attrs["update"]
     with w.when(w.in_leading_warp()):
         emit_store(context, fallback, Buffer.of(context, buffer), update)
@@ -77,10 +72,9 @@ def _store(context: Context, op: Op) -> Sequence[Tile]:
             with w.when(context.all_of(w.op(ops.le, 0, x) for x in at)):
                 _write_box(w, Buffer.of(context, buffer).address(offset), context.tiles[map][0], at, update)
         await_stores(w, complete=False)
-    return ()
 
 
-def _order(context: Context, op: Op) -> Sequence[Tile]:
+def _order(context: Context, op: Op) -> None:
     w = writer_of(context)
     with w.when(context.tiles[op.operands[0]][0]):
         if op.attrs["threads"]:
@@ -91,12 +85,6 @@ def _order(context: Context, op: Op) -> Sequence[Tile]:
             w.named_barrier(_PRODUCER_BARRIER, context.hardware.threads + WARP_SIZE)
         elif op.attrs["threads"]:
             w.barrier()
-    return ()
-
-
-def _flush(context: Context, op: Op) -> Sequence[Tile]:
-    emit_flush(writer_of(context))
-    return ()
 
 
 def _read_box(w: PTXWriter, address: str, map: Reg, corner: Sequence[Reg], arrival: str) -> None:
@@ -123,5 +111,5 @@ EMITTERS: dict[OpKind, Emitter] = {
     tma.store: _store,
     tma.fallback: lambda context, op: context.operands(op),
     tma.order: _order,
-    tma.flush: _flush,
+    tma.flush: lambda context, op: emit_flush(writer_of(context)),
 }

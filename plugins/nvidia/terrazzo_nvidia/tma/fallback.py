@@ -123,7 +123,7 @@ def emit_store(context: Context, fallback: Value, buffer: Buffer, update: str) -
 def _each_element(
     context: Context, fallback: Value, buffer: Buffer, copy: _Copy, kind: OpKind, **attrs: str
 ) -> None:
-    """Between two fences, so that to all the rest it is as if TMA had made the copy."""
+    """The loop stands between two fences, so it is ordered with other accesses as a TMA copy would be."""
     if (op := fallback.defined_by(tma.fallback)) is None:
         return
     w, (region,), lanes = context.w, op.regions, context.hardware.warp_size

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from terrazzo.codegen.llvm import Reg
 from terrazzo.codegen.simt.editor import Editor
 from terrazzo.codegen.simt.emitter.buffers import Buffer
-from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
+from terrazzo.codegen.simt.emitter.context import Context, Emitter
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
 from terrazzo.ir import BufferEffect, Op, OpKind, Trait, Type, Value, define, ops
 from terrazzo.ir.numerics import Array
@@ -65,18 +64,16 @@ def await_phase(w: PTXWriter, address: str, parity: Reg) -> None:
     w.perform(_WAIT, "r,r", address, parity)
 
 
-def _on_each(context: Context, op: Op, instruction: str) -> Sequence[Tile]:
+def _on_each(context: Context, op: Op, instruction: str) -> None:
     w, ring = writer_of(context), op.operands[0]
     with as_leader(context):
         for slot in range(ring.shape[0]):
             w.perform(instruction, "r", Buffer.of(context, ring).address(slot * MBARRIER_BYTES))
-    return ()
 
 
-def _wait(context: Context, op: Op) -> Sequence[Tile]:
+def _wait(context: Context, op: Op) -> None:
     mbarrier, phase = op.operands[:2]
     await_phase(writer_of(context), Buffer.of(context, mbarrier).address(), context.tiles[phase][0])
-    return ()
 
 
 EMITTERS: dict[OpKind, Emitter] = {

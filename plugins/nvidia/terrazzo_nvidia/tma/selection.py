@@ -105,7 +105,7 @@ class _Choice:
     def _suits(self, tensor: _Tensor, uses: _Uses) -> bool:
         (base, pads, *rest), tile = tensor.fields, tensor.tile
         strides, unit = tma.halves(rest)[1], tile.dtype.bytes
-        if tile.shape != padded(tile.shape) or tile.size * unit not in _BOX_BYTES or uses.varies_in_loop:
+        if tile.shape != padded(tile.shape) or tile.bytes not in _BOX_BYTES or uses.varies_in_loop:
             return False
         if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_aligned_corner, uses.accesses)):
             return False

@@ -113,14 +113,13 @@ def _product(context: Context, op: Op) -> Sequence[Tile]:
     return [{k | x: reg for (_, _, k), sums in blocks.items() for x, reg in zip(in_c, sums, strict=True)}]
 
 
-def _wait_for_sums(context: Context, values: Sequence[Value], pending: int) -> Sequence[Tile]:
+def _wait_for_sums(context: Context, values: Sequence[Value], pending: int) -> None:
     """From here on, the sums among `values` have the registers that the wait gives."""
     sums = [(x, context.layout(x).offsets) for x in values if not simt.is_buffer(x)]
     regs = [_packed(context, [context.tiles[x][k] for k in offsets]) for x, offsets in sums]
     _through(lambda running: _wait(writer_of(context), running, pending), regs)
     for (value, offsets), ready in zip(sums, regs, strict=True):
         context.tiles[value] = dict(zip(offsets, _unpacked(context, ready, value.dtype), strict=True))
-    return ()
 
 
 def _for(context: Context, op: Op) -> Sequence[Tile]:

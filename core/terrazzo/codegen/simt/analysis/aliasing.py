@@ -29,13 +29,13 @@ class Origins:
                     self._joined[carrier] = [op.operands[k], op.regions[-1].results[k]]
 
     def roots(self, pointer: Value) -> Roots:
-        """The arguments that it may derive from, and the pointers that were loaded or made from integers."""
+        """What `pointer` may derive from: arguments, and pointers that were loaded or made from integers."""
         if pointer not in self._known:
             self._known[pointer] = frozenset(self._trace(pointer))
         return self._known[pointer]
 
     def of(self, pointer: Value) -> Roots | None:
-        """Its `roots`, if all are arguments."""
+        """The `roots` of `pointer`, or None unless all are arguments."""
         roots = self.roots(pointer)
         return roots if roots <= self._arguments else None
 

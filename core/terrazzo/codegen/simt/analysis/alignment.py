@@ -10,21 +10,22 @@ from terrazzo.codegen.simt.analysis.speculation import DIVISIONS, has_floats, is
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import axis_bits
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
-from terrazzo.ir import Block, DType, Function, Op, OpKind, Value, constant_of, ops
+from terrazzo.ir import Block, DType, Function, Op, Value, constant_of, ops
+from terrazzo.passes.rewrite import RuleTable
 
 
 def analyse(function: Function) -> dict[Value, Facts]:
-    """For a function that is `prepare`d."""
+    """The facts of every value of a `prepare`d function."""
     return _Analysis(function).facts
 
 
 def analyse_scalars(function: Function) -> dict[Value, Facts]:
-    """For any function. It knows nothing of tiles."""
+    """The facts of the scalars of any function. Its tiles get none."""
     return _ScalarAnalysis(function).facts
 
 
 def _meet(a: Facts, b: Facts) -> Facts:
-    """What holds of a tile that is wholly one or the other."""
+    """The facts of a tile that is wholly `a` or wholly `b`."""
     differ = sum(1 << k for k, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)) if x != y)
     a, b = a.forgetting(differ), b.forgetting(differ)
     return Facts(a.steps, min(a.divisor, b.divisor), a.doubtful | b.doubtful, _limit(max, a, b))
@@ -37,7 +38,7 @@ def _widen(old: Facts, new: Facts) -> Facts:
 
 
 def _counter_limit(loop: Op, position: int, initial: Facts) -> int | None:
-    """For a carried value that counts up by a constant, in a type that the loop's trips cannot overflow."""
+    """The `limit` of a carried value that counts up by a constant, if no number of trips can overflow it."""
     body = loop.regions[-1]
     if (
         loop.kind is not ops.for_
@@ -75,7 +76,7 @@ def _unknown(value: Value) -> Facts:
 
 
 def _fitted(facts: Facts, dtype: DType) -> Facts:
-    """Within what `dtype` can hold. No divisor spans the point at which a sign changes."""
+    """`facts`, cut to the range of `dtype`. The divisor is at most half of it, where the sign changes."""
     half = _highest(dtype) + 1
     limit = facts.limit if facts.limit is not None and facts.limit < half else None
     steps = tuple(step and (step + half) % (2 * half) - half for step in facts.steps)
@@ -129,7 +130,7 @@ class _Analysis:
         return [facts._replace(speculative=usual)]
 
     def _promised(self, hint: Op, facts: Facts) -> Facts:
-        """`tl.multiple_of` speaks of the starts of runs, so of the usual ones where none are certain."""
+        """`tl.multiple_of` speaks of the start of each run. If no run is certain, it means the usual runs."""
         operand, inner = self.facts[hint.operands[0]], hint.operands[0].defined_by(ops.hint)
         usual = _hint(hint, operand.usual)
         divisor = usual.forgetting(~facts.bits_with(lambda _: True)).divisor
@@ -196,15 +197,7 @@ def _view(op: Op, source: Facts, *others: Facts) -> Facts:
 
 
 _Rule = Callable[..., Facts]
-_RULES: dict[OpKind, _Rule] = {}
-
-
-def _rule(*kinds: OpKind) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
+_RULES = RuleTable[_Rule]()
 
 
 def _rule_for(op: Op) -> _Rule | None:
@@ -223,18 +216,18 @@ def _pointwise(op: Op, *operands: Facts) -> Facts:
     return _equal_along(constant, gf2.log2(op.result.type.size))
 
 
-@_rule(ops.const)
+@_RULES.rule(ops.const)
 def _const(op: Op) -> Facts:
     number = int(op.attrs["value"])
     return Facts((), divisor_of(number), limit=number if number >= 0 else None)
 
 
-@_rule(ops.program_id, ops.num_programs)
+@_RULES.rule(ops.program_id, ops.num_programs)
 def _grid(op: Op) -> Facts:
     return Facts((), limit=(1 << 31) - 1)
 
 
-@_rule(ops.iota)
+@_RULES.rule(ops.iota)
 def _iota(op: Op) -> Facts:
     return Facts(tuple(gf2.bits(op.attrs["size"] - 1)), LARGEST, limit=op.attrs["size"] - 1)
 
@@ -251,7 +244,7 @@ def _widened(a: Facts) -> Facts:
     return a._replace(doubtful=a.doubtful | a.bits_with(bool) & ~a.block(LARGEST)[1])
 
 
-@_rule(ops.add, ops.sub, ops.addptr)
+@_RULES.rule(ops.add, ops.sub, ops.addptr)
 def _add(op: Op, a: Facts, b: Facts) -> Facts:
     if pointee := op.result.dtype.pointee:
         b = _scaled(b if op.operands[1].dtype.bits == 64 else _widened(b), pointee.bytes)
@@ -263,12 +256,12 @@ def _add(op: Op, a: Facts, b: Facts) -> Facts:
     return Facts(steps, divisor, (a.doubtful | b.doubtful) & known, _limit(operator.add, a, b))
 
 
-@_rule(ops.neg)
+@_RULES.rule(ops.neg)
 def _neg(op: Op, a: Facts) -> Facts:
     return _scaled(a, -1)
 
 
-@_rule(ops.mul)
+@_RULES.rule(ops.mul)
 def _mul(op: Op, a: Facts, b: Facts) -> Facts:
     if (factor := constant_of(op.operands[1])) is not None:
         return _scaled(a, int(factor))
@@ -282,13 +275,13 @@ def _shift_count(op: Op) -> int | None:
     return int(count) if count is not None and 0 <= count < op.result.dtype.bits else None
 
 
-@_rule(ops.shl)
+@_RULES.rule(ops.shl)
 def _shl(op: Op, a: Facts, b: Facts) -> Facts:
     count = _shift_count(op)
     return _pointwise(op, a, b)._replace(divisor=a.alignment()) if count is None else _scaled(a, 1 << count)
 
 
-@_rule(ops.shr)
+@_RULES.rule(ops.shr)
 def _shr(op: Op, a: Facts, b: Facts) -> Facts:
     if (count := _shift_count(op)) is None:
         return _pointwise(op, a, b)
@@ -296,7 +289,7 @@ def _shr(op: Op, a: Facts, b: Facts) -> Facts:
     return facts._replace(limit=a.limit and a.limit >> count)
 
 
-@_rule(ops.and_)
+@_RULES.rule(ops.and_)
 def _and(op: Op, a: Facts, b: Facts) -> Facts:
     if (number := constant_of(op.operands[1])) is None or op.result.dtype.bits == 1:
         return _pointwise(op, a, b)._replace(divisor=max(a.alignment(), b.alignment()))
@@ -309,9 +302,9 @@ def _and(op: Op, a: Facts, b: Facts) -> Facts:
     return facts._replace(limit=b.limit)
 
 
-@_rule(*DIVISIONS)
+@_RULES.rule(*DIVISIONS)
 def _divide(op: Op, a: Facts, b: Facts) -> Facts:
-    """Negative numbers round up, and zero passes for a multiple of anything but divides as one does."""
+    """Runs are certain only if the dividend is not negative, which rounds up, and the divisor is not 0."""
     is_usual = (a.natural or not op.result.dtype.is_signed) and constant_of(op.operands[1])
     return _divided(op, a, b, b.alignment() if is_usual else 1)
 
@@ -330,14 +323,14 @@ def _divided(op: Op, a: Facts, b: Facts, block: int) -> Facts:
     return Facts(kept.steps, min(kept.divisor, b.alignment()), 0, a.limit)
 
 
-@_rule(ops.lt, ops.le)
+@_RULES.rule(ops.lt, ops.le)
 def _compare(op: Op, a: Facts, b: Facts) -> Facts:
     """A block is wholly below an aligned bound, or wholly at or above it."""
     moving, bound = (a, b) if op.kind is ops.lt else (b, a)
     return _equal_along(moving.proven().block(bound.alignment())[1] & bound.constant_bits, len(a.steps))
 
 
-@_rule(ops.minimum, ops.maximum)
+@_RULES.rule(ops.minimum, ops.maximum)
 def _extremum(op: Op, a: Facts, b: Facts) -> Facts:
     limit, dtype = _limit(min if op.kind is ops.minimum else max, a, b), op.result.dtype
     if limit is None and op.kind is ops.maximum and dtype.is_signed and (a.natural or b.natural):
@@ -345,12 +338,12 @@ def _extremum(op: Op, a: Facts, b: Facts) -> Facts:
     return _pointwise(op, a, b)._replace(divisor=min(a.alignment(), b.alignment()), limit=limit)
 
 
-@_rule(ops.select)
+@_RULES.rule(ops.select)
 def _select(op: Op, condition: Facts, a: Facts, b: Facts) -> Facts:
     return _meet(a, b).forgetting(~condition.constant_bits)
 
 
-@_rule(ops.cast, ops.bitcast)
+@_RULES.rule(ops.cast, ops.bitcast)
 def _cast(op: Op, a: Facts) -> Facts:
     source, target = op.operands[0].dtype, op.result.dtype
     if 1 in (source.bits, target.bits):
@@ -358,7 +351,7 @@ def _cast(op: Op, a: Facts) -> Facts:
     return _widened(a) if target.bits > source.bits else a
 
 
-@_rule(ops.hint)
+@_RULES.rule(ops.hint)
 def _hint(op: Op, a: Facts) -> Facts:
     fact, per_axis, dtype = op.attrs["fact"], op.attrs["per_axis"], op.result.dtype
     if fact == "divisibility":

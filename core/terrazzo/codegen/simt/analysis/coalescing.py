@@ -73,7 +73,7 @@ class Coalescing:
         return vector, self._is_ragged(access, vector, usual)
 
     def _are_distinct(self, pointers: Value) -> bool:
-        """Offsets that wrap are no longer neighbours, but they are still different."""
+        """Whether no two pointers are equal. Offsets that wrap are not neighbours, but they still differ."""
         if (sum_ := pointers.defined_by(ops.addptr)) and not unbroadcast(sum_.operands[0]).shape:
             pointers = sum_.operands[1]
         return self._facts[pointers].are_distinct(pointers.dtype.bits)
@@ -96,7 +96,7 @@ class Coalescing:
         return self._widest[access][: layout.held_run(self._widest[access])]
 
     def layout(self, access: Op, wanted: Sequence[int] = ()) -> Layout:
-        """A thread holds a vector's worth of the bits `wanted`, if it has room and they are far apart."""
+        """The coalesced layout. If it has room, a thread also holds a vector's worth of the bits `wanted`."""
         order, hardware = self._orders[access], self._hardware
         room = max(len(order) - hardware.lane_bits - hardware.warp_bits, 0)
         held, most = min(self._runs[order], room), gf2.log2(hardware.vector_bytes // _element_bytes(access))

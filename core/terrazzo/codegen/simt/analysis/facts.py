@@ -31,7 +31,7 @@ class Facts(NamedTuple):
     #: If set, every element is from zero to this.
     limit: int | None = None
     #: Stronger facts, which hold of an element unless a division in its formula has a negative dividend or
-    #: a divisor of zero. Whoever uses them must test that at run time: see `speculation`.
+    #: a divisor of zero. A pass that uses them must test for that at run time: see `speculation`.
     speculative: Facts | None = None
 
     @property
@@ -71,7 +71,10 @@ class Facts(NamedTuple):
 
     def block(self, most: int) -> tuple[int, int]:
         """A power of two up to `most`, and the index bits that move an element only within an aligned
-        block of that many numbers. So those bits cause no carry, no wrap and no change of sign."""
+        block of that many numbers. So those bits cause no carry, no wrap and no change of sign.
+
+        For `pid * 64 + arange(32)`, `block(8)` is (8, 0b111): the three low bits stay within a block of 8.
+        """
         size = min(self.divisor, most)
         while True:
             small = [step for step in self.steps if step and step % size]

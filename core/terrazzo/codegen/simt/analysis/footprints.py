@@ -40,7 +40,7 @@ class _Range(NamedTuple):
 
 
 class Footprints:
-    """For an innermost `for`. A test is None where the addresses cannot be bounded."""
+    """Builds the tests for one innermost `for`. A test is None where the addresses cannot be bounded."""
 
     def __init__(self, loop: Op, origins: Origins, hardware: Hardware) -> None:
         self._hardware = hardware
@@ -110,7 +110,7 @@ class Footprints:
 
     @functools.cached_property
     def _last_trip(self) -> Expr:
-        """Any number will do for a loop that does not run."""
+        """The number of the loop's last trip, from 0. Any number will do for a loop that does not run."""
         start, stop, step = (Expr(self._b, x) for x in self._loop.operands[:3])
         up, unsigned = step > 0, types.integer(step.dtype.bits, signed=False)
         distance, stride = (up.where(x, 0 - x).cast(unsigned) for x in (stop - start, step))
@@ -226,7 +226,7 @@ class Footprints:
         return self._sum(self._range(initial, depth), self._between(least.minimum(0), most.maximum(0)))
 
     def _added(self, start: Value, value: Value, depth: int) -> _Range:
-        """What makes `value` of `start`, within one trip."""
+        """What one trip adds to the carried value `start` to get `value`."""
         if value is start:
             return _Range(self._zero, self._zero, self._zero)
         if (op := value.op) is None or value not in self._local or depth >= _DEEPEST:
@@ -244,7 +244,7 @@ class Footprints:
         return self._between(low.minimum(least), high.maximum(most))
 
     def _nonlinear(self, value: Value, op: Op, depth: int) -> _Range:
-        """One interval for all the trips."""
+        """The range of a value that does not move by a fixed step: one interval for all the trips."""
         if op.kind is ops.and_ and (mask := constant_of(op.operands[1])) is not None and mask >= 0:
             return self._between(self._zero, self._zero + int(mask))
         if op.kind not in (ops.minimum, ops.maximum, ops.div, ops.rem):

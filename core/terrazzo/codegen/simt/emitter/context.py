@@ -19,7 +19,8 @@ from terrazzo.ir.types import i1, i32
 
 #: One thread's part of a tile: its registers, by their offset in the layout.
 Tile = dict[int, Reg]
-Emitter = Callable[["Context", Op], Sequence[Tile]]
+#: Writes an op, and returns the tiles of its results, if it has any.
+Emitter = Callable[["Context", Op], Sequence[Tile] | None]
 
 
 class Context:
@@ -44,7 +45,7 @@ class Context:
         for op in reversed(block.ops):
             masks = [-1] * len(op.operands)
             if op.kind in (ops.load, ops.store, simt.copy):
-                masks[0] = ~sum(op.notes["vector"])
+                masks[0] = ~sum(op.notes.get("vector", ()))
                 masks[-1] = -1 if "ragged" in op.notes else masks[0]
                 if "speculative" in op.notes:
                     needed.update(dict.fromkeys(formula_of(op).inputs, -1))
@@ -63,9 +64,8 @@ class Context:
         outer = self.w.span
         for op in block.ops:
             self.w.locate(op.span)
-            self.tiles.update(
-                zip(op.results, self._emitters.get(op.kind, self._default)(self, op), strict=True)
-            )
+            results = self._emitters.get(op.kind, self._default)(self, op)
+            self.tiles.update(zip(op.results, results or (), strict=True))
         self.w.locate(outer)
         return [self.tiles[value] for value in block.results]
 
@@ -98,7 +98,7 @@ class Context:
         return self.w.remember("thread", self.w.thread_id)
 
     def linear(self, matrix: Sequence[int], vector: Reg) -> Reg:
-        """`gf2.apply` at run time. The bits that move equally far move together."""
+        """`gf2.apply` at run time. Bits that move equally far share a shift: (4, 8) is `(x & 3) << 2`."""
         w = self.w
         masks: dict[int, int] = defaultdict(int)
         for k, column in enumerate(matrix):

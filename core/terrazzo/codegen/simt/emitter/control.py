@@ -66,7 +66,7 @@ def _while(context: Context, op: Op) -> Sequence[Tile]:
     return carrier.tiles(results)
 
 
-def emit_for(context: Context, op: Op, leave: Callable[[], object] | None = None) -> Sequence[Tile]:
+def emit_for(context: Context, op: Op, leave: Callable[[], None] | None = None) -> Sequence[Tile]:
     """Whether to go on is decided before the step, which may wrap the index round past the end.
 
     `leave` writes what follows the last trip of a loop that has any, and may give the results new registers.
@@ -97,14 +97,9 @@ def emit_for(context: Context, op: Op, leave: Callable[[], object] | None = None
     return carrier.tiles(w.choose(enters, run_and_leave, lambda: initial) if leave else run(enters))
 
 
-def _barrier(context: Context, op: Op) -> Sequence[Tile]:
-    context.w.barrier()
-    return ()
-
-
 EMITTERS: dict[OpKind, Emitter] = {
     ops.if_: _if,
     ops.while_: _while,
     ops.for_: emit_for,
-    ops.barrier: _barrier,
+    ops.barrier: lambda context, op: context.w.barrier(),
 }

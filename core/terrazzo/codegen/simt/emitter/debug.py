@@ -14,7 +14,7 @@ from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i32
 
 
-def _print(context: Context, op: Op) -> Sequence[Tile]:
+def _print(context: Context, op: Op) -> None:
     w = context.w
     program = [w.program_id(axis) for axis in range(3)]
     if not op.operands:
@@ -38,16 +38,14 @@ def _print(context: Context, op: Op) -> Sequence[Tile]:
             with w.when(live):
                 format, argument = printing.element_line(w, op, position, shape, context.tiles[value][k])
                 w.print_line(format, [*program, *coordinates, argument])
-    return ()
 
 
-def _assert(context: Context, op: Op) -> Sequence[Tile]:
+def _assert(context: Context, op: Op) -> None:
     w, layout = context.w, context.layout(op.operands[0])
     holds = context.all_of(context.operands(op)[0].values())
     with w.when(w.op(ops.and_, w.op(ops.xor, holds, True), context.is_first(layout.copy_mask)), likely=False):
         w.fail(op.attrs["message"])
     w.barrier()  # so that no thread goes on to do what the assertion guards against
-    return ()
 
 
 def _offsets(context: Context, op: Op) -> list[int]:

@@ -2,7 +2,7 @@
 
 A wide access needs all of its elements to be live. Where a mask might end within a vector, such vectors are
 left to a second path, which goes element by element and which most threads skip. A thread for
-which a `speculation` fails leaves all its elements to a third.
+which a `speculation` fails leaves all its elements to a third path, in `narrow`.
 """
 
 from __future__ import annotations
@@ -117,7 +117,7 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
     return [as_tile(words)]
 
 
-def _copy(context: Context, op: Op) -> Sequence[Tile]:
+def _copy(context: Context, op: Op) -> None:
     w, layout, buffer = context.w, context.layout(op.operands[0]), Buffer.of(context, op.operands[1])
     address, (is_wide, is_narrow) = buffer.addresses(layout.threads), _paths(context, op)
 
@@ -128,20 +128,9 @@ def _copy(context: Context, op: Op) -> Sequence[Tile]:
 
     w.choose(is_narrow, lambda: narrow.copy(context, op), list, likely=False)
     w.choose(is_wide, start, list)
-    return ()
 
 
-def _commit(context: Context, op: Op) -> Sequence[Tile]:
-    context.w.commit_copies()
-    return ()
-
-
-def _wait(context: Context, op: Op) -> Sequence[Tile]:
-    context.w.await_copies(op.attrs["pending"])
-    return ()
-
-
-def _store(context: Context, op: Op) -> Sequence[Tile]:
+def _store(context: Context, op: Op) -> None:
     w, values, (is_wide, is_narrow) = context.w, context.tiles[op.operands[1]], _paths(context, op)
     groups, words = _groups(context, op, is_wide), list[Reg]()
     for pointer, mask, offsets, _ in groups:
@@ -153,7 +142,6 @@ def _store(context: Context, op: Op) -> Sequence[Tile]:
         with w.when(_is_partial(context, groups), likely=False):
             for pointer, mask, k in _leftovers(context, op, groups):
                 w.store_global(op, pointer, mask, w.pack([values[k]]))
-    return ()
 
 
 def _atomic_rmw(context: Context, op: Op) -> Sequence[Tile]:
@@ -177,8 +165,8 @@ def _atomic_cas(context: Context, op: Op) -> Sequence[Tile]:
 EMITTERS: dict[OpKind, Emitter] = {
     ops.load: _load,
     simt.copy: _copy,
-    simt.commit: _commit,
-    simt.wait: _wait,
+    simt.commit: lambda context, op: context.w.commit_copies(),
+    simt.wait: lambda context, op: context.w.await_copies(op.attrs["pending"]),
     ops.store: _store,
     ops.atomic_rmw: _atomic_rmw,
     ops.atomic_cas: _atomic_cas,

@@ -113,7 +113,7 @@ def store(context: Context, op: Op, words: Sequence[Reg]) -> list[Reg]:
 
 
 def copy(context: Context, op: Op) -> list[Reg]:
-    """Through registers, and so done well before the `wait`."""
+    """A `simt.copy` that goes through registers, and so is complete well before its `wait`."""
     w, order, buffer = context.w, _order(context, op), Buffer.of(context, op.operands[1])
     threads, zero = context.layout(op.operands[0]).threads, w.pack([constant(0, buffer.dtype)])
     as_load = Op(ops.load, op.operands, ops.load.complete(dict(op.attrs)), (), op.span)

@@ -52,7 +52,11 @@ def staging_of(convert: Op, program: Program) -> SharedLayout | None:
 
 
 def stopover(source: Layout, target: Layout, unit: int, hardware: Hardware) -> Layout | None:
-    """For a large tile whose layouts allow too few rounds: a layout that allows more with each of them."""
+    """A layout to convert a large tile through, if one conversion would need too large a buffer.
+
+    A conversion can go in *rounds*, reusing its buffer, only over bits that are in registers on both sides.
+    The stopover has such bits in common with each side.
+    """
     shared = staging(source, target, 0, unit, hardware)
     if shared is None or shared.size * unit <= 2 * _SCRATCH_BYTES:
         return None

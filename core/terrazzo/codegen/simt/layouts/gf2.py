@@ -1,4 +1,7 @@
-"""Linear algebra over GF(2). A vector is an integer, and a matrix is the sequence of its columns."""
+"""Linear algebra over GF(2). A vector is an integer, and a matrix is the sequence of its columns.
+
+A sum is an xor, so `apply((1, 6, 4), 0b110)` is `6 ^ 4`, which is 2.
+"""
 
 from __future__ import annotations
 

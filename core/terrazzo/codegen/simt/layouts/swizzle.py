@@ -3,6 +3,10 @@
 A position has three fields: the *vector*, which one thread moves at once, the *bank*, and the *row*. The
 lanes that are served together conflict if some sum of their index bits changes only the row. So the rows
 are spanned by bits that neither side's lanes use, and by sums of one bit from each side.
+
+Take f32[32, 32], written with lanes along its rows and read with lanes down its columns. Row-major order
+puts all of a read in one bank. With row bit k paired with column bit k, element (r, c) goes to bank r ^ c,
+and neither side conflicts.
 """
 
 from __future__ import annotations
@@ -89,7 +93,7 @@ def _served_together(transfer: Transfer, hardware: Hardware) -> list[int]:
 
 
 def conflicts(shared: SharedLayout, transfer: Transfer, unit: int, hardware: Hardware) -> int:
-    """How many turns the lanes that could be served together take."""
+    """The degree of the bank conflict: how many turns the lanes that could be served together take."""
     words = [shared.position(bit) * unit // 4 for bit in _served_together(transfer, hardware)]
     return 1 << len(gf2.independent(words)) - len(gf2.independent(x % hardware.shared_banks for x in words))
 
@@ -150,7 +154,7 @@ def swizzled(
 def _cost(
     shared: SharedLayout, transfer: Transfer, word: Sequence[int], unit: int, hardware: Hardware
 ) -> float:
-    """In passes through the banks, with something for each instruction and for repacking words."""
+    """The cost of a transfer in passes through the banks, plus a little for instructions and repacking."""
     passes = max(unit << len(transfer.vector), 4) // 4
     repacking = 0 if transfer.vector[: len(word)] == tuple(word) else passes / 2
     return (passes * conflicts(shared, transfer, unit, hardware) ** 3 + repacking + 1) * (

@@ -14,6 +14,7 @@ VIEWS = frozenset({ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.conc
 class View(NamedTuple):
     """Element `i` of the result is element `apply(matrix, i) | start` of an operand.
 
+    To transpose a 2 x 4 tile, the matrix is (4, 1, 2): the result's column bit is the operand's row bit.
     In a `concat`, the bits `choice` of `i` spell the number of that operand.
     """
 
@@ -53,5 +54,5 @@ def _joined(axes: list[list[int]], shape: Shape) -> tuple[int, ...]:
 
 
 def closing_up(size: int, dropped: int) -> list[int]:
-    """The matrix that takes the bits `dropped` out of an index."""
+    """The matrix that takes the bits `dropped` out of an index: `closing_up(16, 2)` is [1, 0, 2, 4]."""
     return [0 if bit & dropped else bit >> (dropped & bit - 1).bit_count() for bit in gf2.bits(size - 1)]

@@ -86,13 +86,13 @@ class Assignment:
         return [self._joins[x].layout if x in self._joins else self.plain(x.type.size) for x in op.results]
 
     def divides(self, reduction: Op) -> bool:
-        """Whether the lanes divide the results among them, instead of each holding all."""
+        """Whether the lanes divide the reduction's results among them, instead of each holding all."""
         return reduction.results[0].type.size not in self._broadcast_sizes
 
     def stored_factors(self, dot: Op) -> list[Value]:
-        """The factors as they are best shared, which may be as they were before a cast widened them.
+        """The values to put in shared memory for a dot's factors: perhaps those before a widening cast.
 
-        A narrow one reorders K. That is not worth it where the other could then not be loaded as matrices.
+        A narrow factor reorders K, which is not worth it if the other then loses `load_matrices`.
         """
         stored = [self._unwidened(factor, -1 - which) for which, factor in enumerate(dot.operands[:2])]
         mixed = stored[0].dtype.bytes != stored[1].dtype.bytes
@@ -283,7 +283,7 @@ class Assignment:
                 continue
             for layout in self.runs_in(op):
                 self._want(op.operands, self.operand_layouts(op, layout))
-            # Its regions work on scalars, and may take some from outside.
+            # The op's regions work on scalars, and may take some from outside.
             self._want(itertools.islice(used_values(op), len(op.operands), None), itertools.repeat(scalar))
 
 

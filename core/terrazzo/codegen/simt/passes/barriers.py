@@ -33,7 +33,7 @@ class _Shared(NamedTuple):
     start: int
     end: int
     writes: bool
-    #: A ring, if it is one whose every element only one thread touches.
+    #: The ring, if each of its elements is only ever touched by one thread.
     private: Op | None = None
 
 
@@ -76,7 +76,7 @@ def _global_conflict(earlier: _Global, later: _Global) -> bool:
 
 
 def _in_next_trip(pending: _Pending, loop: Op) -> _Pending:
-    """Pointers that change with the trip may then give a thread what another had in this one."""
+    """Mark the pointers that vary, since the next trip may give a thread what another had in this one."""
     varying = {x for region in loop.regions for x in region.args}
     for op in (op for region in loop.regions for op in region.walk()):
         if op.regions or op.kind.reads or op.kind.writes or not varying.isdisjoint(op.operands):
@@ -219,7 +219,7 @@ class _Hazards:
         return pending
 
     def _loop(self, op: Op, pending: _Pending) -> _Pending:
-        """Barriers only take away, so what one trip leaves pending covers what any later one does."""
+        """Two rounds are enough: a barrier only removes pending accesses, so no later trip leaves more."""
         inside = {each for region in op.regions for inner in region.walk() for each in self._touched(inner)}
         pending = self._fence(op, pending, inside, None)  # once, and not on every trip
         for _ in range(1 if op in self._around else 2):

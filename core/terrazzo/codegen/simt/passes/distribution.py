@@ -82,7 +82,7 @@ class _Distributor:
         return next(iter(self._copies[value].values()))
 
     def _get(self, value: Value, layout: Layout) -> Value:
-        """A conversion goes as late as it can in the value's own block, and so never into a loop."""
+        """`value` in `layout`. A conversion goes into the value's own block, and so never into a loop."""
         copies = self._copies[value]
         if layout not in copies and value in self._loaded:
             copies[layout] = self._fetch_loaded(value, layout)
@@ -106,7 +106,7 @@ class _Distributor:
         return self._buffers[tile, shared]
 
     def _share_for(self, tile: Value, reader: Layout, registers: Iterable[int]) -> Value:
-        """What was loaded as a vector stays one, if the reader wants its first elements together too."""
+        """A buffer for `reader`. A loaded vector stays together, if the reader's vectors start alike."""
         writer, order, loaded = self._layout(tile), tuple(registers), self._loaded_vector(tile)
         whole = loaded if loaded[:1] == order[:1] and not self._hardware.loads_matrices else ()
         return self._share(tile, swizzled(writer, reader, order, tile.dtype.bytes, self._hardware, 0, whole))

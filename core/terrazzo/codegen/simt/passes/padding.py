@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.ir import Block, Builder, Expr, Function, Op, OpKind, Shape, Type, Value, ops
+from terrazzo.ir import Block, Builder, Expr, Function, Op, Shape, Type, Value, ops
 from terrazzo.ir.types import i1, i32, i64
 from terrazzo.passes import Copier, copy_function, identity_of, index_along, single_combiner
+from terrazzo.passes.rewrite import RuleTable
 
 
 def padded_size(size: int) -> int:
@@ -61,61 +62,53 @@ class _Padder(Copier):
 
 #: A rule changes the padded operands in place and returns None, or builds the op's results itself.
 _Rule = Callable[[_Padder, Op, list[Value]], Sequence[Value] | None]
-_RULES: dict[OpKind, _Rule] = {}
+_RULES = RuleTable[_Rule]()
 
 
-def _rule(*kinds: OpKind) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
-
-
-@_rule(ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.patch)
+@_RULES.rule(ops.load, ops.store, ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.patch)
 def _narrow_mask(padder: _Padder, op: Op, operands: list[Value]) -> None:
     position = 1 if op.kind is ops.patch else -1
     operands[position] = (padder.inside(op.operands[0].shape) & operands[position]).value
 
 
-@_rule(ops.assert_)
+@_RULES.rule(ops.assert_)
 def _assert(padder: _Padder, op: Op, operands: list[Value]) -> None:
     operands[0] = (~padder.inside(op.operands[0].shape) | operands[0]).value
 
 
-@_rule(ops.hint)
+@_RULES.rule(ops.hint)
 def _hint(padder: _Padder, op: Op, operands: list[Value]) -> list[Value]:
-    """The promise says nothing of the padding."""
+    """Drop the hint, since its promise does not hold of the padding."""
     return operands
 
 
-@_rule(ops.print_)
+@_RULES.rule(ops.print_)
 def _print(padder: _Padder, op: Op, operands: list[Value]) -> Sequence[Value]:
     return padder.b.create(
         simt.print_corner, operands, **op.attrs, shapes=tuple(x.shape for x in op.operands)
     )
 
 
-@_rule(ops.dot)
+@_RULES.rule(ops.dot)
 def _dot(padder: _Padder, op: Op, operands: list[Value]) -> None:
-    """Both operands, since zero times what the padding holds may be NaN."""
+    """Zero the padding along K in both factors, since zero times what the padding holds may be NaN."""
     for position, axis in enumerate((-1, -2)):
         shape = op.operands[position].shape
         operands[position] = padder.inside(shape, [axis % len(shape)]).where(operands[position], 0).value
 
 
-@_rule(ops.concat)
+@_RULES.rule(ops.concat)
 def _concat(padder: _Padder, op: Op, operands: list[Value]) -> None:
     operands += operands[-1:] * (padded_size(len(operands)) - len(operands))
 
 
-@_rule(ops.gather)
+@_RULES.rule(ops.gather)
 def _gather(padder: _Padder, op: Op, operands: list[Value]) -> None:
     index = Expr(padder.b, operands[1]).cast(i64 if operands[1].dtype.bits == 64 else i32)
     operands[1] = (index < op.operands[0].shape[op.attrs["axis"]]).where(index, -1).value
 
 
-@_rule(ops.reshape)
+@_RULES.rule(ops.reshape)
 def _reshape(padder: _Padder, op: Op, operands: list[Value]) -> list[Value] | None:
     b, source, shape = padder.b, op.operands[0].shape, op.result.shape
     if _runs(source) == _runs(shape):
@@ -130,7 +123,7 @@ def _reshape(padder: _Padder, op: Op, operands: list[Value]) -> list[Value] | No
     return [b.reshape(b.emit(ops.gather, *rows, axis=0), padded(shape))]
 
 
-@_rule(ops.reduce)
+@_RULES.rule(ops.reduce)
 def _reduce(padder: _Padder, op: Op, operands: list[Value]) -> Sequence[Value] | None:
     b, (region,), shape, axis = padder.b, op.regions, op.operands[0].shape, op.attrs["axis"]
     if shape[axis] == padded_size(shape[axis]):

@@ -177,7 +177,7 @@ def _addresses(op: Op) -> list[Value]:
 
 
 class Trip:
-    """A trip that the loop has not come to, and may never. Its values are computed as they are asked for."""
+    """A later iteration of the loop, which may never run. Its values are computed on demand."""
 
     def __init__(self, loop: Loop, e: Editor, index: Value, live: Value, state: dict[Value, Value]) -> None:
         self._loop, self._e = loop, e

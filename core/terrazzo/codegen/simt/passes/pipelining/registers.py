@@ -42,7 +42,7 @@ def prefetch(loop: Loop, loads: Sequence[Op]) -> list[Op]:
 
 
 def _reload(e: Editor, trip: Trip, loads: Sequence[Op]) -> Sequence[Value]:
-    """For loads that have no mask, one branch is cheaper than to give each of them one."""
+    """The next trip's tiles. If no load has a mask, one branch round them all is cheaper than masks."""
     if not all(constant_of(load.operands[-1]) for load in loads):
         return [trip.load(load) for load in loads]
     taken, skipped = Block(), Block()
@@ -71,7 +71,7 @@ def _share_first(loop: Loop, loads: Sequence[Op]) -> int:
 
 
 def _affordable(loop: Loop, loads: Sequence[Op]) -> list[Op]:
-    """As many as fit. A load that waits is better than one that spills."""
+    """The loads whose tiles fit in the spare registers. A load that waits is better than one that spills."""
     program = loop.program
 
     def words(value: Value, together: int) -> int:

@@ -37,7 +37,7 @@ class Feed:
 def find_feeds(
     loop: Loop, loads: Sequence[Op], feeding: Collection[Op], copies: Sequence[AsyncCopy]
 ) -> list[Feed]:
-    """A tile that is worked on before a product shares it would need room twice, and so gets no ring."""
+    """The loads that get rings. One that is worked on before its dot would need room twice, so gets none."""
     program, feeds = loop.program, []
     for load in loads:
         consumers = list(loop.consumers(load.result))
@@ -189,6 +189,7 @@ def _schedule(
 
 
 def _pending(group: _Group, groups: Sequence[_Group], distance: int) -> int:
+    """How many groups of the same kind of copy are started between the start of `group` and its wait."""
     alike = [other for other in groups if other.copy is group.copy]
     later = len(alike) - 1 - next(k for k, other in enumerate(alike) if other is group)
     return later + (distance - 1) * len(alike) + sum(other.started < group.awaited for other in alike)
