@@ -71,7 +71,6 @@ PLAIN = {
         "f$()", "@terrazzo.jit\ndef f$():\n    return V", "f$._unsafe_update_src('def f$():\\n    return V')"
     ),
     "closure": Route("f$()", "f$ = giving(V)", "f$.fn.__closure__[0].cell_contents = tl.constexpr(V)"),
-    "closure's value": Route("f$()", "f$ = giving(V)", "f$.fn.__closure__[0].cell_contents.value = V"),
     "default": Route(
         "f$()", "D$ = tl.constexpr(V)\n@terrazzo.jit\ndef f$(x=D$):\n    return x", "D$.value = V"
     ),

@@ -130,6 +130,19 @@ def test_a_global_constant_that_is_assigned_to_is_an_error(monkeypatch):
     assert out[0] == 5
 
 
+def test_a_closures_constant_that_is_assigned_to_is_an_error():
+    gain = tl.constexpr(2)
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, gain)
+
+    kernel[(1,)](np.zeros(1))
+    gain.value = 5
+    with pytest.raises(RuntimeError, match="gain has changed"):
+        kernel[(1,)](np.zeros(1))
+
+
 def test_plain_python_runs_again_only_if_guards_cannot_stand_for_it():
     calls = []
 

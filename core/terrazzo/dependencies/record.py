@@ -45,6 +45,7 @@ class Record:
         """`roots` are what the front end is given: the kernel and its constexpr arguments."""
         self.guards = Guards()
         #: Each global that holds plain data, by its name and its namespace's id: its value and the namespace.
+        #: A closure's constexpr has a namespace of its own.
         self.constants: dict[tuple[str, int], tuple[Any, dict[str, Any]]] = {}
         #: Set by `finish`, if plain Python was called on compile-time values.
         self.calls: Calls | None = None
@@ -87,6 +88,8 @@ class Record:
         if cell := function.cell_of(name):
             value = function.lookup(name)
             self.guards.attribute(cell, "cell_contents", value)
+            if isinstance(value, constexpr) and _is_plain(value):  # the variable may be bound again
+                self.constants[name, id(cell)] = constexpr(value), {name: value}
         elif (value := self.guards.entry(function.__globals__, name)) is MISSING:
             value = getattr(builtins, name, MISSING)
         elif _is_plain(value):
