@@ -106,6 +106,22 @@ def test_no_method_of_tensors_needs_the_front_end():
     assert record.steps
 
 
+@pytest.mark.parametrize("read", [lambda path: path.read_text(), lambda path: np.loadtxt(str(path))])
+def test_a_launch_follows_a_file_that_a_builtin_reads(read, mode, tmp_path):
+    @tl.core.builtin
+    def scaled(x, _semantic=None):
+        return x * int(read(tmp_path / "gain"))
+
+    @terrazzo.jit
+    def kernel(out):
+        tl.store(out, scaled(tl.program_id(0) + 1))
+
+    for gain in (2, 3, 2):
+        (tmp_path / "gain").write_text(str(gain))
+        kernel[(1,)](out := np.zeros(1))
+        assert out[0] == gain
+
+
 def test_a_change_that_leaves_the_code_alone_keeps_the_kernel(monkeypatch):
     @terrazzo.jit
     def kernel(out):

@@ -50,6 +50,11 @@ def is_pure(value: Any) -> bool:
     return package in _PURE and not isinstance(value, knobs.base_knobs)
 
 
+def opens_files(value: Any) -> bool:
+    is_reader = isinstance(value, FunctionType | BuiltinFunctionType) and package_of(value) == "numpy"
+    return value is open or package_of(value) == "pathlib" or (is_reader and not is_pure(value))
+
+
 def is_inert(value: Any) -> bool:
     """Whether this library object holds no state that could change a result."""
     if (

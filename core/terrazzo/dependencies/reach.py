@@ -92,6 +92,10 @@ class Reach:
                 searched |= self._names
         return self
 
+    @property
+    def reached(self) -> Iterable[Any]:
+        return self._seen.values()
+
     def _spend(self, count: int) -> bool:
         self._budget -= count
         self.is_complete &= self._budget >= 0

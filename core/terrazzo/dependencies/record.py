@@ -13,8 +13,8 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from terrazzo.dependencies.calls import Call, Calls
-from terrazzo.dependencies.guards import Guards
-from terrazzo.dependencies.origins import library_name, package_of
+from terrazzo.dependencies.guards import NEVER, Guards
+from terrazzo.dependencies.origins import library_name, opens_files, package_of
 from terrazzo.dependencies.reach import LITERALS, Reach
 from terrazzo.language.decorators import active_semantic, is_builtin
 from terrazzo.language.function import MISSING, DeviceFunction, SourceFunction
@@ -179,6 +179,10 @@ class Record:
         known = [each for each in known if id(each) not in called]
         reach = Reach(self.guards, packages).search(filter(_is_namespace, known))
         reach.follow([*itertools.filterfalse(_is_namespace, known), *self._builders.values()], self._names)
+        if any(
+            map(opens_files, Reach(Guards(), packages).follow(self._builders.values(), self._names).reached)
+        ):
+            self.guards.update(NEVER)  # a builtin cannot be called again but by the front end
         if self._calls:
             self.calls = Calls(self._calls.values(), self.guards, packages, self._names)
             self.calls.guard(self.guards)

@@ -139,12 +139,6 @@ class FunctionWriter:
             f"call void {self.declare(name, 'void', [arg.type for arg in args])}({', '.join(map(str, args))})"
         )
 
-    def global_address(self, name: str) -> Reg:
-        """The address of an external variable, as an i64."""
-        symbol = f"@{quoted(name)}"
-        self._globals.setdefault(symbol, f"{symbol} = external global i8")
-        return self.emit(types.i64, 1, f"ptrtoint ptr {symbol} to i64")
-
     def string(self, text: str) -> Reg:
         """The address of a C string."""
         data, name = text.encode(errors="replace") + b"\0", f"@.text{next(self._numbers)}"
