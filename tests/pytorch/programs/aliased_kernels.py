@@ -99,6 +99,18 @@ def test_an_exported_program_keeps_pytorchs_own_node():
     assert program.module()(torch.zeros(4)).tolist() == [1] * 4
 
 
+def test_an_exported_branch_keeps_its_launch():
+    launching = Launching(lambda x: confine[(1,)](x))
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() < 1, launching, torch.neg, (x,))
+
+    program = torch.export.export(Branching(), (torch.zeros(4),))
+    for each in (program, program.run_decompositions()):
+        assert each.module()(torch.zeros(4)).tolist() == [1] * 4
+
+
 def test_an_exported_program_refuses_to_write_through_a_view():
     module = Launching(lambda x: confine[(1,)](x[1:2]))
     with pytest.raises(triton.TritonError, match="it writes x, which is a part of another tensor"):

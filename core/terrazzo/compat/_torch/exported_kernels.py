@@ -14,6 +14,7 @@ from terrazzo.errors import TerrazzoError
 
 def adapt_nodes(wrap: ModuleType) -> None:
     vars(wrap)["identify_accessed_tensors"] = _accessed_tensors
+    _keep_in_subgraphs(wrap)
     tracer = wrap.TritonHOPifier
     call, recreate = tracer.call_triton_kernel, tracer.recreate_variable
 
@@ -32,6 +33,22 @@ def adapt_nodes(wrap: ModuleType) -> None:
         return recreate(self, variable, kernel=kernel, **kwargs)
 
     tracer.call_triton_kernel, tracer.recreate_variable = call_triton_kernel, recreate_variable
+
+
+def _keep_in_subgraphs(wrap: ModuleType) -> None:
+    """The node has no result, so in a branch of `torch.cond` or a loop's body it would pass for dead code."""
+    import torch
+
+    torch.fx.node.has_side_effect(wrap.triton_kernel_wrapper_mutation)
+    trace = wrap.trace_triton_kernel_wrapper
+
+    def trace_with_value(mode: Any, *args: Any) -> Any:
+        result = trace(mode, *args)
+        if result is None:  # export's verifier wants a value on each node
+            next(reversed(mode.tracer.graph.nodes)).meta["val"] = None
+        return result
+
+    vars(wrap)["trace_triton_kernel_wrapper"] = trace_with_value
 
 
 def _defaults(kernel: Any, positional_count: int) -> dict[str, Any]:
