@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import types
 
 import pytest
 import terrazzo
@@ -185,3 +186,65 @@ def test_a_kernel_that_is_compiled_already_is_launched_outside_the_graph(is_bund
     torch._dynamo.reset()
     with pytest.raises(torch._dynamo.exc.Unsupported, match=r"Message: .* compiled already"):
         torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(4))
+
+
+@terrazzo.jit
+def map_kernel(x, factor, USE: tl.constexpr, WITH: tl.constexpr):
+    at = x + tl.arange(0, 4)
+    tl.store(at, USE(WITH, tl.load(at)) * factor)
+
+
+@terrazzo.jit
+def call(function, x):
+    return function(x)
+
+
+@terrazzo.jit
+def call_member(owner, x):
+    return owner.exp(x)
+
+
+def mapped(x, factor, use, given):
+    y = x + 1
+    map_kernel[(1,)](y, factor, use, given)
+    return y
+
+
+class Doubling:
+    exp = twice
+
+
+DOUBLING = types.ModuleType("doubling")
+DOUBLING.exp = twice
+
+
+@pytest.mark.parametrize(
+    ("use", "choices"),
+    [
+        (call, {tl.exp: torch.exp, tl.log: torch.log, tl.sigmoid: torch.sigmoid}),
+        (call_member, {tl: torch.exp, DOUBLING: lambda x: 2 * x, Doubling: lambda x: 2 * x}),
+    ],
+    ids=["functions", "modules and classes"],
+)
+def test_a_definition_that_is_passed_joins_the_graph_and_is_guarded(use, choices):
+    torch.compiler.reset()
+    ours, x = torch.compile(mapped, fullgraph=True, backend="aot_eager"), torch.rand(4)
+    for given, reference in choices.items():
+        torch.testing.assert_close(ours(x, 1.0, use, given), reference(x + 1))
+
+
+@pytest.mark.parametrize(
+    "number",
+    [lambda y: 1 / y.numel(), lambda y: y[0].item(), lambda y: (y[0] > 3).item()],
+    ids=["of a size", "float", "bool"],
+)
+def test_a_number_that_the_graph_computes_needs_no_new_graph(number):
+    def function(x, y):
+        return mapped(x, number(y), call, twice)
+
+    torch.compiler.reset()
+    ours, x = compiled(function), torch.rand(4)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for size in range(2, 6):
+            y = torch.full((size,), size + 0.5)
+            torch.testing.assert_close(ours(x, y), 2 * (x + 1) * number(y))

@@ -1,26 +1,29 @@
 """Launches inside `torch.compile`. Each becomes a call of the operator `terrazzo::launch`.
 
 Dynamo imports this module as it traces a launch, and traces `launch` and what it calls up to `_record`, so
-those keep to plain Python.
+those keep to plain Python. Nor do they name `tl`: Dynamo does not guard an argument that it has already
+met as a global.
 """
 
 from __future__ import annotations
 
 import enum
+import types
 from typing import Any
 
 import torch
 
-import terrazzo.language as tl
+from terrazzo.language import constexpr, dtype, pointer_type
 from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.torch import dynamo, operator
-from terrazzo.runtime.torch.site import Site, held, hold, settings
+from terrazzo.runtime.torch.site import SYMBOLS, Site, held, hold, settings
 from terrazzo.runtime.torch.tracing import UncheckedDescriptor, innermost
 
-_IN_GRAPHS = (torch.Tensor, int, float, str, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
+_IN_GRAPHS = (torch.Tensor, int, float, str, type(None), *SYMBOLS)
 #: Any other object might hold memory that the graph would not know of.
-_CONSTANTS = (tl.dtype, SourceFunction, enum.Enum, torch.dtype)
+_CONSTANTS = (dtype, enum.Enum, torch.dtype, torch.device, bytes, frozenset)
+_DEFINITIONS = (SourceFunction, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
 
 
 def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,16 +60,19 @@ def _has_function(kernel: Any) -> bool:
 def _flatten(value: Any, leaves: list[Any]) -> Any:
     """Append to `leaves` what a graph can hold of `value`, or else `...`. Return its form: see `Site`."""
     kind: type
-    if isinstance(value, tl.constexpr):
-        kind, parts = tl.constexpr, [value.value]
-    elif isinstance(value, tl.pointer_type):
-        kind, parts = tl.pointer_type, [value.element_ty, value.address_space, value.const]
+    if isinstance(value, constexpr):
+        kind, parts = constexpr, [value.value]
+    elif isinstance(value, pointer_type):
+        kind, parts = pointer_type, [value.element_ty, value.address_space, value.const]
     elif isinstance(value, TensorDescriptor):
         kind = TensorDescriptor
         parts = [value.base, list(value.shape), list(value.strides), list(value.block_shape), value.padding]
     elif isinstance(value, (tuple, list)):
         kind, parts = type(value), list(value)
     elif isinstance(value, _CONSTANTS):
+        return [_hold(value)]
+    elif isinstance(value, _DEFINITIONS):
+        id(value)  # for its guard: Dynamo's own on a function tests only the code, which closures share
         return [_hold(value)]
     else:
         leaves.append(value if isinstance(value, _IN_GRAPHS) else Ellipsis)

@@ -26,7 +26,7 @@ def call(index: int, leaves: Sequence[Any], grids: list[Any], strides: list[Any]
     site = held[index]
     tensors = [leaves[at] for at in site.tensors]
     read = [tensor for tensor, writes in zip(tensors, site.writes, strict=True) if not writes]
-    numbers = [leaves[at] for at in site.sizes] + [extent for grid in grids for extent in grid]
+    numbers = site.numbers(leaves) + [extent for grid in grids for extent in grid]
     seen = zip(tensors, strides, site.knows_strides, strict=True)
     told = [stride for tensor, each, is_known in seen for stride in (each if is_known else tensor.stride())]
     written = [*compress(tensors, site.writes)]
@@ -41,7 +41,7 @@ def _in_order(site: Site, read: list[Any], written: list[Any]) -> list[Any]:
     return [next(sources[writes]) for writes in site.writes]
 
 
-def _run(index: int, read: list[Any], numbers: list[int], strides: list[int], written: list[Any]) -> None:
+def _run(index: int, read: list[Any], numbers: list[Any], strides: list[int], written: list[Any]) -> None:
     held[index].run(_in_order(held[index], read, written), numbers)
 
 
@@ -220,7 +220,7 @@ def _refuse_functionalization(index: int, *arguments: Any, **keywords: Any) -> N
 
 mends.mend()
 storages.define(
-    "launch(int site, Tensor[] read, SymInt[] numbers, SymInt[] strides, *, Tensor(a!)[] written) -> ()",
+    "launch(int site, Tensor[] read, Scalar[] numbers, SymInt[] strides, *, Tensor(a!)[] written) -> ()",
     _run,
     functionalize=_functionalize,
 )

@@ -23,6 +23,7 @@ from terrazzo.runtime.torch.tracing import (
 )
 from terrazzo.runtime.tuning.heuristics import Heuristics, layers
 
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 #: What graphs name by position in this list, since they cannot hold it.
 held: list[Any] = []
 
@@ -75,16 +76,17 @@ class Site:
         variables = [param.name for param in self.function.params if not param.is_constexpr]
         #: The positions of the leaves that the graph supplies. It is specialised on the others.
         self.tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-        self.sizes = [at for at in self._leaves_of(variables) if isinstance(leaves[at], torch.SymInt)]
-        supplied = self.tensors + self.sizes
+        self.symbols = [at for at in self._leaves_of(variables) if isinstance(leaves[at], SYMBOLS)]
+        self._flags = [at for at in self.symbols if isinstance(leaves[at], torch.SymBool)]
+        supplied = self.tensors + self.symbols
         self._constants = {at: _fixed(leaf) for at, leaf in enumerate(leaves) if at not in supplied}
-        tensors, sizes = [leaves[at] for at in self.tensors], [leaves[at] for at in self.sizes]
+        tensors, numbers = [leaves[at] for at in self.tensors], self.numbers(leaves)
         #: For each tensor, whether Dynamo knows its strides. It misses those that `t_` and its like set.
         self.knows_strides = [*map(has_strides, tensors, strides)]
         #: For each tensor, how its base's axes lie in memory, where autograd knows the base.
         self.axis_orders = [axis_order(each if each._base is None else each._base) for each in tensors]
 
-        named = self._compile(f"{{{self._spell_keywords(self._forms)}}}", _unchecked)(tensors, sizes)
+        named = self._compile(f"{{{self._spell_keywords(self._forms)}}}", _unchecked)(tensors, numbers)
         ways = settings(self.kernel, named)
         self._configs = [config for config, _ in ways]
         examples = [{name: _example(meta[name], name in variables) for name in meta} for _, meta in ways]
@@ -95,9 +97,13 @@ class Site:
             written |= {at for at in self.tensors if not is_expanded(leaves[at])}
         #: For each tensor, whether the launch may write its storage.
         self.writes = [at in written for at in self.tensors]
-        #: `run(tensors, numbers)`. The numbers begin with the sizes, then one grid or one for each config.
+        #: `run(tensors, numbers)`. The numbers begin with the symbols, then one grid or one for each config.
         self.run = self._compile(self._spell_launch(), _make)
         self.is_settled = True
+
+    def numbers(self, leaves: Sequence[Any]) -> list[Any]:
+        """The symbols among the leaves. Inductor cannot pass an operator a bool, so each is 0 or 1."""
+        return [torch.sym_ite(leaves[at], 1, 0) if at in self._flags else leaves[at] for at in self.symbols]
 
     def _leaves_of(self, names: Any) -> list[int]:
         return [at for name, form in self._forms.items() if name in names for at in _positions(form)]
@@ -108,7 +114,7 @@ class Site:
         return eval(f"lambda tensors, numbers: {expression}", scope)
 
     def _spell_launch(self) -> str:
-        names, first = [*self._forms], len(self.sizes)
+        names, first = [*self._forms], len(self.symbols)
         grid = f"tuple(numbers[{first}:{first + self._rank}])"
         if self._has_several_grids:
             grid = f"lambda meta: site._grid(numbers[{first}:], meta)"
@@ -121,8 +127,8 @@ class Site:
     def _spell(self, form: Any) -> str:
         if form in self.tensors:
             return f"tensors[{self.tensors.index(form)}]"
-        if form in self.sizes:
-            return f"numbers[{self.sizes.index(form)}]"
+        if form in self.symbols:
+            return f"numbers[{self.symbols.index(form)}]" + " != 0" * (form in self._flags)
         if isinstance(form, int):
             return f"constants[{form}]"
         if len(form) == 1:
@@ -175,8 +181,7 @@ def _unchecked(kind: type, parts: list[Any]) -> Any:
 
 def _fixed(value: Any) -> Any:
     """A symbol's present value, which the graph is then specialised on."""
-    is_symbol = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return value.node.pytype(value) if is_symbol else value
+    return value.node.pytype(value) if isinstance(value, SYMBOLS) else value
 
 
 def _example(value: Any, is_variable: bool) -> Any:
@@ -187,7 +192,7 @@ def _example(value: Any, is_variable: bool) -> Any:
         return descriptor_to_come(_example(value.base, True), [*map(_fixed, value.block_shape)])
     if isinstance(value, tuple):
         return like_tuple(type(value), [_example(item, is_variable) for item in value])
-    return ANY_NUMBER[int] if isinstance(value, torch.SymInt) and is_variable else _fixed(value)
+    return ANY_NUMBER[value.node.pytype] if isinstance(value, SYMBOLS) and is_variable else _fixed(value)
 
 
 def _reset_by_tuning(kernel: Any) -> list[str]:

@@ -40,13 +40,13 @@ class Plan(NamedTuple):
     #: Where the operator's numbers have the strides of all the bases.
     strides: slice
 
-    def launch(self, places: list[Any], numbers: list[int]) -> None:
+    def launch(self, places: list[Any], numbers: list[Any]) -> None:
         self.site.run(
             [_view(view, places[at], numbers) if view else places[at] for at, view in self.tensors], numbers
         )
 
 
-def launch(index: int, read: list[Any], homes: list[Any], numbers: list[int], written: list[Any]) -> None:
+def launch(index: int, read: list[Any], homes: list[Any], numbers: list[Any], written: list[Any]) -> None:
     plan, values = held[index], read + written
     is_laid_out = [*sum(map(torch.Tensor.stride, values), ())] == numbers[plan.strides]
     if is_laid_out and not homes and len({*map(torch._C._storage_id, values)}) == len(values):
@@ -106,7 +106,7 @@ def _copy(target: Any, source: Any) -> None:
     target.detach()[distinct] = source.detach()[distinct]
 
 
-def _view(view: View, base: Any, numbers: list[int]) -> Any:
+def _view(view: View, base: Any, numbers: list[Any]) -> Any:
     offset = (base.storage_offset() * base.element_size() + numbers[view.offset]) // view.dtype.itemsize
     shape, strides = numbers[view.shape], numbers[view.strides]
     if view.dtype is base.dtype:
@@ -147,7 +147,7 @@ def define(
 
 
 define(
-    "launch_on_storages(int plan, Tensor[] read, Tensor[] homes, SymInt[] numbers, *, Tensor(a!)[] written)"
+    "launch_on_storages(int plan, Tensor[] read, Tensor[] homes, Scalar[] numbers, *, Tensor(a!)[] written)"
     " -> ()",
     launch,
 )
