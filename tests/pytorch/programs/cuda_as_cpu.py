@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -129,6 +130,20 @@ def test_occupancy_can_be_worked_out_as_on_a_gpu():
     assert facts["max_num_regs"] // (kernel.n_regs * facts["warpSize"] * 8) > 0
     assert facts["max_shared_mem"] // kernel.metadata.shared > 0
     assert torch.cuda.get_device_properties(device).multi_processor_count == facts["multiprocessor_count"] > 0
+
+
+def test_a_wrapper_that_repeats_its_tensors_device_is_launched_on():
+    x = torch.zeros(4, device="cuda")
+    increment_kernel[(1,)](types.SimpleNamespace(data_ptr=x.data_ptr, dtype=x.dtype, device=x.device), 4, 4)
+    assert x.tolist() == [1] * 4
+
+
+def test_asking_about_the_device_breaks_no_graph():
+    def function(x):
+        return x + torch.cuda.get_device_properties(x.device).multi_processor_count
+
+    x = torch.zeros(1, device="cuda")
+    assert torch.compile(function, fullgraph=True, backend="eager")(x) == function(x)
 
 
 @pytest.mark.thorough

@@ -41,6 +41,8 @@ def redirect(_: ModuleType) -> None:
 
 def adapt_rules(trace_rules: ModuleType) -> None:
     """Have `torch.compile` trace our answers as it would any Python, with no rule of its own for them."""
+    # `assume_constant_result` would do this, but Dynamo's import is still under way.
+    vars(_properties)["_dynamo_marked_constant"] = True
     for rules in trace_rules.torch_name_rule_map:
         for module, answers in _ANSWERS.items():
             for name in answers:

@@ -34,6 +34,10 @@ def disguise(drivers: ModuleType) -> None:
     config.active = property(active)
     config.set_active = lambda self, driver: set_active(self, getattr(driver, "_undisguised", driver))
 
+    # A program's own wrapper of a tensor repeats the device that it was told.
+    holding = drivers.device_holding
+    vars(drivers)["device_holding"] = lambda kind, index: holding("cpu" if kind == "cuda" else kind, index)
+
 
 class _Disguised:
     def __init__(self, driver: Any) -> None:
