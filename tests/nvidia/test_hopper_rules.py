@@ -9,7 +9,7 @@ import tempfile
 import pytest
 from terrazzo import simulator
 from terrazzo.codegen.simt import emitter
-from terrazzo.codegen.simt.passes.assignment import CONTROL
+from terrazzo.codegen.simt.ops import CONTROL
 from terrazzo.codegen.simt.passes.pipelining import loops
 from terrazzo.errors import TerrazzoError
 from terrazzo_nvidia import lowering, warp_specialization

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -121,6 +121,17 @@ def used_values(op: Op) -> Iterator[Value]:
         yield from region.results
         for inner in region.ops:
             yield from used_values(inner)
+
+
+def reachable(values: Iterable[Value], sources: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    """`values`, their `sources`, the sources of those, and so on."""
+    seen = set(values)
+    pending = list(seen)
+    while pending:
+        found = set(sources(pending.pop())) - seen
+        seen |= found
+        pending += found
+    return seen
 
 
 @dataclass

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.editor import Editor, copy_of
-from terrazzo.codegen.simt.passes.assignment import CONTROL
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Type, Value, constant_of, define, ops
 from terrazzo.ir.nodes import all_blocks, used_values
@@ -67,7 +66,7 @@ def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterato
     for op in block.ops:
         if op.kind is tma.load and asked:
             yield op, max(slots, 2) if in_loop else 1
-        for region in op.regions if op.kind in CONTROL else ():
+        for region in op.regions if op.kind in simt.CONTROL else ():
             hints = dict(op.attrs.get("hints", ()))
             yield from _candidates(
                 region,
@@ -96,13 +95,13 @@ def _keeps_step(body: Block, queues: dict[Op, Value], meetings: set[Op]) -> bool
         is_meeting = op.kind is tma.order and op.attrs["loads"]
         return op in meetings or (is_meeting and constant_of(op.operands[0]) is True)
 
-    loops = (op.regions[-1] for op in body.walk() if op.kind in (ops.for_, ops.while_))
+    loops = (op.regions[-1] for op in body.walk() if op.kind in simt.LOOPS)
     trips = (loop.ops for loop in loops if _is_innermost(loop))
     return any(not queues.keys().isdisjoint(trip) and any(map(always_meets, trip)) for trip in trips)
 
 
 def _is_innermost(region: Block) -> bool:
-    return not any(op.kind in (ops.for_, ops.while_) for op in region.walk())
+    return not any(op.kind in simt.LOOPS for op in region.walk())
 
 
 def _meet(e: Editor) -> None:
@@ -140,7 +139,7 @@ class _Slicer:
             if op.kind is tma.tensor_map and old is not self._program.function.body:
                 for load in (x for x in self._queues if x.operands[0] is op.result):
                     e.add(drain, [self._queues[load]])  # the last trip's map is about to be overwritten
-            if op.kind in CONTROL:
+            if op.kind in simt.CONTROL:
                 regions = tuple(self.copy(region, region.args) for region in op.regions)
                 e.ops.append(copy_of(op, operands, regions))
             elif self._can_run(op):

@@ -73,20 +73,20 @@ class Editor:
 
     def clone(self, op: Op, operands: Iterable[Value], copies: dict[Value, Value]) -> Op:
         """A copy of `op` with other operands. Its regions use `copies` of the values around them."""
-        regions = tuple(self._clone_region(region, copies) for region in op.regions)
-        self.ops.append(copy_of(op, operands, regions))
+        self.ops.append(copy_of(op, operands, (copy_region(region, copies) for region in op.regions)))
         return self.ops[-1]
 
-    def _clone_region(self, old: Block, copies: dict[Value, Value]) -> Block:
-        block = Block(arg.type for arg in old.args)
-        copies.update(zip(old.args, block.args, strict=True))
-        outer, self.ops = self.ops, block.ops
-        for op in old.ops:
-            new = self.clone(op, [copies.get(value, value) for value in op.operands], copies)
-            copies.update(zip(op.results, new.results, strict=True))
-        self.ops = outer
-        block.results = [copies.get(value, value) for value in old.results]
-        return block
+
+def copy_region(old: Block, copies: dict[Value, Value]) -> Block:
+    """A copy of a region, which uses `copies` of the values around it, and adds its own values to them."""
+    block = Block(arg.type for arg in old.args)
+    copies.update(zip(old.args, block.args, strict=True))
+    for op in old.ops:
+        operands = [copies.get(value, value) for value in op.operands]
+        block.ops.append(copy_of(op, operands, (copy_region(region, copies) for region in op.regions)))
+        copies.update(zip(op.results, block.ops[-1].results, strict=True))
+    block.results = [copies.get(value, value) for value in old.results]
+    return block
 
 
 def copy_of(op: Op, operands: Iterable[Value], regions: Iterable[Block] = ()) -> Op:

@@ -23,6 +23,9 @@ from terrazzo.ir import (
 from terrazzo.ir.numerics import Array, numpy_dtype
 from terrazzo.ir.ops.rules import no_results
 
+LOOPS = frozenset({ops.for_, ops.while_})
+CONTROL = LOOPS | {ops.if_}
+
 
 def first_type(op: Op) -> Type:
     return op.operands[0].type

@@ -16,6 +16,7 @@ from terrazzo import passes
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Value, constant_of, ops
+from terrazzo.ir.nodes import reachable
 from terrazzo.ir.types import i1, i32, i64
 from terrazzo.passes import Copier, MaskBounds, Strided, copy_function
 
@@ -112,18 +113,15 @@ def _seems_negative(value: Value) -> bool:
 
 def _is_regular(tiles: Sequence[Value]) -> bool:
     """Whether the structure that was recovered from these fails only where an offset overflows."""
-    seen, pending = set(tiles), list(tiles)
-    while pending:
-        value = pending.pop()
-        if value.dtype.is_integer and not value.dtype.is_signed and value.dtype is not i1:
-            return False
-        if value.shape and value.op is not None:
-            narrows = value.op.kind is ops.cast and value.dtype.bits < 32
-            if value.op.kind in _PIECEWISE or narrows:
-                return False
-            pending += [x for x in value.op.operands if x not in seen]
-            seen.update(value.op.operands)
-    return len(seen) <= _MOST_VALUES
+    values = reachable(tiles, lambda x: x.op.operands if x.shape and x.op else ())
+    return len(values) <= _MOST_VALUES and not any(map(_is_irregular, values))
+
+
+def _is_irregular(value: Value) -> bool:
+    if value.dtype.is_integer and not value.dtype.is_signed:
+        return True
+    kind = value.op.kind if value.shape and value.op else None
+    return kind in _PIECEWISE or (kind is ops.cast and value.dtype.bits < 32)
 
 
 class _Motion:

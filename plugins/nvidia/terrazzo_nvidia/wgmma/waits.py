@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.passes.allocation import shared_bytes
-from terrazzo.codegen.simt.passes.assignment import CONTROL
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Trait, Value, define, ops
-from terrazzo.ir.nodes import all_blocks, used_values
+from terrazzo.ir.nodes import all_blocks, reachable, used_values
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 
@@ -83,7 +82,7 @@ class _Waits:
                 block.ops += self._overlap_trips(op)
                 continue
             block.ops.append(op)
-            for region in op.regions if op.kind in CONTROL else ():
+            for region in op.regions if op.kind in simt.CONTROL else ():
                 self.settle(region)
 
     def _overlap_trips(self, loop: Op) -> list[Op]:
@@ -166,7 +165,7 @@ class _Waits:
 
     def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
         """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
-        if op.kind in CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
+        if op.kind in simt.CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
         if old.dot.operands[0].op is None:
             return True  # ptxas would put a carried `a` and the next one in the same registers.
@@ -194,13 +193,7 @@ def _has_spare_slots(buffers: Sequence[Value], local: set[Op]) -> bool:
 
 def _sources(value: Value, local: set[Op]) -> set[Value]:
     """`value`, and all that the `local` ops make it from."""
-    seen, pending = {value}, [value]
-    while pending:
-        if (op := pending.pop().op) is not None and op in local:
-            found = set(used_values(op)) - seen
-            seen |= found
-            pending += found
-    return seen
+    return reachable([value], lambda x: used_values(x.op) if x.op and x.op in local else ())
 
 
 def _follows_product(a: Value, local: set[Op]) -> bool:

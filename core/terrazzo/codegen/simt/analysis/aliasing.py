@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.ir import Function, Op, Value, ops
+from terrazzo.ir.nodes import reachable
 
 Roots = frozenset[Value]
 
@@ -16,7 +16,7 @@ class Origins:
         self._joined: dict[Value, list[Value]] = {}
         self._known: dict[Value, Roots] = {}
         for op in function.body.walk():
-            if op.kind in (ops.for_, ops.while_, ops.if_):
+            if op.kind in simt.CONTROL:
                 self.record(op)
 
     def record(self, op: Op) -> None:
@@ -31,7 +31,9 @@ class Origins:
     def roots(self, pointer: Value) -> Roots:
         """What `pointer` may derive from: arguments, and pointers that were loaded or made from integers."""
         if pointer not in self._known:
-            self._known[pointer] = frozenset(self._trace(pointer))
+            self._known[pointer] = frozenset(
+                x for x in reachable([pointer], self._sources) if not self._sources(x)
+            )
         return self._known[pointer]
 
     def of(self, pointer: Value) -> Roots | None:
@@ -47,14 +49,7 @@ class Origins:
         first, second = self.of(one), self.of(other)
         return first is None or second is None or not first.isdisjoint(second)
 
-    def _trace(self, pointer: Value) -> Iterator[Value]:
-        seen, pending = {pointer}, [pointer]
-        while pending:
-            value = pending.pop()
-            sources = self._joined.get(value, [])
-            if not sources and value.op is not None and not value.op.kind.reads:
-                sources = [operand for operand in value.op.operands if operand.dtype.is_pointer]
-            if not sources:
-                yield value
-            pending += [source for source in sources if source not in seen]
-            seen.update(sources)
+    def _sources(self, value: Value) -> list[Value]:
+        if value in self._joined or value.op is None or value.op.kind.reads:
+            return self._joined.get(value, [])
+        return [operand for operand in value.op.operands if operand.dtype.is_pointer]

@@ -87,7 +87,7 @@ def _live_ranges(program: Program) -> list[_Range]:
                 ranges[op] = _Range(op, aligned(size), alignment, block, len(loops), now, now)
             needed_again: list[_Range] = []
             for region in op.regions:
-                visit(region, [*loops, needed_again] if op.kind in (ops.for_, ops.while_) else loops)
+                visit(region, [*loops, needed_again] if op.kind in simt.LOOPS else loops)
             for buffer in needed_again:
                 buffer.end = next(clock)
 

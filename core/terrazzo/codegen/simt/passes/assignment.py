@@ -26,7 +26,6 @@ from terrazzo.ir import Block, Function, Op, Shape, Value, ops
 from terrazzo.ir.nodes import used_values
 from terrazzo.passes import ACCESSES
 
-CONTROL = frozenset({ops.for_, ops.while_, ops.if_})
 _ARBITRARY, _COALESCED, _MATRIX = range(3)
 #: Layouts go round loops this many times at most. Any that have not settled by then cost a conversion.
 _ROUNDS = 4
@@ -66,7 +65,7 @@ class Assignment:
             self._flow(function.body)
             if self._settled:
                 break
-        joins = [op for op in function.body.walk() if op.kind in CONTROL]
+        joins = [op for op in function.body.walk() if op.kind in simt.CONTROL]
         if any(x.type.size > 1 and x not in self._joins for op in joins for x in op.results):
             self._demand(function.body, ())
             for op in joins:
@@ -134,7 +133,7 @@ class Assignment:
 
     def _flow(self, block: Block) -> None:
         for op in block.ops:
-            if op.kind in CONTROL:
+            if op.kind in simt.CONTROL:
                 self._flow_through(op)
             elif (home := self._place(op)) is not None:
                 self._anchored[op] = home.layout
@@ -272,7 +271,7 @@ class Assignment:
         self._want(block.results, yields)
         scalar = self.plain(1)
         for op in reversed(block.ops):
-            if op.kind in CONTROL:
+            if op.kind in simt.CONTROL:
                 known = zip(op.results, self.carried(op), strict=True)
                 carried = [layout if x in self._joins or layout.size == 1 else None for x, layout in known]
                 for region in op.regions:

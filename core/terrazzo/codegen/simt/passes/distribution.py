@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.alignment import analyse
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing, acts_once
+from terrazzo.codegen.simt.editor import copy_region
 from terrazzo.codegen.simt.hooks import DotPlan
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import staging, stopover
@@ -17,10 +19,11 @@ from terrazzo.codegen.simt.layouts.reductions import folded
 from terrazzo.codegen.simt.layouts.swizzle import row_major, swizzled
 from terrazzo.codegen.simt.layouts.views import closing_up, view_of
 from terrazzo.codegen.simt.mma import Operand, plan_scalar
-from terrazzo.codegen.simt.passes.assignment import CONTROL, Assignment
+from terrazzo.codegen.simt.passes.assignment import Assignment
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import Span
 from terrazzo.ir import Block, Op, OpKind, Placement, Value, ops, unbroadcast
+from terrazzo.ir.nodes import used_values
 from terrazzo.passes import ACCESSES, find_users
 from terrazzo.passes.dce import sweep_dead_code
 
@@ -132,7 +135,7 @@ class _Distributor:
         self._bind(old.args, block.args)
         for op in old.ops:
             self._span = op.span or span
-            if op.kind in CONTROL:
+            if op.kind in simt.CONTROL:
                 self._control(op)
             else:
                 for layout in self._assignment.runs_in(op):
@@ -141,20 +144,11 @@ class _Distributor:
         self._block, self._source, self._span = outer, source, span
         return block
 
-    def _scalar_region(self, old: Block, inner: dict[Value, Value]) -> Block:
-        """A copy of a region that each thread runs by itself."""
-        block = Block(arg.type for arg in old.args)
-        inner.update(zip(old.args, block.args, strict=True))
-
-        def lookup(values: Iterable[Value]) -> tuple[Value, ...]:
-            return tuple(inner.get(value) or self._get(value, self._scalar) for value in values)
-
-        for op in old.ops:
-            regions = tuple(self._scalar_region(region, inner) for region in op.regions)
-            block.ops.append(Op(op.kind, lookup(op.operands), op.attrs, regions, op.span))
-            inner.update(zip(op.results, block.ops[-1].results, strict=True))
-        block.results = list(lookup(old.results))
-        return block
+    def _scalar_regions(self, op: Op) -> list[Block]:
+        """Copies of regions that each thread runs by itself, on scalars."""
+        around = itertools.islice(used_values(op), len(op.operands), None) if op.regions else ()
+        copies = {value: self._get(value, self._scalar) for value in around if value in self._copies}
+        return [copy_region(region, copies) for region in op.regions]
 
     def _control(self, op: Op) -> None:
         carried, scalar = self._assignment.carried(op), self._scalar
@@ -196,7 +190,7 @@ class _Distributor:
             operands[0] = self._share(source, row_major(source.type.size, source.dtype.bytes, self._hardware))
         own = op.kind is ops.histogram or any(x.type.size != layout.size for x in op.results)
         layouts = [self._assignment.home(x) if own else layout for x in op.results]
-        regions = [self._scalar_region(region, {}) for region in op.regions]
+        regions = self._scalar_regions(op)
         new = self._add(
             op.kind, operands, layouts, regions, notes=self._notes(op, operands, layout), **op.attrs
         )
@@ -228,11 +222,8 @@ class _Distributor:
 
         def fold(tiles: Sequence[Value], layout: Layout, bits: int, last: bool) -> Sequence[Value]:
             left = folded(layout, bits, divides or not last)
-            region, shape = (
-                self._scalar_region(op.regions[0], {}),
-                op.results[0].shape if last else (left.size,),
-            )
-            return self._add(simt.fold, tiles, [left] * len(tiles), [region], bits=bits, shape=shape).results
+            regions, shape = self._scalar_regions(op), op.results[0].shape if last else (left.size,)
+            return self._add(simt.fold, tiles, [left] * len(tiles), regions, bits=bits, shape=shape).results
 
         divides = self._assignment.divides(op)
         axis = axis_mask(op.operands[0].shape, op.attrs["axis"])

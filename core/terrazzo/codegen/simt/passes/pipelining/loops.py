@@ -12,7 +12,7 @@ from terrazzo.codegen.simt.analysis.footprints import Footprints
 from terrazzo.codegen.simt.editor import Editor, copy_of
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, ops, types
-from terrazzo.ir.nodes import used_values
+from terrazzo.ir.nodes import reachable, used_values
 from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run
 
@@ -61,18 +61,12 @@ class Loop:
 
     def sources(self, values: Iterable[Value]) -> tuple[set[Op], set[Value]]:
         """The ops of the body and the carried values that `values` depend on, over any number of trips."""
-        found: set[Op] = set()
-        carried: set[Value] = set()
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value in self._yields and value not in carried:
-                carried.add(value)
-                pending.append(self._yields[value])
-            elif value.op is not None and value.op in self.positions and value.op not in found:
-                found.add(value.op)
-                pending += used_values(value.op)
-        return found, carried
+        needed = reachable(values, lambda x: [self._yields[x]] if x in self._yields else self.inputs(x))
+        return {x.op for x in needed if x.op and x.op in self.positions}, needed & self._yields.keys()
+
+    def inputs(self, value: Value) -> Iterable[Value]:
+        """What the op of `value` uses, if that op is in the body."""
+        return used_values(value.op) if value.op and value.op in self.positions else ()
 
     def feeding_products(self) -> set[Op]:
         products = (op for op in self.body.ops if self.is_product(op))
@@ -189,12 +183,9 @@ class Trip:
         self.lookups: list[Op] = []
 
     def values(self, values: Sequence[Value]) -> list[Value]:
-        positions, needed, pending = self._loop.positions, set[Op](), list(values)
-        while pending:
-            value = pending.pop()
-            if value not in self._copies and value.op in positions and value.op and value.op not in needed:
-                needed.add(value.op)
-                pending += used_values(value.op)
+        positions, known = self._loop.positions, self._copies
+        missing = reachable(values, lambda x: () if x in known else self._loop.inputs(x)) - known.keys()
+        needed = {x.op for x in missing if x.op and x.op in positions}
         for op in sorted(needed, key=positions.__getitem__):
             new = self._guarded(op)
             self._copies.update(zip(op.results, new.results, strict=True))
