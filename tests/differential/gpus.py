@@ -1,6 +1,7 @@
 """Runs a case as a GPU's code, in the simulator."""
 
 import random
+from collections import namedtuple
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -36,7 +37,8 @@ def simulated(vendor, case, function, fused=False):
             output = stage.run(output, metadata)
             if stage.name == "llir":
                 break
-    facts = SimpleNamespace(**metadata, target=target, n_regs=32)  # nothing was assembled to count them
+    metadata |= {"target": target, "n_regs": 32}  # nothing was assembled to count them
+    facts = namedtuple("Metadata", metadata)(**metadata)
     kernel = SimpleNamespace(name="kernel", metadata=facts, asm={"llir": output}, src=None)
     # Generated programs read what earlier ones wrote, so none may give way to the next.
     with mock.patch("terrazzo.simulator.kernel._MAX_RESIDENT", 1):
