@@ -6,7 +6,11 @@ import re
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("examples/*/README.md")),
+]
 
 
 def prose(page):
@@ -36,3 +40,14 @@ def test_links_and_anchors_resolve(page):
 def test_the_index_lists_every_page():
     index = ROOT.resolve() / "docs/README.md"
     assert set(index.parent.glob("*.md")) - {file for file, _ in links(index)} == {index}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_source_files_that_a_page_names_exist(page):
+    sources = [str(path).replace("terrazzo_", "") for path in ROOT.glob("[!.]*/**/*.py")]
+    named = re.findall(r"`([\w/]+/\w+\.py)`", prose(page))
+    written_by_the_reader = [name for name in named if name.startswith("acme/")]
+    missing = [
+        name for name in named if not any(path.endswith(name.replace("terrazzo_", "")) for path in sources)
+    ]
+    assert missing == written_by_the_reader
