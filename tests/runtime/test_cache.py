@@ -30,7 +30,7 @@ def test_a_hit_in_a_new_process_imports_nothing_that_only_compiling_needs(python
     misses = count_compilations()
     assert filled(3)
     heavy = ["frontend", "passes", "codegen.math", "interpreter", "runtime.compile.pipeline", "host.workers"]
-    heavy.append("codegen.llvm.clike")
+    heavy += ["codegen.llvm.clike", "dependencies.reach", "runtime.relaunch.signature"]
     others = ["torch", "redis", "importlib.metadata", "concurrent.futures", "terrazzo_cpu.emit"]
     print(len(misses), [name for name in [*(f"terrazzo.{n}" for n in heavy), *others] if name in sys.modules])
     """

@@ -27,8 +27,8 @@ from terrazzo.runtime.driver import (
 )
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import launch_mode
+from terrazzo.runtime.relaunch import relaunch
 from terrazzo.runtime.relaunch.options import differences, require_options
-from terrazzo.runtime.relaunch.relauncher import relaunch
 from terrazzo.runtime.relaunch.signature import Constant, Misfit, Signature
 
 

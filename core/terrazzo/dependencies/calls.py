@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from terrazzo.dependencies.guards import NEVER, Guards, is_same
-from terrazzo.dependencies.reach import LITERALS, Reach
+from terrazzo.dependencies.origins import LITERALS
+from terrazzo.dependencies.reach import Reach
 from terrazzo.language.decorators import active_semantic
 from terrazzo.language.values import unwrap
 

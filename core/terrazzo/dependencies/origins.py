@@ -9,7 +9,11 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from terrazzo import knobs
+
+LITERALS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 #: Their functions compute from their arguments alone. What they print or log has no say in a kernel.
 _PURE = frozenset(

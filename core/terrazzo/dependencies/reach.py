@@ -20,13 +20,11 @@ import numpy as np
 
 from terrazzo.dependencies.guards import Guards
 from terrazzo.dependencies.names import names_in
-from terrazzo.dependencies.origins import is_inert, is_installed, is_pure, package_of
+from terrazzo.dependencies.origins import LITERALS, is_inert, is_installed, is_pure, package_of
 from terrazzo.language.function import MISSING, ConstexprFunction
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import base_type
 from terrazzo.language.values import composite, constexpr
-
-LITERALS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 
 _SETTINGS = (*LITERALS, constexpr, base_type)
 

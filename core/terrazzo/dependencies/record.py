@@ -10,17 +10,18 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from terrazzo.dependencies.calls import Call, Calls
 from terrazzo.dependencies.guards import NEVER, Guards
-from terrazzo.dependencies.origins import library_name, opens_files, package_of
-from terrazzo.dependencies.reach import LITERALS, Reach
+from terrazzo.dependencies.origins import LITERALS, library_name, opens_files, package_of
 from terrazzo.language.decorators import active_semantic, is_builtin
 from terrazzo.language.function import MISSING, DeviceFunction, SourceFunction
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import base_type, dtype
 from terrazzo.language.values import base_value, composite, constexpr, unwrap
+
+if TYPE_CHECKING:
+    from terrazzo.dependencies.calls import Call, Calls
 
 _VALUES = (*LITERALS, base_value, base_type)
 
@@ -151,6 +152,8 @@ class Record:
             if any(map(_is_run_time, given)):
                 self.hand_over(function, given)
             else:
+                from terrazzo.dependencies.calls import Call
+
                 self._expose(function, given)
                 key = id(function), *kwargs, *(repr(x) if _is_plain(x) else id(x) for x in given)
                 self._calls.setdefault(
@@ -172,6 +175,9 @@ class Record:
         """Guard what opaque objects lead to, and the results of calls."""
         if not self._opaque:
             return
+        from terrazzo.dependencies.calls import Calls
+        from terrazzo.dependencies.reach import Reach
+
         known = [each for each in (*self._numbered, *self._opaque.values()) if not _name_of(each)]
         authors = [each for each in known if isinstance(each, SourceFunction) or is_builtin(each)]
         packages = {str(getattr(each, "__module__", "")).partition(".")[0] for each in authors}

@@ -9,22 +9,25 @@ import json
 import keyword
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terrazzo import knobs
 from terrazzo.cache.entries import read_files
 from terrazzo.cache.managers import as_bytes
 from terrazzo.dependencies import Guards
-from terrazzo.host.locks import exclusive
+from terrazzo.host.locks import exclusive, unforked
 from terrazzo.plugin import Grid, Launcher, Metadata, NativeEntry, Options, Target
 from terrazzo.runtime.arguments.paths import Path
 from terrazzo.runtime.arguments.placement import Placement
 from terrazzo.runtime.arguments.validity import unconditional
 from terrazzo.runtime.binder import complete_grid
 from terrazzo.runtime.driver import SIMULATED, Device, device_loading, device_running, make_backend
-from terrazzo.runtime.relaunch.relauncher import Relauncher, relaunch
-from terrazzo.runtime.relaunch.signature import freeze_constants
+from terrazzo.runtime.relaunch import relaunch
+from terrazzo.runtime.relaunch.frozen import freeze_constants
 from terrazzo.runtime.sources import Source
+
+if TYPE_CHECKING:
+    from terrazzo.runtime.relaunch.relauncher import Relauncher
 
 
 def pack_files(
@@ -255,6 +258,8 @@ class CompiledKernel:
     @property
     def relauncher(self) -> Relauncher:
         if self._relauncher is None:
+            with unforked():
+                from terrazzo.runtime.relaunch.relauncher import Relauncher
             self._relauncher = Relauncher(self)
         return self._relauncher
 

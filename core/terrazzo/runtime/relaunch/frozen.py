@@ -16,7 +16,7 @@ import numbers
 import re
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from terrazzo.language.core import constexpr, dtype
 from terrazzo.language.function import SourceFunction
 from terrazzo.language.reflection import closure_of, code_within, globals_of, nested_code, state_of
 from terrazzo.runtime.arguments.constants import plain
+from terrazzo.runtime.arguments.paths import Path
 from terrazzo.runtime.arguments.tensors import is_array_type, is_tensor_type
 
 _LITERALS = (bool, int, float, str, type(None))
@@ -48,6 +49,10 @@ class Opaque:
 
     def __repr__(self) -> str:
         return self.name or "<object>"
+
+
+def freeze_constants(constants: Mapping[Path, Any]) -> dict[Path, Any]:
+    return {path: freeze(value) for path, value in constants.items()}
 
 
 def freeze(value: Any, depth: int = 0) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.runtime.arguments.paths import argument_name
@@ -105,8 +105,3 @@ class Relauncher:
             at.settle_on(device_running(self._target))
         self._placements[parts] = at
         return at
-
-
-def relaunch(launch: Callable[..., None], grid: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Every launch of a compiled kernel or a bundle passes here, which is where `torch.compile` stops."""
-    launch(grid, args, kwargs)

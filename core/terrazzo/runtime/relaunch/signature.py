@@ -16,7 +16,7 @@ from terrazzo.runtime.arguments.paths import Path, argument_name, follow, leaves
 from terrazzo.runtime.arguments.readers import ALIGNMENT, Reader, Readers, Spec, readers
 from terrazzo.runtime.arguments.tensors import SIGNATURE_NAMES, is_tensor_type
 from terrazzo.runtime.binder import Binder, Bound, make_binder
-from terrazzo.runtime.relaunch.frozen import DEEPEST, Opaque, freeze, is_same
+from terrazzo.runtime.relaunch.frozen import DEEPEST, Opaque, freeze, freeze_constants, is_same
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel
@@ -314,10 +314,6 @@ def _readers_of(form: Form) -> Mapping[type, Reader]:
         return (tuple, *[table[type(x)](x, values) for table, x in zip(tables, items, strict=True)])
 
     return collections.defaultdict(lambda: read_tuple if tables else lambda constant, values: None)
-
-
-def freeze_constants(constants: Mapping[Path, Any]) -> dict[Path, Any]:
-    return {path: freeze(value) for path, value in constants.items()}
 
 
 def leaf_readers(type: str) -> Readers:

@@ -13,7 +13,7 @@ from typing import Any
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.jit import JITFunction, KernelInterface
 from terrazzo.runtime.kernel import CompiledKernel
-from terrazzo.runtime.relaunch.relauncher import relaunch
+from terrazzo.runtime.relaunch import relaunch
 from terrazzo.runtime.torch.addresses import keep_addressed_tensors
 from terrazzo.runtime.tuning.heuristics import Heuristics
 
