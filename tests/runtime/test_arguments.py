@@ -242,3 +242,16 @@ def test_writes_are_followed_through_loops_branches_and_casts(frozen):
     else:
         with pytest.raises(ValueError, match=f"'{'abcd'[frozen]}' of kernel is read-only"):
             kernel[(1,)](*arrays, 3)
+
+
+def test_a_numpy_scalar_is_no_tensor_even_if_it_has_dlpack():
+    class Exporting(np.int64):
+        __dlpack__ = np.zeros(1).__dlpack__
+
+    @terrazzo.jit
+    def put(out, value):
+        tl.store(out, value)
+
+    out = np.zeros(1, np.int32)
+    put[(1,)](out, 3)[(1,)](out, Exporting(7))
+    assert out[0] == 7

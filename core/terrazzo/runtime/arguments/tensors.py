@@ -131,7 +131,9 @@ def is_plain_torch_type(kind: type) -> bool:
 
 
 def is_tensor_type(kind: type) -> bool:
-    return hasattr(kind, "data_ptr") or hasattr(kind, "__dlpack__")
+    """Recent releases of NumPy give their scalars `__dlpack__` too, but those are numbers."""
+    is_scalar = "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].generic)
+    return not is_scalar and (hasattr(kind, "data_ptr") or hasattr(kind, "__dlpack__"))
 
 
 def location_of(device: Any) -> Location | None:

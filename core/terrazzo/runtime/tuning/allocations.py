@@ -14,7 +14,7 @@ import numpy as np
 from terrazzo.host.memory import bytes_at
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.arguments.paths import leaves, like_tuple
-from terrazzo.runtime.arguments.tensors import TensorWrapper, is_plain_torch_type, view_of
+from terrazzo.runtime.arguments.tensors import TensorWrapper, is_plain_torch_type, is_tensor_type, view_of
 from terrazzo.runtime.arguments.views import HOST, Extent, Location
 
 #: A flat array of uint8: NumPy's on the host, torch's on a device.
@@ -102,7 +102,7 @@ def fills_its_reach(tensor: Any) -> bool:
 
 def is_tensor(value: Any) -> bool:
     has_methods = hasattr(value, "data_ptr") and hasattr(value, "dtype") and not isinstance(value, type)
-    return has_methods or hasattr(type(value), "__dlpack__")
+    return has_methods or (hasattr(value, "__dlpack__") and is_tensor_type(type(value)))
 
 
 def is_torch(value: Any) -> bool:
