@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from terrazzo import aot, compat, compiler, errors, language, plugin, runtime, testing, tools
     from terrazzo._ufunc import ufunc
     from terrazzo.language.aggregates import aggregate
-    from terrazzo.language.decorators import must_use_result
+    from terrazzo.language.builtins.core import must_use_result
     from terrazzo.language.function import constexpr_function
     from terrazzo.plugin import Target as GPUTarget
     from terrazzo.runtime import (
@@ -83,7 +83,7 @@ __all__ = [
 _HOMES = {
     "_ufunc": "ufunc",
     "language.aggregates": "aggregate",
-    "language.decorators": "must_use_result",
+    "language.builtins.core": "must_use_result",
     "language.function": "constexpr_function",
     "compiler": "ASTSource CompiledKernel GPUTarget compile",
     "runtime": "AsyncCompileMode FutureKernel driver set_allocator",

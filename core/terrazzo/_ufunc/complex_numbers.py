@@ -7,7 +7,7 @@ from typing import Any
 
 from terrazzo import language as tl
 from terrazzo._ufunc.derivatives import lib
-from terrazzo.language.decorators import current_semantic
+from terrazzo.language.builtins.core import current_semantic
 from terrazzo.language.values import composite
 
 

@@ -16,7 +16,7 @@ from terrazzo._ufunc.formula import Forward, Instance, revisions
 from terrazzo._ufunc.library import Library
 from terrazzo._ufunc.shortcut import Shortcuts
 from terrazzo.language import core as tl
-from terrazzo.language.decorators import active_semantic
+from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.function import DeviceFunction, SourceFunction
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry

@@ -17,7 +17,7 @@ from terrazzo._ufunc.elements import ELEMENTS, Element, Promotion, complex_of, e
 from terrazzo.errors import CompilationError
 from terrazzo.frontend import Semantic
 from terrazzo.frontend.build import resolve_invariants
-from terrazzo.language.decorators import active_semantic
+from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.function import DeviceFunction
 from terrazzo.language.values import unwrap
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from terrazzo.dependencies.guards import NEVER, Guards, is_same
 from terrazzo.dependencies.origins import LITERALS
 from terrazzo.dependencies.reach import Reach
-from terrazzo.language.decorators import active_semantic
+from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.values import unwrap
 
 #: Beyond so many objects, guards take longer than most calls do.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.dependencies.guards import NEVER, Guards
 from terrazzo.dependencies.origins import LITERALS, library_name, opens_files, package_of
-from terrazzo.language.decorators import active_semantic, is_builtin
+from terrazzo.language.builtins.core import active_semantic, is_builtin
 from terrazzo.language.function import MISSING, DeviceFunction, SourceFunction
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import base_type, dtype

@@ -11,7 +11,7 @@ from terrazzo.frontend import calls
 from terrazzo.frontend.semantic import Semantic
 from terrazzo.ir import Block, Builder, DescriptorPositions, Function, Parameter, Type, Value
 from terrazzo.language import core as tl
-from terrazzo.language.decorators import active_semantic
+from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.function import DeviceFunction
 from terrazzo.language.values import as_constexpr
 from terrazzo.passes.rewrite import Copier, copy_function

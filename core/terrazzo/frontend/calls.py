@@ -16,7 +16,7 @@ from terrazzo.frontend import host
 from terrazzo.frontend.frame import Frame
 from terrazzo.frontend.statements import run_function
 from terrazzo.language import core as tl
-from terrazzo.language.decorators import bind_arguments
+from terrazzo.language.builtins.core import bind_arguments
 from terrazzo.language.definition import TOO_DEEP
 from terrazzo.language.function import ConstexprFunction, DeviceFunction
 from terrazzo.language.values import as_constexpr, base_value, unwrap, wrap

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import MethodType
 from typing import Any, ClassVar
 
-from terrazzo.language.decorators import TRITON_BUILTIN, active_semantic
+from terrazzo.language.builtins.core import TRITON_BUILTIN, active_semantic
 from terrazzo.language.function import DeviceFunction
 from terrazzo.language.tile import tensor
 from terrazzo.language.values import as_constexpr, composite, constexpr, unwrap, wrap

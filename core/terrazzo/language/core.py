@@ -26,6 +26,7 @@ from terrazzo.language.builtins.collective import (
     map_elementwise,
     reduce,
 )
+from terrazzo.language.builtins.core import TRITON_BUILTIN, builtin, is_builtin, must_use_result
 from terrazzo.language.builtins.debug import (
     assume,
     device_assert,
@@ -78,7 +79,6 @@ from terrazzo.language.builtins.shapes import (
     trans,
     view,
 )
-from terrazzo.language.decorators import TRITON_BUILTIN, builtin, is_builtin, must_use_result
 from terrazzo.language.tile import tensor
 from terrazzo.language.tile import tensor_method as _tensor_member_fn
 from terrazzo.language.types import (

@@ -6,7 +6,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import core, math
-from terrazzo.language.decorators import ACTIVE, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.tile import tensor
 
 if TYPE_CHECKING:

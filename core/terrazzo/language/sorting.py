@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import core
-from terrazzo.language.decorators import ACTIVE, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
 
 if TYPE_CHECKING:

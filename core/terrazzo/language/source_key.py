@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from terrazzo.errors import CompilationError, Span
-from terrazzo.language.decorators import is_builtin
+from terrazzo.language.builtins.core import is_builtin
 from terrazzo.language.definition import TOO_DEEP, Definition, is_stable, package_of
 from terrazzo.language.reflection import closure_of, globals_of, members_of
 from terrazzo.language.types import base_type

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import core, math
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.builtins.shapes import flip, interleave, ravel, squeeze, unsqueeze, zeros, zeros_like
-from terrazzo.language.decorators import ACTIVE, plain_builtin
 from terrazzo.language.function import constexpr_function, device_function
 from terrazzo.language.sorting import bitonic_merge, sort, topk
 from terrazzo.language.tile import tensor, tensor_method

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from terrazzo.language.decorators import active_semantic
+from terrazzo.language.builtins.core import active_semantic
 from terrazzo.language.function import constexpr_function
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from terrazzo.ir import Value, constant_of
 from terrazzo.language import types, values
-from terrazzo.language.decorators import ACTIVE, current_semantic, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, current_semantic, plain_builtin
 from terrazzo.language.values import base_value, constexpr, unwrap
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.language import types, values
-from terrazzo.language.decorators import ACTIVE, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.tile import tensor
 
 if TYPE_CHECKING:

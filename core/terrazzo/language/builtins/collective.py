@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import Block, OpKind, Type, ops
 from terrazzo.language.builtins.coercion import listed
+from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.builtins.matmul import MatmulRules
-from terrazzo.language.decorators import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
 from terrazzo.language.types import (
     dtype,

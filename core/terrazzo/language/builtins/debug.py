@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from terrazzo.errors import CompileTimeAssertionFailure, Span
 from terrazzo.ir import constant_of, ops
 from terrazzo.language.builtins.coercion import listed
-from terrazzo.language.decorators import ACTIVE, builtin_for, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.tile import tensor
 from terrazzo.language.types import (
     int1,

@@ -9,7 +9,7 @@ from terrazzo.ir import Value, ops
 from terrazzo.ir.ops.memory import ORDERINGS, SCOPES
 from terrazzo.language.builtins.block_access import BlockAccessRules
 from terrazzo.language.builtins.coercion import choice
-from terrazzo.language.decorators import ACTIVE, builtin_for, must_use_result, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, builtin_for, must_use_result, plain_builtin
 from terrazzo.language.tile import method_of, tensor, tensor_method
 from terrazzo.language.types import (
     dtype,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import OpKind, ops
 from terrazzo.language.builtins.coercion import CoercionRules, listed
-from terrazzo.language.decorators import ACTIVE, builtin_for, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, builtin_for, plain_builtin
 from terrazzo.language.tile import tensor, tensor_method
 from terrazzo.language.types import (
     int32,

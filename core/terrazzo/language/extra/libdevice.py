@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import terrazzo.language as tl
-from terrazzo.language.decorators import ACTIVE, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 from terrazzo.language.extra import _operands
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import terrazzo.language as tl
 from terrazzo.ir import OpKind, ops
-from terrazzo.language.decorators import ACTIVE, plain_builtin
+from terrazzo.language.builtins.core import ACTIVE, plain_builtin
 
 if TYPE_CHECKING:
     from terrazzo.frontend import Semantic
