@@ -135,6 +135,8 @@ models.factory(r"paper\.(program_id|grid)\.(\d)")(
 
 @models.model(r"paper\.barrier")
 def _barrier(block):
+    if failure := block.state.get("failure"):
+        raise failure
     yield from block.barrier()
     block.state.pop("accessed", None)
     block.state.pop("acquired", None)
@@ -170,8 +172,12 @@ models.model(r"paper\.await")(lambda block, left: block.shared.wait_for_copies(b
 
 @models.factory(r"paper\.fail\.(.*)")
 def _fail(call, text):
+    """As on a chip, the other threads run on until a barrier waits for the one that failed."""
+
     def fail(block, _):
-        raise DeviceAssertionError.at(bytes.fromhex(text).decode(), block.program_id, block.span)
+        block.state["failure"] = DeviceAssertionError.at(
+            bytes.fromhex(text).decode(), block.program_id, block.span
+        )
 
     return fail
 

@@ -6,10 +6,11 @@ import random
 
 import pytest
 from terrazzo import interpreter
+from terrazzo.errors import DeviceAssertionError
 from terrazzo.ir import ops
 
 from ..differential import compare, kernels, oracle
-from . import chains, divisions, loops, orders, paper
+from . import assertions, chains, divisions, loops, orders, paper
 
 SEEDS = int(os.environ.get("SIMT_SEEDS", "0"))
 
@@ -30,6 +31,18 @@ def run(generator, seed):
     if seed % 2:
         hardware = dataclasses.replace(hardware, async_copy_bytes=(4, 8, 16))
     return paper.check(hardware, code, stages=stages, **arguments)
+
+
+def run_to_assertion(seed):
+    code, arguments, stages = assertions.generate(seed)
+    launch = paper.launcher(paper.lower(paper.build(code, arguments), some_chip(seed), stages))
+    with pytest.raises(DeviceAssertionError):
+        paper._on_copies(lambda *rest: launch((1, 1, 1), 0, *rest), arguments)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 12))
+def test_no_load_passes_a_failed_assertion(seed):
+    run_to_assertion(seed)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 120))

@@ -10,7 +10,7 @@ from terrazzo import simulator
 
 from ..differential.planted import SIMT, planted
 from . import divisions, loops, orders
-from .test_generated import run, run_chain
+from .test_generated import run, run_chain, run_to_assertion
 
 CHAINS = run_chain
 LOOPS, ORDERS, DIVISIONS = (functools.partial(run, generator) for generator in (loops, orders, divisions))
@@ -167,6 +167,15 @@ RULES = {
     ),
     "after an acquire": ("passes.barriers", _ORDERING, "later.releases", ORDERS, 90),
     "before a release": ("passes.barriers", _ORDERING, "earlier.acquires", ORDERS, 90),
+    # Assertions
+    "after an assertion": ("emitter.debug", "w.barrier()", "pass", run_to_assertion, 0),
+    "no load ahead of synchronisation": (
+        "passes.pipelining.loops",
+        "(op.kind in _FENCES and must_run(op))",
+        "False",
+        run_to_assertion,
+        0,
+    ),
     # Tests at run time
     "a loop whose arguments overlap": (
         "passes.barriers",
