@@ -28,11 +28,17 @@ def redirect(_: ModuleType) -> None:
     for name, ours in {
         "Event": Event,
         "Stream": Stream,
-        "device": _no_context,
         "CUDAGraph": _no_graphs,
     }.items():
         _substitute(ours, getattr(torch.cuda, name))
     torch.Generator = _Generator
+    torch.cuda.default_generators = (torch.default_generator,)
+    torch.cuda._exchange_device = _exchange_device
+    torch.cuda._maybe_exchange_device = lambda device: _exchange_device(device)
+    torch.cuda.get_device_properties = _properties
+    torch.cuda.get_device_capability = _CUDA["get_device_capability"]
+    torch._C._cuda_getCurrentRawStream = _constant(0)
+    torch._C._cuda_getDevice = _constant(0)
     for name in ["Half", "BFloat16", "Float", "Double", "Bool", "Byte", "Char", "Short", "Int", "Long"]:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     _redirect_mixed_precision()
@@ -72,6 +78,10 @@ def _substitute(ours: Callable[..., Any], theirs: Any) -> None:
 
 def _constant(value: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
+
+
+def _exchange_device(device: int) -> int:
+    return -1 if device < 0 else 0
 
 
 def _no_context(*args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
@@ -178,6 +188,7 @@ _CUDA = {
     **_each("reset_max_memory_allocated reset_max_memory_cached", _constant(None)),
     "reset_accumulated_memory_stats": _constant(None),
     "memory_summary": _constant(f"{_NAME} keeps no statistics of memory"),
+    "memory_snapshot": lambda *args, **kwargs: [],
     "initial_seed": lambda: torch.initial_seed(),
     **_each("manual_seed manual_seed_all", lambda seed: torch.default_generator.manual_seed(seed)),
     **_each("make_graphed_callables graph_pool_handle", _no_graphs),

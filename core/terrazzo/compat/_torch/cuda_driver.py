@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -39,9 +41,40 @@ def disguise(drivers: ModuleType) -> None:
     vars(drivers)["device_holding"] = lambda kind, index: holding("cpu" if kind == "cuda" else kind, index)
 
 
+def disguise_backends(module: ModuleType) -> None:
+    """In `triton.backends.backends`, the program finds NVIDIA's driver active and no other."""
+    backends = module.backends
+    if host := backends.get("cpu"):
+        backends.setdefault("nvidia", host)
+        backends.update({name: _Entry(entry, name == "nvidia") for name, entry in backends.items()})
+
+
+class _Entry:
+    def __init__(self, entry: Any, is_active: bool) -> None:
+        self._entry, self._is_active = entry, is_active
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    @property
+    def driver(self) -> Any:
+        if not called_by_program():
+            return self._entry.driver
+        return _Disguised if self._is_active else self._inactive
+
+    @functools.cached_property
+    def _inactive(self) -> type:
+        truth = self._entry.driver
+        return type(truth.__name__, (truth,), {"is_active": staticmethod(lambda: False)})
+
+
 class _Disguised:
-    def __init__(self, driver: Any) -> None:
-        self._undisguised = driver
+    def __init__(self, driver: Any = None) -> None:
+        self._undisguised = driver or import_module("terrazzo.runtime.driver").driver.active
+
+    @staticmethod
+    def is_active() -> bool:
+        return True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._undisguised, name)

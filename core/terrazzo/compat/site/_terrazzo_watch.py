@@ -32,6 +32,7 @@ if os.environ.get(CUDA_AS_CPU):
     ADAPTERS["torch._dynamo.trace_rules"] = "cuda_api:adapt_rules"
     ADAPTERS["torch._dynamo.variables.tensor"] = "cuda_tensors:adapt_tracing"
     ADAPTERS["terrazzo.runtime.driver"] = "cuda_driver:disguise"
+    ADAPTERS["terrazzo.compat._runtime"] = "cuda_driver:disguise_backends"
 
 
 class Watcher:
