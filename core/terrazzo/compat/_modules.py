@@ -3,6 +3,9 @@
 A name that is missing here is missing on purpose: programs probe for names to learn what they run on.
 """
 
+from terrazzo.compat._gluon import modules as gluon
+from terrazzo.compat._refusals import Refused
+
 #: These modules, and all below them, are ours under a second name.
 ALIASES = {
     "triton.knobs": "terrazzo.knobs",
@@ -12,7 +15,7 @@ ALIASES = {
 
 _LAUNCHING = "JITFunction KernelInterface MockTensor TensorWrapper reinterpret"
 _TUNING = "Autotuner Config Heuristics autotune heuristics"
-_COMPILING = {
+_COMPILING: dict[str | Refused, str] = {
     "terrazzo.compiler": "ASTSource CompiledKernel GPUTarget IRSource compile make_backend",
     "terrazzo.errors": "CompilationError",
     "terrazzo.runtime.kernel": "AsmDict LazyDict",
@@ -20,7 +23,7 @@ _COMPILING = {
 }
 
 #: For each other module, the modules of ours that its names come from. `theirs=ours` renames.
-FACADES: dict[str, dict[str, str]] = {
+FACADES: dict[str, dict[str | Refused, str]] = {
     "triton": {
         "terrazzo": f"""{_LAUNCHING} AsyncCompileMode CompilationError Config FutureKernel OutOfResources
             TritonError=TerrazzoError aggregate autotune cdiv compile constexpr_function heuristics jit
@@ -58,6 +61,8 @@ FACADES: dict[str, dict[str, str]] = {
             UnsupportedLanguageConstruct=CompilationError""",
     },
     "triton.errors": {"terrazzo.errors": "TritonError=TerrazzoError"},
+    "triton.experimental": {},
+    **gluon.FACADES,
     "triton.runtime": {
         "terrazzo.errors": "InterpreterError=LocatedError OutOfResources",
         "terrazzo.runtime": f"{_LAUNCHING} RedisRemoteCacheBackend RemoteCacheBackend driver",
@@ -86,7 +91,8 @@ FACADES: dict[str, dict[str, str]] = {
     },
     "triton.runtime.interpreter": {"terrazzo.compat._runtime": "InterpretedFunction"},
     "triton.runtime.jit": {
-        "terrazzo.compat._runtime": "get_device_key",
+        "terrazzo.compat._runtime": "find_paths_if get_device_key",
+        "terrazzo.runtime.arguments.paths": "get_iterable_path=follow",
         "terrazzo.language.function": "JITCallable=SourceFunction",
         "terrazzo.runtime": "driver",
         "terrazzo.runtime.jit": f"""{_LAUNCHING} ConstexprFunction KernelParam T constexpr_function jit
@@ -96,7 +102,12 @@ FACADES: dict[str, dict[str, str]] = {
     "triton.testing": {
         "terrazzo.compat._runtime": "do_bench_cudagraph",
         "terrazzo.testing": "Benchmark Mark assert_close do_bench perf_report",
+        "terrazzo.runtime.tuning.timing": "_summarize_statistics=summarize",
     },
     "triton.tools": {},
+    "triton.tools.ragged_tma": {
+        "terrazzo.compat._ragged": """TensorDescriptor atomic_add_ragged create_ragged_descriptor load_ragged
+            store_ragged to_ragged_indices""",
+    },
     "triton.tools.mxfp": {"terrazzo.compat._mxfp": "MXFP4Tensor MXScaleTensor fp8e8m0_to_float32"},
 }

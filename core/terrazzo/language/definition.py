@@ -69,7 +69,12 @@ class Definition:
             "src cannot be set; call _unsafe_update_src(), and clear the hash of each caller"
         )
 
-    @property
+    @functools.cached_property
+    def raw_src(self) -> list[str]:
+        """The lines of `src`. Programs that generate kernels replace this and `starting_line_number`."""
+        return self.src.splitlines(keepends=True)
+
+    @functools.cached_property
     def starting_line_number(self) -> int:
         return self.source.line
 

@@ -278,6 +278,9 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             raise TypeError(f"a hook must be callable, and {hook!r} is not")
         self.pre_run_hooks.append(hook)
 
+    def is_gluon(self) -> bool:
+        return False
+
     def repr(self, specialization: Any) -> str:
         """The kernel's name. `specialization` has the attributes `constants` and `signature`."""
         return self._repr(specialization) if self._repr else self._fn_name

@@ -61,6 +61,11 @@ def do_bench(
     with _timing_driver().timer() as timer:
         repeat(warmup)
         times = repeat(rep) or [measure()]
+    return summarize(times, quantiles, return_mode)
+
+
+def summarize(times: list[float], quantiles: Sequence[float] | None, return_mode: str) -> Any:
+    """What `do_bench` returns for these times."""
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     values = np.quantile(times, quantiles).tolist()
