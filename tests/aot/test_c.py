@@ -191,7 +191,7 @@ def test_kernels_share_one_pool_and_programs_can_meet(program):
           if (one_launch(3, 3, 1, 1, arrived, -1) || two_launch(3, 3, 1, 1, arrived + 4, -1)) return 1;
           for (DIR *tasks = opendir("/proc/self/task"); readdir(tasks);) threads++;
           printf("%d %d %d\n", arrived[0], arrived[4], threads - 2);
-          puts(one_error(one_launch(2, 3, 1, 1, arrived, -1)));
+          puts(one_error(one_launch(2, 8193, 1, 1, arrived, -1)));
           puts(two_error(two_launch(3, 3, 1, 1, arrived + 8, 2)));
         }""",
         one=kernel,

@@ -80,17 +80,29 @@ def test_a_program_may_wait_for_others(run):
             while tl.atomic_add(arrived, 0) < tl.num_programs(0):
                 pass
 
-        cases = [(relay, 50, {}), (meet, 50, {}), (meet, 4, {"launch_cooperative_grid": True})]
+        @terrazzo.jit
+        def meet_in_a_for(arrived):  # only a `while` tells the pool that a program waits
+            seen = tl.atomic_add(arrived, 1)
+            for _ in range(1 << 14):
+                if seen < tl.num_programs(0):
+                    for _ in range(1 << 14):
+                        seen = tl.atomic_add(arrived, 0)
+            tl.atomic_add(arrived + 1, (seen < tl.num_programs(0)).to(tl.int32))
+
+        together = {"launch_cooperative_grid": True}
+        cases = [(relay, 50, {}), (meet, 50, {}), (meet, 3, together), (meet, 50, together)]
         for kernel, programs, options in cases * 3:
             count = np.zeros(1, np.int32)
             kernel[(programs,)](count, **options)
             assert count[0] == programs
+        meet_in_a_for[(6,)](count := np.zeros(2, np.int32), **together)
+        assert count.tolist() == [6, 0]
         try:
-            meet[(5,)](count, launch_cooperative_grid=True)
+            meet[(8193,)](count, **together)
         except terrazzo.OutOfResources as error:
-            assert "smaller grid, or raise TERRAZZO_NUM_THREADS" in str(error) and "stages" not in str(error)
+            assert "limit is 8192" in str(error) and "stages" not in str(error)
         else:
-            raise AssertionError("five programs cannot meet on four threads")
+            raise AssertionError("the grid is over the limit")
     """)
 
 

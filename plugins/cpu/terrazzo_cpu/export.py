@@ -10,7 +10,15 @@ from terrazzo.plugin import DebugSites, Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 from terrazzo_cpu.chips import Chip, chip_named
-from terrazzo_cpu.pool.abi import NO_MEMORY, OTHER_PROCESSOR, POLL, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, WAIT
+from terrazzo_cpu.pool.abi import (
+    MOST_HELPERS,
+    NO_MEMORY,
+    OTHER_PROCESSOR,
+    POLL,
+    TOO_FEW_THREADS,
+    TOO_MANY_PROGRAMS,
+    WAIT,
+)
 
 #: For all functions but the kernel's: they must run on any processor, to say that this is the wrong one.
 _ANY_PROCESSOR = '"target-cpu"="generic" "target-features"=""'
@@ -53,7 +61,7 @@ def _refuse_checked(metadata: Metadata) -> None:
 def _messages(metadata: Metadata, chip: Chip) -> dict[int, str]:
     messages = {
         TOO_MANY_PROGRAMS: "the grid has 2^62 programs or more",
-        TOO_FEW_THREADS: "a cooperative launch needs a thread for each program",
+        TOO_FEW_THREADS: f"a cooperative launch needs a thread for each program, and has {MOST_HELPERS}",
         NO_MEMORY: "there is not enough memory for the threads' scratch",
         OTHER_PROCESSOR: f"the kernel is compiled for {chip.name}, which this processor cannot run",
     }

@@ -15,7 +15,14 @@ from terrazzo.plugin import DebugSites, Grid, Metadata, NativeEntry
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu import crashes, threads
-from terrazzo_cpu.pool.abi import INTERRUPTED, NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, Kernel
+from terrazzo_cpu.pool.abi import (
+    INTERRUPTED,
+    MOST_HELPERS,
+    NO_MEMORY,
+    TOO_FEW_THREADS,
+    TOO_MANY_PROGRAMS,
+    Kernel,
+)
 from terrazzo_cpu.pool.loaded import process_pool
 
 _RECORD_HEADER = f"={LaunchRecord.arguments.offset // 8}q"
@@ -66,8 +73,8 @@ class LoadedKernel:
         if status == TOO_MANY_PROGRAMS:
             raise ValueError(f"the grid {grid} has 2^62 programs or more")
         if status == TOO_FEW_THREADS:
-            advice = "Each program needs its own thread: use a smaller grid, or raise TERRAZZO_NUM_THREADS."
-            raise OutOfResources(math.prod(grid), detail, "threads for a cooperative launch", advice)
+            advice = "Each program needs its own thread: use a smaller grid."
+            raise OutOfResources(math.prod(grid), MOST_HELPERS, "threads for a cooperative launch", advice)
         if status == NO_MEMORY:
             raise MemoryError(
                 f"cannot allocate {detail} bytes of scratch memory; use smaller blocks or fewer threads"

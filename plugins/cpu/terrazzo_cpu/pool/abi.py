@@ -14,6 +14,8 @@ POLL, WAIT = "terrazzo.poll", "terrazzo.wait"
 TOO_MANY_PROGRAMS, TOO_FEW_THREADS, NO_MEMORY, INTERRUPTED = -1, -2, -3, -4
 #: An exported kernel was called on a processor that cannot run it.
 OTHER_PROCESSOR = -100
+#: The most extra threads of one launch: about as many programs as the largest GPUs keep resident.
+MOST_HELPERS = 8192
 
 _PAGE = 4096
 
@@ -42,11 +44,12 @@ class Kernel(ctypes.Structure):
     def of(cls, metadata: Metadata) -> Kernel:
         """With neither pointer set. Until a kernel has been timed, it counts as slow."""
         order = Order.INCREASING if metadata["ordered"] else Order.ANY
+        waits = metadata.get("waits") or metadata["cooperative"]
         return cls(
             cost=1 << 40,
             scratch_bytes=-(-metadata["scratch"] // _PAGE) * _PAGE,
             cooperative=metadata["cooperative"],
-            order=Order.ONE_AT_A_TIME if metadata.get("waits") else order,
+            order=Order.ONE_AT_A_TIME if waits else order,
         )
 
 

@@ -9,7 +9,8 @@ from terrazzo.ir import ops
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu.chips import CACHE_LINE
-from terrazzo_cpu.pool.abi import NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, Kernel, Order
+from terrazzo_cpu.pool.abi import MOST_HELPERS, NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, Kernel, Order
+from terrazzo_cpu.pool.helpers import start_surplus
 from terrazzo_cpu.pool.programs import (
     Counter,
     Launch,
@@ -40,9 +41,7 @@ def launch_grid(
     x, y, z = extents = [record.grid[axis] for axis in range(3)]
     programs, threads, cooperative = x * y * z, record.setting, kernel.cooperative != 0
     c.return_if((c.apply(ops.mulhi, x * y, z) != 0) | (programs >= 2**62), TOO_MANY_PROGRAMS)
-    with c.if_(cooperative & (programs > threads)):
-        record.detail = threads
-        c.return_(TOO_FEW_THREADS)
+    c.return_if(cooperative & (programs > MOST_HELPERS), TOO_FEW_THREADS)
     with c.if_((scratch := thread_scratch(size := kernel.scratch_bytes * threads)) == 0):
         record.detail = size
         c.return_(NO_MEMORY)
@@ -75,6 +74,8 @@ def _run_in_parts(launch: Value, threads: Value, alone: Value) -> None:
     launch.parts = c.select(launch.kernel.order == Order.ANY, c.minimum(threads, _MOST_PARTS), 1)
     launch.taken = c.local(Counter * _MOST_PARTS, align=CACHE_LINE)
     c.clear(launch.taken, launch.parts * CACHE_LINE)
+    with c.if_((launch.kernel.cooperative != 0) & (launch.programs > threads)):
+        start_surplus(launch)
     with c.if_(alone) as else_:
         work(launch, 0)
         else_()

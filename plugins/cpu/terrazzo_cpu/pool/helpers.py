@@ -14,12 +14,9 @@ from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, C, Value
 from terrazzo.codegen.llvm.clike.pthreads import locked
 
-from terrazzo_cpu.pool.abi import NO_MEMORY
+from terrazzo_cpu.pool.abi import MOST_HELPERS, NO_MEMORY
 from terrazzo_cpu.pool.programs import LaunchPointer, current_launch, fail, poll_launch, run, thread_scratch
 from terrazzo_cpu.pool.sharing import mutex, spawn
-
-#: About as many programs as the largest GPUs keep resident.
-_MOST_HELPERS = 8192
 
 
 def _next_epoch(launch: Value) -> None:
@@ -45,10 +42,18 @@ def helper(launch: LaunchPointer) -> None:
 def _start_helpers(launch: Value, wanted: Value) -> None:
     """With the mutex held. Fewer start if programs or threads run out."""
     left = launch.programs - launch.taken[0].load("monotonic")
-    room = _MOST_HELPERS - launch.at.helpers.load("monotonic")
+    room = MOST_HELPERS - launch.at.helpers.load("monotonic")
     with c.for_(0, c.minimum(c.minimum(wanted, room), left)):
         c.break_if(~spawn(helper, launch))
         launch.at.helpers.atomic("add", 1, "monotonic")
+
+
+@c.unoptimized
+@c.function
+def start_surplus(launch: LaunchPointer) -> None:
+    """Start the programs of a cooperative launch that its own threads are too few for."""
+    with locked(mutex):
+        _start_helpers(launch, launch.programs - launch.record.setting)
 
 
 @c.unoptimized

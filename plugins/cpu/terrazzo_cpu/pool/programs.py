@@ -25,7 +25,7 @@ class Launch(Structure):
     _fields_ = (
         ("kernel", POINTER(Kernel)),
         # Its `setting` is the number of threads. After a failure, its `detail` is the program whose
-        # assertion failed, or the threads or bytes that were lacking.
+        # assertion failed, or the bytes that were lacking.
         ("record", POINTER(LaunchRecord)),
         ("scratch", c_void_p),  # a slice for each thread
         ("grid", c_uint32 * 3),
