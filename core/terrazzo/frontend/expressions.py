@@ -124,7 +124,7 @@ def _global(frame: Frame, node: ast.Name) -> Any:
     name = node.id
     value = frame.record.name(frame.function, name)
     if value is MISSING:
-        assigned = name in assigned_names(frame.function.parse().body)
+        assigned = name in assigned_names(frame.definition.body)
         why = " here: it must be assigned on every path that leads to this line" if assigned else ""
         raise frame.error(node, f"{name} is not defined{why}")
     trusted = frame.function.is_library or knobs.compilation.allow_non_constexpr_globals

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from terrazzo.dependencies import active_record
 from terrazzo.errors import CompilationError, Span
+from terrazzo.frontend.liveness import Names, live_after_loops
 from terrazzo.frontend.scope import ABSENT, Branch, Jump, Mismatch, Scope, is_number
 from terrazzo.language import core as tl
 from terrazzo.language.function import DeviceFunction
@@ -45,6 +46,17 @@ class Frame:
         self.loop_variables: Container[str] | None = None
         #: For each loop, the constexprs that it was found to change, so that a nest never finds one twice.
         self.varying: dict[ast.stmt, set[str]] = {}
+
+    @functools.cached_property
+    def definition(self) -> ast.FunctionDef:
+        definition = self.function.parse().body[0]
+        assert isinstance(definition, ast.FunctionDef)
+        return definition
+
+    @functools.cached_property
+    def live_after(self) -> dict[ast.stmt, Names]:
+        """For each loop, the variables that may be read after it."""
+        return live_after_loops(self.definition.body)
 
     def at(self, node: ast.expr | ast.stmt) -> Span:
         """Attribute the ops and errors that follow to `node`."""
@@ -144,7 +156,7 @@ class Frame:
             self.scope.result = branch.join(first.result, second.result)
         except Mismatch as mismatch:
             message = f"Return type mismatch: {mismatch}. Every `return` must give the same types and shapes."
-            raise self.error(self.function.parse().body[0], message) from None
+            raise self.error(self.definition, message) from None
         branch.close()
 
 

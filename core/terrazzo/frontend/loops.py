@@ -29,7 +29,7 @@ from terrazzo.frontend.scope import (
 from terrazzo.ir import Block, Type, Value, constant_of, ops
 from terrazzo.language import core as tl
 from terrazzo.language.core import tensor
-from terrazzo.language.values import type_of, unwrap
+from terrazzo.language.values import unwrap
 
 if TYPE_CHECKING:
     from terrazzo.frontend.semantic import Semantic
@@ -45,10 +45,8 @@ class _ConstexprChanged(Exception):
 class _Loop:
     """A body, and the values that pass from each iteration to the next."""
 
-    def __init__(self, semantic: Semantic, variables: dict[str, Any], index: str) -> None:
+    def __init__(self, semantic: Semantic, variables: dict[str, Any]) -> None:
         self.semantic = semantic
-        #: The name of a range's index.
-        self.index = index
         self.body = Block()
         #: The arguments that are not known to change, with their values before the loop.
         self.unchanged: dict[Value, tensor] = {}
@@ -67,9 +65,7 @@ class _Loop:
     def close_variable(self, name: str, argument: Any) -> bool:
         """Carry the parts of a variable that the body changed. False if one of them is a constexpr."""
         following = argument if self.end.has_returned else self.end.variables.get(name, ABSENT)
-        # Each iteration sets the index anew, so the body may retype it. It then ends with the loop.
-        retyped = name == self.index and not is_number(following) and type_of(following) != type_of(argument)
-        if following is ABSENT or retyped:
+        if following is ABSENT:
             del self.variables[name]
         elif isinstance(following, Unusable) and isinstance(argument, tensor):
             raise TypeError(following.reason)
@@ -93,6 +89,36 @@ class _Loop:
         if following.handle is argument.handle:
             return argument
         return self.carry(self.unchanged.pop(argument.handle).handle, argument.handle, following)
+
+    def close_index(self, name: str, earlier: Any) -> None:
+        """Let a range's index outlive the loop. With no trips it keeps its earlier value, or else is zero."""
+        last = self.end.variables.get(name, ABSENT) if not self.end.has_returned else earlier
+        if unusable := [value for value in (earlier, last) if isinstance(value, Unusable)]:
+            self.variables[name] = unusable[0]
+        elif earlier is ABSENT and last is not ABSENT:
+            self.variables[name] = map_tensors(last, self.carry_out)
+        elif last is not ABSENT:
+            try:
+                self.variables[name] = zip_values(earlier, last, self._close_index_leaf)
+            except Mismatch as mismatch:
+                self.variables[name] = Unusable(
+                    f"{name} has type {mismatch.first} before the loop that it indexes, and "
+                    f"{mismatch.second} after a trip. Give it one type and shape, or use two names."
+                )
+
+    def _close_index_leaf(self, earlier: Any, last: Any) -> tensor:
+        semantic = self.semantic
+        if all(isinstance(x, tensor) and x.dtype.is_int() for x in (earlier, last)):
+            type = semantic.integer_type(earlier.dtype, last.dtype)
+            earlier = semantic.cast(earlier, type)
+            with semantic.builder.inside(self.body):
+                last = semantic.cast(last, type)
+        earlier, last = same_type(semantic, earlier, last)
+        return self.carry(earlier.handle, None, last)
+
+    def carry_out(self, value: tensor) -> tensor:
+        """What `value` was in the last trip, or zero if there was none."""
+        return self.carry(placeholder(self.semantic, value), None, value)
 
     def carry(self, initial: Value, argument: Value | None, following: tensor) -> tensor:
         self.initial.append(initial)
@@ -164,14 +190,15 @@ def _count(frame: Frame, node: ast.For, bounds: tl.range, run: Run) -> None:
         raise frame.error(node.target, "the index of a range must be a single name")
     (start, stop, step), type = _bounds(frame, node, bounds)
     name, index = node.target.id, tensor(Value(Type(start.dtype.ir)), start.dtype)
-    # The index outlives the loop only if it has a value of its type when the loop runs no iteration.
-    if type_of(frame.scope.variables.get(name)) != type:
-        frame.scope.variables.pop(name, None)
+    # Each trip sets the index anew, so the body may give it another type.
+    earlier = frame.scope.variables.pop(name, ABSENT)
 
     def enter() -> None:
         frame.scope.variables[name] = frame.semantic.cast(index, type)
 
     loop = _compile_body(frame, node, node.body, run, enter, name)
+    if name in frame.live_after[node]:
+        loop.close_index(name, earlier)
     if loop.exits:
         _count_until_exit(frame, loop, index, start, stop, step)
         return
@@ -226,12 +253,8 @@ def _while(frame: Frame, node: ast.While, run: Run) -> None:
 def _emit_while(frame: Frame, loop: _Loop, test: Callable[[], tensor]) -> None:
     after, span = Scope(loop.variables), frame.builder.span
     if (returned := loop.end.jumps.get(Jump.RETURN)) is not None:
-
-        def carry_out(value: tensor) -> tensor:
-            return loop.carry(placeholder(frame.semantic, value), None, value)
-
-        after.jumps[Jump.RETURN] = carry_out(frame.semantic.to_tensor(returned))
-        after.result = map_tensors(loop.end.result, carry_out)
+        after.jumps[Jump.RETURN] = loop.carry_out(frame.semantic.to_tensor(returned))
+        after.result = map_tensors(loop.end.result, loop.carry_out)
     with frame.builder.inside(Block(value.type for value in loop.initial)) as region:
         loop.bind_outputs(region.args)
         region.results = [test().handle]
@@ -248,14 +271,19 @@ def _compile_body(
     enter: Callable[[], None],
     index: str = "",
 ) -> _Loop:
-    """Constexprs are taken to be constant. If one changes after all, the body is compiled again."""
+    """Constexprs are taken to be constant. If one changes after all, the body is compiled again.
+
+    So it is when an inner loop's index is read after this loop: its type is known only after one attempt.
+    """
     before, outer = frame.scope.variables, frame.loop_variables
-    frame.loop_variables = names = [name for name in assigned_names([node]) if name in before]
+    assigned, indices = assigned_names([node]), _indices_read_after(frame, node)
+    frame.loop_variables = [name for name in assigned if name in before or name in indices]
     varying = frame.varying.setdefault(node, set())
     while True:
         frame.at(node)
+        names = [name for name in assigned if name in before]
         varied = {name: _vary(frame, name, before[name]) for name in names if name in varying}
-        loop = _Loop(frame.semantic, before | varied, index)
+        loop = _Loop(frame.semantic, before | varied)
         entry = {name: map_tensors(loop.variables[name], loop.add_argument) for name in names}
         frame.scope = Scope(loop.variables | entry)
         with frame.builder.inside(loop.body):
@@ -263,6 +291,10 @@ def _compile_body(
             run(frame, ImplicitJump.after(body, Jump.CONTINUE))
         frame.at(node)
         loop.end = frame.scope
+        unbound = [name for name in indices if name != index and name not in before]
+        if zeros := _zeros_like(frame, unbound):
+            before = before | zeros
+            continue
         changed = {name for name, argument in entry.items() if not loop.close_variable(name, argument)}
         if not changed:
             break
@@ -272,6 +304,22 @@ def _compile_body(
     frame.semantic.invariants.update((argument, value.handle) for argument, value in loop.unchanged.items())
     frame.loop_variables = outer
     return loop
+
+
+def _indices_read_after(frame: Frame, loop: ast.stmt) -> list[str]:
+    """The indices of `loop` and of the loops inside it that may be read after it."""
+    targets = [node.target for node in ast.walk(loop) if isinstance(node, ast.For)]
+    return [name for name in assigned_names(targets) if name in frame.live_after[loop]]
+
+
+def _zeros_like(frame: Frame, names: Sequence[str]) -> dict[str, tensor]:
+    """A zero of the type of each of these variables that holds a tensor or a number."""
+    values = {name: frame.materialise(frame.scope.variables.get(name)) for name in names}
+    return {
+        name: tensor(placeholder(frame.semantic, value), value.dtype)
+        for name, value in values.items()
+        if isinstance(value, tensor)
+    }
 
 
 def _vary(frame: Frame, name: str, value: Any) -> Any:

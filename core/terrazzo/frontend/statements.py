@@ -17,10 +17,8 @@ from terrazzo.language.values import unwrap
 
 
 def run_function(frame: Frame) -> Any:
-    definition = frame.function.parse().body[0]
-    assert isinstance(definition, ast.FunctionDef)
-    frame.at(definition)
-    run(frame, ImplicitJump.after(definition.body, Jump.RETURN))
+    frame.at(frame.definition)
+    run(frame, ImplicitJump.after(frame.definition.body, Jump.RETURN))
     return constexpr(None) if frame.scope.result is ABSENT else frame.scope.result
 
 
