@@ -55,11 +55,11 @@ def access(a, b, table, n, HOW: tl.constexpr):
     elif HOW == "difference from integer":
         tl.store((a.to(tl.int64) + (n - a.to(tl.int64))).to(INT32), 1)
     elif HOW == "assembly":
-        tl.inline_asm_elementwise("", "=r,l", [a], tl.int32, False, 1)
+        tl.inline_asm_elementwise("foreign", "=r,l", [a], tl.int32, False, 1)
     elif HOW == "pure assembly":
-        tl.store(b, tl.inline_asm_elementwise("", "=r,l", [a], tl.int32, True, 1))
+        tl.store(b, tl.inline_asm_elementwise("foreign", "=r,l", [a], tl.int32, True, 1))
     elif HOW == "assembly with no address":
-        tl.store(b, tl.inline_asm_elementwise("", "=r", [], tl.int32, False, 1))
+        tl.store(b, tl.inline_asm_elementwise("foreign", "=r", [], tl.int32, False, 1))
         tl.debug_barrier()
         tl.device_print("a", a)
 

@@ -109,13 +109,6 @@ def test_extras(mode):
     assert ptx.count("%globaltimer") == 2 and ptx.count("griddepcontrol") == (2 if mode == "sm90" else 0)
 
 
-def test_extras_name_their_target(mode):
-    with pytest.raises(
-        CompilationError, match="globaltimer works only in kernels compiled for an NVIDIA GPU"
-    ):
-        about.warmup(np.int64, grid=(1,), arch="x86-64-v3")
-
-
 def test_libdevice_is_the_cores(mode):
     from terrazzo.language.extra.cuda.libdevice import tanh
 

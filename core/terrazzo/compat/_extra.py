@@ -1,4 +1,4 @@
-"""`tl.extra.cuda` and its like, where no plugin brings them. `libdevice` is the same on every target."""
+"""`tl.extra.hip` and `tl.extra.cpu`, where no plugin brings them. `libdevice` is the same on every target."""
 
 import sys
 

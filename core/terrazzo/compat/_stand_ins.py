@@ -28,4 +28,4 @@ def offer() -> None:
     """A plugin that brings the real thing wins over these."""
     groups = {"nvidia": nvidia_knobs(), "amd": amd_knobs()}
     knobs.group_sources.append(lambda: groups)
-    extra.add_source(lambda: dict.fromkeys(["cpu", "cuda", "hip"], "terrazzo.compat._extra"), fallback=True)
+    extra.add_source(lambda: dict.fromkeys(["cpu", "hip"], "terrazzo.compat._extra"), fallback=True)

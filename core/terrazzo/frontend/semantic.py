@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.frontend import calls
-from terrazzo.ir import Builder, Value
+from terrazzo.ir import Builder, DType, Value, ops
 from terrazzo.language import core as tl
 from terrazzo.language.builtins.arithmetic import ArithmeticRules
 from terrazzo.language.builtins.block_access import BlockAccessRules
@@ -65,6 +65,23 @@ class Semantic(
     def call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
         """Call anything that a kernel can call. A device function is inlined."""
         return calls.call(self, fn, args, kwargs or {})
+
+    def assemble(
+        self, text: str, constraints: str, args: list[Value], dtypes: tuple[DType, ...], pure: bool, pack: int
+    ) -> Sequence[Value]:
+        """PTX becomes plain ops, unless the target assembles it. Other assembly is left to the back end."""
+        if not (self.capabilities and self.capabilities.assembles_ptx):
+            from terrazzo.ptx import translation
+
+            if translation.is_ptx(text, constraints):
+                has_clock = self.has_clock or self.interpreting
+                with self.allow_overflow():
+                    return translation.translate(
+                        self.builder, text, constraints, args, dtypes, pack, has_clock
+                    )
+        return self.builder.create(
+            ops.inline_asm, args, text=text, constraints=constraints, dtypes=dtypes, pure=pure, pack=pack
+        )
 
     def supports_atomic(self, update: str, type: dtype) -> bool:
         """Whether `tl.atomic_<update>` takes this element type."""

@@ -98,6 +98,8 @@ class Capabilities:
     missing_ops: frozenset[str] = frozenset()
     #: The names of the ops that the back end wants whole, although the core can decompose them: "dot_scaled".
     optional_ops: frozenset[str] = frozenset()
+    #: Whether the back end wants inline PTX as `ops.inline_asm`, although the core can translate it.
+    assembles_ptx: bool = False
 
 
 #: Facts that stages record for the driver. They are cached as JSON.

@@ -26,7 +26,6 @@ def terrazzo_family() -> Family:
         parse_architecture=parse_architecture,
         make_backend=lambda target: resolve_name("terrazzo_nvidia.backend:CUDABackend")(target),
         driver_class=driver_class,
-        language_extras={"cuda": "terrazzo_nvidia.language"},
         dlpack_device_types=(_DLPACK_CUDA, _DLPACK_CUDA_MANAGED),
         tools=lambda: resolve_name("terrazzo_nvidia.tools:TOOLS"),
         simulated_chip=lambda target: resolve_name("terrazzo_nvidia.models:simulated_chip")(target),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, cast
@@ -11,8 +10,10 @@ from terrazzo.codegen.llvm import Reg, quoted, type_name
 from terrazzo.codegen.simt import Hardware, ThreadWriter
 from terrazzo.codegen.simt.emitter.context import Context
 from terrazzo.errors import CompilationError
-from terrazzo.ir import DType, Op, types
-from terrazzo.ir.types import f32, f64, i1, i64
+from terrazzo.ir import DType, Op
+from terrazzo.ir.types import f32, f64, i1
+from terrazzo.ptx.constraints import check_constraints, registers_for
+from terrazzo.ptx.syntax import PTXError
 
 from terrazzo_nvidia.chips import Chip
 
@@ -82,10 +83,13 @@ class AssemblyWriter(ThreadWriter):
         """Elements narrower than 32 bits share registers, as many as fit and as `pack` allows."""
         pack, dtypes = op.attrs["pack"], op.attrs["dtypes"]
         operands = [operand for group in args for operand in self._operands(group)]
-        registers = [_registers(dtype, pack) for dtype in dtypes]
+        registers = [registers_for(dtype, pack) for dtype in dtypes]
         results = [register for group in registers for register in group]
         constraints = "".join(op.attrs["constraints"].split())
-        _check_operands(op, constraints, len(results), len(operands))
+        try:  # LLVM would end its process on these mistakes, with no word of where they are.
+            check_constraints(op.attrs["text"], constraints, pack, len(results), len(operands))
+        except PTXError as error:
+            raise CompilationError(str(error), op.span) from None
         promise = COLLECTIVE if op.attrs["pure"] and results else ""
         made = iter(self.assemble(op.attrs["text"], constraints, results, operands, promise))
         return [
@@ -97,7 +101,7 @@ class AssemblyWriter(ThreadWriter):
         dtype = group[0].dtype
         if dtype.is_pointer:
             return [self.in_global_space(pointer) for pointer in group]
-        registers = _registers(dtype, len(group))
+        registers = registers_for(dtype, len(group))
         if registers[0] is dtype:
             return group
         unused = sum(register.bits for register in registers) // dtype.bits - len(group)
@@ -107,29 +111,3 @@ class AssemblyWriter(ThreadWriter):
         if dtype.is_pointer:
             return [self._op_bitcast(register, dtype)]
         return [register] if register.dtype is dtype else self.unpack([register], dtype)
-
-
-def _registers(dtype: DType, count: int) -> list[DType]:
-    """The types of the registers that `count` elements go in."""
-    if dtype.bits not in (8, 16) or count == 1:
-        return [i64 if dtype.is_pointer else dtype] * count
-    bits = count * dtype.bits
-    return [types.i16] if bits == 16 else [types.i32] * -(-bits // 32)
-
-
-def _check_operands(op: Op, constraints: str, outputs: int, inputs: int) -> None:
-    """LLVM would end its process on these mistakes, with no word of where they are."""
-    given = [each for each in constraints.split(",") if each and not each.startswith("~")]
-    for each in given:
-        if not re.fullmatch(r"=&?[bchrlfd]|[bchrlfdni]|\d+", each):
-            message = f"{each!r} is not a constraint of PTX; use b, c, h, r, l, f, d or n, and = for a result"
-            raise CompilationError(message, op.span)
-    if [each.startswith("=") for each in given] != [True] * outputs + [False] * inputs:
-        raise CompilationError(
-            f"with pack={op.attrs['pack']} this assembly has {outputs} result and {inputs} operand "
-            f"registers, so the constraints {constraints!r} do not fit",
-            op.span,
-        )
-    for number in re.findall(r"\$\{?(\d+)", op.attrs["text"].replace("$$", "")):
-        if int(number) >= len(given):
-            raise CompilationError(f"the assembly uses ${number}, but has {len(given)} registers", op.span)

@@ -58,7 +58,7 @@ class CUDABackend(GPUBackend):
     ignored_options = frozenset(
         ["num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"]
     )
-    capabilities = Capabilities(default_dot_precision="tf32")
+    capabilities = Capabilities(default_dot_precision="tf32", assembles_ptx=True)
 
     def __init__(self, target: Target) -> None:
         self._chip = chip_for(target.arch)

@@ -116,15 +116,12 @@ class CollectiveRules:
         self: Semantic, text: str, constraints: str, args: Any, type: Any, pure: bool, pack: Any
     ) -> Any:
         types = [self.element_type(each) for each in listed(type)]
-        results = self.builder.create(
-            ops.inline_asm,
-            [tile.handle for tile in self.broadcast(*args)] if args else [],
-            text=text,
-            constraints=constraints,
-            dtypes=tuple(each.ir for each in types),
-            pure=bool(pure),
-            pack=operator.index(pack),
-        )
+        if not (isinstance(text, str) and isinstance(constraints, str)):
+            raise TypeError("the assembly and its constraints must be strings")
+        if (pack := operator.index(pack)) < 1:
+            raise ValueError(f"pack must be at least 1, but is {pack}")
+        tiles = [tile.handle for tile in self.broadcast(*args)] if args else []
+        results = self.assemble(text, constraints, tiles, tuple(each.ir for each in types), bool(pure), pack)
         return _like(type, list(map(tensor, results, types)))
 
     def extern_elementwise(

@@ -1,4 +1,4 @@
-"""`tl.extra`: `libdevice`, and the modules of builtins that plugins add."""
+"""`tl.extra`: `libdevice`, `cuda`, and the modules of builtins that plugins add."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ import terrazzo
 __all__ = ["libdevice"]
 
 _Source = Callable[[], Mapping[str, str]]
-_sources: list[tuple[bool, _Source]] = [(False, terrazzo._plugin_extras)]
+_sources: list[tuple[bool, _Source]] = [
+    (False, terrazzo._plugin_extras),
+    (True, lambda: {"cuda": "terrazzo.ptx.cuda"}),
+]
 
 
 def add_source(source: _Source, *, fallback: bool = False) -> None:

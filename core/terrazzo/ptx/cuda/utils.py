@@ -7,12 +7,10 @@ from typing import Any
 import terrazzo.language as tl
 from terrazzo.language.core import builtin
 
-from terrazzo_nvidia.chips import WARP_SIZE
+_WARP_SIZE = 32
 
 
 def _special_register(name: str, dtype: tl.dtype, is_steady: bool, semantic: Any) -> tl.tensor:
-    if semantic.target is None or semantic.target.backend != "cuda":
-        raise ValueError(f"tl.extra.cuda.{name} works only in kernels compiled for an NVIDIA GPU")
     bits = dtype.primitive_bitwidth
     return semantic.inline_asm(
         f"mov.u{bits} $0, %{name};", "=l" if bits == 64 else "=r", [], dtype, is_steady, 1
@@ -39,8 +37,9 @@ def num_warps(_semantic: Any = None) -> tl.constexpr:
 
 @builtin
 def num_threads(_semantic: Any = None) -> tl.constexpr:
-    """How many threads run this program."""
-    return tl.constexpr(_semantic.options.num_warps * WARP_SIZE)
+    """How many threads run this program. Where there are no warps, as many as would on an NVIDIA GPU."""
+    warp_size = _semantic.target.warp_size if _semantic.target else 1
+    return tl.constexpr(_semantic.options.num_warps * (warp_size if warp_size > 1 else _WARP_SIZE))
 
 
 @builtin

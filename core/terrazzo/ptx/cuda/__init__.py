@@ -1,13 +1,12 @@
-"""`tl.extra.cuda`."""
+"""`tl.extra.cuda`. Its functions are inline PTX, so they work on every target and need no plugin."""
 
 from __future__ import annotations
 
 import sys
 
 from terrazzo.language.extra import libdevice
-
-from terrazzo_nvidia.language.gdc import gdc_launch_dependents, gdc_wait
-from terrazzo_nvidia.language.utils import (
+from terrazzo.ptx.cuda.gdc import gdc_launch_dependents, gdc_wait
+from terrazzo.ptx.cuda.utils import (
     convert_custom_float8_sm70,
     convert_custom_float8_sm80,
     globaltimer,

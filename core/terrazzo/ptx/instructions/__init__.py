@@ -1,0 +1,1 @@
+"""The meanings of instructions, by the chapters of the PTX manual."""
