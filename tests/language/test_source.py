@@ -119,6 +119,28 @@ def test_edited_source_is_what_compiles(mode):
     assert result_of(kernel) == 42
 
 
+def test_errors_in_a_generated_kernel_point_at_the_template_that_it_names(mode):
+    @terrazzo.jit
+    def template(Out):
+        tl.store(Out, tl.arange(3, 1))
+
+    @terrazzo.jit
+    def generated(Out):
+        pass
+
+    generated._unsafe_update_src(template.src)
+    place = {"file_name": __file__, "def_file_line_number": template.fn.__code__.co_firstlineno + 1}
+    for name, value in (place | {"def_file_col_number": 5}).items():
+        assert getattr(template, name) == value
+        setattr(generated, name, value)
+    spans = []
+    for kernel in (template, generated):
+        with pytest.raises(CompilationError) as caught:
+            result_of(kernel)
+        spans.append((caught.value.span.file, caught.value.span.line, caught.value.span.column))
+    assert spans[0] == spans[1]
+
+
 LIBRARY = """
 import dataclasses, enum, functools, numpy, terrazzo, terrazzo.language as tl, types
 SCALE = tl.constexpr(2)

@@ -78,6 +78,32 @@ class Definition:
     def starting_line_number(self) -> int:
         return self.source.line
 
+    # Programs that generate a kernel from a template set these three, so that errors point at the template.
+
+    @property
+    def file_name(self) -> str:
+        return self.source.file
+
+    @file_name.setter
+    def file_name(self, file: str) -> None:
+        self._source = self.source._replace(file=file)
+
+    @property
+    def def_file_line_number(self) -> int:
+        return self.source.line
+
+    @def_file_line_number.setter
+    def def_file_line_number(self, line: int) -> None:
+        self._source = self.source._replace(line=line)
+
+    @property
+    def def_file_col_number(self) -> int:
+        return self.source.indent + 1
+
+    @def_file_col_number.setter
+    def def_file_col_number(self, column: int) -> None:
+        self._source = self.source._replace(indent=column - 1)
+
     def _unsafe_update_src(self, new_src: str) -> None:
         """Compile this text from now on. Callers keep their old `hash` until it is cleared."""
         try:
