@@ -1,4 +1,4 @@
-"""The members that Triton's drivers have for torch's sake, which `terrazzo` adds to every `Driver`."""
+"""The members of Triton's drivers and back ends that only libraries use. `terrazzo` adds them to ours."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-#: Programs work out a kernel's occupancy from these, whatever the device, and must get at least one program.
+#: For a device that has no such limits. Programs work out occupancy from them, and must get at least 1.
 _ROOMY_DEVICE = {"max_shared_mem": 1 << 30, "max_num_regs": 1 << 16, "warpSize": 1}
 
 
@@ -40,7 +40,34 @@ def get_benchmarker(self: Any) -> Callable[..., Any]:
     return import_module("terrazzo.testing").do_bench
 
 
+def get_empty_cache_for_benchmark(self: Any) -> Any:
+    """A tensor for `clear_cache`, which is larger than the device's caches."""
+    import torch
+
+    return torch.empty(1 << 28, dtype=torch.int8, device=self.get_active_torch_device())
+
+
+def clear_cache(self: Any, cache: Any) -> None:
+    cache.zero_()
+
+
+def get_int_specialization(arg: int, align: bool = False, **kwargs: Any) -> str:
+    return "D" if align and arg % 16 == 0 else ""
+
+
+def get_tensor_specialization(arg: Any, **kwargs: Any) -> str:
+    return get_int_specialization(arg.data_ptr(), **kwargs)
+
+
+def parse_attr(desc: str) -> list[list[Any]]:
+    """The facts for `ASTSource` that a mark from the two functions above stands for."""
+    return [["tt.divisibility", 16]] if "D" in desc else []
+
+
 def add_members(interfaces: ModuleType) -> None:
     interfaces.Driver.utils = property(Utils)
-    for method in (get_active_torch_device, get_device_interface, set_current_device, get_benchmarker):
+    for_torch = get_active_torch_device, get_device_interface, set_current_device
+    for method in (*for_torch, get_benchmarker, get_empty_cache_for_benchmark, clear_cache):
         setattr(interfaces.Driver, method.__name__, method)
+    for function in (get_int_specialization, get_tensor_specialization, parse_attr):
+        setattr(interfaces.Backend, function.__name__, staticmethod(function))

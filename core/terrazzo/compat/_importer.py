@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from terrazzo.compat._modules import ALIASES, FACADES
-from terrazzo.compat._refusals import Refused
 
 #: Holds the package `triton` and its metadata. Any process with this folder on its path has the alias.
 SITE = os.path.join(os.path.dirname(os.path.realpath(__file__)), "site")
@@ -82,10 +81,11 @@ def _furnish(module: ModuleType) -> None:
     def fetch(name: str) -> Any:
         if name in origins:
             ours, our_name = origins[name]
-            if isinstance(ours, Refused):
-                value: Any = ours.stand_in(module.__name__, name)
-            else:
-                value = getattr(import_module(ours), our_name)
+            value = (
+                getattr(import_module(ours), our_name)
+                if isinstance(ours, str)
+                else ours.fetch(module.__name__, name)
+            )
         elif name in submodules:
             value = import_module(f"{module.__name__}.{name}")
         else:

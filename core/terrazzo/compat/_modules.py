@@ -4,7 +4,7 @@ A name that is missing here is missing on purpose: programs probe for names to l
 """
 
 from terrazzo.compat._gluon import modules as gluon
-from terrazzo.compat._refusals import Refused
+from terrazzo.compat._origins import Facade, FromPlugin, Refused
 
 #: These modules, and all below them, are ours under a second name.
 ALIASES = {
@@ -13,17 +13,32 @@ ALIASES = {
     "triton.tools.tensor_descriptor": "terrazzo.tools.tensor_descriptor",
 }
 
+_NVIDIA, _AMD = FromPlugin("nvidia"), FromPlugin("amd")
+_MLIR = Refused(
+    "it is part of Triton's compiler, which works on MLIR. terrazzo has a compiler and an IR of its own."
+)
+_C_LAUNCHER = Refused(
+    "it is part of the launchers that Triton builds with a C compiler, and terrazzo builds none. "
+    "Launch a compiled kernel as kernel[grid](...) or kernel.run(...)."
+)
+_PROTON = Refused("terrazzo does not have Triton's profiler. Use `terrazzo run --profile`, or do_bench.")
+_TEST_RIG = Refused(
+    "it drives NVIDIA's tools for Triton's own tests. Use nvidia-smi, compute-sanitizer or torch."
+)
+
 _LAUNCHING = "JITFunction KernelInterface MockTensor TensorWrapper reinterpret"
 _TUNING = "Autotuner Config Heuristics autotune heuristics"
-_COMPILING: dict[str | Refused, str] = {
+_COMPILING: Facade = {
     "terrazzo.compiler": "ASTSource CompiledKernel GPUTarget IRSource compile make_backend",
     "terrazzo.errors": "CompilationError",
     "terrazzo.runtime.kernel": "AsmDict LazyDict",
-    "terrazzo.compat._runtime": "max_shared_mem",
+    "terrazzo.compat._runtime": "get_cache_invalidating_env_vars get_cache_key max_shared_mem",
+    "terrazzo.runtime": "driver",
+    "terrazzo.runtime.cache": "get_cache_manager",
 }
 
-#: For each other module, the modules of ours that its names come from. `theirs=ours` renames.
-FACADES: dict[str, dict[str | Refused, str]] = {
+#: Every other module.
+FACADES: dict[str, Facade] = {
     "triton": {
         "terrazzo": f"""{_LAUNCHING} AsyncCompileMode CompilationError Config FutureKernel OutOfResources
             TritonError=TerrazzoError aggregate autotune cdiv compile constexpr_function heuristics jit
@@ -31,6 +46,12 @@ FACADES: dict[str, dict[str | Refused, str]] = {
         "terrazzo.compat": "__version__=TRITON_VERSION",
         "terrazzo.errors": "InterpreterError=LocatedError",
     },
+    "triton._C": {},
+    "triton._C.libtriton": {
+        "terrazzo.compat._runtime": "get_cache_invalidating_env_vars native_specialize_impl",
+        _MLIR: "amd llvm nvidia passes",
+    },
+    "triton._C.libtriton.ir": {_MLIR: "builder context load_dialects module operation"},
     "triton._internal_testing": {
         "terrazzo.testing": """ProcessResult dtypes dtypes_with_bfloat16 float_dtypes
             float_dtypes_with_bfloat16 get_current_target int_dtypes integral_dtypes is_ampere_or_newer
@@ -53,8 +74,31 @@ FACADES: dict[str, dict[str | Refused, str]] = {
         "terrazzo.plugin": "BaseBackend=Backend DriverBase=Driver",
     },
     "triton.backends.compiler": {"terrazzo.plugin": "BaseBackend=Backend GPUTarget=Target"},
-    "triton.backends.driver": {"terrazzo.plugin": "DriverBase=Driver"},
+    "triton.backends.driver": {
+        "terrazzo.plugin": "DriverBase=Driver",
+        "terrazzo.plugin.gpu": "GPUDriver",
+        _C_LAUNCHER: "decompose_descriptor expand_signature wrap_handle_tensordesc_impl",
+    },
+    "triton.backends.amd": {},
+    "triton.backends.amd.compiler": {_AMD: "HIPBackend HIPOptions get_min_dot_size"},
+    "triton.backends.amd.driver": {
+        _AMD: "HIPDriver",
+        _C_LAUNCHER: "HIPLauncher HIPUtils make_tensordesc_arg ty_to_cpp",
+    },
+    "triton.backends.nvidia": {},
+    "triton.backends.nvidia.compiler": {
+        _NVIDIA: """CUDABackend CUDAOptions get_ptxas get_ptxas_version min_dot_size ptx_get_version
+            sm_arch_from_capability""",
+    },
+    "triton.backends.nvidia.driver": {
+        _NVIDIA: "CudaDriver libcuda_dirs",
+        _C_LAUNCHER: "CudaLauncher CudaUtils make_tensordesc_arg ty_to_cpp",
+    },
     "triton.compiler": _COMPILING,
+    "triton.compiler.code_generator": {
+        "terrazzo.errors": "CompilationError",
+        _MLIR: "CodeGenerator ast_to_ttir flatten_values_to_ir",
+    },
     "triton.compiler.compiler": _COMPILING,
     "triton.compiler.errors": {
         "terrazzo.errors": """CompilationError CompileTimeAssertionFailure
@@ -63,12 +107,24 @@ FACADES: dict[str, dict[str | Refused, str]] = {
     "triton.errors": {"terrazzo.errors": "TritonError=TerrazzoError"},
     "triton.experimental": {},
     **gluon.FACADES,
+    "triton.profiler": {
+        "terrazzo.compat._profiler": """activate=without_session cpu_timed_scope=scope
+            deactivate=without_session enter_scope=without_session enter_state=without_session
+            exit_scope=without_session exit_state=without_session finalize=without_session scope
+            state=scope""",
+        _PROTON: "profile start",
+    },
+    "triton.profiler.language": {_PROTON: "disable_semantic enable_semantic enter_scope exit_scope scope"},
+    "triton.profiler.viewer": {_PROTON: "parse print_tree read"},
     "triton.runtime": {
         "terrazzo.errors": "InterpreterError=LocatedError OutOfResources",
         "terrazzo.runtime": f"{_LAUNCHING} RedisRemoteCacheBackend RemoteCacheBackend driver",
         "terrazzo.runtime.autotuner": _TUNING,
     },
-    "triton.runtime._allocation": {"terrazzo.plugin.allocator": "Allocator NullAllocator set_allocator"},
+    "triton.runtime._allocation": {
+        "terrazzo.compat._runtime": "_allocator=allocator_variable",
+        "terrazzo.plugin.allocator": "Allocator NullAllocator set_allocator",
+    },
     "triton.runtime._async_compile": {
         "terrazzo.runtime.compile.asynchronous": "AsyncCompileMode FutureKernel active_mode",
     },
@@ -77,7 +133,9 @@ FACADES: dict[str, dict[str | Refused, str]] = {
         "terrazzo.runtime": "JITFunction KernelInterface driver",
         "terrazzo.runtime.autotuner": f"{_TUNING} AutotunerError OutOfResources",
     },
+    "triton.runtime.build": {_C_LAUNCHER: "_build compile_module_from_file compile_module_from_src"},
     "triton.runtime.cache": {
+        "terrazzo.compat._runtime": "get_cache_key get_dump_manager get_override_manager",
         "terrazzo": "knobs",
         "terrazzo.runtime.cache": """CacheManager FileCacheManager RedisRemoteCacheBackend RemoteCacheBackend
             RemoteCacheManager get_cache_manager triton_key=compiler_key""",
@@ -91,7 +149,10 @@ FACADES: dict[str, dict[str | Refused, str]] = {
     },
     "triton.runtime.interpreter": {"terrazzo.compat._runtime": "InterpretedFunction"},
     "triton.runtime.jit": {
-        "terrazzo.compat._runtime": "find_paths_if get_device_key",
+        "terrazzo.compat._runtime": """find_paths_if get_cache_invalidating_env_vars get_device_key
+            native_specialize_impl""",
+        "terrazzo.runtime.compile.preload": "JitFunctionInfo serialize_specialization_data=serialize",
+        "terrazzo.runtime.device_caches": "compute_cache_key",
         "terrazzo.runtime.arguments.paths": "get_iterable_path=follow",
         "terrazzo.language.function": "JITCallable=SourceFunction",
         "terrazzo.runtime": "driver",
@@ -100,11 +161,15 @@ FACADES: dict[str, dict[str | Refused, str]] = {
         "terrazzo.runtime.arguments.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
     },
     "triton.testing": {
-        "terrazzo.compat._runtime": "do_bench_cudagraph",
+        "terrazzo.compat._runtime": "do_bench_cudagraph get_dram_gbps",
+        _NVIDIA: "get_max_simd_tflops get_max_tensorcore_tflops nvsmi",
+        _PROTON: "do_bench_cudagraph_proton do_bench_proton",
+        _TEST_RIG: "cublas cuda_memcheck set_gpu_clock",
         "terrazzo.testing": "Benchmark Mark assert_close do_bench perf_report",
         "terrazzo.runtime.tuning.timing": "_summarize_statistics=summarize",
     },
     "triton.tools": {},
+    "triton.tools.disasm": {_NVIDIA: "extract get_sass"},
     "triton.tools.ragged_tma": {
         "terrazzo.compat._ragged": """TensorDescriptor atomic_add_ragged create_ragged_descriptor load_ragged
             store_ragged to_ragged_indices""",

@@ -305,3 +305,5 @@ class Family:
     exporter: Callable[[], Exporter] | None = None
     #: A line about each device, for `terrazzo targets`. It raises `TargetError` to say why there is none.
     describe_devices: Callable[[], Sequence[str]] | None = None
+    #: For a vendor that Triton has too, the import path of what the alias serves as `triton.backends.NAME`.
+    compat_module: str | None = None

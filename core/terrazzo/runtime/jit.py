@@ -23,6 +23,7 @@ from terrazzo.runtime.binder import Binder, KernelParam, make_binder
 from terrazzo.runtime.compile.asynchronous import FutureKernel, active_mode
 from terrazzo.runtime.compile.compiler import Compilation, trimmed
 from terrazzo.runtime.compile.specialization import Specialization, live_functions
+from terrazzo.runtime.device_caches import DeviceCaches, StagedLaunch
 from terrazzo.runtime.driver import active_device
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import Mode, launch_mode
@@ -71,14 +72,7 @@ class _Plan(NamedTuple):
     follows_active_device: bool
 
 
-class _DeviceCaches(dict[Any, tuple[dict[str, Any]]]):
-    """By device index. "cpu", which is what `torch.cpu.current_device()` gives, stands for 0."""
-
-    def __missing__(self, index: Any) -> tuple[dict[str, Any]]:
-        return self.setdefault(0 if index == "cpu" else index, ({},))
-
-
-class JITFunction(DeviceFunction, KernelInterface[T]):
+class JITFunction(DeviceFunction, StagedLaunch, KernelInterface[T]):
     """A kernel, or a function for kernels to call."""
 
     def __init__(
@@ -118,8 +112,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         live_functions[id(self)] = self
 
     def _forget_kernels(self) -> None:
-        #: `device_caches[index][0]` holds the kernels of the devices with that index.
-        self.device_caches = _DeviceCaches()
+        self.device_caches = DeviceCaches(self)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         #: What a plan has led to, under guards that may hold again, as when two helpers take turns.
         self._history: dict[tuple[int, str], collections.deque[tuple[Validity, CompiledKernel]]] = {}
@@ -146,7 +139,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             plan = self._plans.get(key := (*key, *options.items()) if options else key)
         except TypeError:  # an option is a dict
             plan = self._plans.get(key := (*key[:3], repr(options)))
-        kernel: Any = plan and self.device_caches[plan.device_index][0].get(plan.kernel_key)
+        kernel: Any = plan and self.device_caches[plan.device_index].kernels.get(plan.kernel_key)
         if plan and kernel and not kernel.validity.holds(arguments):
             kernel = self._revive(plan, kernel, arguments)
         if not (plan and kernel) or (plan.follows_active_device and plan.at.device is not active_device()):
@@ -178,7 +171,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
         for validity, kernel in earlier:
             if validity.holds(arguments):
                 kernel.validity = validity
-                self.device_caches[plan.device_index][0][plan.kernel_key] = kernel
+                self.device_caches[plan.device_index].kernels[plan.kernel_key] = kernel
                 self.hash = None
                 return kernel
         return None
@@ -191,7 +184,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
             return None
         guards.entry(state, "debug")
         home = guards.entry(guards.entry(state, "device_caches"), plan.device_index)
-        if home is MISSING or guards.entry(home[0], plan.kernel_key) is not kernel:
+        if home is MISSING or guards.entry(home.kernels, plan.kernel_key) is not kernel:
             return None
         guards.update(kernel.validity.guards)
         return Route(self.params, parts, plan.mode, guards, kernel, plan.at)
@@ -215,7 +208,7 @@ class JITFunction(DeviceFunction, KernelInterface[T]):
 
     def _kernel_for(self, variant: Specialization, warmup: bool) -> CompiledKernel | FutureKernel | None:
         with exclusive((id(self), variant.key)):
-            kernels = self.device_caches[variant.device_index][0]
+            kernels = self.device_caches[variant.device_index].kernels
             if variant.key in kernels and self._is_current(kernels[variant.key], variant):
                 return kernels[variant.key]
             check_global_constants(self)

@@ -31,6 +31,7 @@ def terrazzo_family() -> Family:
         tools=lambda: [resolve_name("terrazzo_amd.tools:Lld")()],
         simulated_chip=lambda target: resolve_name("terrazzo_amd.models:simulated_chip")(target),
         describe_devices=lambda: driver_class()().describe_devices(),
+        compat_module="terrazzo_amd.compat",
     )
 
 

@@ -31,6 +31,7 @@ def terrazzo_family() -> Family:
         simulated_chip=lambda target: resolve_name("terrazzo_nvidia.models:simulated_chip")(target),
         exporter=lambda: resolve_name("terrazzo_nvidia.export:CUDAExporter")(),
         describe_devices=lambda: driver_class()().describe_devices(),
+        compat_module="terrazzo_nvidia.compat",
     )
 
 

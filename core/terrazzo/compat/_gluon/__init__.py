@@ -1,6 +1,6 @@
 """Gluon, as far as importing a file of Gluon kernels needs it. No kernel is compiled."""
 
-from terrazzo.compat._refusals import Refused
+from terrazzo.compat._origins import Refused
 
 GLUON = Refused(
     "terrazzo imports Gluon code but does not compile it. Use a kernel that is written with @triton.jit; "

@@ -104,7 +104,7 @@ class NVMMASharedLayout(SharedLayout):
     fp4_padded: bool = False
     cga_layout: Bases = ()
 
-    get_default_for = GLUON.stand_in("gluon.language", "NVMMASharedLayout.get_default_for")
+    get_default_for = GLUON.fetch("gluon.language", "NVMMASharedLayout.get_default_for")
 
 
 class SwizzledSharedLayout(SharedLayout):
@@ -125,7 +125,7 @@ class PaddedSharedLayout(SharedLayout):
     cga_layout: Bases
     shape: Sizes
 
-    with_identity_for = GLUON.stand_in("gluon.language", "PaddedSharedLayout.with_identity_for")
+    with_identity_for = GLUON.fetch("gluon.language", "PaddedSharedLayout.with_identity_for")
 
 
 class SharedLinearLayout(SharedLayout):

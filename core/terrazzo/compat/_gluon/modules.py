@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from terrazzo.compat._gluon import GLUON
-from terrazzo.compat._refusals import Refused
+from terrazzo.compat._origins import Facade
 
 _LAYOUTS = "terrazzo.compat._gluon.layouts"
-_RUNTIME: dict[str | Refused, str] = {
+_RUNTIME: Facade = {
     "terrazzo": "aggregate constexpr_function must_use_result",
     "terrazzo.compat._gluon.kernels": "GluonJITFunction jit",
     GLUON: "GluonASTSource",
@@ -14,7 +14,7 @@ _RUNTIME: dict[str | Refused, str] = {
 _COMMON_LAYOUTS = """AutoLayout BlockedLayout CoalescedLayout DistributedLayout DistributedLinearLayout
     DotOperandLayout NVMMADistributedLayout NVMMASharedLayout PaddedSharedLayout SharedLayout
     SharedLinearLayout SliceLayout SwizzledSharedLayout"""
-_LANGUAGE: dict[str | Refused, str] = {
+_LANGUAGE: Facade = {
     "terrazzo.language": """abs add aggregate_replace associative_scan assume atomic_add atomic_and atomic_cas
         atomic_max atomic_min atomic_or atomic_xchg atomic_xor bfloat16 block_type broadcast cast cdiv ceil
         clamp constexpr cos cumprod cumsum device_assert device_print div_rn dtype erf exp exp2 expand_dims
@@ -45,7 +45,7 @@ _BUFFERS = "buffer_load buffer_store get_scaled_upcast_fp4_scale_layout scaled_u
 _CDNA3 = f"""{_BUFFERS} buffer_atomic_add buffer_atomic_and buffer_atomic_max buffer_atomic_min
     buffer_atomic_or buffer_atomic_xchg buffer_atomic_xor mfma"""
 
-_Tables = dict[str, dict[str | Refused, str]]
+_Tables = dict[str, Facade]
 
 
 def _below(packages: str, tables: _Tables) -> _Tables:

@@ -7,12 +7,14 @@ import enum
 import json
 import operator
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo import language as tl
 from terrazzo.language.function import SourceFunction
-from terrazzo.plugin import Target
+from terrazzo.plugin import Options, Target
 from terrazzo.plugin.registry import registry
+from terrazzo.runtime.arguments.paths import Path
 from terrazzo.runtime.compile.specialization import Specialization, live_functions
 from terrazzo.runtime.driver import active_device, device_running
 from terrazzo.runtime.mode import launch_mode
@@ -40,7 +42,9 @@ def hook_arguments(fn: JITFunction, variant: Specialization, warmup: bool) -> di
         "device": variant.device_index,
         "constants": src.constants,
         "configs": [src.attrs],
-        "specialization_data": serialize(fn, variant),
+        "specialization_data": serialize(
+            fn._fn_name, src.signature, src.constants, src.attrs, variant.options, variant.key, variant.target
+        ),
         "is_warmup": warmup,
     }
     return {
@@ -53,18 +57,27 @@ def hook_arguments(fn: JITFunction, variant: Specialization, warmup: bool) -> di
     }
 
 
-def serialize(fn: JITFunction, variant: Specialization) -> str:
-    src = variant.src
+def serialize(
+    name: str,
+    signature: Mapping[str, Any],
+    constants: Mapping[Path, Any],
+    attrs: Mapping[Path, Any],
+    options: Options | Mapping[str, Any],
+    key: str,
+    target: Target | None,
+) -> str:
+    """Called as Triton's `serialize_specialization_data` is. The key is left out: reading makes it anew."""
+    given = options if isinstance(options, Mapping) else vars(options)
     data = {
         "version": VERSION,
-        "name": fn._fn_name,
-        "signature": {name: _encode(type) for name, type in src.signature.items()},
-        "constant_keys": list(src.constants),
-        "constant_vals": [_encode(value) for value in src.constants.values()],
-        "attrs_keys": list(src.attrs),
-        "attrs_vals": list(src.attrs.values()),
-        "options": {name: _encode(value) for name, value in variant.options.items()},
-        "target": variant.target and vars(variant.target),
+        "name": name,
+        "signature": {parameter: _encode(type) for parameter, type in signature.items()},
+        "constant_keys": list(constants),
+        "constant_vals": [_encode(value) for value in constants.values()],
+        "attrs_keys": list(attrs),
+        "attrs_vals": list(attrs.values()),
+        "options": {option: _encode(value) for option, value in given.items()},
+        "target": target and vars(target),
     }
     return json.dumps(data)
 

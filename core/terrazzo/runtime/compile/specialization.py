@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _EQUAL_TO = "tt.equal_to"
 #: A constexpr parameter with one of these names also sets the option.
 _SHARED_NAMES = ("num_warps", "num_stages", "num_ctas")
+#: Libraries pass these whether or not the launch does. The key has `debug` as parsed; the other is inert.
+_UNKEYED = ("debug", "instrumentation_mode")
 
 #: Every function that is alive, so that specialisation data can name those that are arguments.
 live_functions: weakref.WeakValueDictionary[int, JITFunction] = weakref.WeakValueDictionary()
@@ -46,7 +48,7 @@ class Specialization:
                     f"{src.name}, and the options of {self.target.backend} are {', '.join(sorted(known))}"
                 )
         ones = sorted(path for path, facts in src.attrs.items() if [_EQUAL_TO, 1] in facts)
-        given = sorted((name, str(value)) for name, value in options.items())
+        given = sorted((name, str(value)) for name, value in options.items() if name not in _UNKEYED)
         settings = self.parsed.debug, launch_mode().code_settings
         #: Names the kernel in the function's `device_caches`.
         self.key = f"{src.specialization()} {ones} {given} {settings} {self.target}"
