@@ -1,5 +1,6 @@
 """Reading SASS and AMDGCN: a kernel's main loop, and how many of its warps a multiprocessor holds."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ _AMDGCN = re.compile(r"\t([a-z]+_[^;]*)")
 _BRANCH = re.compile(r"(?:@\S+ )?(?:BRA|BRX|s_c?branch)")
 _UNCONDITIONAL = re.compile(r"BRA `|BRX|EXIT|s_branch|s_endpgm")
 MATRIX = re.compile(r"\b(?:[HIQD]G?MMA\b|v_mfma|v_wmma)")
+_SHAPE = re.compile(r"(\d+)x(\d+)x(\d+)|MMA\.(16|8)(8)(\d+)")
 BARRIER = re.compile(r"\b(?:BAR\.|s_barrier\b)")
 
 
@@ -52,10 +54,10 @@ def _loops(instructions, labels):
     return set(predecessors), loops
 
 
-def main_loop(text):
-    """The instructions of the innermost loop with the most matrix products, or else of the longest loop.
+def kernel_and_main_loop(text):
+    """The instructions that can be reached, and those of the main loop.
 
-    A kernel with no loop is its own main loop.
+    That is the innermost loop with the most matrix products, or else the longest loop, or else the kernel.
     """
     instructions, labels = _instructions(text)
     everything, loops = _loops(instructions, labels)
@@ -63,7 +65,14 @@ def main_loop(text):
     busy = [loop for loop in loops if loop & products]
     innermost = [loop for loop in busy if not any(other < loop for other in busy)]
     chosen = max(innermost or loops or [everything], key=lambda loop: (len(loop & products), len(loop)))
-    return [instructions[at] for at in sorted(chosen)]
+    return ([instructions[at] for at in sorted(part)] for part in (everything, chosen))
+
+
+def multiplications(instruction):
+    """How many a matrix instruction makes for one warp."""
+    if not (shape := MATRIX.search(instruction) and _SHAPE.search(instruction)):
+        return 0
+    return math.prod(int(side) for side in shape.groups() if side) // (4 if "GMMA" in instruction else 1)
 
 
 class Multiprocessor(NamedTuple):

@@ -4,13 +4,11 @@ TERRAZZO_PEER_PYTHON names a Python that has Triton. A cell is `terrazzo / Trito
 """
 
 import argparse
-import base64
 import collections
 import contextlib
 import fnmatch
 import functools
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -19,8 +17,9 @@ from unittest import mock
 
 import numpy as np
 import terrazzo
+from figures import attempt, figures, our_code, their_code
 from launches import LAUNCHES, normal, vector_add
-from machine_code import BARRIER, MATRIX, MULTIPROCESSORS, main_loop
+from machine_code import MULTIPROCESSORS
 from terrazzo import knobs, simulator
 
 ROOT = Path(__file__).parents[2]
@@ -57,58 +56,6 @@ def variants(launch):
     with mock.patch.object(terrazzo.JITFunction, "run", run):
         launch()
     return found
-
-
-def our_code(variant):
-    heard = {}
-    with mock.patch.object(knobs.compilation, "listener", lambda **facts: heard.update(facts)):
-        kernel = terrazzo.compile(variant.src, variant.target, variant.options)
-    texts = {stage: kernel.asm[stage] for stage in ("llir", "ptx", "amdgcn") if stage in kernel.asm}
-    sizes = {"num_warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared}
-    return texts | sizes | {"binary": kernel.kernel, "times": heard["times"]}
-
-
-def their_code(peer, variant):
-    code = vars(peer.compile(variant.src, variant.target, variant.options, buffers=True))
-    return code | {"binary": base64.b64decode(code["binary"])}
-
-
-def figures(code, target, dump):
-    if "amdgcn" in code:
-        fields = "vgpr_count", "private_segment_fixed_size"
-        registers, stack = (int(re.search(rf"\.{field}:\s+(\d+)", code["amdgcn"])[1]) for field in fields)
-    else:
-        from terrazzo_nvidia import cubin, tools
-
-        registers, stack, _ = cubin.resources(code["binary"], re.search(r"\.entry (\w+)", code["ptx"])[1])
-        code["sass"] = tools.disassemble(code["binary"])
-    loop = main_loop(code.get("sass") or code["amdgcn"])
-    code["loop"] = "\n".join([*loop, ""])
-    for stage in ("ttgir", "llir", "ptx", "sass", "amdgcn", "loop") if dump else ():
-        if stage in code:
-            Path(f"{dump}.{stage}").write_text(code[stage])
-    front_end, stages, storing = code["times"]
-    stages = {"front end": front_end, **dict(stages), "storing": storing}
-    return {
-        "loop": len(loop),
-        "products": sum(bool(MATRIX.search(line)) for line in loop),
-        "barriers": sum(bool(BARRIER.search(line)) for line in loop),
-        "registers": registers,
-        "spills": stack // 4,
-        "shared": code["shared"],
-        "occupancy": MULTIPROCESSORS[target].resident_warps(code["num_warps"], registers, code["shared"]),
-        "compile": round(sum(stages.values()) / 1e3),
-        "stages": stages,
-    }
-
-
-def attempt(function, what):
-    """One side's failure leaves the rest of the table worth having."""
-    try:
-        return function()
-    except Exception as error:
-        print(f"{what}: {type(error).__name__}: {str(error).strip()[-400:]}", file=sys.stderr)
-        return {}
 
 
 def traffic(launch, context):

@@ -5,24 +5,16 @@ import functools
 import hashlib
 import json
 import os
-import re
 import subprocess
 import types
 from pathlib import Path
 from unittest import mock
 
+import standalone
 import terrazzo
-import terrazzo.language as tl
 from terrazzo import simulator
 from terrazzo.runtime.arguments.paths import leaves
 from terrazzo.runtime.driver import simulated_chip
-
-HEADER = """\
-import triton
-import triton as terrazzo
-import triton.language as tl
-from triton.language.extra import libdevice
-"""
 
 
 class Peer:
@@ -70,17 +62,17 @@ class Peer:
             yield launched
 
     def compile(self, src, target, options, buffers=False):
-        definitions = {}
-        for value in (src.fn, *src.constants.values()):
-            _define(value, definitions)
-        text = "\n".join([HEADER, *definitions.values()])
+        module = standalone.Module()
+        name = module.spell(src.fn)
+        constants = ", ".join(f"{path}: {module.spell(x)}" for path, x in src.constants.items())
+        text = str(module)
         file = self._folder / f"kernel_{_digest(text)}.py"
         _write(file, text)
         request = {
             "file": str(file),
-            "name": src.fn.__name__,
+            "name": name,
             "signature": repr(src.signature),
-            "constants": "{" + ", ".join(f"{path}: {_spell(x)}" for path, x in src.constants.items()) + "}",
+            "constants": f"{{{constants}}}",
             "attrs": repr(_with_small_tensors(src) if target.backend == "hip" and buffers else src.attrs),
             "options": dict(options),
             "target": [target.backend, target.arch, target.warp_size],
@@ -136,23 +128,3 @@ def _with_small_tensors(src):
     """What Triton's launcher tells its compiler of tensors under 2 GiB, so that it uses buffer accesses."""
     pointers = [path for path, type in leaves(src.types()).items() if type.startswith("*")]
     return src.attrs | {path: [*src.attrs.get(path, []), ["tt.pointer_range", 32]] for path in pointers}
-
-
-def _spell(value):
-    if isinstance(value, tl.constexpr):
-        return f"tl.constexpr({_spell(value.value)})"
-    if isinstance(value, terrazzo.JITFunction):
-        return value.__name__
-    return f"tl.dtype({value.name!r})" if isinstance(value, tl.dtype) else repr(value)
-
-
-def _define(value, definitions):
-    """Add the source of a function, and of the functions and constants that it names."""
-    if not isinstance(value, terrazzo.JITFunction) or value.__name__ in definitions:
-        return
-    definitions[value.__name__] = f"@triton.jit(noinline={bool(value.noinline)})\n{value.src}"
-    for name in sorted(set(re.findall(r"\w+", value.src)) & value.__globals__.keys()):
-        used = value.__globals__[name]
-        if isinstance(used, tl.constexpr):
-            definitions[name] = f"{name} = {_spell(used)}"
-        _define(used, definitions)
