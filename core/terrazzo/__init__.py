@@ -123,4 +123,4 @@ def _plugin_extras() -> dict[str, str]:
 
 knobs.group_sources.append(_plugin_knobs)
 _Watcher("terrazzo.compat", {"terrazzo.plugin.interfaces": "_driver:add_members"}).start()
-_Watcher("terrazzo.runtime.torch", {"torch._dynamo.symbolic_convert": "frames:adapt_dynamo"}).start()
+_Watcher("terrazzo.runtime.torch", {"torch._dynamo": "frames:adapt_dynamo"}).start()

@@ -74,7 +74,11 @@ def test_dynamo_is_adapted_whichever_is_imported_first(python, imports):
 
 
 def test_installing_too_late_for_pytorch_is_reported(python):
-    program = "import sys, terrazzo; sys.modules['torch._dynamo'] = sys; terrazzo.compat.install()"
+    program = """
+import sys, types, terrazzo
+sys.modules['torch._dynamo'] = types.ModuleType('torch._dynamo')
+terrazzo.compat.install()
+"""
     assert "before importing other libraries" in python("-c", program).stderr
 
 

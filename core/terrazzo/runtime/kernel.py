@@ -145,7 +145,9 @@ class CompiledKernel:
         self.hash = hash
         self.name: str = recorded["name"]
         self.asm = AsmDict(outputs, target)
-        self.metadata = as_record({"shared": 0, **recorded, "hash": hash, "target": target})
+        # Triton had `cluster_dims` up to 3.5, and the Inductor of PyTorch 2.9 reads it.
+        defaults = {"shared": 0, "cluster_dims": (recorded["num_ctas"], 1, 1)}
+        self.metadata = as_record({**defaults, **recorded, "hash": hash, "target": target})
         self.packed_metadata = (self.metadata.num_warps, self.metadata.num_ctas, self.metadata.shared)
         self.n_regs: int = recorded.get("n_regs", 0)
         self.n_spills: int = recorded.get("n_spills", 0)

@@ -67,8 +67,26 @@ def tangled(index, source, even, odd, partial, unused, n, SPLIT: tl.constexpr):
 def test_pytorch_learns_exactly_what_any_config_writes():
     tensors = {name: torch.zeros(1) for name in ["source", "even", "odd", "partial", "unused"]}
     arguments = {"index": torch.zeros(1, dtype=torch.int32), **tensors, "n": 5}
-    accesses = triton_kernel_wrap.identify_accessed_tensors(tangled, arguments, {})
-    assert [write.name for write in accesses.read_writes.writes] == ["even", "odd", "partial"]
+    table = triton_kernel_wrap.kernel_side_table
+    written = triton_kernel_wrap.get_mutated_tensors(
+        table.add_kernel(tangled), table.add_constant_args({}), arguments, {}
+    )
+    assert written == ["even", "odd", "partial"]
+
+
+def test_an_autotuner_that_pytorch_remakes_still_undoes_its_trials():
+    @triton.autotune([triton.Config({"STEP": 1}), triton.Config({"STEP": 2})], key=[], restore_value=["x"])
+    @triton.jit
+    def increment(x, STEP: tl.constexpr):
+        tl.store(x, tl.load(x) + 1)
+
+    def function(x):
+        torch.library.wrap_triton(increment)[(1,)](x, num_warps=2)
+        return ()
+
+    x = torch.zeros(1)
+    torch._inductor.compile(make_fx(function)(x.clone()), [x], {"cpu_backend": "triton"})(x)
+    assert x.item() == 1
 
 
 LIMITS = tl.constexpr(collections.namedtuple("Limits", "low high")(1.0, 2.0))

@@ -1,12 +1,14 @@
 """PyTorch's own launchers, given our GPU binaries. With no device, what they would pass is recorded."""
 
+import importlib.util
 import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 import triton
 import triton.language as tl
-from torch._inductor.runtime import static_triton_launcher, triton_heuristics
+from torch._inductor.runtime import triton_heuristics
 from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
 from triton.backends.compiler import GPUTarget
 
@@ -17,7 +19,7 @@ WIDTHS = {"O": 8, "i": 4, "l": 8, "f": 4}
 @pytest.fixture(params=TARGETS)
 def target(request, monkeypatch):
     pytest.importorskip(f"terrazzo_{request.param}")
-    monkeypatch.setattr(static_triton_launcher, "is_rocm", lambda: request.param == "amd")
+    monkeypatch.setattr(torch.version, "hip", "7.0" if request.param == "amd" else None)
     return TARGETS[request.param]
 
 
@@ -54,12 +56,15 @@ def parameter_widths(kernel):
 
 
 def test_the_static_launcher_passes_what_the_binary_takes(target, tmp_path, monkeypatch):
+    if target.backend == "hip" and not importlib.util.find_spec(
+        "torch._inductor.runtime.static_triton_launcher"
+    ):
+        pytest.skip("this release of PyTorch has a static launcher only for NVIDIA")
     kernel, launches = compiled(target, "fp32"), []
     launcher = static_launcher(kernel, tmp_path, monkeypatch)
-    launcher.C_impl, launcher.function = (
-        SimpleNamespace(_launch_kernel=lambda *call: launches.append(call)),
-        1,
-    )
+    recorder = SimpleNamespace(_launch_kernel=lambda *call: launches.append(call))
+    monkeypatch.setattr(torch._C, "_StaticCudaLauncher", recorder, raising=False)
+    launcher.function = 1
     launcher.run(1, 1, 1, 0, 0x1000, 5, 0, 1.5)
     ((*_, warps, shared, types, _, _),) = launches
     assert [WIDTHS[type] for type in types] == parameter_widths(kernel)

@@ -329,7 +329,7 @@ def test_a_branch_cannot_write_its_operand():
         add[(1,)](y, y, 4)
         return y + 1
 
-    with torch.no_grad(), pytest.raises(Exception, match="write a clone instead"):
+    with torch.no_grad(), pytest.raises(Exception, match=r"write a clone instead|modifying the input"):
         compiled(lambda x: torch.cond(x.sum() > 0, launching, torch.neg, [x + 1]), "aot_eager")(ramp(4))
 
 

@@ -244,7 +244,7 @@ def test_a_number_that_the_graph_computes_needs_no_new_graph(number):
 
     torch.compiler.reset()
     ours, x = compiled(function), torch.rand(4)
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(recompile_limit=2, capture_scalar_outputs=True):
         for size in range(2, 6):
             y = torch.full((size,), size + 0.5)
             torch.testing.assert_close(ours(x, y), 2 * (x + 1) * number(y))

@@ -6,33 +6,55 @@
 from __future__ import annotations
 
 import sys
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from terrazzo.errors import TerrazzoError
+from terrazzo.runtime.torch.hooks import or_else, replace
+
+#: The kernel whose launch PyTorch is tracing, as the program gave it.
+_given_kernel: ContextVar[Any] = ContextVar("given_kernel", default=None)
+
+
+def refuse_nodes() -> None:
+    """Left to itself, PyTorch cannot tell what a kernel writes, and may drop the launch."""
+
+    def refuse(*arguments: Any, **keywords: Any) -> None:
+        raise TerrazzoError(
+            "terrazzo cannot put a kernel in a graph of this release of PyTorch. Launch it inside a "
+            "`torch.library.custom_op`, or use PyTorch 2.9 to 2.14"
+        )
+
+    wrap = sys.modules["torch._higher_order_ops.triton_kernel_wrap"]
+    replace(type(wrap.triton_kernel_wrapper_mutation), __call__=refuse)
 
 
 def adapt_nodes(wrap: ModuleType) -> None:
-    vars(wrap)["identify_accessed_tensors"] = _accessed_tensors
+    from terrazzo.runtime.torch.releases import answer_written_tensors
+
+    answer_written_tensors(wrap, _written_tensors)
     _keep_in_subgraphs(wrap)
     tracer = wrap.TritonHOPifier
-    call, recreate = tracer.call_triton_kernel, tracer.recreate_variable
+    call = tracer.call_triton_kernel
 
     def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
-        """Inductor's launcher needs every argument, so spell out the defaults."""
+        # Inductor's launcher needs every argument, so spell out the defaults.
         for name, default in _defaults(variable.kernel, len(args)).items():
             if name not in kwargs:
                 kwargs = {**kwargs, name: type(variable).build(tx, default) if tx else default}
-        return call(self, variable, args, kwargs, tx)
-
-    def recreate_variable(self: Any, variable: Any, *, kernel: Any, **kwargs: Any) -> Any:
-        """PyTorch remakes an autotuner to change its configs, and forgets what its trials must undo."""
+        # To change the configs, PyTorch calls this again with a new autotuner, whose trials undo nothing.
+        given = _given_kernel.get() or variable.kernel
         for name in ("reset_to_zero", "restore_value"):
-            if hasattr(kernel, name) and hasattr(variable.kernel, name):
-                setattr(kernel, name, getattr(variable.kernel, name))
-        return recreate(self, variable, kernel=kernel, **kwargs)
+            if hasattr(given, name) and hasattr(variable.kernel, name):
+                setattr(variable.kernel, name, getattr(given, name))
+        token = _given_kernel.set(given)
+        try:
+            return call(self, variable, args, kwargs, tx)
+        finally:
+            _given_kernel.reset(token)
 
-    tracer.call_triton_kernel, tracer.recreate_variable = call_triton_kernel, recreate_variable
+    tracer.call_triton_kernel = call_triton_kernel
 
 
 def _keep_in_subgraphs(wrap: ModuleType) -> None:
@@ -45,10 +67,10 @@ def _keep_in_subgraphs(wrap: ModuleType) -> None:
     def trace_with_value(mode: Any, *args: Any) -> Any:
         result = trace(mode, *args)
         if result is None:  # export's verifier wants a value on each node
-            next(reversed(mode.tracer.graph.nodes)).meta["val"] = None
+            next(iter(reversed(mode.tracer.graph.nodes))).meta["val"] = None
         return result
 
-    vars(wrap)["trace_triton_kernel_wrapper"] = trace_with_value
+    replace(wrap, trace_triton_kernel_wrapper=trace_with_value)
 
 
 def _defaults(kernel: Any, positional_count: int) -> dict[str, Any]:
@@ -70,15 +92,14 @@ def adapt_code_generation(wrapper: ModuleType) -> None:
     def source_code(kernel: Any, epilogue_fusion: tuple[object, str] | None = None) -> str:
         return standalone_source(kernel, epilogue_fusion[1] if epilogue_fusion else kernel.src)
 
-    vars(wrapper)["user_defined_triton_kernel_transitive_closure_source_code"] = source_code
+    with or_else(refuse_nodes):
+        replace(wrapper, user_defined_triton_kernel_transitive_closure_source_code=source_code)
 
 
-def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metadata: dict[str, Any]) -> Any:
+def _written_tensors(kernel: Any, kwargs: dict[str, Any], descriptors: dict[str, Any]) -> list[str]:
     """PyTorch finds what a kernel writes by walking MLIR. This answers from our IR, for every config."""
     import torch
-    from torch._inductor.dependencies import ReadWrites, StarDep
     from torch._inductor.ir import TensorBox
-    from torch.utils._ordered_set import OrderedSet
 
     from terrazzo.runtime.autotuner import Autotuner
     from terrazzo.runtime.torch.tracing import Forecast, descriptor_to_come
@@ -86,7 +107,7 @@ def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metada
     wrap = sys.modules["torch._higher_order_ops.triton_kernel_wrap"]
     tensors = [name for name, value in kwargs.items() if isinstance(value, torch.Tensor | TensorBox)]
     arguments = {name: _example(value) for name, value in kwargs.items()}
-    for name, described in tma_descriptor_metadata.items():
+    for name, described in descriptors.items():
         (block_shape,) = wrap.maybe_unpack_tma_stable_metadata(described)
         arguments[name] = descriptor_to_come(arguments[name], block_shape)
     settings: list[dict[str, Any]] = [{}]
@@ -98,9 +119,7 @@ def _accessed_tensors(kernel: Any, kwargs: dict[str, Any], tma_descriptor_metada
             f"an exported graph cannot express this launch of {kernel.__name__}: {reason}. Pass whole "
             "tensors and add offsets in the kernel, or launch it inside a `torch.library.custom_op`"
         )
-    reads = OrderedSet(map(StarDep, tensors))
-    writes = OrderedSet(StarDep(name) for name in tensors if name in effects.written)
-    return wrap.TensorAccesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
+    return [name for name in tensors if name in effects.written]
 
 
 def _why_inexpressible(effects: Any, tensors: dict[str, Any]) -> str | None:

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from terrazzo.compat._torch import exported_kernels
+from terrazzo.runtime.torch.hooks import or_else, replace
 
 #: The compilations that have traced a launch through `wrap_triton`.
 _with_launches: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -24,11 +25,11 @@ def _stays_in_this_process() -> bool:
     return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
 
 
-def adapt_frames(symbolic_convert: ModuleType) -> None:
+def adapt_frames(dynamo: ModuleType) -> None:
     """`import terrazzo` sees to this, unless it is Dynamo's own import that first asks for `triton`."""
     from terrazzo.runtime.torch import frames
 
-    frames.adapt_dynamo(symbolic_convert)
+    frames.adapt_dynamo(dynamo)
 
 
 def adapt_dynamo(builder: ModuleType) -> None:
@@ -50,17 +51,22 @@ def adapt_dynamo(builder: ModuleType) -> None:
             return builder.UserFunctionVariable(descriptor_from_tensor)
         return descriptor_variable()
 
-    vars(builder).update(TritonKernelVariable=wrap_kernel, CreateTMADescriptorStableVariable=wrap_from_tensor)
+    replace(builder, TritonKernelVariable=wrap_kernel, CreateTMADescriptorStableVariable=wrap_from_tensor)
 
 
 def adapt_tracing(wrap: ModuleType) -> None:
+    with or_else(exported_kernels.refuse_nodes):
+        exported_kernels.adapt_nodes(wrap)
+    _launch_from_triton_ops(wrap)
+
+
+def _launch_from_triton_ops(wrap: ModuleType) -> None:
     """`wrap_triton`, as the body of a `triton_op` calls it."""
     import torch
 
     # A backward pass may hold the first launch, and by then its graph's bases must be known.
     from terrazzo.runtime.torch import bases  # noqa: F401
 
-    exported_kernels.adapt_nodes(wrap)
     call = wrap.TracingTritonHOPifier.call_triton_kernel
 
     def call_triton_kernel(self: Any, variable: Any, args: Any, kwargs: dict[str, Any], tx: Any) -> Any:
@@ -78,7 +84,8 @@ def adapt_cache(autograd_cache: ModuleType) -> None:
     """AOTAutograd's key shows a `triton_op` but not its launches, and only tracing defines those."""
     import torch
 
-    save = autograd_cache.AOTAutogradCache.save
+    with or_else(functools.partial(setattr, torch._functorch.config, "enable_autograd_cache", False)):
+        save = autograd_cache.AOTAutogradCache.save
 
     @functools.wraps(save)
     def save_unless_it_launches(*args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ CUDA_AS_CPU = "_TERRAZZO_CUDA_AS_CPU"
 
 #: What the alias adapts.
 ADAPTERS = {
-    "torch._dynamo.symbolic_convert": "user_kernels:adapt_frames",
+    "torch._dynamo": "user_kernels:adapt_frames",
     "torch._dynamo.variables.builder": "user_kernels:adapt_dynamo",
     "torch._functorch._aot_autograd.autograd_cache": "user_kernels:adapt_cache",
     "torch._higher_order_ops.triton_kernel_wrap": "user_kernels:adapt_tracing",
@@ -55,7 +55,7 @@ class Watcher:
         except (AttributeError, ImportError) as error:  # another release of PyTorch, or no terrazzo
             import warnings
 
-            message = f"terrazzo is made for PyTorch 2.13, and cannot adapt {module.__name__}: {error}"
+            message = f"terrazzo is made for PyTorch 2.9 to 2.14, and cannot adapt {module.__name__}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def find_spec(

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert
-from torch._dynamo.exc import unimplemented
+from torch._dynamo import symbolic_convert, variables
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.utils import _get_error_on_graph_break
 
+from terrazzo.runtime.torch import releases
 from terrazzo.runtime.torch.addresses import note_address_taken
 from terrazzo.runtime.torch.bases import storage_id
 from terrazzo.runtime.torch.guards import guard_function, guard_storages
-from terrazzo.runtime.torch.site import Site, is_expanded
+from terrazzo.runtime.torch.site import Site, hold, is_expanded
 
 
 def _translator() -> Any:
@@ -23,20 +24,27 @@ def _translator() -> Any:
 
 
 def _break_graph(reason: str) -> None:
-    unimplemented(
-        gb_type="terrazzo launch",
-        context="",
-        explanation=f"terrazzo cannot put this launch in a graph: {reason}.",
-        hints=["Allow a graph break here, by compiling without `fullgraph=True`."],
+    releases.break_graph(
+        f"terrazzo cannot put this launch in a graph: {reason}.",
+        hint="Allow a graph break here, by compiling without `fullgraph=True`.",
     )
 
 
-def require_finished(value: Any) -> None:
-    """Dynamo only pretends to set attributes, so an object that traced code made or changed lacks them."""
-    if translator := _translator():
-        side_effects = translator.output.side_effects
-        if value in side_effects and side_effects.has_pending_mutation(side_effects[value]):
-            _break_graph(f"the compiled function has made or changed a {type(value).__name__} that it takes")
+def hold_local(context: Any) -> None:
+    """Hold the object that the traced function calls `value`, and compile again if it is ever another."""
+    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    is_object = isinstance(variable, variables.UserDefinedObjectVariable)
+    if not is_object and not variable.is_python_constant():
+        _break_graph("it takes an object that the compiled function has made")
+    value = variable.value if is_object else variable.as_python_constant()
+    side_effects = _translator().output.side_effects
+    # Dynamo only pretends to set attributes, so an object that traced code made or changed lacks them.
+    if value in side_effects and side_effects.has_pending_mutation(side_effects[value]):
+        _break_graph(f"the compiled function has made or changed a {type(value).__name__} that it takes")
+    # Dynamo's own guard on a function tests only the code, which closures share.
+    if variable.source and (is_object or callable(value)):
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    hold(value)
 
 
 def admit(site: Site, leaves: Sequence[Any]) -> None:
@@ -61,7 +69,7 @@ def admit(site: Site, leaves: Sequence[Any]) -> None:
             _break_graph(f"{name} writes memory that the function's inputs show more than once")
     changed += [each for each in inputs if not each.fake.is_inference() and each.fake._version]
     if changed:
-        guard_storages({each.source.name for each in changed})
+        guard_storages({releases.source_name(each.source) for each in changed})
 
 
 def _is_strided(value: Any) -> bool:

@@ -11,6 +11,7 @@ from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
 
 from terrazzo.runtime.torch.bases import span, storage_id
+from terrazzo.runtime.torch.releases import guarded_value, source_name
 
 
 def guard_function(name: str, is_unchanged: Callable[[], bool], key: Hashable) -> None:
@@ -33,7 +34,8 @@ def guard_storages(names: set[str]) -> None:
 
     def condition(builder: Any) -> tuple[str, dict[str, Any]]:
         sources = builder.check_fn_manager.output_graph.input_source_to_sizes_strides
-        inputs = {source.name: value for source in sources if _has_storage(value := builder.get(source))}
+        values = {source_name(source): guarded_value(builder, source) for source in sources}
+        inputs = {name: value for name, value in values.items() if _has_storage(value)}
         positions = [at for at, name in enumerate(inputs) if name in changed]
         scope = {"sharing": _sharing, "changed": positions, "traced": _sharing([*inputs.values()], positions)}
         return f"sharing([{', '.join(inputs)}], changed) == traced", scope

@@ -12,14 +12,13 @@ from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTOutput, Pl
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._inductor import ir, lowering
 from torch._inductor.codecache import FxGraphHashDetails
-from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.fx_passes import reinplace
 from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from terrazzo.runtime.torch import storages
+from terrazzo.runtime.torch import releases, storages
 from terrazzo.runtime.torch.mends import give_clone, has_launch, input_updates
 from terrazzo.runtime.torch.site import held
 
@@ -129,7 +128,7 @@ def _describe_for_cache(details: Any, module: Any, *arguments: Any, **keywords: 
 
 
 torch.ops.terrazzo.launch_directly = storages.launch
-CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{_LAUNCH}"] = CustomCodegen(_call_directly)
+releases.write_calls(_LAUNCH, _call_directly)
 lowering.add_layout_constraint(_LAUNCH, None)
 reinplace.reinplace_inplaceable_ops_core = _reinplace_safely
 FxGraphHashDetails.__init__ = _describe_for_cache

@@ -12,6 +12,7 @@ import types
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 
 from terrazzo.language import constexpr, dtype, pointer_type
 from terrazzo.language.function import SourceFunction
@@ -27,12 +28,10 @@ _DEFINITIONS = (SourceFunction, types.FunctionType, types.BuiltinFunctionType, t
 
 
 def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        return _launch_outside_the_graph(kernel, grid, args, kwargs)
     names = [param.name for param in innermost(kernel).params] if _has_function(kernel) else None
     if names is None or len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
         return _launch_outside_the_graph(kernel, grid, args, kwargs)
-    named = dict(zip(names, args, strict=False), **kwargs)
+    named = dict(zip(names[: len(args)], args, strict=True), **kwargs)
     leaves: list[Any] = []
     forms = {name: _flatten(value, leaves) for name, value in named.items()}
     if any(leaf is Ellipsis for leaf in leaves):
@@ -40,7 +39,7 @@ def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
     grids = [grid(meta) for _, meta in settings(kernel, named)] if callable(grid) else [grid]
     grids = [[*extents, *[1] * (3 - len(extents))] for extents in grids]
     strides = [leaf.stride() for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return _record(_new_site(kernel, len(args)), forms, leaves, grids, strides)
+    return _record(_new_site(_hold(kernel), len(args)), forms, leaves, grids, strides)
 
 
 def descriptor_from_tensor(tensor: Any, block_shape: Any, padding: str = "zero") -> TensorDescriptor:
@@ -69,10 +68,7 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
         parts = [value.base, list(value.shape), list(value.strides), list(value.block_shape), value.padding]
     elif isinstance(value, (tuple, list)):
         kind, parts = type(value), list(value)
-    elif isinstance(value, _CONSTANTS):
-        return [_hold(value)]
-    elif isinstance(value, _DEFINITIONS):
-        id(value)  # for its guard: Dynamo's own on a function tests only the code, which closures share
+    elif isinstance(value, _CONSTANTS + _DEFINITIONS):
         return [_hold(value)]
     else:
         leaves.append(value if isinstance(value, _IN_GRAPHS) else Ellipsis)
@@ -80,16 +76,22 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
     return [_hold(kind), [_flatten(part, leaves) for part in parts]]
 
 
-@torch.compiler.assume_constant_result
 def _hold(value: Any) -> int:
-    dynamo.require_finished(value)
-    return hold(value)
+    """Dynamo traces a stand-in for `value`, so `comptime` fetches the object itself."""
+    if not torch.compiler.is_dynamo_compiling():
+        return hold(value)
+    comptime(dynamo.hold_local)
+    return _last_held()
 
 
 @torch.compiler.assume_constant_result
-def _new_site(kernel: Any, positional: int) -> int:
-    dynamo.require_finished(kernel)
-    return hold(Site(kernel, positional))
+def _last_held() -> int:
+    return len(held) - 1
+
+
+@torch.compiler.assume_constant_result
+def _new_site(kernel: int, positional: int) -> int:
+    return hold(Site(held[kernel], positional))
 
 
 @torch.compiler.allow_in_graph

@@ -1,4 +1,4 @@
-"""Faults in how PyTorch 2.13 treats operators that mutate, which graphs with launches would meet."""
+"""Faults in how PyTorch treats operators that mutate, which graphs with launches would meet."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from terrazzo.runtime.torch.bases import span, stand_in
+from terrazzo.runtime.torch.releases import is_dense
 
 _functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _wrappers: Any = import_module("torch._functorch._aot_autograd.runtime_wrappers")
@@ -23,23 +23,25 @@ _arguments_from_bases = _functionalize._generate_new_op_kwargs_from_bases
 _merged_metadata = _wrappers.create_synthetic_base_metadata
 
 
-def _clone_plainly(schema: Any, kwargs: Any, bases: list[Any], to_clone: Any, *rest: Any) -> Any:
+def _clone_plainly(
+    schema: Any, kwargs: Any, bases: list[Any], to_clone: Any, *rest: Any, **keywords: Any
+) -> Any:
     """PyTorch clones a base from the start of its storage, at an offset that may no longer be the base's."""
     if schema.name.startswith("terrazzo::"):
         bases, to_clone = [_clone(base) if at in to_clone else base for at, base in enumerate(bases)], ()
-    return _arguments_from_bases(schema, kwargs, bases, to_clone, *rest)
+    return _arguments_from_bases(schema, kwargs, bases, to_clone, *rest, **keywords)
 
 
 def _clone(base: Any) -> Any:
     """With any gaps between its elements, which a kernel may have written."""
-    if is_non_overlapping_and_dense_or_false(base):
+    if is_dense(base):
         return base.clone()
     return base.as_strided((span(base),), (1,)).clone().as_strided(base.shape, base.stride())
 
 
-def _keep_tokens(metadata: Any, *rest: Any) -> tuple[Any, Any]:
+def _keep_tokens(metadata: Any, *rest: Any, **keywords: Any) -> tuple[Any, Any]:
     """As it merges inputs that overlap, AOTAutograd forgets the tokens that order effects."""
-    merged, others = _merged_metadata(metadata, *rest)
+    merged, others = _merged_metadata(metadata, *rest, **keywords)
     return dataclasses.replace(merged, tokens=metadata.tokens) if metadata.tokens else merged, others
 
 

@@ -218,6 +218,12 @@ def _refuse_functionalization(index: int, *arguments: Any, **keywords: Any) -> N
     )
 
 
+def _count_as_written(tensor: Any) -> None:
+    """Some releases find what a branch of `torch.cond` writes by running its graph and comparing versions."""
+    if not get_proxy_mode():
+        torch.autograd.graph.increment_version(tensor)
+
+
 mends.mend()
 storages.define(
     "launch(int site, Tensor[] read, Scalar[] numbers, SymInt[] strides, *, Tensor(a!)[] written) -> ()",
@@ -225,4 +231,9 @@ storages.define(
     functionalize=_functionalize,
 )
 storages.library.impl("launch", _refuse_functionalization, "Functionalize")
-storages.define("mark_written(Tensor(a!) tensor) -> ()", storages.nothing, functionalize=storages.nothing)
+storages.define(
+    "mark_written(Tensor(a!) tensor) -> ()",
+    storages.nothing,
+    _count_as_written,
+    functionalize=storages.nothing,
+)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from terrazzo.errors import TerrazzoError
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.arguments.paths import like_tuple
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.jit import JITFunction
+from terrazzo.runtime.torch.releases import size_hint
 from terrazzo.runtime.torch.tracing import (
     ANY_NUMBER,
     Forecast,
@@ -147,16 +147,14 @@ class Site:
 
 def has_strides(tensor: Any, strides: Sequence[Any]) -> bool:
     """Judged by the sizes that are being traced, and with no guard."""
-    shape, actual, wanted = (
-        [*map(optimization_hint, each)] for each in (tensor.shape, tensor.stride(), strides)
-    )
+    shape, actual, wanted = ([*map(size_hint, each)] for each in (tensor.shape, tensor.stride(), strides))
     axes = zip(shape, actual, wanted, strict=False)
     return len(actual) == len(wanted) and all(size < 2 or a == b for size, a, b in axes)
 
 
 def axis_order(tensor: Any) -> tuple[int, ...]:
     """The axes, from that with the longest stride on."""
-    return tuple(sorted(range(tensor.ndim), key=lambda axis: -optimization_hint(tensor.stride(axis))))
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -size_hint(tensor.stride(axis))))
 
 
 def is_expanded(tensor: Any) -> bool:

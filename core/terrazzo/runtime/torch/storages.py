@@ -11,9 +11,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from terrazzo.runtime.torch.releases import register_ordered_effect
 from terrazzo.runtime.torch.site import Site, held
 
 library = torch.library.Library("terrazzo", "FRAGMENT")
@@ -160,5 +160,5 @@ define(
 define("acquire_token(Tensor? previous) -> Tensor", _token, _token)
 define("separate(Tensor(a!) input) -> ()", nothing)
 define("release_token(Tensor token) -> ()", nothing)
-library._register_effectful_op("terrazzo::acquire_token", EffectType.ORDERED)
-library._register_effectful_op("terrazzo::release_token", EffectType.ORDERED)
+register_ordered_effect(torch.ops.terrazzo.acquire_token.default)
+register_ordered_effect(torch.ops.terrazzo.release_token.default)

@@ -1,0 +1,92 @@
+"""All that differs between PyTorch 2.9 and 2.14, each found by testing for the feature.
+
+Parts of PyTorch's compiler are imported on use, since this module may be imported in the middle of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import _prims_common
+
+from terrazzo.runtime.torch.hooks import replace
+
+
+def _first(owner: Any, *names: str) -> Any:
+    """The attribute with the first of `names` that `owner` has."""
+    return getattr(owner, next((name for name in names if hasattr(owner, name)), names[0]))
+
+
+def break_graph(explanation: str, hint: str) -> None:
+    """In 2.9, `unimplemented` takes only a message."""
+    from torch._dynamo import exc
+
+    unimplemented = _first(exc, "unimplemented_v2", "unimplemented")
+    unimplemented(gb_type="terrazzo launch", context="", explanation=explanation, hints=[hint])
+
+
+def source_name(source: Any) -> str:
+    """The Python expression for an input of Dynamo's graph. It is a method in 2.9."""
+    return source.name() if callable(source.name) else source.name
+
+
+def guarded_value(builder: Any, source: Any) -> Any:
+    """The input's value while Dynamo builds its guards. 2.9 evaluates the source's name."""
+    return builder.get(source.name() if callable(source.name) else source)
+
+
+def size_hint(size: Any) -> int:
+    """The value of a size in the present trace, or a guess if it depends on data. It adds no guard."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return _first(symbolic_shapes, "optimization_hint", "size_hint", "hint_int")(size, fallback=4096)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether the tensor is known to have neither gaps nor overlaps. 2.11 renamed this."""
+    names = "is_non_overlapping_and_dense_or_false", "is_non_overlapping_and_dense"
+    return _first(_prims_common, *names)(tensor)
+
+
+def register_ordered_effect(operator: Any) -> None:
+    """Have graphs keep each call of `operator`, in its order. 2.10 renamed the enum."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(operator, _first(effects, "EffectType", "_EffectType").ORDERED)
+
+
+def write_calls(operator: Any, write: Callable[[Any, Callable[[str], None]], None]) -> None:
+    """Have `write(node, write_line)` generate Inductor's calls of `operator`.
+
+    Before 2.11 there is no such hook, and the generated code calls the operator itself.
+    """
+    try:
+        from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+    except ImportError:
+        return
+    custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = custom.CustomCodegen(write)
+
+
+def answer_written_tensors(wrap: ModuleType, written: Callable[..., list[str]]) -> None:
+    """Have `written(kernel, arguments, descriptors)` tell PyTorch's node for a Triton kernel what it writes.
+
+    From 2.12 on, PyTorch asks what the kernel reads as well.
+    """
+
+    def accessed(kernel: Any, arguments: dict[str, Any], descriptors: dict[str, Any]) -> Any:
+        from torch._inductor.dependencies import ReadWrites, StarDep
+        from torch._inductor.ir import TensorBox
+        from torch.utils._ordered_set import OrderedSet
+
+        tensors = [name for name, value in arguments.items() if isinstance(value, torch.Tensor | TensorBox)]
+        reads = OrderedSet(map(StarDep, tensors))
+        writes = OrderedSet(map(StarDep, written(kernel, arguments, descriptors)))
+        return wrap.TensorAccesses(ReadWrites(reads, writes, OrderedSet()), can_fuse_epilogue=False)
+
+    if hasattr(wrap, "identify_mutated_tensors"):
+        replace(wrap, identify_mutated_tensors=written)
+    else:
+        replace(wrap, identify_accessed_tensors=accessed)
