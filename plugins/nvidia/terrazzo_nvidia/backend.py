@@ -16,7 +16,7 @@ from terrazzo.plugin.gpu import GPUOptions
 from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.gpu import GPUBackend
 
-from terrazzo_nvidia import ptx, tools
+from terrazzo_nvidia import ptx, schedules, tools
 from terrazzo_nvidia.chips import WARP_SIZE, chip_for
 from terrazzo_nvidia.libcuda import driver_version
 
@@ -39,9 +39,11 @@ class CUDAOptions(GPUOptions):
     launch_pdl: bool = False
     #: `max_num_imprecise_acc` for the dots of 8-bit floats that do not give it. None keeps them accurate.
     max_num_imprecise_acc_default: int | None = None
+    schedule: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        schedules.parse(self.schedule)
         if self.maxnreg is not None:
             self.require_integer("maxnreg", range(1, 257))
         if self.ptx_version is not None:
@@ -90,7 +92,9 @@ class CUDABackend(GPUBackend):
         from terrazzo_nvidia import lowering
 
         common = super().passes(options)
-        return lowering.with_hopper_passes(common, self.hardware(options)) if self._chip.is_hopper else common
+        if not self._chip.is_hopper:
+            return common
+        return lowering.with_hopper_passes(common, self.hardware(options), schedules.parse(options.schedule))
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_nvidia import lowering
@@ -127,6 +131,7 @@ class CUDABackend(GPUBackend):
             "global_scratch_size": scratch_bytes(function),
             "global_scratch_align": 128 if scratch_bytes(function) else 1,
             "profile_scratch_size": 0,
+            "applied_schedule": "+".join(function.attrs.get("applied", ())),
             "traded_registers": writer.traded_registers,
             **writer.reports_metadata,
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from terrazzo.codegen.simt import Hardware
 from terrazzo.codegen.simt.hardware import WarpRole
@@ -45,7 +45,7 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
     )
 
 
-def with_hopper_passes(passes: list[Pass], hardware: Hardware) -> list[Pass]:
+def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collection[str]) -> list[Pass]:
     # Both read the structure of accesses, which `regularize` expands into plain arithmetic.
     if hardware.roles:
         passes = inserted(passes, "regularize", Pass.rewriting("tma_pointer_walks", find_windows))

@@ -41,6 +41,10 @@ class Program:
     def set_attrs(self, **attrs: Any) -> None:
         self.function = replace(self.function, attrs=self.function.attrs | attrs)
 
+    def mark_applied(self, schedule: str) -> None:
+        """Record that an optional schedule has found its condition met, and has changed the program."""
+        self.set_attrs(applied=tuple(sorted({*self.function.attrs.get("applied", ()), schedule})))
+
     @property
     def shared_bytes(self) -> int:
         return self.function.attrs["shared_bytes"]

@@ -1,0 +1,24 @@
+"""The option `schedule`: orders of work that may be faster, and that only a device can judge.
+
+Its value is names joined by `+`. A pass that finds its condition met calls `Program.mark_applied`.
+"""
+
+from __future__ import annotations
+
+from terrazzo.plugin import OptionError
+
+#: Each name, with the others that it builds on.
+SCHEDULES: dict[str, tuple[str, ...]] = {
+    "overlap": (),
+    "producer": (),
+    "pingpong": ("overlap", "producer"),
+}
+
+
+def parse(schedule: object) -> frozenset[str]:
+    """The names that a value of the option asks for, and those that they build on."""
+    names = schedule.split("+") if isinstance(schedule, str) else None
+    if names is None or not SCHEDULES.keys() >= {*names} - {""}:
+        known = ", ".join(map(repr, SCHEDULES))
+        raise OptionError(f"schedule must be one of {known}, or several joined by '+', not {schedule!r}")
+    return frozenset(each for name in names if name for each in (name, *SCHEDULES[name]))
