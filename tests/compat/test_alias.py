@@ -8,11 +8,6 @@ WHOSE = "import triton, terrazzo; print(triton.jit is terrazzo.jit)"
 
 
 @pytest.fixture
-def aliased(python, write):
-    return lambda text, **env: python("-m", "terrazzo", "run", write("program.py", text), **env).stdout
-
-
-@pytest.fixture
 def other_triton(write):
     write(
         "installed/triton-2.0.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: triton\nVersion: 2.0.0\n"

@@ -70,4 +70,4 @@ def add_members(interfaces: ModuleType) -> None:
     for method in (*for_torch, get_benchmarker, get_empty_cache_for_benchmark, clear_cache):
         setattr(interfaces.Driver, method.__name__, method)
     for function in (get_int_specialization, get_tensor_specialization, parse_attr):
-        setattr(interfaces.Backend, function.__name__, staticmethod(function))
+        setattr(interfaces.Backend, function.__name__, staticmethod(function))  # type: ignore[arg-type]

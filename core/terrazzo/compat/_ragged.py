@@ -6,6 +6,8 @@ axes of size-1 blocks then move the address to where the run really ends: one st
 other steps back by `_ROWS` of them.
 """
 
+# mypy: disable-error-code="assignment"
+
 from __future__ import annotations
 
 from collections.abc import Sequence

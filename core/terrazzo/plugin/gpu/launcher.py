@@ -73,6 +73,10 @@ class GPULauncher(abc.ABC):
         self._get_place, self.launch = map(driver.api.unchecked, (self.place_functions[0], call))
         self._current = _PerThread(self._get_place.argtypes[0]._type_)
 
+    def __index__(self) -> int:
+        """The library's handle of the kernel. Programs give `int(kernel.function)` to the library."""
+        return self.function
+
     def load(self, binary: bytes, symbol: str, advice: Callable[[int], str]) -> None:
         """Set `function`. If the driver refuses the binary, `advice(status)` ends the message."""
         try:
