@@ -64,7 +64,8 @@ def test_pytorchs_caches_give_no_stale_kernel(python, inductor):
 
 
 def test_cuda_as_cpu(check):
-    assert check((*ALIASED, "--cuda-as-cpu"), "cuda_as_cpu.py").stderr.count("redirected") == 1
+    done = check((*ALIASED, "--cuda-as-cpu"), "cuda_as_cpu.py", "cuda_operators.py")
+    assert done.stderr.count("redirected") == 1
 
 
 @pytest.mark.parametrize("imports", ["torch._dynamo, terrazzo", "terrazzo, torch._dynamo"])

@@ -2,9 +2,9 @@
 
 import copy
 import io
+import pickle
 import subprocess
 import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 @triton.jit
@@ -58,7 +59,15 @@ def test_the_default_device():
         increment(torch.ones(2))
     finally:
         torch.set_default_device(None)
+    with torch.device("cpu"):
+        assert not torch.ones(2).is_cuda
     assert not torch.ones(2).is_cuda
+
+
+@pytest.mark.parametrize("host", ["cpu", torch.device("cpu")])
+def test_a_module_on_the_host(host):
+    for model in (nn.Linear(2, 2, device=host), nn.Linear(2, 2, device="cuda").to(host)):
+        assert model(torch.ones(2)).is_cpu and model.cuda().weight.is_cuda
 
 
 def test_a_backward_pass_an_operator_a_thread_and_a_child_are_redirected():
@@ -101,6 +110,13 @@ def test_sums_of_16_bit_floats_are_as_exact_as_a_gpus():
     assert bias.grad.tolist() == [4000] * 8
 
 
+def test_element_types_that_only_cudas_operators_take():
+    counts = torch.histc(torch.tensor([0, 2, 2], dtype=torch.int32, device="cuda"), bins=3, min=0, max=2)
+    assert counts.tolist() == [1, 0, 2] and counts.dtype == torch.int32
+    x = torch.ones(1, 257, dtype=torch.bfloat16, device="cuda")
+    assert torch.mm(x, x.T, out_dtype=torch.float32).item() == 257
+
+
 def test_streams_events_and_generators():
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
@@ -121,6 +137,76 @@ def test_forking_the_gpus_generator():
     assert torch.equal(drawn, torch.randn(3, device="cuda")) and torch.cuda.initial_seed() == 7
 
 
+def take_offset(generator, count=4):
+    """As a library's random kernel does."""
+    state = generator.get_state()
+    seed, offset = state.view(torch.int64).tolist()
+    state.view(torch.int64)[1] += count
+    generator.set_state(state)
+    return seed, offset
+
+
+@pytest.mark.parametrize("make", [lambda: torch.Generator("cuda"), lambda: torch.cuda.default_generators[0]])
+def test_a_generators_state_is_a_seed_and_an_offset(make):
+    generator = make().manual_seed(5)
+    assert isinstance(generator, torch.Generator) and generator.device.type == "cuda"
+    assert [take_offset(generator, 2**33) for _ in range(3)] == [(5, 0), (5, 2**33), (5, 2**34)]
+    for _ in range(2):
+        state, twin = generator.get_state(), pickle.loads(pickle.dumps(generator))
+        drawn = torch.rand(3, device="cuda", generator=generator)
+        assert not torch.equal(state, generator.get_state()) and generator.initial_seed() == 5
+        for same in (twin, generator.set_state(state.clone())):
+            assert torch.equal(drawn, torch.rand(3, device="cuda", generator=same))
+
+
+def test_seeding_and_checkpointing_restore_the_offset():
+    def function(x):
+        offsets.append(take_offset(torch.cuda.default_generators[0]))
+        return x.sin()
+
+    offsets, x = [], torch.ones(1, device="cuda", requires_grad=True)
+    torch.manual_seed(3)
+    function(x)
+    checkpoint(function, x, use_reentrant=False).backward()
+    function(x)
+    torch.manual_seed(3)
+    function(x)
+    assert offsets == [(3, 0), (3, 4), (3, 4), (3, 8), (3, 0)]
+
+
+@pytest.mark.parametrize("kinds", [torch, torch.cuda])
+def test_the_current_stream(kinds):
+    first, side, event = torch.cuda.current_stream(), kinds.Stream(), kinds.Event(enable_timing=True)
+    assert isinstance(side, kinds.Stream) and isinstance(event, kinds.Event)
+    with torch.cuda.stream(side):
+        assert torch.accelerator.current_stream() == side != first
+        event.record(side)
+    assert torch.cuda.current_stream() == first == torch.cuda.default_stream()
+    assert event.elapsed_time(event) == 0 and torch.Stream("cpu").device.type == "cpu"
+
+
+def test_what_libraries_ask_as_they_are_imported():
+    from torch._inductor.runtime.hints import DeviceProperties
+    from triton.backends import backends
+
+    assert [name for name, backend in backends.items() if backend.driver.is_active()] == ["nvidia"]
+    assert backends["nvidia"].driver().get_current_target().backend == "cuda"
+    assert torch.get_device_module() is torch.cuda and int(torch.version.cuda.split(".")[0]) >= 11
+    assert DeviceProperties.create(torch.device("cuda", 0)).cc == 80
+    assert torch.cuda.device("cuda").idx == torch._C._cuda_getCurrentRawStream(0) == 0
+    with torch.autocast("cuda", torch.bfloat16):
+        assert torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16
+    assert not torch.is_autocast_enabled("cuda")
+
+
+def test_what_needs_another_device_is_refused():
+    with pytest.raises(RuntimeError, match="shows one GPU"):
+        torch.cuda.set_device("cuda:1")
+    for function in (torch.cuda.utilization, torch.cuda.MemPool, torch.cuda.memory._snapshot):
+        with pytest.raises(triton.TritonError, match="needs a real CUDA device"):
+            function()
+
+
 def test_occupancy_can_be_worked_out_as_on_a_gpu():
     driver = triton.runtime.driver.active
     device = driver.get_active_torch_device()
@@ -132,10 +218,46 @@ def test_occupancy_can_be_worked_out_as_on_a_gpu():
     assert torch.cuda.get_device_properties(device).multi_processor_count == facts["multiprocessor_count"] > 0
 
 
-def test_a_wrapper_that_repeats_its_tensors_device_is_launched_on():
-    x = torch.zeros(4, device="cuda")
-    increment_kernel[(1,)](types.SimpleNamespace(data_ptr=x.data_ptr, dtype=x.dtype, device=x.device), 4, 4)
-    assert x.tolist() == [1] * 4
+class Handle:
+    def __init__(self, tensor):
+        self.data_ptr, self.dtype, self.device = tensor.data_ptr, tensor.dtype, tensor.device
+
+
+@pytest.mark.parametrize("how", ["compiled", "interpreted", "tuned"])
+def test_a_wrapper_that_repeats_its_tensors_device_is_launched_on(how, monkeypatch):
+    @triton.jit
+    def copy_kernel(x, y, BLOCK: tl.constexpr = 4):
+        tl.store(y + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)))
+
+    if how == "tuned":
+        copy_kernel = triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], ["x"])(copy_kernel)
+    monkeypatch.setenv("TERRAZZO_INTERPRET", str(int(how == "interpreted")))
+    x, y = torch.ones(4, device="cuda"), torch.zeros(2, 4, device="cuda")
+    copy_kernel[(1,)](Handle(x), y[0])
+    copy_kernel[(1,)](Handle(x), Handle(y[1]))
+    assert y.tolist() == [[1] * 4] * 2 and y.is_cuda
+
+
+def test_devices_streams_and_events_break_no_graph():
+    outer = torch.cuda.Stream()
+
+    def function(x):
+        assert torch.version.cuda and not x.is_cpu and not torch.is_autocast_enabled()
+        with (
+            torch.cuda.device(x.device.index),
+            torch.cuda.device(x.device),
+            torch.accelerator.device_index(0),
+        ):
+            inner, event = torch.cuda.Stream(), torch.cuda.Event()
+            inner.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(inner), torch.cuda.stream(outer):
+                event.record()
+                y = x + torch.cuda.get_device_capability()[0]
+            event.wait()
+        return y
+
+    x = torch.zeros(1, device="cuda")
+    assert torch.compile(function, fullgraph=True, backend="aot_eager")(x) == function(x) == 8
 
 
 def test_asking_about_the_device_breaks_no_graph():

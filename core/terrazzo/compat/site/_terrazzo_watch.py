@@ -28,11 +28,14 @@ ADAPTERS = {
     "torch._inductor.runtime.triton_heuristics": "binaries:guard",
 }
 if os.environ.get(CUDA_AS_CPU):
-    ADAPTERS["torch"] = "cuda_api:redirect"
-    ADAPTERS["torch._dynamo.trace_rules"] = "cuda_api:adapt_rules"
-    ADAPTERS["torch._dynamo.variables.tensor"] = "cuda_tensors:adapt_tracing"
-    ADAPTERS["terrazzo.runtime.driver"] = "cuda_driver:disguise"
-    ADAPTERS["terrazzo.compat._runtime"] = "cuda_driver:disguise_backends"
+    ADAPTERS["torch"] = "cuda.api:redirect"
+    ADAPTERS["torch._dynamo.device_interface"] = "cuda.dynamo:adapt_interface"
+    ADAPTERS["torch._dynamo.trace_rules"] = "cuda.dynamo:adapt_rules"
+    ADAPTERS["torch._dynamo.variables.tensor"] = "cuda.dynamo:adapt_tensors"
+    ADAPTERS["torch._dynamo.variables.user_defined"] = "cuda.dynamo:adapt_classes"
+    ADAPTERS["terrazzo.runtime.driver"] = "cuda.driver:disguise"
+    ADAPTERS["terrazzo.runtime.arguments.tensors"] = "cuda.driver:disguise_locations"
+    ADAPTERS["terrazzo.compat._runtime"] = "cuda.driver:disguise_backends"
 
 
 class Watcher:

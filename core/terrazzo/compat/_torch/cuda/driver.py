@@ -1,29 +1,16 @@
-"""`--cuda-as-cpu`: to the program, and only to it, the CPU's driver says that it is a GPU's."""
+"""To the program, and only to it, the CPU's driver says that it is a GPU's."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from terrazzo.compat._torch.cuda.callers import called_by_program
+
 #: The GPU that the CPU passes for: it has bf16, and none of the features that later ones need assembly for.
 CAPABILITY = 80
-
-_KNOW_BETTER = ("torch", "functorch", "terrazzo", "")
-
-
-def is_program(namespace: dict[str, Any]) -> bool:
-    """Whether code with these globals is told that it has a GPU. torch and terrazzo must see the truth."""
-    package = namespace.get("__name__", "").partition(".")[0]
-    return package not in _KNOW_BETTER and not package.startswith("terrazzo_")
-
-
-def called_by_program(depth: int = 1) -> bool:
-    """Whether the program called the function that is `depth` frames up."""
-    caller = sys._getframe(depth).f_back
-    return caller is not None and is_program(caller.f_globals)
 
 
 def disguise(drivers: ModuleType) -> None:
@@ -36,9 +23,13 @@ def disguise(drivers: ModuleType) -> None:
     config.active = property(active)
     config.set_active = lambda self, driver: set_active(self, getattr(driver, "_undisguised", driver))
 
-    # A program's own wrapper of a tensor repeats the device that it was told.
-    holding = drivers.device_holding
-    vars(drivers)["device_holding"] = lambda kind, index: holding("cpu" if kind == "cuda" else kind, index)
+
+def disguise_locations(tensors: ModuleType) -> None:
+    """A program's own wrapper of a tensor repeats the device that the program was told."""
+    location_of = tensors.location_of
+    vars(tensors)["location_of"] = lambda device: location_of(
+        "cpu" if str(device).startswith("cuda") else device
+    )
 
 
 def disguise_backends(module: ModuleType) -> None:

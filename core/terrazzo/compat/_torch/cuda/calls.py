@@ -1,0 +1,218 @@
+"""Every call of a torch function is made on the CPU, and its result is put on the side where it belongs.
+
+Programs rely on `.cuda()` and `.cpu()` making copies, but only when there is something to move.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext, _device_constructors
+
+from terrazzo.compat._torch.cuda import sides
+from terrazzo.compat._torch.cuda.callers import called_by_program, is_program, package_of
+from terrazzo.compat._torch.cuda.dtypes import AS_ON_CUDA
+from terrazzo.compat._torch.cuda.generators import Generator
+from terrazzo.compat._torch.cuda.sides import CPU, GPU, is_hosts, names_cuda, seems_cuda, tensors_in
+
+_Tensor = torch._C.TensorBase
+_TAKE_PLACE_FROM = (_Tensor.to, _Tensor.type_as)
+#: These fill a tensor on the host, and then move it.
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor)
+_SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
+
+#: The operators, such as "aten::add.Tensor", for which the program has a CUDA kernel, and those kernels.
+cuda_kernels: dict[str, Any] = {}
+
+
+def redirect_calls() -> None:
+    for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
+        setattr(torch.Tensor, name, _disguised(name, answer))
+    torch.Tensor.get_device = lambda self: 0 if called_by_program() and seems_cuda(self) else -1
+    _redirect_threads()
+    _redirect_backward()
+    _redirect_default_device()
+    _redirect_redispatch()
+
+
+def _disguised(name: str, answer: object) -> property:
+    truth = getattr(_Tensor, name).__get__
+    return property(lambda self: answer if called_by_program() and seems_cuda(self) else truth(self))
+
+
+@contextlib.contextmanager
+def back_in_the_program() -> Iterator[None]:
+    """For code of the program's that torch calls, as torch switches a mode off while it serves a call."""
+    is_active = any(type(mode) is _Redirection for mode in torch.overrides._get_current_function_mode_stack())
+    mode = contextlib.nullcontext() if is_active else _Redirection()
+    with torch._C._EnableTorchFunction(), mode, sides.working(on_host=None):
+        yield
+
+
+def _redirect_threads() -> None:
+    """Modes belong to a thread."""
+    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def bootstrap_redirected(thread: threading.Thread) -> None:
+        with back_in_the_program():
+            bootstrap(thread)
+
+    threading.Thread._bootstrap_inner = bootstrap_redirected  # type: ignore[attr-defined]
+    _Redirection().__enter__()
+    sides.work.on_host = None
+
+
+def _redirect_backward() -> None:
+    run = torch.autograd._engine_run_backward
+
+    def run_redirected(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        for root in filter(is_hosts, tensors_in(roots)):
+            sides.mark_backward(root, since=math.inf)
+        with back_in_the_program():
+            return run(roots, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_redirected
+
+
+def _redirect_default_device() -> None:
+    """The default device is filled in by a mode that may run after ours."""
+    fill_in = DeviceContext.__torch_function__
+
+    def fill_in_redirected(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.device.type != "meta" and func in _device_constructors() and kwargs.get("device") is None:
+            kwargs = {**kwargs, "device": self.device}
+            return _trace(func, args, kwargs) if torch.compiler.is_compiling() else _run(func, args, kwargs)
+        return fill_in(self, func, types, args, kwargs)
+
+    DeviceContext.__torch_function__ = fill_in_redirected
+
+
+def _redirect_redispatch() -> None:
+    """A kernel hands a call on to torch with `redispatch`, which no mode sees."""
+    redispatch = torch._ops.OpOverload.redispatch
+
+    def redispatch_redirected(self: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") is None or not called_by_program():
+            return redispatch(self, keyset, *args, **kwargs)
+        return _run(functools.partial(redispatch, self, keyset), args, kwargs)
+
+    torch._ops.OpOverload.redispatch = redispatch_redirected  # type: ignore[method-assign]
+
+
+class _Redirection(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return _trace(func, args, kwargs or {})
+        return _run(func, args, kwargs or {}, sys._getframe().f_back)
+
+
+def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    func, args, kwargs, _ = _on_cpu(func, args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None = None) -> Any:
+    """With no `caller`, the call is the program's."""
+    inputs = [*tensors_in((*args, *kwargs.values()))]
+    sources = [is_hosts(tensor) for tensor in inputs]
+    if func in _SHARE_WITH_NUMPY:
+        sides.mark(args[0], sources[0])
+    if isinstance(generator := kwargs.get("generator"), Generator):
+        kwargs = {**kwargs, "generator": generator.engine}
+    if _is_custom_operator(func):  # its kernels are the program's, and take any device
+        device = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.device)), None)
+        call, asked, on_host = func, None, all(sources) and not names_cuda(device)
+    else:
+        as_given = func in AS_ON_CUDA and not all(sources) and _is_overridden(AS_ON_CUDA[func][1])
+        call, args, kwargs, device = (func, args, kwargs, None) if as_given else _on_cpu(func, args, kwargs)
+        asked = _side_asked_for(func, device, caller)
+        on_host = all(sources) and device is None if asked is None else asked
+
+    is_move = func in _FROM_DATA or (asked is not None and sources[:1] == [not asked] and _moves(func))
+    since = torch.autograd._get_sequence_nr()
+    # This is `sides.working`, which is too slow for every call.
+    outer, sides.work.on_host = sides.work.on_host, on_host or is_move or _is_terrazzos_own(caller)
+    try:
+        result = call(*args, **kwargs)
+    finally:
+        sides.work.on_host = outer
+
+    if asked is not None:
+        result = sides.placed(result, inputs, on_host=asked)
+    if on_host:
+        for output in tensors_in([result]):
+            sides.mark(output, on_host=True)
+            if all(sources) and is_hosts(output):
+                sides.mark_backward(output, since)
+    return result
+
+
+def _side_asked_for(func: Any, device: Any, caller: FrameType | None) -> bool | None:
+    """True for the host, False for the GPU, and None if the call's tensors decide."""
+    if device is None:
+        return None
+    if isinstance(device, torch.Tensor):
+        return is_hosts(device)
+    if names_cuda(device):
+        return False
+    if func is _Tensor.cpu or isinstance(device, str) or caller is None or is_program(caller.f_globals):
+        return True
+    # torch's own code most often copies a tensor's true device. Modules pass on the one that they were given.
+    is_module = caller.f_globals.get("__name__", "").startswith("torch.nn.modules.")
+    return True if is_module and caller.f_code.co_name in ("__init__", "convert", "<lambda>") else None
+
+
+def _is_terrazzos_own(caller: FrameType | None) -> bool:
+    """Such a call, the tuner's copy of a tensor for one, needs none of the program's kernels."""
+    return bool(caller and caller.f_globals is not globals() and package_of(caller.f_globals) == "terrazzo")
+
+
+def _is_overridden(operators: str) -> bool:
+    return any(f"aten::{name}" in cuda_kernels for name in operators.split())
+
+
+def _moves(func: Any) -> bool:
+    return func is _Tensor.cuda or func in _TAKE_PLACE_FROM
+
+
+def _is_custom_operator(func: Any) -> bool:
+    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_operator and not str(func).startswith(("aten.", "prims."))
+
+
+def _on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """The same call with no GPU in it, and the device that it named, or a tensor on that device."""
+    if func is _Tensor.cuda:
+        return _Tensor.cpu, args[:1], {k: v for k, v in kwargs.items() if k == "memory_format"}, GPU
+    if func is _Tensor.cpu:
+        return func, args, kwargs, CPU
+    if func is _Tensor.pin_memory:
+        return _Tensor.clone, args[:1], {}, None
+    if func is _Tensor.record_stream:
+        return _nothing, (), {}, None
+    if func in AS_ON_CUDA:
+        return AS_ON_CUDA[func][0], (func, *args), kwargs, None
+    if kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
+    if func is _Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):
+        return func, (args[0], CPU if names_cuda(args[1]) else args[1], *args[2:]), kwargs, args[1]
+    if func in _TAKE_PLACE_FROM and len(args) > 1 and isinstance(args[1], torch.Tensor):
+        return func, args, kwargs, args[1]
+    device = kwargs.get("device")
+    if names_cuda(device) and func is not torch._C._nn._parse_to:
+        kwargs = {**kwargs, "device": CPU}
+    return func, args, kwargs, device
+
+
+def _nothing() -> None:
+    pass
