@@ -199,6 +199,13 @@ def test_what_libraries_ask_as_they_are_imported():
     assert not torch.is_autocast_enabled("cuda")
 
 
+def test_torchscript_still_knows_the_functions_that_are_redirected():
+    def function() -> bool:
+        return torch.is_autocast_enabled()
+
+    assert torch.jit.script(function)() is False
+
+
 def test_what_needs_another_device_is_refused():
     with pytest.raises(RuntimeError, match="shows one GPU"):
         torch.cuda.set_device("cuda:1")

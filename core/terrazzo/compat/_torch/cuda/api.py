@@ -41,6 +41,8 @@ def redirect(_: ModuleType) -> None:
         for name, answer in answers.items():
             if truth := getattr(module, name, None):  # releases of torch differ
                 _replace(module, name, for_the_program(answer, truth))
+    for name in autocast.ANSWERS:  # TorchScript knows its builtins by their identity
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
     for module, answers in FOR_ALL.items():
         for name, answer in answers.items():
             _replace(module, name, answer)
