@@ -94,3 +94,23 @@ def test_the_cache_key_follows_what_decides_the_code(fill):
         return get_cache_key(src, backend, backend.parse_options(options), {})
 
     assert key() == key() and len({key(), key(block=16), key(debug=True)}) == 3
+
+
+@pytest.mark.parametrize("form", ["all", "no constexprs", "no constants", "addresses"])
+def test_the_launcher_is_called_directly(monkeypatch, form):
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "0")
+
+    @terrazzo.jit
+    def total(out, unused, one, pair, N: tl.constexpr):
+        tl.store(out + tl.arange(0, N), one + pair[0] + tl.load(pair[1]))
+
+    out, x, y = np.zeros(2, np.int32), np.int32([10]), np.int32([20])
+    kernel = total[(1,)](out, None, 1, (5, x), 2)
+    args = {
+        "all": (out, None, 1, (7, y), 2),
+        "no constexprs": (out, None, 1, (7, y)),
+        "no constants": (out, (7, y)),
+        "addresses": (out.ctypes.data, None, 1, (7, y.ctypes.data), 2),
+    }[form]
+    kernel.run(1, 1, 1, 0, kernel.function, kernel.packed_metadata, None, None, None, *args)
+    assert out.tolist() == [28, 28]

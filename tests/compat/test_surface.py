@@ -85,9 +85,11 @@ def test_vendor_modules_import_without_their_plugins(aliased):
         """
         import pytest
         from triton.backends.amd.compiler import HIPOptions
-        from triton.backends.nvidia.compiler import get_ptxas
+        from triton.backends.nvidia.compiler import get_ptxas, min_dot_size
+        from triton.language import float16
         from triton.tools.disasm import extract
 
+        assert min_dot_size(None)(float16, float16) == (1, 1, 16)
         for name, use in [("amd", HIPOptions), ("nvidia", get_ptxas), ("nvidia", extract)]:
             with pytest.raises(NotImplementedError, match=f"needs the {name} plugin"):
                 use()

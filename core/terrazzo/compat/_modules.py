@@ -3,6 +3,7 @@
 A name that is missing here is missing on purpose: programs probe for names to learn what they run on.
 """
 
+from terrazzo.compat._gluon import GLUON
 from terrazzo.compat._gluon import modules as gluon
 from terrazzo.compat._origins import Facade, FromPlugin, Refused
 
@@ -22,6 +23,7 @@ _C_LAUNCHER = Refused(
     "Launch a compiled kernel as kernel[grid](...) or kernel.run(...)."
 )
 _PROTON = Refused("terrazzo does not have Triton's profiler. Use `terrazzo run --profile`, or do_bench.")
+_AHEAD_OF_TIME = Refused("terrazzo has its own way to call kernels from C. See `terrazzo.aot`.")
 _TEST_RIG = Refused(
     "it drives NVIDIA's tools for Triton's own tests. Use nvidia-smi, compute-sanitizer or torch."
 )
@@ -51,6 +53,7 @@ FACADES: dict[str, Facade] = {
         "terrazzo.compat._runtime": "get_cache_invalidating_env_vars native_specialize_impl",
         _MLIR: "amd llvm nvidia passes",
     },
+    "triton._C.libtriton.gluon_ir": {GLUON: "GluonOpBuilder make_cga_layout"},
     "triton._C.libtriton.ir": {_MLIR: "builder context load_dialects module operation"},
     "triton._internal_testing": {
         "terrazzo.testing": """ProcessResult dtypes dtypes_with_bfloat16 float_dtypes
@@ -80,15 +83,18 @@ FACADES: dict[str, Facade] = {
         _C_LAUNCHER: "decompose_descriptor expand_signature wrap_handle_tensordesc_impl",
     },
     "triton.backends.amd": {},
-    "triton.backends.amd.compiler": {_AMD: "HIPBackend HIPOptions get_min_dot_size"},
+    "triton.backends.amd.compiler": {
+        "terrazzo.compat._runtime": "get_min_dot_size=any_dot_size",
+        _AMD: "HIPBackend HIPOptions",
+    },
     "triton.backends.amd.driver": {
         _AMD: "HIPDriver",
         _C_LAUNCHER: "HIPLauncher HIPUtils make_tensordesc_arg ty_to_cpp",
     },
     "triton.backends.nvidia": {},
     "triton.backends.nvidia.compiler": {
-        _NVIDIA: """CUDABackend CUDAOptions get_ptxas get_ptxas_version min_dot_size ptx_get_version
-            sm_arch_from_capability""",
+        "terrazzo.compat._runtime": "min_dot_size",
+        _NVIDIA: "CUDABackend CUDAOptions get_ptxas get_ptxas_version ptx_get_version sm_arch_from_capability",
     },
     "triton.backends.nvidia.driver": {
         _NVIDIA: "CudaDriver libcuda_dirs",
@@ -115,6 +121,7 @@ FACADES: dict[str, Facade] = {
         _PROTON: "profile start",
     },
     "triton.profiler.language": {_PROTON: "disable_semantic enable_semantic enter_scope exit_scope scope"},
+    "triton.profiler.mode": {_PROTON: "Default MMA"},
     "triton.profiler.viewer": {_PROTON: "parse print_tree read"},
     "triton.runtime": {
         "terrazzo.errors": "InterpreterError=LocatedError OutOfResources",
@@ -161,6 +168,7 @@ FACADES: dict[str, Facade] = {
         "terrazzo.runtime.arguments.tensors": "type_canonicalisation_dict=SIGNATURE_NAMES",
     },
     "triton.testing": {
+        "triton": "runtime",
         "terrazzo.compat._runtime": "do_bench_cudagraph get_dram_gbps",
         _NVIDIA: "get_max_simd_tflops get_max_tensorcore_tflops nvsmi",
         _PROTON: "do_bench_cudagraph_proton do_bench_proton",
@@ -169,6 +177,7 @@ FACADES: dict[str, Facade] = {
         "terrazzo.runtime.tuning.timing": "_summarize_statistics=summarize",
     },
     "triton.tools": {},
+    "triton.tools.compile": {_AHEAD_OF_TIME: "CompileArgs compile_kernel"},
     "triton.tools.disasm": {_NVIDIA: "extract get_sass"},
     "triton.tools.ragged_tma": {
         "terrazzo.compat._ragged": """TensorDescriptor atomic_add_ragged create_ragged_descriptor load_ragged

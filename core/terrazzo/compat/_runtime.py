@@ -10,7 +10,7 @@ from terrazzo.cache.keys import digest, folder_name
 from terrazzo.cache.managers import FileCacheManager
 from terrazzo.compat._driver import Utils
 from terrazzo.errors import TargetError
-from terrazzo.plugin import Backend, Driver, Family, Options, allocator
+from terrazzo.plugin import Backend, Driver, Family, Options, Target, allocator
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.arguments.paths import Path
@@ -51,6 +51,19 @@ def get_device_key() -> int:
 
 def max_shared_mem(device: int) -> int:
     return Utils(driver.active).get_device_properties(device)["max_shared_mem"]
+
+
+_DotSize = Callable[[Any, Any], tuple[int, int, int]]
+
+
+def any_dot_size(target: Target) -> _DotSize:
+    """The least M, N and K of a dot of two types. Every size compiles, for every target."""
+    return lambda lhs_type, rhs_type: (1, 1, 1)
+
+
+def min_dot_size(target: Target) -> _DotSize:
+    """Tuners start their search here, so K is kept at the 256 bits that Triton demands on NVIDIA's GPUs."""
+    return lambda lhs_type, rhs_type: (1, 1, 256 // lhs_type.scalar.primitive_bitwidth)
 
 
 def get_dram_gbps(device: int | None = None) -> float:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from terrazzo.errors import TargetError
-from terrazzo.plugin import Target
 from terrazzo.plugin.tools import dotted
 
 from terrazzo_nvidia import libcuda, tools
@@ -50,11 +49,6 @@ def ptx_get_version(cuda_version: str) -> int:
 
 def sm_arch_from_capability(capability: int) -> str:
     return chip_for(capability).name
-
-
-def min_dot_size(target: Target) -> Callable[[Any, Any], tuple[int, int, int]]:
-    """The least M, N and K of a dot whose K fills one `mma`, which is 256 bits deep. Less works too."""
-    return lambda lhs_type, rhs_type: (1, 1, 256 // lhs_type.scalar.primitive_bitwidth)
 
 
 def libcuda_dirs() -> list[str]:
