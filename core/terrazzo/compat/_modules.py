@@ -34,7 +34,8 @@ _COMPILING: Facade = {
     "terrazzo.compiler": "ASTSource CompiledKernel GPUTarget IRSource compile make_backend",
     "terrazzo.errors": "CompilationError",
     "terrazzo.runtime.kernel": "AsmDict LazyDict",
-    "terrazzo.compat._runtime": "get_cache_invalidating_env_vars get_cache_key max_shared_mem",
+    "terrazzo.compat._queries": "max_shared_mem",
+    "terrazzo.compat._runtime": "get_cache_invalidating_env_vars get_cache_key",
     "terrazzo.runtime": "driver",
     "terrazzo.runtime.cache": "get_cache_manager",
 }
@@ -84,7 +85,7 @@ FACADES: dict[str, Facade] = {
     },
     "triton.backends.amd": {},
     "triton.backends.amd.compiler": {
-        "terrazzo.compat._runtime": "get_min_dot_size=any_dot_size",
+        "terrazzo.compat._queries": "get_min_dot_size=any_dot_size",
         _AMD: "HIPBackend HIPOptions",
     },
     "triton.backends.amd.driver": {
@@ -93,8 +94,9 @@ FACADES: dict[str, Facade] = {
     },
     "triton.backends.nvidia": {},
     "triton.backends.nvidia.compiler": {
-        "terrazzo.compat._runtime": "min_dot_size",
-        _NVIDIA: "CUDABackend CUDAOptions get_ptxas get_ptxas_version ptx_get_version sm_arch_from_capability",
+        "terrazzo.compat._queries": "min_dot_size",
+        _NVIDIA: """CUDABackend CUDAOptions get_ptxas get_ptxas_version ptx_get_version
+            sm_arch_from_capability""",
     },
     "triton.backends.nvidia.driver": {
         _NVIDIA: "CudaDriver libcuda_dirs",
@@ -156,8 +158,8 @@ FACADES: dict[str, Facade] = {
     },
     "triton.runtime.interpreter": {"terrazzo.compat._runtime": "InterpretedFunction"},
     "triton.runtime.jit": {
-        "terrazzo.compat._runtime": """find_paths_if get_cache_invalidating_env_vars get_device_key
-            native_specialize_impl""",
+        "terrazzo.compat._queries": "get_device_key",
+        "terrazzo.compat._runtime": "find_paths_if get_cache_invalidating_env_vars native_specialize_impl",
         "terrazzo.runtime.compile.preload": "JitFunctionInfo serialize_specialization_data=serialize",
         "terrazzo.runtime.device_caches": "compute_cache_key",
         "terrazzo.runtime.arguments.paths": "get_iterable_path=follow",
@@ -169,7 +171,7 @@ FACADES: dict[str, Facade] = {
     },
     "triton.testing": {
         "triton": "runtime",
-        "terrazzo.compat._runtime": "do_bench_cudagraph get_dram_gbps",
+        "terrazzo.compat._queries": "do_bench_cudagraph get_dram_gbps",
         _NVIDIA: "get_max_simd_tflops get_max_tensorcore_tflops nvsmi",
         _PROTON: "do_bench_cudagraph_proton do_bench_proton",
         _TEST_RIG: "cublas cuda_memcheck set_gpu_clock",

@@ -18,6 +18,7 @@ class nvidia_knobs(base_knobs):
 
 class amd_knobs(base_knobs):
     libhip_path = env_opt_str("TRITON_LIBHIP_PATH", inert=True)
+    use_async_copy = env_opt_bool("TRITON_HIP_USE_ASYNC_COPY", inert=True)
     use_block_pingpong = env_opt_bool("TRITON_HIP_USE_BLOCK_PINGPONG", inert=True)
     use_buffer_atomics = env_bool("AMDGCN_USE_BUFFER_ATOMICS", True, inert=True)
     use_buffer_ops = env_bool("AMDGCN_USE_BUFFER_OPS", True, inert=True)

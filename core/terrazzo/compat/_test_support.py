@@ -12,7 +12,7 @@ import pytest
 import terrazzo.language as tl
 from terrazzo import knobs, testing
 from terrazzo.compat._driver import get_active_torch_device
-from terrazzo.compat._runtime import max_shared_mem
+from terrazzo.compat._queries import max_shared_mem
 from terrazzo.runtime.driver import driver
 
 
