@@ -285,6 +285,17 @@ def test_the_cache_hook_can_skip_a_launch(add, compiled):
     assert add[(1,)](x, x, 4) is None and not compiled and not x.any()
 
 
+def test_the_cache_hook_is_told_where_a_generated_kernel_was_published():
+    @terrazzo.jit
+    def generated():
+        pass
+
+    generated.fn.__module__, generated.fn.__qualname__, seen = "library", "published", []
+    knobs.runtime.jit_cache_hook = lambda fn, **_: seen.append((fn.module, fn.name)) or True
+    generated[(1,)]()
+    assert seen == [("library", "published")]
+
+
 def specialization_data(launch):
     with knobs.runtime.scope():
         found = []

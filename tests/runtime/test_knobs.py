@@ -96,6 +96,17 @@ def test_a_chain_calls_in_order_and_may_change_while_it_runs():
     assert calls == ["once", "always", "always", "always", "once"]
 
 
+def test_the_inspection_hook_is_none_or_the_function_itself():
+    assert knobs.runtime.add_stages_inspection_hook is None
+    with knobs.runtime.scope():
+        knobs.runtime.add_stages_inspection_hook = print
+        assert knobs.runtime.copy().add_stages_inspection_hook is print
+        assert knobs.runtime.copy().reset().add_stages_inspection_hook is None
+        with pytest.raises(TypeError, match="must be callable"):
+            knobs.runtime.add_stages_inspection_hook = 1
+    assert knobs.runtime.add_stages_inspection_hook is None
+
+
 def test_pinned_settings_hold_for_one_thread():
     seen = []
     knobs.language.default_fp_fusion = False

@@ -185,6 +185,15 @@ class hook:
         self.__set__(group, None)
 
 
+class single_hook(hook):
+    """A knob that holds one function, or None. Programs test it with `is None`, and call it themselves."""
+
+    def __set__(self, group: base_knobs, value: Callable[..., Any] | None) -> None:
+        if value is not None and not callable(value):
+            raise TypeError(f"a hook must be callable, and {value!r} is not")
+        vars(group)[self.name] = value
+
+
 class base_knobs:
     """A group of knobs. Subclasses declare them as class attributes."""
 
@@ -209,6 +218,9 @@ class base_knobs:
     def hook_descriptors(self) -> dict[str, hook]:
         return self._declared(hook)
 
+    def _chains(self) -> dict[str, HookChain]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, HookChain)}
+
     @property
     def knobs(self) -> dict[str, Any]:
         """The value of each knob that has a variable."""
@@ -218,9 +230,9 @@ class base_knobs:
         """A group with the same values, which changes apart from this one."""
         twin = type(self)()
         vars(twin).update(vars(self), _displaced={})
-        for name, descriptor in self.hook_descriptors.items():
-            vars(twin)[name] = HookChain(descriptor.reversed)
-            vars(twin)[name].calls = getattr(self, name).calls
+        for name, chain in self._chains().items():
+            vars(twin)[name] = HookChain(chain.reversed)
+            vars(twin)[name].calls = chain.calls
         return twin
 
     def reset(self: Group) -> Group:
@@ -233,7 +245,7 @@ class base_knobs:
     def scope(self) -> Iterator[None]:
         """On leaving, put the group's values, hooks and variables back as they were."""
         state = vars(self) | {"_displaced": dict(self._displaced)}
-        calls = {name: getattr(self, name).calls for name in self.hook_descriptors}
+        calls = {name: chain.calls for name, chain in self._chains().items()}
         variables = {v: os.environ.get(v) for knob in self.knob_descriptors.values() for v in knob.variables}
         try:
             yield

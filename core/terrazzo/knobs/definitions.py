@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from terrazzo.knobs.base import base_knobs, hook
+from terrazzo.knobs.base import base_knobs, hook, single_hook
 from terrazzo.knobs.kinds import (
     env_bool,
     env_class,
@@ -153,8 +153,9 @@ class runtime_knobs(base_knobs):
     kernel_unload_hook: Any = hook(f"{_HANDLE_HOOK}, before a binary is unloaded.")
     jit_cache_hook: Any = hook(f"{_JIT_HOOK}, on a miss in memory. A true result skips the launch.")
     jit_post_compile_hook: Any = hook(f"{_JIT_HOOK}, when that kernel is ready.")
-    add_stages_inspection_hook: Any = hook(
-        "`(backend, stages, options, language, capability)` may edit `stages`, a dict of functions."
+    add_stages_inspection_hook: Any = single_hook(
+        "`(backend, stages, options, language, capability)` may edit `stages`, a dict of functions. "
+        "This is one function or `None`, not a chain."
     )
 
 

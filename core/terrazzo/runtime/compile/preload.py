@@ -50,7 +50,7 @@ def hook_arguments(fn: JITFunction, variant: Specialization, warmup: bool) -> di
     return {
         "key": variant.key,
         "repr": f"{fn.__qualname__}[{', '.join(f'{k}={v}' for k, v in options.items())}]({parameters})",
-        "fn": JitFunctionInfo(fn.module, fn.__qualname__, fn),
+        "fn": JitFunctionInfo(fn.fn.__module__, fn.fn.__qualname__, fn),
         "compile": details,
         "is_manual_warmup": warmup,
         "already_compiled": False,
