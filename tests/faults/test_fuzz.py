@@ -98,6 +98,24 @@ def test_signatures_on_the_command_line():
     )
 
 
+def test_inline_ptx():
+    @terrazzo.jit
+    def assembled(x, TEXT: tl.constexpr):
+        tl.store(x, tl.inline_asm_elementwise(TEXT, "=r,r,l", [tl.load(x), x], tl.int32, True, 1))
+
+    samples = [
+        "{ .reg .v2 .b16 v; .reg .b8 b<4>; mov.b32 {b0, _, b2, b3}, $1; cvt.u16.u8 v.x, b2; mov.b32 $0, v; }",
+        "{ .reg .pred p, q; setp.lt.f32 p|q, $1, 0f3F800000; @!p bra end; fma.rn.f32 $0, $1, 1.5, $1; end: }",
+        "ld.global.b32 $0, [$2 + 4]; lop3.b32 $0, $0, ${1}, ~0x3, (0xf0 & 0xcc) | 1 << 2; st.b8 [$2], $0;",
+        "{ .reg .b16 h; cvt.rn.satfinite.e4m3x2.f32 h, $1, -2.0; cvt.rn.f16x2.e4m3x2 $0, h; membar.gl; }",
+    ]
+
+    def parse(text):
+        front_end(terrazzo.ASTSource(assembled, {"x": "*i32"}, {"TEXT": text}))
+
+    fuzz(parse, samples, 400, TerrazzoError, "PTX|the assembly uses")
+
+
 def test_architecture_names():
     samples = [name for family in registry().families for name in family.architectures]
     fuzz(lambda name: make_backend(registry().parse_architecture(name)).target, samples, 1000, TargetError)

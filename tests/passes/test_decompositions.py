@@ -43,7 +43,7 @@ def numbers(shape, dtype=np.int32, seed=0):
 def test_every_op_is_primitive_or_has_a_rule():
     core = {kind for kind in vars(ops).values() if isinstance(kind, ir.OpKind)}
     of_floats = {kind for kind in vars(ops.math).values() if isinstance(kind, ir.OpKind)} - {ops.patch}
-    foreign = {ops.extern, ops.inline_asm, ops.host_call, ops.clock}
+    foreign = {ops.extern, ops.inline_asm, ops.host_call, ops.clock, ops.fence}
     assert core - of_floats - foreign == PRIMITIVES | DECOMPOSITIONS.keys()
     assert not PRIMITIVES & DECOMPOSITIONS.keys()
 

@@ -17,6 +17,7 @@ from terrazzo.language.builtins.matmul import MatmulRules
 from terrazzo.language.builtins.memory import MemoryRules
 from terrazzo.language.builtins.shapes import ShapeRules
 from terrazzo.language.core import dtype
+from terrazzo.language.types import from_ir
 
 if TYPE_CHECKING:
     from terrazzo.plugin import Capabilities, Options, Target
@@ -70,15 +71,18 @@ class Semantic(
         self, text: str, constraints: str, args: list[Value], dtypes: tuple[DType, ...], pure: bool, pack: int
     ) -> Sequence[Value]:
         """PTX becomes plain ops, unless the target assembles it. Other assembly is left to the back end."""
-        if not (self.capabilities and self.capabilities.assembles_ptx):
-            from terrazzo.ptx import translation
+        from terrazzo.ptx import translation
 
-            if translation.is_ptx(text, constraints):
-                has_clock = self.has_clock or self.interpreting
-                with self.allow_overflow():
-                    return translation.translate(
-                        self.builder, text, constraints, args, dtypes, pack, has_clock
-                    )
+        assembles_ptx = self.capabilities is not None and self.capabilities.assembles_ptx
+        if not assembles_ptx and translation.is_ptx(text, constraints):
+            b, has_clock = self.builder, self.has_clock or self.interpreting
+            first = len(b.block.ops)
+            with self.allow_overflow():
+                results = translation.translate(b, text, constraints, args, dtypes, pack, has_clock)
+            # The text may name a type that the target lacks.
+            for type in dict.fromkeys(value.dtype for op in b.block.ops[first:] for value in op.results):
+                self.element_type(from_ir(type))
+            return results
         return self.builder.create(
             ops.inline_asm, args, text=text, constraints=constraints, dtypes=dtypes, pure=pure, pack=pack
         )

@@ -14,7 +14,7 @@ from terrazzo.passes.rewrite import Copier, Rule, rewrite
 from terrazzo.passes.scaled_dot import scale_then_dot
 
 #: All that `DECOMPOSITIONS` leaves, but for the functions of floats, whose rules are in `codegen.math`,
-#: and `extern`, `inline_asm`, `host_call` and `clock`, which mean nothing on most targets.
+#: and `extern`, `inline_asm`, `host_call`, `clock` and `fence`, which a target need not have.
 PRIMITIVES = frozenset(
     {
         *(ops.const, ops.add, ops.sub, ops.mul, ops.div, ops.rem),

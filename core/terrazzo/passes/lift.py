@@ -56,7 +56,9 @@ class _Lifter(Copier):
             return self._while(op)
         if kind is ops.hint:
             return self.lookup(op.operands)
-        if kind is ops.barrier or (not op.regions and is_pure(op) and self._uniform(op.operands)):
+        if kind in (ops.barrier, ops.fence) or (
+            not op.regions and is_pure(op) and self._uniform(op.operands)
+        ):
             return super().copy_op(op)
         operands = self._per_lane(op.operands)
         if kind in ACCESSES:

@@ -46,7 +46,8 @@ def _is_poll(read: Op) -> bool:
 
 def _only_watches(loop: Op) -> bool:
     """Whether an iteration changes nothing by itself: it neither writes, nor counts, nor chases a pointer."""
-    if any(op.kind.writes and op.kind is not ops.barrier for region in loop.regions for op in region.walk()):
+    inside = (op.kind for region in loop.regions for op in region.walk())
+    if any(kind.writes and kind not in (ops.barrier, ops.fence) for kind in inside):
         return False
     body = loop.regions[1]
     changing = [(old, new) for old, new in zip(body.args, body.results, strict=True) if new is not old]

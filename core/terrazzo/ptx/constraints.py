@@ -10,7 +10,7 @@ from terrazzo.ptx.syntax import PTXError
 
 #: The width of each kind of PTX register. There are none of 8 bits, so `c` has 16.
 WIDTHS = {"b": 1, "c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
-_CONSTRAINT = re.compile(r"=&?[bchrlfd]|[bchrlfdni]|\d+")
+_CONSTRAINT = re.compile(r"=&?[bchrlfd]|[bchrlfdni]|\d{1,9}")
 
 
 def registers_for(dtype: DType, count: int) -> list[DType]:
@@ -45,6 +45,6 @@ def check_constraints(text: str, constraints: str, pack: int, outputs: int, inpu
             f"with pack={pack} this assembly has {outputs} result and {inputs} operand registers, "
             f"so the constraints {constraints!r} do not fit"
         )
-    for number in re.findall(r"\$\{?(\d+)", text.replace("$$", "")):
+    for number in re.findall(r"\$\{?(\d{1,9})", text.replace("$$", "")):
         if int(number) >= len(given):
             raise PTXError(f"the assembly uses ${number}, but has {len(given)} registers")

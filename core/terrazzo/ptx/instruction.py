@@ -7,17 +7,18 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from terrazzo.ir import DType, Expr, constant_of
-from terrazzo.ptx.syntax import Operand, PTXError, Statement, Vector
+from terrazzo.ptx.syntax import Operand, PTXError, Statement, elements
 from terrazzo.ptx.thread import Thread
 from terrazzo.ptx.words import ELEMENTS, packed, register_type, unpacked
 
-_TYPE = re.compile(r"pred|(?:[bsuf]|bf|tf)\d+(?:x\d)?|u?e\dm\d(?:x\d)?")
+#: A word of an instruction's name that is a type, and not a modifier.
+TYPE = re.compile(r"pred|(?:[bsuf]|bf|tf)\d+(?:x\d)?|u?e\dm\d(?:x\d)?")
 
 
 class Instruction:
     def __init__(self, statement: Statement, thread: Thread) -> None:
         self.opcode, *words = statement.name.split(".")
-        self.types = [word for word in words if _TYPE.fullmatch(word)]
+        self.types = [word for word in words if TYPE.fullmatch(word)]
         #: The modifiers that the meaning has not asked about. It does not hold if any remain.
         self.unread = [word for word in words if word not in self.types]
         self.operands = statement.operands
@@ -45,6 +46,10 @@ class Instruction:
     def has(self, modifier: str) -> bool:
         return bool(self.pick((modifier,), ""))
 
+    def require(self, *modifiers: str) -> None:
+        for modifier in modifiers:
+            self.pick((modifier,))
+
     def ignore(self, *prefixes: str) -> None:
         self.unread = [word for word in self.unread if not word.startswith(prefixes)]
 
@@ -69,10 +74,6 @@ class Instruction:
         """Apply a function to sources of the instruction's type, or to each half if that is a pair."""
         sources = self.sources(*[register_type(self.type)] * arity)
         return packed(list(map(function, *(unpacked(source, self.dtype) for source in sources))))
-
-
-def elements(operand: Operand) -> Sequence[Operand]:
-    return operand.elements if isinstance(operand, Vector) else [operand]
 
 
 def known(x: Expr) -> int | None:

@@ -7,7 +7,8 @@ import re
 import struct
 from collections import ChainMap
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
 
 
 class PTXError(ValueError):
@@ -20,6 +21,11 @@ class Name(NamedTuple):
     text: str
     #: Written `!p`.
     negated: bool = False
+
+    @property
+    def written(self) -> str:
+        """Without the mark of its scope."""
+        return self.text.partition("#")[0]
 
 
 class Number(NamedTuple):
@@ -43,6 +49,10 @@ class Address(NamedTuple):
 
 
 Operand: TypeAlias = Name | Number | Vector | Address
+
+
+def elements(operand: Operand) -> tuple[Operand, ...]:
+    return operand.elements if isinstance(operand, Vector) else (operand,)
 
 
 class Statement(NamedTuple):
@@ -75,7 +85,7 @@ _COMPONENTS = dict(zip("xyzwrgba", "xyzwxyzw", strict=True))
 _MAX_DEPTH = 64
 
 #: The operators of constant expressions, with C's precedence.
-_BINARY: dict[str, tuple[int, Callable[[int, int], int]]] = {
+_BINARY: dict[str, tuple[int, Callable[[Any, Any], int | float]]] = {
     "|": (1, operator.or_),
     "^": (2, operator.xor),
     "&": (3, operator.and_),
@@ -84,6 +94,7 @@ _BINARY: dict[str, tuple[int, Callable[[int, int], int]]] = {
     "+": (5, operator.add),
     "-": (5, operator.sub),
     "*": (6, operator.mul),
+    "/": (6, lambda a, b: int(Fraction(a, b)) if isinstance(a + b, int) else a / b),
 }
 
 
@@ -104,7 +115,7 @@ class _Declaration(NamedTuple):
     #: 2 or 4 for a vector.
     length: int
     #: `n`, for the registers `name<n>`.
-    count: int
+    how_many: int
 
 
 class _Parser:
@@ -135,8 +146,9 @@ class _Parser:
             raise self.expected(f"`{token}`")
 
     def statement_text(self) -> str:
-        rest = self.text[self.tokens[self.start].start() :] if self.start < len(self.tokens) else self.text
-        return " ".join(rest.partition(";")[0].split())
+        start = self.tokens[self.start].start()
+        end = self.text.find(";", start)
+        return " ".join(self.text[start : end if end >= 0 else None].split())
 
     def error(self, problem: str) -> PTXError:
         return PTXError(f"cannot read the PTX `{self.statement_text()}`: {problem}")
@@ -263,7 +275,7 @@ class _Parser:
         for scope in self.declared.maps:
             if name in scope:
                 return scope[name]
-            if numbered and (family := scope.get(f"{numbered[1]}<")) and int(numbered[2]) < family.count:
+            if numbered and (family := scope.get(f"{numbered[1]}<")) and int(numbered[2]) < family.how_many:
                 return family
         return None
 
@@ -276,8 +288,12 @@ class _Parser:
         """A constant expression, up to the first operator whose precedence is not `above` this."""
         left = self.unary(depth)
         while self.peek() in _BINARY and _BINARY[self.peek()][0] > above:
-            precedence, function = _BINARY[self.take()]
-            left = Number(function(self.integer(left), self.integer(self.expression(depth + 1, precedence))))
+            precedence, function = _BINARY[symbol := self.take()]
+            right = self.expression(depth + 1, precedence)
+            try:
+                left = Number(function(left.value, right.value))
+            except (TypeError, ArithmeticError):
+                raise self.error(f"`{symbol}` has no result for these numbers") from None
         return left
 
     def unary(self, depth: int) -> Number:

@@ -11,7 +11,7 @@ from terrazzo.ptx.words import bits_of, from_bits, unsigned
 #: The flag of `add.cc` and its like, under a name that no text can spell.
 CARRY = Name("#carry")
 
-_PER_THREAD = ("%tid", "%ntid", "%laneid", "%warpid", "%nwarpid", "%lanemask", "WARP_SZ")
+_PER_THREAD = ("%tid", "%ntid", "%laneid", "%warpid", "%nwarpid", "%lanemask")
 _CLOCKS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo", "%clock_hi", "%globaltimer_hi")
 DEPENDS_ON_LAYOUT = "depends on how elements are laid out over a GPU's threads"
 
@@ -23,8 +23,8 @@ class Thread:
         self.has_clock = has_clock
         #: The bits in each register.
         self.registers: dict[str, Expr] = {}
-        #: The operands that LLVM writes into the text as numbers.
-        self.immediates: dict[str, Number] = {}
+        #: The names that stand for numbers. The sink `_` may fill the unused parts of a vector.
+        self.immediates = {"WARP_SZ": Number(32), "_": Number(0)}
         #: The operands that share the register of a result.
         self.tied: dict[str, str] = {}
         #: The threads that run the current instruction.
@@ -68,7 +68,7 @@ class Thread:
     def _register(self, operand: Operand, dtype: DType, may_be_wider: bool) -> str:
         if not isinstance(operand, Name):
             raise PTXError("an operand has the wrong form; a register is needed")
-        name, written = self.tied.get(operand.text, operand.text), operand.text.partition("#")[0]
+        name, written = self.tied.get(operand.text, operand.text), operand.written
         if name not in self.registers:
             raise PTXError(f"`{written}` is not declared, and is no special register that every target has")
         bits = self.registers[name].dtype.bits

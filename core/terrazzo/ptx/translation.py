@@ -16,7 +16,7 @@ from terrazzo.ptx.constraints import (
     registers_for,
     split_constraints,
 )
-from terrazzo.ptx.instruction import MEANINGS, Instruction
+from terrazzo.ptx.instruction import MEANINGS, TYPE, Instruction
 
 # These modules fill the table of meanings.
 from terrazzo.ptx.instructions import bits, comparisons, conversions, effects, floats, integers  # noqa: F401
@@ -25,16 +25,21 @@ from terrazzo.ptx.thread import Thread
 from terrazzo.ptx.words import ELEMENTS, bits_of, from_bits, packed, register_type, unpacked, unsigned
 
 _REMEDY = "Write this step in the language, or choose a path with tl.target_info.is_cuda()"
-#: How PTX starts: a scope, a guard, a declaration, or an opcode with a dot, perhaps after a label.
-_START = re.compile(
-    r"\s*(?:[\w$]+:\s*)?(?:[{@]|\.(?:reg|shared|local)\b|[a-z][a-z0-9]*\.\w|(?:trap|exit)\b|$)"
-)
+#: The first directive or opcode, after any braces, labels and guard.
+_FIRST_NAME = re.compile(r"(?:[\s{};]|[\w$]+:(?!:)|@\S+)*([\w.:]*)")
 
 
 def is_ptx(text: str, constraints: str) -> bool:
-    """Whether this is PTX, and not another target's assembly, such as AMD's `v_mov_b32` with `=v,v`."""
-    starts_so = _START.match(without_comments(text)) is not None
-    return starts_so and all(map(is_ptx_constraint, split_constraints(constraints)))
+    """Whether this is PTX, and not another target's assembly, such as `v_mov_b32` or `fadd.s`."""
+    match = _FIRST_NAME.match(without_comments(text))
+    assert match is not None
+    opcode, *words = match[1].split(".")
+    if not words:
+        looks_so = opcode in ("", "trap", "bra", "exit")
+    else:
+        is_own = opcode in MEANINGS or words[0] in ("reg", "pragma", "shared", "local", "sync")
+        looks_so = is_own or any(TYPE.fullmatch(word) or "::" in word for word in words)
+    return looks_so and all(map(is_ptx_constraint, split_constraints(constraints)))
 
 
 def translate(

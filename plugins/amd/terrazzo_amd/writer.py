@@ -227,7 +227,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
 
     def inline_asm(self, op: Op, args: Sequence[Sequence[Reg]]) -> list[list[Reg]]:
         raise CompilationError(
-            f"inline assembly cannot be compiled for {self.chip.name}; write it in the language, or call an "
-            "`llvm.amdgcn` intrinsic with extern_elementwise",
+            f"this inline assembly cannot be compiled for {self.chip.name}; write it in the language or in "
+            "PTX, or call an `llvm.amdgcn` intrinsic with extern_elementwise",
             op.span,
         )

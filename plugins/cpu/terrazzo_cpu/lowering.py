@@ -55,7 +55,7 @@ def _tile_assumption(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def _refuse_assembly(b: Builder, op: Op) -> None:
-    message = "inline assembly is written for a GPU and cannot run on a CPU; choose a path by the target"
+    message = "this inline assembly is not PTX, and cannot run on a CPU; choose a path by the target"
     raise CompilationError(message, op.span)
 
 

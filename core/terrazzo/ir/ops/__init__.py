@@ -56,6 +56,7 @@ from terrazzo.ir.ops.memory import (
     atomic_cas,
     atomic_rmw,
     barrier,
+    fence,
     guarded,
     interval,
     load,

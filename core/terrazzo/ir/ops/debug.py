@@ -83,4 +83,4 @@ def inline_asm(
     *args: Array, text: str, constraints: str, dtypes: tuple[DType, ...], pure: bool, pack: int, op: Op
 ) -> None:
     """Run the target's assembly on each group of `pack` elements."""
-    raise CompilationError("the interpreter cannot run inline assembly", op.span)
+    raise CompilationError("the interpreter cannot run inline assembly other than PTX", op.span)

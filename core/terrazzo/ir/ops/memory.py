@@ -195,3 +195,8 @@ def atomic_cas(
 @define(no_results, Trait.READS | Trait.WRITES)
 def barrier() -> None:
     """Every earlier access of this program is seen by every later one, on all its threads."""
+
+
+@define(no_results, Trait.READS | Trait.WRITES, name="memory.fence")
+def fence() -> None:
+    """No program, and not the host, sees a later access of this program before an earlier one."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from terrazzo.ir import Expr, ops
 from terrazzo.ir.types import i1, i32, u32
 from terrazzo.language.extra._library import integers
-from terrazzo.ptx.instruction import BITS, FLOATS, INTEGERS, Instruction, define, elements, known
-from terrazzo.ptx.syntax import PTXError
+from terrazzo.ptx.instruction import BITS, FLOATS, INTEGERS, Instruction, define, known
+from terrazzo.ptx.syntax import PTXError, elements
 from terrazzo.ptx.words import any_of, bits_of, library, packed, register_type, unpacked, unsigned
 
 LOGIC = {"and": ops.and_, "or": ops.or_, "xor": ops.xor}

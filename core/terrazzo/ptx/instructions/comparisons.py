@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from terrazzo.ir import Expr
 from terrazzo.ir.types import i1
-from terrazzo.ptx.instruction import BITS, FLOATS, INTEGERS, Instruction, define, elements, pairs
+from terrazzo.ptx.instruction import BITS, FLOATS, INTEGERS, Instruction, define, pairs
 from terrazzo.ptx.instructions.bits import LOGIC
 from terrazzo.ptx.instructions.floats import exponent_field, flushed
+from terrazzo.ptx.syntax import elements
 from terrazzo.ptx.words import ELEMENTS, packed, register_type, unpacked, unsigned
 
 _SCALARS = f"{BITS} {INTEGERS} f32 f64"

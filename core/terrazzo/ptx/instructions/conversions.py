@@ -1,21 +1,24 @@
-"""`cvt`."""
+"""`cvt`, among integers, floats and packed minifloats."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 from terrazzo.ir import DType, Expr, ops
-from terrazzo.ir.types import bf16, f16, f32, f64, i32, u8, u16, u32
+from terrazzo.ir.types import bf16, f16, f32, f64, i32, u16, u32
 from terrazzo.language.extra._library import rounding
 from terrazzo.ptx.instruction import INTEGERS, Instruction, define, pairs
 from terrazzo.ptx.instructions import minifloats
 from terrazzo.ptx.instructions.floats import ROUNDINGS, flushed, nan_where, rectified, saturated, sign_bit
 from terrazzo.ptx.instructions.integers import clamped
-from terrazzo.ptx.words import ELEMENTS, any_of, bits_of, library, packed, register_type, unpacked
+from terrazzo.ptx.syntax import PTXError
+from terrazzo.ptx.words import ELEMENTS, any_of, bits_of, library, packed, register_type, unpacked, unsigned
 
 _INTEGERS = f"s8 u8 {INTEGERS}"
 _FLOATS = "f16 bf16 f32 f64"
 _MINIFLOATS = " ".join(f"{name}x2" for name in minifloats.FORMATS)
+_QUADS = _MINIFLOATS.replace("x2", "x4")
 _TO_WHOLE = {"rni": ops.rint, "rzi": ops.trunc, "rmi": ops.floor, "rpi": ops.ceil}
 
 
@@ -32,7 +35,7 @@ def _widened(x: Expr) -> Expr:
 def _between_integers(instruction: Instruction) -> Expr:
     dtype = ELEMENTS[instruction.types[0]]
     if dtype.bits == 16 and instruction.type == "s32" and instruction.has("pack"):
-        instruction.pick(("sat",))
+        instruction.require("sat")
         return packed([clamped(x, dtype) for x in reversed(instruction.sources(i32, i32))])
     x = _source(instruction)
     return clamped(x, dtype) if instruction.has("sat") else x.cast(dtype)
@@ -41,7 +44,7 @@ def _between_integers(instruction: Instruction) -> Expr:
 @define("cvt", pairs("u2 s2 u4 s4 u8 s8", "s32.b32"))
 def _pack_integers(instruction: Instruction) -> Expr:
     """Two saturated numbers are shifted into the low end of a third."""
-    instruction.pick(("pack",)), instruction.pick(("sat",))
+    instruction.require("pack", "sat")
     bits = int(instruction.types[0][1:])
     lowest, mask = -(1 << bits - 1) if instruction.types[0][0] == "s" else 0, (1 << bits) - 1
     a, b, rest = instruction.sources(i32, i32, i32)
@@ -131,7 +134,7 @@ def _to_tf32(instruction: Instruction) -> Expr:
     """tf32 is f32 without the lowest 13 bits. `.rna` rounds ties away from zero."""
     (x,), mode = instruction.sources(f32), instruction.pick(("rna", "rn", "rz"))
     word = bits_of(rectified(x) if instruction.has("relu") else x)
-    increment = {"rna": 0x1000, "rn": 0xFFF + (word >> 13 & 1), "rz": 0}[mode]
+    increment = 0xFFF + (word >> 13 & 1) if mode == "rn" else 0x1000 if mode == "rna" else 0
     magnitude = (word & 0x7FFFFFFF) + increment & ~0x1FFF
     magnitude = magnitude.minimum(0x7F7FE000) if instruction.has("satfinite") else magnitude
     return nan_where(x.ne(x), (magnitude | word & 1 << 31).bitcast(f32))
@@ -145,8 +148,21 @@ def _pair_of_sources(instruction: Instruction) -> list[Expr]:
     return [x.cast(f32) for x in unpacked(pair, instruction.dtype)]
 
 
-def _pair_type(type: str) -> DType:
-    return u8 if type == "e2m1x2" else u16
+def _packed_type(type: str) -> DType:
+    """The register of a type such as `e4m3x2`. Each element has a byte, but those of `e2m1` half of one."""
+    return unsigned(int(type[-1]) * (4 if type.startswith("e2m1") else 8))
+
+
+def _decoded(word: Expr, type: str) -> list[Expr]:
+    """The elements of a register of minifloats, as f32."""
+    bits, format = word.dtype.bits, minifloats.FORMATS.get(type[:-2])
+    codes = [word.cast(u32) >> start for start in range(0, bits, bits // int(type[-1]))]
+    return [minifloats.decode(code, format) if format else minifloats.decode_scale(code) for code in codes]
+
+
+def _joined(codes: Sequence[Expr], type: str) -> Expr:
+    word = _packed_type(type)
+    return any_of([code << k * word.bits // len(codes) for k, code in enumerate(codes)]).cast(word)
 
 
 @define("cvt", pairs(f"{_MINIFLOATS} ue8m0x2", "f32 f16x2 bf16x2"))
@@ -156,22 +172,34 @@ def _to_minifloats(instruction: Instruction) -> Expr:
         rounds_up, saturates = instruction.pick(("rz", "rp")) == "rp", instruction.has("satfinite")
         codes = [minifloats.encode_scale(x, rounds_up, saturates) for x in sources]
     else:
-        instruction.pick(("rn",)), instruction.pick(("satfinite",))
+        instruction.require("rn", "satfinite")
         sources = list(map(rectified, sources)) if instruction.has("relu") else sources
         codes = [minifloats.encode(x, minifloats.FORMATS[target[:-2]]) for x in sources]
-    pair = _pair_type(target)
-    return any_of([code << k * pair.bits // 2 for k, code in enumerate(codes)]).cast(pair)
+    return _joined(codes, target)
 
 
 @define("cvt", f"{pairs('f16x2 bf16x2', _MINIFLOATS)} bf16x2.ue8m0x2")
 def _from_minifloats(instruction: Instruction) -> Expr:
     target, source = instruction.types
-    instruction.pick(("rn",))
-    (pair,) = instruction.sources(_pair_type(source), may_be_wider=True)
-    codes, format = (
-        [pair.cast(u32), pair.cast(u32) >> pair.dtype.bits // 2],
-        minifloats.FORMATS.get(source[:-2]),
-    )
-    numbers = [minifloats.decode(code, format) if format else minifloats.decode_scale(code) for code in codes]
+    instruction.require("rn")
+    is_scaled = instruction.has("scaled::n2::ue8m0")
+    pair, *scales = instruction.sources(_packed_type(source), *[u16] * is_scaled, may_be_wider=True)
+    numbers = _decoded(pair, source)
+    if is_scaled:
+        numbers = list(map(operator.mul, numbers, _decoded(scales[0], "ue8m0x2")))
     finish = _finisher(instruction, ELEMENTS[target])
     return packed([finish(x, x.cast(ELEMENTS[target])) for x in numbers])
+
+
+@define("mul", pairs("e4m3x4 e5m2x4", pairs(_QUADS, _QUADS)))
+def _multiply_minifloats(instruction: Instruction) -> Expr:
+    """The products are exact in f32, so this is a conversion too."""
+    target, *types = instruction.types
+    instruction.require("rn", "satfinite")
+    products = map(operator.mul, *map(_decoded, instruction.sources(*map(_packed_type, types)), types))
+    return _joined([minifloats.encode(x, minifloats.FORMATS[target[:-2]]) for x in products], target)
+
+
+@define("cvt", pairs(_QUADS, "f32"))
+def _refuse_stochastic_minifloats(instruction: Instruction) -> None:
+    raise PTXError("PTX does not say how `.rs` shares the random bits among four elements")

@@ -96,21 +96,32 @@ def _upper_word_only(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]
     return lambda x: upper(nan_where(x.ne(x), function(upper(x))))
 
 
+def _in_mode(name: str, mode: str) -> Callable[..., Expr]:
+    if mode in ("rz", "rm", "rp"):
+        return lambda *operands: library(getattr(rounding, name), *operands, ROUNDINGS[mode])
+    return _NEAREST[name][0]
+
+
 @define("add sub mul fma", f"{FLOATS} f32x2")
 @define("mad div rcp sqrt", "f32 f64")
 def _rounded(instruction: Instruction) -> Expr:
     name = instruction.opcode.replace("mad", "fma")
-    function, arity = _NEAREST[name]
     approximations = {"div": ("approx", "full"), "rcp": ("approx",), "sqrt": ("approx",)}.get(name, ())
     mode = instruction.pick((*ROUNDINGS, *approximations) if instruction.dtype.bits > 16 else ("rn",), "rn")
-    if mode in ("rz", "rm", "rp"):
-        directed = getattr(rounding, name)
-        return _with_modifiers(instruction, lambda *x: library(directed, *x, ROUNDINGS[mode]), arity)
+    function = _in_mode(name, mode)
     if mode == "approx" and name == "div":
         function = _approximate_quotient
     elif mode == "approx" and name == "rcp" and instruction.dtype is f64:
         function = _upper_word_only(function)
-    return _with_modifiers(instruction, function, arity)
+    return _with_modifiers(instruction, function, _NEAREST[name][1])
+
+
+@define("add sub fma", "f32.f16 f32.bf16")
+def _mixed_precision(instruction: Instruction) -> Expr:
+    """The last source is f32 already, and the others are widened."""
+    operands = instruction.sources(*[instruction.dtype] * (_NEAREST[instruction.opcode][1] - 1), f32)
+    result = _in_mode(instruction.opcode, instruction.pick(ROUNDINGS, "rn"))(*(x.cast(f32) for x in operands))
+    return saturated(result) if instruction.has("sat") else result
 
 
 _FUNCTIONS = {"ex2": ops.exp2, "lg2": ops.log2, "sin": ops.sin, "cos": ops.cos, "tanh": ops.tanh}
@@ -120,7 +131,11 @@ _FUNCTIONS = {"ex2": ops.exp2, "lg2": ops.log2, "sin": ops.sin, "cos": ops.cos, 
 @define("lg2 sin cos", "f32")
 @define("rsqrt", "f32 f64")
 def _approximation(instruction: Instruction) -> Expr:
-    instruction.pick(("approx",))
+    instruction.require("approx")
+    if instruction.opcode == "ex2" and instruction.type == "f32" and instruction.has("ftz"):
+        # Making a subnormal number only to flush it would be slow on a CPU.
+        (x,) = instruction.sources(f32)
+        return (x < -126).where(0, (x < -126).where(0, x).apply(ops.exp2))
     function = _in_f32(lambda x: x.apply(_FUNCTIONS.get(instruction.opcode, ops.rsqrt)))
     is_coarse = instruction.dtype is f64 and "ftz" in instruction.unread
     return _with_modifiers(instruction, _upper_word_only(function) if is_coarse else function, 1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from terrazzo.ir import Function, Op, Value, constant_of, ops, unbroadcast
 
 STORES = (ops.store, ops.atomic_rmw, ops.atomic_cas)
-HARMLESS = (ops.print_, ops.host_call, ops.assert_, ops.assume, ops.barrier)
+HARMLESS = (ops.print_, ops.host_call, ops.assert_, ops.assume, ops.barrier, ops.fence)
 CONTROL = (ops.if_, ops.for_, ops.while_)
 _ADVANCES = (ops.addptr, ops.strided)
 #: These pass on the bits of their sources unchanged.

@@ -96,6 +96,11 @@ class ClockEmitter(_Serial):
         self.set_result(at, w.op(ops.add, w.op(ops.mul, seconds, 10**9), nanoseconds))
 
 
+class FenceEmitter(_Serial):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        self.w.do("fence seq_cst")
+
+
 class AssertEmitter(ActionEmitter):
     def begin(self) -> None:
         self._number = constant(self.context.sites.add(self.op), i32)

@@ -44,6 +44,7 @@ _EMITTERS: dict[OpKind, type[ActionEmitter]] = {
     ops.print_: effects.PrintEmitter,
     ops.extern: effects.ExternEmitter,
     ops.clock: effects.ClockEmitter,
+    ops.fence: effects.FenceEmitter,
     ops.assert_: effects.AssertEmitter,
     ops.assume: effects.AssumeEmitter,
 }

@@ -34,7 +34,7 @@ _VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
 _INDEX_SOURCES = (ops.iota, ops.interval, ops.strided)
 _CONTROL = (ops.if_, ops.for_, ops.while_)
 #: Ops that run one element at a time, in nests with nothing fused into them.
-SERIAL = (ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.print_, ops.extern, ops.clock)
+SERIAL = (ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.print_, ops.extern, ops.clock, ops.fence)
 
 #: Index arithmetic of more ops than this is worth computing once, like any other tile.
 _MAX_RECOMPUTED_OPS = 32

@@ -92,6 +92,10 @@ def _wrapped(x: Array, dtype: np.dtype) -> Array:
     return (x % 2**64).astype(np.uint64).astype(dtype) if x.dtype == object else x.astype(dtype)
 
 
+def _saturating_sum(a: Array, b: Array) -> Array:
+    return np.clip(_exact(a) + b, -(2**31), 2**31 - 1).astype(np.int32)
+
+
 def _integer(instruction: Instruction) -> Meaning:
     opcode, type = instruction.opcode, instruction.type
     dtype = DTYPES[type]
@@ -99,8 +103,12 @@ def _integer(instruction: Instruction) -> Meaning:
         part, bits = instruction.pick(("lo", "hi", "wide")), 8 * dtype.itemsize
         result = f"{type[0]}{2 * bits}" if part == "wide" else type
         shift = {"lo": 0, "wide": 0, "hi": bits}[part]
+        add = _saturating_sum if instruction.has("sat") else np.add
         return pure(
-            lambda a, b, c=0: _wrapped(_exact(a) * _exact(b) >> shift, DTYPES[result]) + c, type, type, result
+            lambda a, b, c=0: add(_wrapped(_exact(a) * _exact(b) >> shift, DTYPES[result]), c),
+            type,
+            type,
+            result,
         )
     operations: dict[str, Function] = {
         "add": np.add,
@@ -108,12 +116,9 @@ def _integer(instruction: Instruction) -> Meaning:
         "div": lambda a, b: (a - np.fmod(a, b)) // b,
         "rem": np.fmod,
     }
-    operation = operations[opcode]
     if instruction.has("sat"):
-        return pure(
-            lambda a, b: np.clip(operation(_exact(a), b), -(2**31), 2**31 - 1).astype(dtype), type, type
-        )
-    return pure(operation, type, type)
+        return pure(lambda a, b: _saturating_sum(a, -_exact(b) if opcode == "sub" else b), type, type)
+    return pure(operations[opcode], type, type)
 
 
 @define("addc subc madc")
@@ -138,9 +143,10 @@ def _with_carry(instruction: Instruction) -> Meaning:
 @define("mul24 mad24")
 def _product_of_24_bits(instruction: Instruction) -> Meaning:
     shift = {"lo": 0, "hi": 16}[instruction.pick(("lo", "hi"))]
+    add = _saturating_sum if instruction.has("sat") else np.add
 
     def multiply(a: Array, b: Array, c: Array = 0) -> Array:
-        return (_exact(a << 8 >> 8) * _exact(b << 8 >> 8) >> shift).astype(a.dtype) + c
+        return add((_exact(a << 8 >> 8) * _exact(b << 8 >> 8) >> shift).astype(a.dtype), c)
 
     return pure(multiply, *[instruction.type] * 3)
 
@@ -259,4 +265,5 @@ def _select(instruction: Instruction) -> Meaning:
 @define("slct")
 def _select_by_sign(instruction: Instruction) -> Meaning:
     type, condition = instruction.types
-    return pure(lambda a, b, c: np.where(c >= 0, a, b), type, type, condition)
+    prepare = floats.flush if instruction.has("ftz") else np.asarray
+    return pure(lambda a, b, c: np.where(prepare(c) >= 0, a, b), type, type, condition)

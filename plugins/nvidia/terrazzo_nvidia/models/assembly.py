@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from terrazzo.ptx.constraints import split_constraints
+from terrazzo.ptx.syntax import Name, Operand, Program, PTXError, Statement, Vector, elements, parse
 from terrazzo.simulator import (
     Array,
     Block,
@@ -34,28 +36,36 @@ from terrazzo_nvidia.models import (  # noqa: F401
 )
 from terrazzo_nvidia.models.in_flight import InFlight
 from terrazzo_nvidia.models.instruction import DEFINITIONS, Instruction, as_size
-from terrazzo_nvidia.models.parser import Registers, Statement, elements, parse, reader
+from terrazzo_nvidia.models.operands import Registers, reader
 
 _OPERAND = re.compile(r"\$(\d+)|\$\{(\d+)(?::\w+)?\}")
 _UNDEFINED = np.uint64(0xCDCDCDCDCDCDCDCD)
 
 
+def _name(operand: Operand) -> str:
+    if not isinstance(operand, Name):
+        raise ValueError(operand)
+    return operand.text
+
+
 class _Step:
-    """A statement that is ready to run. A label alone and a branch have no meaning."""
+    """A statement that is ready to run. A branch has no meaning."""
 
     def __init__(self, statement: Statement, labels: dict[str, int]) -> None:
         name, operands = statement.name, statement.operands
         self.guard = statement.guard and reader(statement.guard, "pred")
-        self.target = labels[operands[0]] if name in ("bra", "bra.uni") else None
+        self.target = labels[_name(operands[0])] if name in ("bra", "bra.uni") else None
         self.meaning, self.waits = None, False
-        if not name or self.target is not None:
+        if self.target is not None:
             return
-        instruction = Instruction(name, [len(parts) if parts else None for parts in map(elements, operands)])
+        instruction = Instruction(
+            name, [len(x.elements) if isinstance(x, Vector) else None for x in operands]
+        )
         self.meaning = meaning = DEFINITIONS[instruction.opcode](instruction)
         if instruction.unread:
             raise ValueError(instruction.unread)
         self.waits = inspect.isgeneratorfunction(meaning.run)
-        self.results = (elements(operands[0]) or operands[:1]) if meaning.has_result else []
+        self.results = list(map(_name, elements(operands[0]))) if meaning.has_result else []
         sources = operands[meaning.has_result :]
         self.sources = list(map(reader, sources, meaning.sources))
         if len(sources) > len(self.sources):
@@ -73,16 +83,14 @@ class _Step:
             registers[name] = value
 
 
-def _compile(text: str) -> list[_Step]:
-    statements = parse(text)
-    labels = {label: index for index, statement in enumerate(statements) for label in statement.labels}
+def _compile(program: Program) -> list[_Step]:
     steps = []
-    for statement in statements:
+    for statement in program.statements:
         try:
-            steps.append(_Step(statement, labels))
+            steps.append(_Step(statement, program.labels))
         except (LookupError, ValueError):
-            written = f"{statement.name} {', '.join(statement.operands)}".strip()
-            raise UnsupportedError(f"the simulator has no model of the PTX instruction `{written}`") from None
+            message = f"the simulator has no model of the PTX instruction `{statement.text}`"
+            raise UnsupportedError(message) from None
     return steps
 
 
@@ -133,14 +141,18 @@ def inline_assembly(call: Call) -> Model:
 
 @functools.lru_cache(maxsize=4096)
 def assemble(text: str, constraints: str, result: Type) -> Model:
-    codes = [code for code in constraints.replace(" ", "").split(",") if code and code[0] != "~"]
+    codes = split_constraints(constraints)
     # An input whose constraint is a number shares the register of that output.
     names = {str(index): f"${code if code.isdigit() else index}" for index, code in enumerate(codes)}
     inputs = [name for name, code in zip(names.values(), codes, strict=True) if code[0] != "="]
-    steps = _compile(_OPERAND.sub(lambda match: names.get(match[1] or match[2], match[0]), text))
+    try:
+        program = parse(_OPERAND.sub(lambda match: names.get(match[1] or match[2], match[0]), text))
+    except PTXError as error:
+        raise UnsupportedError(f"the simulator {error}") from None
+    steps = _compile(program)
     types = result.fields if result.kind == "aggregate" else (result,) * (result.kind != "void")
 
-    settles = any(statement.name.startswith("wgmma.wait_group") for statement in parse(text))
+    settles = any(statement.name.startswith("wgmma.wait_group") for statement in program.statements)
 
     def outputs(block: Block, registers: Registers) -> Any:
         found = [registers.get(f"${index}") for index in range(len(types))]

@@ -12,6 +12,8 @@ from terrazzo_nvidia.models.instruction import Instruction, Meaning, define, pur
 @define("mov")
 def _move(instruction: Instruction) -> Meaning:
     type, (unpacked, packed) = instruction.type, instruction.shapes
+    if instruction.pick(("v2", "v4")):
+        return pure(lambda x: x, type)
     if unpacked:
         return pure(lambda x: list(reinterpret(x, f"u{size_of(type) // unpacked}").T), type)
     if packed:
@@ -40,7 +42,11 @@ def _truth_table(instruction: Instruction) -> Meaning:
                 result = result | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
         return result
 
-    return pure(look_up, *["b32"] * 4)
+    def with_predicate(*operands: Array) -> list[Array]:
+        return [result := look_up(*operands[:4]), LOGIC[logic](result != 0, operands[4])]
+
+    logic = instruction.pick(("and", "or"))
+    return pure(with_predicate, *["b32"] * 4, "pred") if logic else pure(look_up, *["b32"] * 4)
 
 
 @define("shl shr")
@@ -142,3 +148,27 @@ def _insert_field(instruction: Instruction) -> Meaning:
         return base & ~mask | field << start & mask
 
     return pure(insert, instruction.type, instruction.type, "u32", "u32")
+
+
+@define("szext")
+def _extend(instruction: Instruction) -> Meaning:
+    clamps = instruction.pick(("clamp", "wrap")) == "clamp"
+
+    def extend(x: Array, count: Array) -> Array:
+        above = ~np.zeros_like(count) << (count if clamps else count & 31)
+        is_negative = (x.dtype.kind == "i") & (unsigned(x) & above >> 1 & ~above != 0)
+        extended = np.where(is_negative, unsigned(x) | above, unsigned(x) & ~above)
+        return np.where(above == 0, unsigned(x), extended)
+
+    return pure(extend, instruction.type, "u32")
+
+
+@define("bmsk")
+def _mask(instruction: Instruction) -> Meaning:
+    clamps = instruction.pick(("clamp", "wrap")) == "clamp"
+
+    def mask(*bounds: Array) -> Array:
+        start, length = ((x if clamps else x & 31).astype(np.int64)[:, None] for x in bounds)
+        return _from_bits((start <= np.arange(32)) & (np.arange(32) < start + length))
+
+    return pure(mask, "u32", "u32")

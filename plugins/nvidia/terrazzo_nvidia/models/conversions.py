@@ -25,6 +25,27 @@ def nibbles(packed: Array) -> Array:
     return np.stack((packed & 15, packed >> 4), axis=-1).reshape(*packed.shape[:-1], -1)
 
 
+@define("cvt.pack.sat")
+def _pack(instruction: Instruction) -> Meaning:
+    type = instruction.pick(("u2", "s2")) or instruction.types[0]
+    size = 1 << int(type[1:])
+    lowest = -size // 2 if type[0] == "s" else 0
+
+    def pack(a: Array, b: Array, rest: Array = 0) -> Array:
+        high, low = (np.clip(x, lowest, lowest + size - 1).astype(np.int64) % size for x in (a, b))
+        return ((np.int64(size) * rest + high) * size + low).astype(np.uint32)
+
+    return pure(pack, "s32", "s32", "u32")
+
+
+def _round_stochastically(x: Array, random: Array, type: str) -> Array:
+    """Towards zero, after the random bits have been added as a fraction of the last place."""
+    format = ml_dtypes.finfo(DTYPES[type])
+    steps = 1 << 23 - format.nmant
+    spacing = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, format.minexp) - format.nmant)
+    return np.copysign(np.floor(np.abs(x) / spacing + random.astype(np.int64) % steps / steps) * spacing, x)
+
+
 @define("cvt")
 def _convert(instruction: Instruction) -> Meaning:
     target, source = instruction.types
@@ -36,6 +57,12 @@ def _convert(instruction: Instruction) -> Meaning:
         mode, dtype = instruction.pick(_TO_INTEGER)[:2], DTYPES[target]
         return pure(lambda x: _to_integer(floats.round_to_integer(widen(x), mode), dtype, source), read_as)
     narrow = _narrower(target, instruction)
+    if target in ("f16x2", "bf16x2") and instruction.has("rs"):
+
+        def convert(high: Array, low: Array, random: Array) -> Array:
+            return narrow(_round_stochastically(widen(np.stack((low, high), axis=1)), random, target))
+
+        return pure(convert, read_as, read_as, "u16x2")
     if target.endswith("x2") and not source.endswith("x2"):
         return pure(lambda high, low: narrow(widen(np.stack((low, high), axis=1))), read_as, read_as)
     return pure(lambda x: narrow(widen(x)), read_as)

@@ -17,7 +17,7 @@ from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run
 
 #: No load overtakes these: they may be what makes its address valid, or its data ready.
-_FENCES = frozenset({ops.barrier, ops.assert_, ops.extern, ops.inline_asm})
+_FENCES = frozenset({ops.barrier, ops.fence, ops.assert_, ops.extern, ops.inline_asm})
 _RENAMINGS = frozenset({ops.permute, ops.reshape})
 
 
