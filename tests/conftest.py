@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import pathlib
 import runpy
@@ -24,6 +25,16 @@ def pytest_configure(config):
     # This is the weaker of the two spellings, so that a test can override it with either.
     os.environ["TRITON_CACHE_DIR"] = folder.name
     os.environ.pop("TERRAZZO_CACHE_DIR", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`-m torch` selects the tests that name torch, and those in a module that imports it."""
+    for item in items if "torch" in config.option.markexpr else ():
+        if hasattr(item.module, "torch") or "torch" in item.path.parent.name + item.name + inspect.getsource(
+            item.function
+        ):
+            item.add_marker("torch")
 
 
 @pytest.fixture

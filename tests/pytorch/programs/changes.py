@@ -131,6 +131,31 @@ def test_a_number_arrives_with_the_type_that_it_has_in_eager_mode(compiled, numb
         torch.testing.assert_close(ours(x), launch_on(put, x, number(len(x))), rtol=0, atol=0)
 
 
+@terrazzo.heuristics({"IS_POSITIVE": lambda arguments: arguments["number"] > 0})
+@terrazzo.jit
+def put_by_sign(a, b, number, IS_POSITIVE: tl.constexpr):
+    tl.store(a if IS_POSITIVE else b, number)
+
+
+def test_a_float_that_changes_needs_no_new_graph(compiled):
+    ours, x = compiled(launch_on), torch.ones(1, dtype=torch.float64)
+    for number in (0.1, 0.2, 0.3, 1e30):
+        assert ours(put_by_sign, x, number) == launch_on(put_by_sign, x, number)
+    assert compiled.counter.frame_count == 2
+    assert ours(put_by_sign, x, -0.5) == launch_on(put_by_sign, x, -0.5)
+
+
+@terrazzo.jit
+def put_from(a, b, TABLE: tl.constexpr, KEY: tl.constexpr):
+    tl.store(b, TABLE[KEY])
+
+
+def test_dicts_and_ranges_stay_in_the_graph(compiled):
+    ours, x = compiled(launch_on), torch.ones(1)
+    for table, key, expected in [({"a": 5}, "a", 5), ({"a": 6}, "a", 6), (range(2, 9, 3), 1, 5)]:
+        assert ours(put_from, x, table, key)[1] == expected
+
+
 @pytest.mark.parametrize("is_input", [False, True])
 def test_a_lazily_negated_tensor_is_refused_as_in_eager_mode(compiled, is_input):
     def function(z):

@@ -379,6 +379,7 @@ def exchange_counted(x, count):
     exchange(x, x + 1, tl.load(count) - 1)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"], indirect=True)
 def test_a_write_beyond_an_input_that_is_then_overwritten(backend):
     def function(x):
         add[(1,)](torch.ones(20), x, 20)

@@ -53,7 +53,7 @@ def admit(site: Site, leaves: Sequence[Any]) -> None:
     if not (translator := _translator()):
         return
     name, effects = site.function.__name__, site.effects
-    if any(leaves[at].is_neg() or leaves[at].is_conj() for at in site.tensors):
+    if any(leaf.is_neg() or leaf.is_conj() for leaf in leaves if isinstance(leaf, torch.Tensor)):
         _break_graph(f"{name} is given a tensor that needs `resolve_neg()` or `resolve_conj()`")
     if effects.stores_addresses:
         note_address_taken(translator)

@@ -68,6 +68,10 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
         parts = [value.base, list(value.shape), list(value.strides), list(value.block_shape), value.padding]
     elif isinstance(value, (tuple, list)):
         kind, parts = type(value), list(value)
+    elif type(value) is dict:
+        kind, parts = dict, [[*value.items()]]
+    elif isinstance(value, range):
+        kind, parts = range, [value.start, value.stop, value.step]
     elif isinstance(value, _CONSTANTS + _DEFINITIONS):
         return [_hold(value)]
     else:

@@ -24,10 +24,10 @@ from terrazzo.runtime.torch.storages import Plan, View
 def call(index: int, leaves: Sequence[Any], grids: list[Any], strides: list[Any]) -> None:
     """`strides` are those of the tensors as the program sees them, and may have told the kernel."""
     site = held[index]
-    tensors = [leaves[at] for at in site.tensors]
+    tensors = site.tensors_among(leaves)
     read = [tensor for tensor, writes in zip(tensors, site.writes, strict=True) if not writes]
     numbers = site.numbers(leaves) + [extent for grid in grids for extent in grid]
-    seen = zip(tensors, strides, site.knows_strides, strict=True)
+    seen = zip(tensors, strides, site.knows_strides, strict=False)  # floats come last, and have no axes
     told = [stride for tensor, each, is_known in seen for stride in (each if is_known else tensor.stride())]
     written = [*compress(tensors, site.writes)]
     torch.ops.terrazzo.launch(index, read, numbers, told, written=written)

@@ -56,6 +56,8 @@ def register_ordered_effect(operator: Any) -> None:
     from torch._higher_order_ops import effects
 
     effects._register_effectful_op(operator, _first(effects, "EffectType", "_EffectType").ORDERED)
+    # This node ends the chain of effects. 2.9 would drop it as dead code, and the chain with it.
+    torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
 
 
 def write_calls(operator: Any, write: Callable[[Any, Callable[[str], None]], None]) -> None:

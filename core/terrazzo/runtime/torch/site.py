@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from terrazzo.errors import TerrazzoError
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
@@ -65,6 +66,7 @@ class Site:
     def __init__(self, kernel: Any, positional: int) -> None:
         self.kernel, self.function = kernel, innermost(kernel)
         self._positional = positional
+        self._floats: list[int] = []
         self.is_settled = False
 
     def settle(
@@ -97,9 +99,26 @@ class Site:
             written |= {at for at in self.tensors if not is_expanded(leaves[at])}
         #: For each tensor, whether the launch may write its storage.
         self.writes = [at in written for at in self.tensors]
+        self._carry_floats(leaves)
         #: `run(tensors, numbers)`. The numbers begin with the symbols, then one grid or one for each config.
         self.run = self._compile(self._spell_launch(), _make)
         self.is_settled = True
+
+    def _carry_floats(self, leaves: Sequence[Any]) -> None:
+        """PyTorch specialises a graph on a float input unless only tensor arithmetic uses it.
+
+        So from here on, each such leaf is a tensor that the launch only reads.
+        """
+        self._floats = [at for at in self.symbols if _is_of_float_inputs(leaves[at])]
+        self.symbols = [at for at in self.symbols if at not in self._floats]
+        for at in self._floats:
+            self.tensors.append(at)
+            self.writes.append(False)
+            self.knows_strides.append(False)
+            self.axis_orders.append(())
+
+    def tensors_among(self, leaves: Sequence[Any]) -> list[Any]:
+        return [_as_tensor(leaves[at]) if at in self._floats else leaves[at] for at in self.tensors]
 
     def numbers(self, leaves: Sequence[Any]) -> list[Any]:
         """The symbols among the leaves. Inductor cannot pass an operator a bool, so each is 0 or 1."""
@@ -126,7 +145,7 @@ class Site:
 
     def _spell(self, form: Any) -> str:
         if form in self.tensors:
-            return f"tensors[{self.tensors.index(form)}]"
+            return f"tensors[{self.tensors.index(form)}]" + ".item()" * (form in self._floats)
         if form in self.symbols:
             return f"numbers[{self.symbols.index(form)}]" + " != 0" * (form in self._flags)
         if isinstance(form, int):
@@ -159,6 +178,15 @@ def axis_order(tensor: Any) -> tuple[int, ...]:
 
 def is_expanded(tensor: Any) -> bool:
     return any(type(stride) is int and stride == 0 for stride in tensor.stride())
+
+
+def _is_of_float_inputs(number: Any) -> bool:
+    symbols = number.node.expr.free_symbols if isinstance(number, torch.SymFloat) else ()
+    return bool(symbols) and all(symbol_is_type(symbol, SymT.FLOAT) for symbol in symbols)
+
+
+def _as_tensor(number: Any) -> Any:
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
 def _positions(form: Any) -> Iterator[int]:
