@@ -74,6 +74,26 @@ def test_dynamo_is_adapted_whichever_is_imported_first(python, imports):
     assert not python(*ALIASED * imports.startswith("torch"), "-c", program).stderr
 
 
+@pytest.mark.parametrize(
+    "missing",
+    ["torch._C._dynamo.eval_frame._FrameExecStrategy", "torch._C._functionalization.get_view_meta_sequence"],
+)
+def test_a_launch_breaks_the_graph_where_a_hook_does_not_fit(python, missing):
+    assert python(PROGRAMS / "misfit.py", missing).stdout.split() == ["3.0", "refused"]
+
+
+def test_pytorchs_own_node_is_refused_where_its_hooks_do_not_fit(python, write):
+    write("torch/__init__.py", "")
+    write(
+        "torch/_higher_order_ops/triton_kernel_wrap.py",
+        "triton_kernel_wrapper_mutation = type('Node', (), {'__call__': print})()",
+    )
+    program = (
+        "import torch._higher_order_ops.triton_kernel_wrap as wrap; wrap.triton_kernel_wrapper_mutation()"
+    )
+    assert "cannot put a kernel in a graph" in python(*ALIASED, "-c", program, status=1).stderr
+
+
 def test_installing_too_late_for_pytorch_is_reported(python):
     program = """
 import sys, types, terrazzo

@@ -1,6 +1,7 @@
 """PyTorch's own launchers, given our GPU binaries. With no device, what they would pass is recorded."""
 
 import importlib.util
+import pickle
 import re
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from torch._inductor.runtime import triton_heuristics
+from torch._inductor.runtime import hints, triton_helpers, triton_heuristics
 from torch._inductor.runtime.runtime_utils import triton_hash_to_path_key
 from triton.backends.compiler import GPUTarget
 
@@ -40,7 +41,7 @@ def static_launcher(kernel, cache, monkeypatch):
     form = "cubin" if backend == "cuda" else "hsaco"
     folder = cache / triton_hash_to_path_key(kernel.hash)
     folder.mkdir()
-    (folder / f"fill.{form}").write_bytes(kernel.asm[form])
+    (folder / f"{kernel.name}.{form}").write_bytes(kernel.asm[form])
     monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
     return triton_heuristics.StaticTritonCompileResult.can_statically_launch(
         kernel, {}, {"device_type": backend}, triton_heuristics.HeuristicType.POINTWISE
@@ -69,6 +70,49 @@ def test_the_static_launcher_passes_what_the_binary_takes(target, tmp_path, monk
     ((*_, warps, shared, types, _, _),) = launches
     assert [WIDTHS[type] for type in types] == parameter_widths(kernel)
     assert (launcher.name, warps, shared) == (kernel.metadata.symbol, 4, kernel.metadata.shared)
+
+
+def test_inductor_compiles_a_kernel_and_a_worker_can_hand_it_back(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
+    device = hints.DeviceProperties(target.backend, 0, 100, target.arch, major=8, warp_size=target.warp_size)
+    tuner = triton_heuristics.pointwise(
+        size_hints={"x": 128},
+        filename=str(tmp_path / "number.py"),
+        triton_meta={
+            "signature": {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
+            "device": device,
+            "constants": {},
+            "configs": [hints.AttrsDescriptorWrapper(divisible_by_16=(0, 1), equal_to_1=())],
+        },
+        inductor_meta={"grid_type": "Grid1D", "kernel_name": "number", "backend_hash": "hash"},
+    )(number)
+    result = pickle.loads(pickle.dumps(tuner._precompile_config(tuner.configs[0])))
+    assert result.kernel.metadata.target == target
+
+    launches = []
+    monkeypatch.setattr(type(result.kernel), "_init_handles", lambda kernel: None)  # there is no device
+    monkeypatch.setattr(type(result.kernel), "launch", lambda *call, **more: launches.append(call))
+    out = torch.zeros(128)
+    result.make_launcher()(out, 128, stream=0)
+    ((_, grid, _, values, *_),) = launches
+    assert (grid[0], values) == (triton.cdiv(128, result.config.kwargs["XBLOCK"]), [out.data_ptr(), 128])
+
+
+@triton.jit
+def number(out, xnumel, XBLOCK: tl.constexpr):
+    x = tl.program_id(0) * XBLOCK + tl.arange(0, XBLOCK)
+    tl.store(out + x, x.to(tl.float32), x < xnumel)
+
+
+@triton.jit
+def clear(descriptor):
+    descriptor.store([0, 0], tl.zeros([8, 16], tl.float32))
+
+
+def test_a_descriptor_is_kept_from_the_static_launcher(target, tmp_path, monkeypatch):
+    """That of PyTorch 2.14 would expand it with a function of Triton's own launcher."""
+    source = triton.compiler.ASTSource(clear, {"descriptor": "tensordesc<fp32[8,16]>"})
+    assert static_launcher(triton.compile(source, target), tmp_path, monkeypatch) is None
 
 
 def test_a_binary_with_another_layout_is_kept_from_pytorchs_launchers(target, tmp_path, monkeypatch):

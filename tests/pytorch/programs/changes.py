@@ -1,5 +1,6 @@
 """A compiled function follows its kernels and arguments as an eager one does, with the alias on or off."""
 
+import dataclasses
 import types
 
 import pytest
@@ -154,6 +155,26 @@ def test_dicts_and_ranges_stay_in_the_graph(compiled):
     ours, x = compiled(launch_on), torch.ones(1)
     for table, key, expected in [({"a": 5}, "a", 5), ({"a": 6}, "a", 6), (range(2, 9, 3), 1, 5)]:
         assert ours(put_from, x, table, key)[1] == expected
+
+
+@dataclasses.dataclass
+class Settings:
+    size: int
+
+    def __post_init__(self):
+        self.size += 1
+
+
+@terrazzo.jit
+def put_setting(a, b, SETTINGS: tl.constexpr):
+    tl.store(b, SETTINGS.size)
+
+
+def test_a_dataclass_stays_in_the_graph_and_may_change(compiled):
+    ours, x, settings = compiled(launch_on), torch.ones(1), Settings(0)
+    for settings.size in (5, 6):
+        assert ours(put_setting, x, settings)[1] == settings.size
+    assert compiled(lambda x: launch_on(put_setting, x, Settings(3)))(x)[1] == 4
 
 
 @pytest.mark.parametrize("is_input", [False, True])

@@ -18,7 +18,7 @@ from terrazzo.language import constexpr, dtype, pointer_type
 from terrazzo.language.function import SourceFunction
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.torch import dynamo, operator
-from terrazzo.runtime.torch.site import SYMBOLS, Site, held, hold, settings
+from terrazzo.runtime.torch.site import SYMBOLS, Instance, Site, held, hold, settings
 from terrazzo.runtime.torch.tracing import UncheckedDescriptor, innermost
 
 _IN_GRAPHS = (torch.Tensor, int, float, str, type(None), *SYMBOLS)
@@ -28,12 +28,13 @@ _DEFINITIONS = (SourceFunction, types.FunctionType, types.BuiltinFunctionType, t
 
 
 def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-    names = [param.name for param in innermost(kernel).params] if _has_function(kernel) else None
-    if names is None or len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
+    params = innermost(kernel).params if _has_function(kernel) else None
+    if params is None or len(args) > len(params) or any(each.name in kwargs for each in params[: len(args)]):
         return _launch_outside_the_graph(kernel, grid, args, kwargs)
-    named = dict(zip(names[: len(args)], args, strict=True), **kwargs)
+    named = {**{params[at].name: value for at, value in enumerate(args)}, **kwargs}
+    constants = [param.name for param in params if param.is_constexpr]
     leaves: list[Any] = []
-    forms = {name: _flatten(value, leaves) for name, value in named.items()}
+    forms = {name: _flatten(value, leaves, name in constants) for name, value in named.items()}
     if any(leaf is Ellipsis for leaf in leaves):
         return _launch_outside_the_graph(kernel, grid, args, kwargs)
     grids = [grid(meta) for _, meta in settings(kernel, named)] if callable(grid) else [grid]
@@ -56,7 +57,7 @@ def _has_function(kernel: Any) -> bool:
     return isinstance(kernel, SourceFunction) or (hasattr(kernel, "fn") and _has_function(kernel.fn))
 
 
-def _flatten(value: Any, leaves: list[Any]) -> Any:
+def _flatten(value: Any, leaves: list[Any], is_constant: bool) -> Any:
     """Append to `leaves` what a graph can hold of `value`, or else `...`. Return its form: see `Site`."""
     kind: type
     if isinstance(value, constexpr):
@@ -74,10 +75,12 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
         kind, parts = range, [value.start, value.stop, value.step]
     elif isinstance(value, _CONSTANTS + _DEFINITIONS):
         return [_hold(value)]
+    elif is_constant and hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"):
+        kind, parts = Instance, [type(value), {**value.__dict__}]
     else:
         leaves.append(value if isinstance(value, _IN_GRAPHS) else Ellipsis)
         return len(leaves) - 1
-    return [_hold(kind), [_flatten(part, leaves) for part in parts]]
+    return [_hold(kind), [_flatten(part, leaves, is_constant) for part in parts]]
 
 
 def _hold(value: Any) -> int:

@@ -56,6 +56,15 @@ def settings(kernel: Any, named: dict[str, Any]) -> list[tuple[dict[str, Any], d
     return settings(kernel.fn, named)
 
 
+class Instance:
+    """`Instance(kind, attributes)` makes an object of that class again, without running its `__init__`."""
+
+    def __new__(cls, kind: type, attributes: dict[str, Any]) -> Any:
+        instance: Any = object.__new__(kind)
+        vars(instance).update(attributes)
+        return instance
+
+
 class Site:
     """The arguments are flattened to leaves, which are tensors, numbers and other literals.
 
