@@ -308,6 +308,7 @@ def test_no_plugin_for_nvidia_is_needed(python, write):
         ("v_mov_b32 $0, $1", "=v,v", "not PTX"),
         ("fadd.s $0, $1, $1", "=f,f", "not PTX"),
         ("cvt.rs.satfinite.e2m1x4.f32 $0, {$1, $1, $1, $1}, $1;", "=h,r", "shares the random bits"),
+        ("# a comment", "=r,r", "not PTX"),
         ("s_trap 2", "=r,r", "not PTX"),
     ],
 )

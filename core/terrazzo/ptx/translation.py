@@ -26,7 +26,7 @@ from terrazzo.ptx.words import ELEMENTS, bits_of, from_bits, packed, register_ty
 
 _REMEDY = "Write this step in the language, or choose a path with tl.target_info.is_cuda()"
 #: The first directive or opcode, after any braces, labels and guard.
-_FIRST_NAME = re.compile(r"(?:[\s{};]|[\w$]+:(?!:)|@\S+)*([\w.:]*)")
+_FIRST_NAME = re.compile(r"(?:[\s{};]|[\w$]+:(?!:)|@\S+)*([\w.:]+|\S?)")
 
 
 def is_ptx(text: str, constraints: str) -> bool:
