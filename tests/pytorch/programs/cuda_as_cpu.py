@@ -178,7 +178,7 @@ def test_seeding_and_checkpointing_restore_the_offset():
 def test_the_current_stream(kinds):
     first, side, event = torch.cuda.current_stream(), kinds.Stream(), kinds.Event(enable_timing=True)
     assert isinstance(side, kinds.Stream) and isinstance(event, kinds.Event)
-    with torch.cuda.stream(side):
+    with torch.accelerator.device_index(0), torch.cuda.stream(side):
         assert torch.accelerator.current_stream() == side != first
         event.record(side)
     assert torch.cuda.current_stream() == first == torch.cuda.default_stream()
@@ -250,11 +250,7 @@ def test_devices_streams_and_events_break_no_graph():
 
     def function(x):
         assert torch.version.cuda and not x.is_cpu and not torch.is_autocast_enabled()
-        with (
-            torch.cuda.device(x.device.index),
-            torch.cuda.device(x.device),
-            torch.accelerator.device_index(0),
-        ):
+        with torch.cuda.device(x.device.index), torch.cuda.device(x.device):
             inner, event = torch.cuda.Stream(), torch.cuda.Event()
             inner.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(inner), torch.cuda.stream(outer):

@@ -177,6 +177,19 @@ def test_each_side_gets_its_own_kernel(own, other, order):
         assert both(f) == [7, 1]
 
 
+def test_the_gpu_gets_the_generic_kernel_rather_than_the_cpus(own):
+    library, f = own
+    library.impl("f", sevens, "CompositeExplicitAutograd")
+    library.impl("f", lambda x: x + 1, "CPU")
+    assert both(f) == [7, 1]
+
+
+def test_function_transforms_keep_a_tensors_side(aten):
+    aten.impl("cos", sevens)
+    assert both(torch.vmap(lambda x: (x * 2).cos())) == [7, 1]
+    assert both(torch.func.grad(lambda x: (x * 2).sin().sum())) == [14, 2]
+
+
 def test_an_operator_that_has_only_a_cuda_kernel_refuses_the_hosts_tensors(own):
     library, f = own
     torch.library.impl(f"{library.ns}::f", "cuda", sevens, lib=library)
@@ -220,11 +233,11 @@ def test_custom_operators_also_when_compiled():
 
 
 def test_a_custom_factory():
-    @torch.library.custom_op(f"{next(NAMES)}::f", mutates_args=(), device_types="cuda")
+    @torch.library.custom_op(f"{next(NAMES)}::f", mutates_args=(), device_types=("cuda", "cpu"))
     def f(device: torch.device) -> torch.Tensor:
-        return sevens(torch.empty(1, device=device))
+        x = torch.ones(1, device=device)
+        return sevens(x) if device.type == "cuda" else x
 
-    f.register_kernel("cpu", lambda device: torch.ones(1, device=device))
     assert both(lambda x: f(x.device)) == [7, 1]
 
 

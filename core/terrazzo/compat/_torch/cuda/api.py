@@ -227,6 +227,7 @@ FOR_ALL: dict[ModuleType, Answers] = {
         "_maybe_exchange_device": lambda device: _select(device),
         "default_generators": (Generator.drawing_from(torch.default_generator),),
         "Stream": streams.Stream,
+        "StreamContext": streams.StreamContext,
         "Event": streams.Event,
         **_refused_classes("CUDAGraph graph", _NO_GRAPHS),
         **_refused_classes("ExternalStream MemPool", _NO_DEVICE),

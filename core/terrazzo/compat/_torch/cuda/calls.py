@@ -30,8 +30,8 @@ _TAKE_PLACE_FROM = (_Tensor.to, _Tensor.type_as)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor)
 _SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
 
-#: The operators, such as "aten::add.Tensor", for which the program has a CUDA kernel, and those kernels.
-cuda_kernels: dict[str, Any] = {}
+#: The operators, such as "aten::add.Tensor", for which the program has a CUDA kernel.
+overridden: set[str] = set()
 
 
 def redirect_calls() -> None:
@@ -52,9 +52,11 @@ def _disguised(name: str, answer: object) -> property:
 @contextlib.contextmanager
 def back_in_the_program() -> Iterator[None]:
     """For code of the program's that torch calls, as torch switches a mode off while it serves a call."""
-    is_active = any(type(mode) is _Redirection for mode in torch.overrides._get_current_function_mode_stack())
-    mode = contextlib.nullcontext() if is_active else _Redirection()
-    with torch._C._EnableTorchFunction(), mode, sides.working(on_host=None):
+    with contextlib.ExitStack() as stack, sides.working(on_host=None):
+        if torch._C._is_torch_function_all_disabled():
+            stack.enter_context(torch._C._EnableTorchFunction())
+        if _Redirection not in map(type, torch.overrides._get_current_function_mode_stack()):
+            stack.enter_context(_Redirection())
         yield
 
 
@@ -178,7 +180,7 @@ def _is_terrazzos_own(caller: FrameType | None) -> bool:
 
 
 def _is_overridden(operators: str) -> bool:
-    return any(f"aten::{name}" in cuda_kernels for name in operators.split())
+    return any(f"aten::{name}" in overridden for name in operators.split())
 
 
 def _moves(func: Any) -> bool:

@@ -18,26 +18,22 @@ import torch
 from torch._C import DispatchKey
 from torch.library import Library, fallthrough_kernel
 
+from terrazzo.compat._torch.cuda import sides
 from terrazzo.compat._torch.cuda.callers import for_the_program, is_program
-from terrazzo.compat._torch.cuda.calls import back_in_the_program, cuda_kernels
+from terrazzo.compat._torch.cuda.calls import back_in_the_program, overridden
 from terrazzo.compat._torch.cuda.generators import Generator
-from terrazzo.compat._torch.cuda.sides import (
-    CPU,
-    GPU,
-    is_working_on_host,
-    seems_cuda,
-    tensors_in,
-    work,
-    working,
-)
+from terrazzo.compat._torch.cuda.sides import CPU, GPU
 
 _impl, _fallback, _get_kernel = Library.impl, Library.fallback, torch.library.get_kernel
 _BACKEND_KEYS = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 #: The modules through which a registration comes to `Library`.
 _REGISTRARS = ("torch.library", "torch._library.", "torch._custom_op", "functools", __name__)
 
-_autograd_kernels: dict[str, list[_Kernel]] = {}
-_KERNELS = {"CUDA": cuda_kernels, "AutogradCUDA": _autograd_kernels}
+#: The keys whose kernels get a router, and the key of each router.
+_ROUTED = {"CUDA": "BackendSelect", "AutogradCUDA": "AutogradCPU"}
+
+#: The program's kernels for each operator, oldest first.
+_kernels: dict[str, list[_Kernel]] = {}
 #: The library that holds each operator's routers.
 _routers: dict[str, Library] = {}
 
@@ -57,10 +53,7 @@ class _Kernel:
     takes_keyset: bool
 
     def destroy(self) -> None:
-        if kernels := _KERNELS.get(self.key):
-            kernels[self.operator].remove(self)
-            if not kernels[self.operator]:
-                del kernels[self.operator]
+        _kernels[self.operator].remove(self)
         _route(self.operator)
 
 
@@ -71,19 +64,17 @@ def _register(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **opt
     key = dispatch_key or library.dispatch_key
     function = fn if fn is fallthrough_kernel or key == "Meta" else _in_the_program(fn)
     name = op_name if isinstance(op_name, str) else op_name.name()
-    kernel = _Kernel(
-        f"{library.ns}::{name.rpartition('::')[2]}", key, function, options.get("with_keyset", False)
-    )
-    _unroute(kernel.operator)  # a router must stay above the CPU's kernels, which this may be one of
+    operator = f"{library.ns}::{name.rpartition('::')[2]}"
+    kernel = _Kernel(operator, key, function, options.get("with_keyset", False))
+    _unroute(operator)  # a router must stay above the CPU's kernels, which this may be one of
     try:
         _impl(library, op_name, function, dispatch_key, **options)
         library._registration_handles.append(kernel)
-        if key in _KERNELS:
-            _KERNELS[key].setdefault(kernel.operator, []).append(kernel)
-        elif key.endswith("CUDA") and fn is not fallthrough_kernel:
-            _warn_unused(f"the {key} kernel of {kernel.operator}")
+        _kernels.setdefault(operator, []).append(kernel)
     finally:
-        _route(kernel.operator)
+        _route(operator)
+    if key.endswith("CUDA") and key not in _ROUTED and fn is not fallthrough_kernel:
+        _warn_unused(f"the {key} kernel of {operator}")
     return None
 
 
@@ -117,12 +108,18 @@ def _in_the_program(function: Callable[..., Any]) -> Callable[..., Any]:
 def _kernel_or_the_cpus(op: Any, dispatch_key: Any) -> Any:
     """Programs fetch torch's CUDA kernel to call it from their own."""
     key = getattr(dispatch_key, "name", dispatch_key)
-    if key in _KERNELS and (op if isinstance(op, str) else op.name()) not in _KERNELS[key]:
+    if key in _ROUTED and key not in _latest(op if isinstance(op, str) else op.name()):
         key = key.replace("CUDA", "CPU")
     return _get_kernel(op, key)
 
 
+def _latest(operator: str) -> dict[str, _Kernel]:
+    """The program's kernel for each key."""
+    return {kernel.key: kernel for kernel in _kernels.get(operator, ())}
+
+
 def _unroute(operator: str) -> None:
+    overridden.discard(operator)
     if library := _routers.pop(operator, None):
         library._destroy()
 
@@ -130,16 +127,19 @@ def _unroute(operator: str) -> None:
 def _route(operator: str) -> None:
     """Give `operator` the routers that its kernels now need."""
     _unroute(operator)
-    kernel, autograd_kernel = (kernels.get(operator, [None])[-1] for kernels in _KERNELS.values())
-    if kernel and _decomposes(operator):  # on a GPU, the CUDA kernel would take the decomposition's place
-        autograd_kernel = autograd_kernel or kernel
-    for key, chosen in (("BackendSelect", kernel), ("AutogradCPU", autograd_kernel)):
-        if chosen:
-            if operator not in _routers:
-                _routers[operator] = Library(operator.partition("::")[0], "IMPL")
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
-                _routers[operator].m.impl(operator, key, _Router(chosen, key), True)
+    kernels = _latest(operator)
+    if "CPU" in kernels and (generic := kernels.get("CompositeExplicitAutograd")):
+        kernels.setdefault("CUDA", generic)
+    if "CUDA" in kernels:
+        overridden.add(operator)
+        if _decomposes(operator):  # on a GPU, the CUDA kernel would take the decomposition's place
+            kernels.setdefault("AutogradCUDA", kernels["CUDA"])
+    if routers := {at: _Router(kernels[key], at) for key, at in _ROUTED.items() if key in kernels}:
+        _routers[operator] = library = Library(operator.partition("::")[0], "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
+            for key, router in routers.items():
+                library.m.impl(operator, key, router, True)  # type: ignore[union-attr]
 
 
 def _has_kernel(operator: str, key: Any) -> bool:
@@ -177,24 +177,24 @@ class _Router:
     def __call__(self, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         kernel, shown = self._kernel, self._as_on_gpu
         if not self._is_for_gpu(keyset, args, kwargs):
-            with torch._C.DisableTorchFunction(), working(on_host=self._is_last or work.on_host):
+            with torch._C.DisableTorchFunction(), sides.working(on_host=self._is_last or sides.work.on_host):
                 return self._pass_on(keyset, args, kwargs)
         if kernel.function is fallthrough_kernel:
             return self._operator.redispatch(keyset & self._later_keys, *args, **kwargs)
         if kernel.takes_keyset:
-            args = keyset & _BACKEND_KEYS if kernel.key == "CUDA" else keyset, *args
+            args = (keyset if kernel.key == "AutogradCUDA" else keyset & _BACKEND_KEYS), *args
         return kernel.function(*map(shown, args), **{name: shown(x) for name, x in kwargs.items()})
 
     def _is_for_gpu(self, keyset: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         values = *args, *kwargs.values()
-        if is_working_on_host():
+        if sides.is_working_on_host():
             return False
         if self._is_factory:
             is_dense = kwargs.get("layout") in (None, torch.strided)
             return is_dense and all(x.type in ("cpu", "cuda") for x in values if isinstance(x, torch.device))
         is_dense = (keyset & _BACKEND_KEYS).highestPriorityTypeId() == DispatchKey.CPU
         is_traced = self._kernel.key == "CUDA" and keyset.has(DispatchKey.Python)
-        return is_dense and not is_traced and any(map(seems_cuda, tensors_in(values)))
+        return is_dense and not is_traced and any(map(sides.seems_cuda, sides.tensors_in(values)))
 
     def _as_on_gpu(self, value: Any) -> Any:
         if isinstance(value, torch.Generator):
@@ -215,7 +215,7 @@ class _Router:
 
 def _numbers_as_tensors(operator: Any, args: Any) -> list[Any]:
     """torch wraps the number of `x % 2` in a tensor, and unwraps it for Python. `redispatch` wraps none."""
-    peer = None if operator._opname == "copy_" else next(tensors_in(args), None)
+    peer = None if operator._opname == "copy_" else next(sides.tensors_in(args), None)
 
     def wrapped(value: Any, argument: Any) -> Any:
         if not isinstance(value, int | float | complex) or str(argument.type) != "Tensor":

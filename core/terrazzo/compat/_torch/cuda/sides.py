@@ -35,9 +35,11 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
 def storage_of(tensor: Any) -> Any:
     """None for a tensor that has no memory of its own on the CPU."""
     with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # inside torch.func's transforms
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         try:
             return tensor.untyped_storage() if _is_cpu(tensor) else None
-        except NotImplementedError:  # it is sparse, or inside one of torch.func's transforms
+        except NotImplementedError:  # it is sparse
             return None
 
 
