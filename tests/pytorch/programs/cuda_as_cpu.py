@@ -250,6 +250,7 @@ def test_devices_streams_and_events_break_no_graph():
 
     def function(x):
         assert torch.version.cuda and not x.is_cpu and not torch.is_autocast_enabled()
+        assert not torch.get_device_module().is_current_stream_capturing() and x.get_device() == 0
         with torch.cuda.device(x.device.index), torch.cuda.device(x.device):
             inner, event = torch.cuda.Stream(), torch.cuda.Event()
             inner.wait_stream(torch.cuda.current_stream())

@@ -11,6 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+import torch.cuda.nccl
 
 from terrazzo.compat._torch.cuda import autocast, streams
 from terrazzo.compat._torch.cuda.callers import (
@@ -170,6 +171,7 @@ _CUDA = {
     **_each("is_current_stream_capturing can_device_access_peer", _constant(False)),
     **_each("init _lazy_init ipc_collect set_per_process_memory_fraction set_sync_debug_mode", _NOTHING),
     **_each("reset_max_memory_allocated reset_max_memory_cached", _NOTHING),
+    **_each("reset_peak_host_memory_stats reset_accumulated_host_memory_stats", _NOTHING),
     **_each("current_device get_sync_debug_mode", _constant(0)),
     "set_device": _set_device,
     "_lazy_call": lambda callable, **kwargs: callable(),
@@ -190,7 +192,8 @@ _CUDA = {
     "set_rng_state": lambda new_state, device=None: torch.cuda.default_generators[0].set_state(new_state),
     "set_rng_state_all": lambda new_states: torch.cuda.default_generators[0].set_state(*new_states),
     **_refused("make_graphed_callables graph_pool_handle", _NO_GRAPHS),
-    **_refused("cudart current_blas_handle use_mem_pool caching_allocator_alloc _sleep", _NO_DEVICE),
+    **_refused("cudart current_blas_handle current_solver_handle _sleep", _NO_DEVICE),
+    **_refused("use_mem_pool caching_allocator_alloc", _NO_DEVICE),
     **_refused("utilization memory_usage device_memory_used temperature power_draw clock_rate", _NO_DEVICE),
 }
 
@@ -198,7 +201,9 @@ _CUDA = {
 ANSWERS: dict[ModuleType, Answers] = {
     torch: {
         **autocast.ANSWERS,
-        "get_device_module": lambda device=None: _get_device_module(device or "cuda"),
+        "get_device_module": lambda device="cuda": (
+            torch.cuda if names_cuda(device or 0) else _get_device_module(device)
+        ),
     },
     torch.cuda: _CUDA,
     torch.cuda.memory: _refused("_record_memory_history _snapshot _dump_snapshot", _NO_DEVICE),
@@ -206,6 +211,7 @@ ANSWERS: dict[ModuleType, Answers] = {
         **_each("range_push range_pop range_start range_end mark", _NOTHING),
         "range": _no_context,
     },
+    torch.cuda.nccl: _refused("version unique_id", _NO_DEVICE),
     torch.cuda.profiler: _each("start stop", _NOTHING),
     torch.accelerator: _ACCELERATOR,
     torch.backends.cuda: {"is_built": _constant(True)},

@@ -37,7 +37,7 @@ overridden: set[str] = set()
 def redirect_calls() -> None:
     for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
         setattr(torch.Tensor, name, _disguised(name, answer))
-    torch.Tensor.get_device = lambda self: 0 if called_by_program() and seems_cuda(self) else -1
+    torch.Tensor.get_device = _get_device
     _redirect_threads()
     _redirect_backward()
     _redirect_default_device()
@@ -47,6 +47,10 @@ def redirect_calls() -> None:
 def _disguised(name: str, answer: object) -> property:
     truth = getattr(_Tensor, name).__get__
     return property(lambda self: answer if called_by_program() and seems_cuda(self) else truth(self))
+
+
+def _get_device(self: Any) -> int:
+    return 0 if torch.compiler.is_dynamo_compiling() or (called_by_program() and seems_cuda(self)) else -1
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ def adapt_rules(trace_rules: ModuleType) -> None:
     for rules in trace_rules.torch_name_rule_map:
         for module, answers in (*ANSWERS.items(), *FOR_ALL.items()):
             for name in answers:
-                rules.pop(f"{module.__name__}.{name}", None)
+                for home in (module.__name__, getattr(getattr(module, name, None), "__module__", None)):
+                    rules.pop(f"{home}.{name}", None)
 
 
 def adapt_interface(interfaces: ModuleType) -> None:
