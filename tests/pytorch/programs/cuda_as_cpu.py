@@ -51,6 +51,12 @@ def test_a_move_copies_unless_the_tensor_is_there_already(make, move):
     assert host.cpu() is host and not (host + 1).is_cuda and not before[0].is_cuda
 
 
+def test_a_scalar_on_the_gpu_may_stand_for_a_number_on_the_host():
+    host, scalar = torch.ones(3), torch.tensor(2, device="cuda")
+    assert host.add(host, alpha=scalar).is_cpu and host[scalar].is_cpu and torch.zeros(scalar).is_cpu
+    assert (host[0] * scalar).is_cuda and scalar.expand_as(host).is_cuda and torch.as_tensor(scalar).is_cuda
+
+
 def test_the_default_device():
     with torch.device("cuda"):
         increment(torch.ones(2))

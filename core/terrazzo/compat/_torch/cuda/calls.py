@@ -26,6 +26,7 @@ from terrazzo.compat._torch.cuda.sides import CPU, GPU, is_hosts, names_cuda, se
 
 _Tensor = torch._C.TensorBase
 _TAKE_PLACE_FROM = (_Tensor.to, _Tensor.type_as)
+_MOVES = (_Tensor.cuda, *_TAKE_PLACE_FROM)
 #: These fill a tensor on the host, and then move it.
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor)
 _SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
@@ -112,7 +113,7 @@ def _redirect_redispatch() -> None:
             return redispatch(self, keyset, *args, **kwargs)
         return _run(functools.partial(redispatch, self, keyset), args, kwargs)
 
-    torch._ops.OpOverload.redispatch = redispatch_redirected  # type: ignore[method-assign]
+    torch._ops.OpOverload.redispatch = redispatch_redirected
 
 
 class _Redirection(TorchFunctionMode):
@@ -130,21 +131,21 @@ def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None = None) -> Any:
     """With no `caller`, the call is the program's."""
     inputs = [*tensors_in((*args, *kwargs.values()))]
-    sources = [is_hosts(tensor) for tensor in inputs]
-    if func in _SHARE_WITH_NUMPY:
-        sides.mark(args[0], sources[0])
+    from_host = _reads_the_host(func, inputs)
+    if func in _SHARE_WITH_NUMPY:  # which would make any memory look like the host's
+        sides.mark(args[0], from_host)
     if isinstance(generator := kwargs.get("generator"), Generator):
         kwargs = {**kwargs, "generator": generator.engine}
     if _is_custom_operator(func):  # its kernels are the program's, and take any device
         device = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.device)), None)
-        call, asked, on_host = func, None, all(sources) and not names_cuda(device)
+        call, asked, on_host = func, None, from_host and not names_cuda(device)
     else:
-        as_given = func in AS_ON_CUDA and not all(sources) and _is_overridden(AS_ON_CUDA[func][1])
+        as_given = func in AS_ON_CUDA and not from_host and _is_overridden(AS_ON_CUDA[func][1])
         call, args, kwargs, device = (func, args, kwargs, None) if as_given else _on_cpu(func, args, kwargs)
         asked = _side_asked_for(func, device, caller)
-        on_host = all(sources) and device is None if asked is None else asked
+        on_host = from_host and device is None if asked is None else asked
 
-    is_move = func in _FROM_DATA or (asked is not None and sources[:1] == [not asked] and _moves(func))
+    is_move = func in _FROM_DATA or (func in _MOVES and asked is not None and is_hosts(args[0]) != asked)
     since = torch.autograd._get_sequence_nr()
     # This is `sides.working`, which is too slow for every call.
     outer, sides.work.on_host = sides.work.on_host, on_host or is_move or _is_terrazzos_own(caller)
@@ -158,9 +159,21 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None 
     if on_host:
         for output in tensors_in([result]):
             sides.mark(output, on_host=True)
-            if all(sources) and is_hosts(output):
+            if from_host and is_hosts(output):
                 sides.mark_backward(output, since)
     return result
+
+
+def _reads_the_host(func: Any, inputs: list[Any]) -> bool:
+    """A scalar on the GPU may stand for a number in the host's work, as in `torch.zeros(scalar)`."""
+    on_gpu = [tensor for tensor in inputs if not is_hosts(tensor)]
+    if not on_gpu:
+        return True
+    if on_gpu[0] is inputs[0]:
+        takes_numbers = func in _device_constructors() and func not in _FROM_DATA
+    else:
+        takes_numbers = inputs[0].dim() > 0
+    return takes_numbers and not any(tensor.dim() for tensor in on_gpu)
 
 
 def _side_asked_for(func: Any, device: Any, caller: FrameType | None) -> bool | None:
@@ -185,10 +198,6 @@ def _is_terrazzos_own(caller: FrameType | None) -> bool:
 
 def _is_overridden(operators: str) -> bool:
     return any(f"aten::{name}" in overridden for name in operators.split())
-
-
-def _moves(func: Any) -> bool:
-    return func is _Tensor.cuda or func in _TAKE_PLACE_FROM
 
 
 def _is_custom_operator(func: Any) -> bool:

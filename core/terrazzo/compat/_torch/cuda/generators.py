@@ -16,10 +16,10 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+from torch._C import Generator as _Twister
 
 from terrazzo.compat._torch.cuda.sides import GPU
 
-_Twister = torch._C.Generator
 #: How a Twister's state starts: the seed, the position of the next word, and the first three words.
 _HEAD = struct.Struct("=Q8xQQQQ")
 _PHILOX = struct.Struct("=QQ")
@@ -28,7 +28,7 @@ _KEPT_STATES = 4096
 _states: OrderedDict[tuple[int, int], bytes] = OrderedDict()
 
 
-class Generator(_Twister):
+class Generator(_Twister):  # type: ignore[misc]
     device = GPU
 
     def __new__(cls, device: object = GPU) -> Any:
@@ -88,7 +88,7 @@ class Generator(_Twister):
     def __reduce__(self) -> Any:
         return Generator, (), _Twister.get_state(self.engine)
 
-    __setstate__ = set_state  # type: ignore[assignment]
+    __setstate__ = set_state
 
     def _move_to(self, seed: int, offset: int) -> Generator:
         if offset % 4 or offset < 0:

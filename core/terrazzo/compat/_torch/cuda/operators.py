@@ -39,7 +39,7 @@ _routers: dict[str, Library] = {}
 
 
 def redirect_operators() -> None:
-    Library.impl, Library.fallback = _register, _register_fallback  # type: ignore[method-assign]
+    Library.impl, Library.fallback = _register, _register_fallback
     torch.library.get_kernel = for_the_program(_kernel_or_the_cpus, _get_kernel)
 
 
@@ -139,7 +139,7 @@ def _route(operator: str) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that a kernel is overridden
             for key, router in routers.items():
-                library.m.impl(operator, key, router, True)  # type: ignore[union-attr]
+                library.m.impl(operator, key, router, True)
 
 
 def _has_kernel(operator: str, key: Any) -> bool:

@@ -15,7 +15,7 @@ import torch
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 #: The key of the mark, among a storage's attributes and in the metadata of an autograd node.
 _MARK = "_is_the_hosts"
-_is_cpu = torch._C.TensorBase.is_cpu.__get__  # type: ignore[attr-defined]
+_is_cpu = torch._C.TensorBase.is_cpu.__get__
 
 
 def names_cuda(device: object) -> bool:
@@ -126,7 +126,7 @@ def mark_backward(tensor: Any, since: float) -> None:
             continue
         node.metadata[_MARK] = True
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            node.register_prehook(_mark_gradient)  # type: ignore[attr-defined]
+            node.register_prehook(_mark_gradient)
         if node._sequence_nr() >= since:
             nodes += [earlier for earlier, _ in node.next_functions]
 
