@@ -28,7 +28,7 @@ _KEPT_STATES = 4096
 _states: OrderedDict[tuple[int, int], bytes] = OrderedDict()
 
 
-class Generator(_Twister):  # type: ignore[misc]
+class Generator(_Twister):
     device = GPU
 
     def __new__(cls, device: object = GPU) -> Any:
