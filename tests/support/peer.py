@@ -48,13 +48,15 @@ class Peer:
             launched.append(code)
             llir = edit(code.llir) if edit else code.llir
             chip = simulated_chip(variant.target)
-            kernel = simulator.Kernel(llir, chip, code.num_warps, code.shared)
+            kernel = simulator.Kernel(llir, chip, code.num_warps, code.shared, blocks=code.num_ctas)
             names, extents = at.bounds(arguments).values()
             grid = grid(dict(zip(fn.arg_names, arguments, strict=False))) if callable(grid) else grid
             order, maps = _layout(variant.src, code.tensor_maps)
             values, extents, names = ([[*x, None][i] for i in order] for x in (values, extents, names))
             values = [0 if i < 0 else value for i, value in zip(order, values, strict=True)]
-            metadata = types.SimpleNamespace(tensordesc_meta=maps, global_scratch_size=code.scratch_bytes)
+            metadata = types.SimpleNamespace(
+                tensordesc_meta=maps, global_scratch_size=code.scratch_bytes, cluster_size=code.num_ctas
+            )
             kernel(grid, 0, chip.arguments(metadata, grid, values), extents, names)
             return code
 
@@ -77,10 +79,14 @@ class Peer:
             "options": dict(options),
             "target": [target.backend, target.arch, target.warp_size],
         }
+        return self.answer(request)
+
+    def answer(self, request):
+        """`request` has the arguments of `peer_compiler.compile_kernel`."""
         line = json.dumps(request)
         kept = self._folder / f"answer_{_digest(line)}.json"
         answer = json.loads(kept.read_text() if kept.exists() else self._ask(line))
-        assert "error" not in answer, f"the peer cannot compile {src.fn.__name__}: {answer['error']}"
+        assert "error" not in answer, f"the peer cannot compile {request['name']}: {answer['error']}"
         if not kept.exists():
             _write(kept, json.dumps(answer))
         return types.SimpleNamespace(**answer)

@@ -11,11 +11,12 @@ import traceback
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 
 
 def compile_kernel(file, name, signature, constants, attrs, options, target):
     scope = runpy.run_path(file)
-    source = ASTSource(
+    source = (GluonASTSource if scope[name].is_gluon() else ASTSource)(
         scope[name], ast.literal_eval(signature), eval(constants, scope), ast.literal_eval(attrs)
     )
     heard = {}
@@ -26,6 +27,7 @@ def compile_kernel(file, name, signature, constants, attrs, options, target):
         **{stage: kernel.asm[stage] for stage in ("ttgir", "llir", "ptx", "amdgcn") if stage in kernel.asm},
         "binary": base64.b64encode(kernel.kernel).decode(),
         "num_warps": metadata["num_warps"],
+        "num_ctas": metadata["num_ctas"],
         "shared": metadata["shared"],
         "scratch_bytes": metadata.get("global_scratch_size", 0),
         "tensor_maps": metadata.get("tensordesc_meta"),

@@ -32,8 +32,9 @@ class SimulatedLauncher:
         if (threads := metadata.num_warps * chip.warp_size) > self._limits.threads:
             raise OutOfResources(threads, self._limits.threads, "threads")
         self._is_cooperative = bool(metadata.launch_cooperative_grid)
+        blocks = getattr(metadata, "cluster_size", 1)
         self._kernel = simulator.Kernel(
-            kernel.asm["llir"], chip, metadata.num_warps, metadata.shared, self._is_cooperative
+            kernel.asm["llir"], chip, metadata.num_warps, metadata.shared, self._is_cooperative, blocks
         )
         self._reports = Reports.of(metadata._asdict())
         self._arguments = functools.partial(chip.arguments, metadata)

@@ -4,7 +4,16 @@ Users need `count` and the errors. The rest is for plugins, which describe a `Ch
 """
 
 from terrazzo.simulator import floats
-from terrazzo.simulator.addresses import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED, convert_pointers, untagged
+from terrazzo.simulator.addresses import (
+    CONSTANT,
+    GENERIC,
+    GLOBAL,
+    LOCAL,
+    RANK_SHIFT,
+    SHARED,
+    convert_pointers,
+    untagged,
+)
 from terrazzo.simulator.arithmetic import atomic_update
 from terrazzo.simulator.block import Block, Until, Waiting
 from terrazzo.simulator.counts import Counts, count
@@ -37,6 +46,7 @@ __all__ = [
     "GENERIC",
     "GLOBAL",
     "LOCAL",
+    "RANK_SHIFT",
     "SHARED",
     "Array",
     "Block",

@@ -14,6 +14,8 @@ from terrazzo.simulator.values import Array
 #: LLVM numbers these alike on every GPU.
 GENERIC, GLOBAL, SHARED, CONSTANT, LOCAL = 0, 1, 3, 4, 5
 
+#: An address in shared memory has, from this bit up, the rank of its block in the cluster.
+RANK_SHIFT = 24
 TAG_SHIFT = 52
 MAX_TAG = 1023
 WINDOWS = {SHARED: np.uint64(1 << 63), LOCAL: np.uint64(1 << 62)}

@@ -12,6 +12,7 @@ import numpy as np
 from terrazzo.errors import Span
 from terrazzo.simulator import addresses
 from terrazzo.simulator.addresses import GENERIC, GLOBAL, LOCAL, SHARED
+from terrazzo.simulator.cluster import Cluster
 from terrazzo.simulator.counts import Counts
 from terrazzo.simulator.faults import DivergenceError, MisalignedAccessError
 from terrazzo.simulator.memory import GlobalMemory, LocalMemory
@@ -42,7 +43,9 @@ class Launch:
     """What the programs of one launch share."""
 
     chip: Chip
+    #: The threads of a program, its blocks, and the shared memory of each block.
     threads: int
+    blocks: int
     shared_bytes: int
     grid: tuple[int, int, int]
     memory: GlobalMemory
@@ -62,7 +65,10 @@ class _Barrier:
 
 
 class Block:
-    """The threads of one program. Every array here, and every operand, has a row for each thread."""
+    """The threads of one program. Every array here, and every operand, has a row for each thread.
+
+    If the program is a `cluster` of several blocks, these are the threads of them all.
+    """
 
     def __init__(self, launch: Launch, program_id: tuple[int, int, int]) -> None:
         self.program_id = program_id
@@ -74,6 +80,7 @@ class Block:
         self.warp, self.lane = np.divmod(self.thread, np.uint32(self.warp_size))
         #: The threads that run the current instruction.
         self.active = np.ones(self.threads, bool)
+        self.exited = np.zeros(self.threads, bool)
         #: The current instruction's text.
         self.site = ""
         #: For models to keep what they like.
@@ -87,7 +94,12 @@ class Block:
         #: The place in the kernel's source that an instruction's text was made from.
         self.span_of = launch.span
         self._launch = launch
-        self._barriers: dict[int, _Barrier] = {}
+        #: By the rank of their block, and their name.
+        self._barriers: dict[tuple[int, int], _Barrier] = {}
+
+    @functools.cached_property
+    def cluster(self) -> Cluster:
+        return Cluster(self, self._launch.blocks)
 
     @functools.cached_property
     def shared(self) -> SharedMemory:
@@ -233,7 +245,7 @@ class Block:
     def peek(self, thread: int, pointer: int, width: int) -> bytes:
         """What one thread sees at a generic pointer, as a call such as `printf` reads it."""
         pointers = self.uniform(pointer, np.uint64)
-        ((memory, threads, where),) = self._split(GENERIC, self.thread[thread : thread + 1], pointers[:1])
+        ((memory, threads, where),) = self._split(GENERIC, self.thread[[thread]], pointers[:1], width)
         return memory.read(threads, where, width).tobytes()
 
     def string(self, thread: int, pointer: int) -> str:
@@ -260,7 +272,7 @@ class Block:
                 f"thread {threads[culprit]} accesses {width} bytes at {address:#x}, "
                 f"which is not a multiple of {align}"
             )
-        for memory, chosen, where in self._split(space, threads, pointers):
+        for memory, chosen, where in self._split(space, threads, pointers, width):
             if memory is self.global_memory:
                 self.count_global(chosen, where, width)
             elif isinstance(memory, SharedMemory):
@@ -268,9 +280,13 @@ class Block:
                     counts.add_shared(self._launch.chip, chosen, where, width)
             yield memory, chosen, where
 
-    def _split(self, space: int, threads: Array, pointers: Array) -> list[tuple[Any, Array, Array]]:
-        if space in (SHARED, LOCAL):
-            return [(self.shared if space == SHARED else self.local, threads, pointers)]
+    def _split(
+        self, space: int, threads: Array, pointers: Array, width: int
+    ) -> list[tuple[Any, Array, Array]]:
+        if space in (SHARED, self._launch.chip.cluster_space):
+            return [(self.shared, threads, self.cluster.locate(threads, pointers, width))]
+        if space == LOCAL:
+            return [(self.local, threads, pointers)]
         if space != GENERIC:
             return [(self._launch.memory, threads, pointers.astype(np.uint64, copy=False))]
         shared, local = addresses.in_window(pointers, SHARED), addresses.in_window(pointers, LOCAL)
@@ -278,7 +294,7 @@ class Block:
         for space, chosen in ((SHARED, shared), (LOCAL, local), (GLOBAL, ~(shared | local))):
             if chosen.any():
                 inside = addresses.convert_pointers(pointers[chosen], GENERIC, space)
-                parts += self._split(space, threads[chosen], inside)
+                parts += self._split(space, threads[chosen], inside, width)
         return parts
 
     def sync_warps(self) -> None:
@@ -288,35 +304,40 @@ class Block:
     def barrier(
         self, name: int = 0, count: int | None = None, aligned: bool = True, wait: bool = True
     ) -> Waiting:
-        """Arrive at a barrier for `count` threads, or for all, and wait: `yield from block.barrier()`.
+        """Arrive at a barrier for `count` threads or a block, and wait: `yield from block.barrier()`.
 
-        All the threads must reach an `aligned` barrier of the whole program by the same instruction.
+        All the threads must reach an `aligned` barrier of the whole block by the same instruction.
         """
-        active = self.active
-        if name not in self._barriers and np.count_nonzero(active) == self.threads == (count or self.threads):
+        active, cluster = self.active, self.cluster
+        key, needed = (int(cluster.rank[active.argmax()]), name), count or cluster.block_threads
+        if key not in self._barriers and np.count_nonzero(active) == self.threads == needed:
             self._pass_barrier(by_all=True)
             return
         warps = self.require_whole_warps("a barrier")
-        round = self._barriers.setdefault(name, _Barrier(self.site, np.zeros_like(active)))
+        round = self._barriers.setdefault(key, _Barrier(self.site, np.zeros_like(active)))
         if aligned and count is None and round.site is not self.site:
             raise DivergenceError(f"warp {warps[0]} reaches a barrier while others wait at a different one")
         round.arrived = round.arrived | active
         round.released = np.maximum(round.released, self.shared.release(warps))
-        if np.count_nonzero(round.arrived) >= (count or self.threads):
+        if np.count_nonzero(round.arrived) >= needed:
             round.complete = True
-            del self._barriers[name]
-            self._pass_barrier(by_all=count is None)
+            del self._barriers[key]
+            self._pass_barrier(by_all=count is None and cluster.size == 1)
         if wait:
             yield lambda: round.complete
             self.shared.acquire(warps, round.released)
 
     def _pass_barrier(self, by_all: bool) -> None:
         if by_all:
-            self.shared.order_all()
-            for checker in self._race_checkers:
-                checker.pass_barrier()
+            self.settle()
         for counts in self._launch.counts:
             counts.barriers += 1
+
+    def settle(self) -> None:
+        """Order all the program's accesses so far before all its later ones, and forget them."""
+        self.shared.order_all()
+        for checker in self._race_checkers:
+            checker.pass_barrier()
 
 
 def _turns(cells: Array) -> list[Array]:

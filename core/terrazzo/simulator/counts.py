@@ -23,7 +23,7 @@ class Counts:
     shared_requests: int = 0
     #: The extra passes that shared requests take because lanes want different words of one bank.
     bank_conflicts: int = 0
-    #: One for each program and each time that it passes a barrier.
+    #: One for each block and each time that it passes a barrier.
     barriers: int = 0
 
     def add_global(self, chip: Chip, threads: Array, addresses: Array, width: int) -> None:

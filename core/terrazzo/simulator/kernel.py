@@ -33,12 +33,23 @@ class Kernel:
     """`Kernel(llir, chip, num_warps, shared)` is a plugin's `Launcher`: `kernel(grid, stream, args)`.
 
     `shared` is the size of the shared variable that the module declares without one. All the programs of a
-    `cooperative` kernel may wait for each other.
+    `cooperative` kernel may wait for each other. A program is a cluster of `blocks`, each of `num_warps`.
     """
 
     def __init__(
-        self, llir: str, chip: Chip, num_warps: int, shared: int = 0, cooperative: bool = False
+        self,
+        llir: str,
+        chip: Chip,
+        num_warps: int,
+        shared: int = 0,
+        cooperative: bool = False,
+        blocks: int = 1,
     ) -> None:
+        if blocks > chip.max_cluster_size:
+            raise OutOfResources(
+                blocks, chip.max_cluster_size, "blocks in a cluster", "Use a smaller num_ctas."
+            )
+        self._blocks = blocks
         self._chip, self._max_resident = chip, math.inf if cooperative else _MAX_RESIDENT
         try:
             self._read(llir, chip, num_warps, shared)
@@ -49,7 +60,7 @@ class Kernel:
 
     def _read(self, llir: str, chip: Chip, num_warps: int, shared: int) -> None:
         self._module = module = Module(llir)
-        self._constants = Constants(module, num_warps * chip.warp_size, computation)
+        self._constants = Constants(module, num_warps * chip.warp_size, self._blocks, computation)
         static = self._constants.static_shared_bytes
         has_dynamic = any("[0 x" in text and "addrspace(3)" in text for text in module.globals.values())
         self._shared_bytes = static + shared if has_dynamic else max(static, shared)
@@ -85,6 +96,7 @@ class Kernel:
         launch = Launch(
             self._chip,
             threads,
+            self._blocks,
             self._shared_bytes,
             (x, y, z),
             memory,

@@ -119,3 +119,6 @@ class Chip:
     #: For units that access memory in the background. `Block.own` makes one of each for a program.
     shared_memory: Callable[[Block], SharedMemory] = SharedMemory
     race_checkers: Sequence[Callable[[Block], RaceChecker]] = ()
+    #: The most blocks in a cluster, and LLVM's address space for the shared memory of them all.
+    max_cluster_size: int = 1
+    cluster_space: int | None = None

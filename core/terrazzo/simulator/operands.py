@@ -30,10 +30,16 @@ class Constants:
     """A module's constants, each with a row for every thread, and its global variables."""
 
     def __init__(
-        self, module: Module, threads: int, expression: Callable[[str, Operands], tuple[Any, list[Key]]]
+        self,
+        module: Module,
+        block_threads: int,
+        blocks: int,
+        expression: Callable[[str, Operands], tuple[Any, list[Key]]],
     ) -> None:
         self.module = module
-        self.threads = threads
+        self.threads = block_threads * blocks
+        #: For each thread, the address at which its block's shared memory starts.
+        self._shared_base = np.arange(blocks).repeat(block_threads) << addresses.RANK_SHIFT
         self.values: list[Value] = []
         #: Shared variables with a size come first. The one without a size starts here.
         self.static_shared_bytes = 0
@@ -42,6 +48,7 @@ class Constants:
         self._addresses: dict[str, int] = {}
         self._storage: list[Any] = []
         self._place_shared_variables()
+        self._shared_variables = set(self._addresses)
 
     def _place_shared_variables(self) -> None:
         declared = [
@@ -121,7 +128,8 @@ class Constants:
         number = (
             self._address(token) if token[0] == "@" else int({"true": "1", "false": "0"}.get(token, token))
         )
-        return np.full(self.threads, number % (1 << type.bits), type.dtype)
+        rows = np.full(self.threads, number % (1 << type.bits), type.dtype)
+        return rows + self._shared_base.astype(type.dtype) if token in self._shared_variables else rows
 
 
 def _float(token: str, type: Type) -> Any:

@@ -96,7 +96,7 @@ class Scheduler:
                     self._assign(key, value)
         if not code.wait:
             return self._leave(code)
-        if not code.wait_operands:
+        if not code.wait_operands and self.block.cluster.size == 1:
             return self._resume(code, code.wait[1](registers))
         self._starting = self._by_operands(code.wait_operands)
         while self._starting:
@@ -105,10 +105,11 @@ class Scheduler:
         return True
 
     def _by_operands(self, keys: Sequence[Key]) -> list[Array]:
-        """Warps that wait for different things must not wait for each other, so the strand is split."""
+        """Warps that wait for different things, or in different blocks, must not wait for each other."""
         block, groups = self.block, collections.defaultdict(list)
         lanes = block.by_warp(block.active)
         operands = [value for key in keys if type(value := self._registers[key]) is np.ndarray]
+        operands.append(block.cluster.rank)
         for warp in np.flatnonzero(lanes.any(axis=1)).tolist():
             own = slice(warp * block.warp_size, (warp + 1) * block.warp_size)
             groups[b"".join([value[own][lanes[warp]].tobytes() for value in operands])].append(warp)
@@ -154,6 +155,7 @@ class Scheduler:
 
     def _follow(self, edge: Edge, threads: Array) -> bool:
         if edge.target is None:
+            self.block.exited |= threads
             return True
         spins = edge.loops_back and self.block.polls >= _POLLS_PER_TURN
         if spins and not (self.block.by_warp(threads).sum(axis=1) % self.block.warp_size).any():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 
+from terrazzo.simulator.cluster import STARTED
 from terrazzo.simulator.faults import RaceError, UninitializedReadError
 from terrazzo.simulator.memory import Windows, check_inside
 from terrazzo.simulator.values import Array
@@ -49,7 +50,7 @@ class SharedMemory:
 
     def __init__(self, block: Block, extra_clocks: int = 0) -> None:
         """`ordered` gets `extra_clocks` more columns. Barriers pass them on as they do the warps' own."""
-        self.block, self.size, self.warp_size = block, block.shared_bytes, block.warp_size
+        self.block, self.size, self.warp_size = block, block.cluster.shared_bytes, block.warp_size
         #: For each byte: its value, the times of its last write and read, and the thread that wrote it.
         self.data = Windows(np.zeros(self.size, np.uint8))
         self.written_at = Windows(np.zeros(self.size, np.int32))
@@ -57,7 +58,7 @@ class SharedMemory:
         self.writer = Windows(np.zeros(self.size, np.int16))
         self.warps = -(-block.threads // self.warp_size)
         self.ordered = np.zeros((self.warps, self.warps + extra_clocks), np.int32)
-        self.time = 0
+        self.time = STARTED
         #: The time of the last barrier of the whole program, and the accesses since.
         self._settled = 0
         self.writes: dict[int, _Access] = {}
@@ -77,6 +78,9 @@ class SharedMemory:
         self._settled = self.ordered[:, : self.warps] = self.time
         self.writes.clear()
         self._reads.clear()
+
+    def is_all_ordered(self) -> bool:
+        return bool(self.ordered[:, : self.warps].min() >= self.time)
 
     def order_lanes(self, warps: Array) -> None:
         self.ordered[warps, warps] = self.time
@@ -171,6 +175,10 @@ class SharedMemory:
         limits = self.ordered[threads // self.warp_size, earlier_threads // self.warp_size]
         return (times > limits) & (threads != earlier_threads)
 
+    def may_be_reading(self, writers: Array, readers: Array, times: Array | int) -> Array:
+        """`unordered`, for a write after a read. A chip may have a cheaper way to order those."""
+        return self.unordered(writers, readers, times)
+
     def check_no_copy(self, threads: Array, offsets: Array, times: Array, verb: str) -> None:
         if times.max() == _IN_FLIGHT:
             row, byte = np.argwhere(times == _IN_FLIGHT)[0]
@@ -242,7 +250,7 @@ class SharedMemory:
                 writers = owners.gather(read.offsets, read.width)
                 if writers.max() < 0:
                     continue
-                clashes = (writers >= 0) & self.unordered(writers, read.threads[:, None], read.time)
+                clashes = (writers >= 0) & self.may_be_reading(writers, read.threads[:, None], read.time)
                 if clashes.any():
                     row, byte = np.argwhere(clashes)[0]
                     self._report(

@@ -14,6 +14,8 @@ BLOCK_REGISTERS, _LANE_REGISTERS = 1 << 16, 512
 #: The shared memory that the driver adds to each block's.
 _RESERVED_BYTES = 1024
 MAX_THREADS, MAX_GRID = 1024, (2**31 - 1, 65535, 65535)
+#: A kernel has to ask for clusters of more blocks than this.
+PORTABLE_CLUSTER_SIZE = 8
 
 
 class Chip(NamedTuple):
@@ -39,6 +41,11 @@ class Chip(NamedTuple):
     def is_hopper(self) -> bool:
         """Whether code for it has `wgmma` and tensor maps."""
         return self.capability == 90
+
+    @property
+    def max_cluster_size(self) -> int:
+        """Only the chips for data centres go beyond the size that is portable."""
+        return 1 if self.capability < 90 else 16 if self.capability < 120 else PORTABLE_CLUSTER_SIZE
 
     def limit_for_another_block(self, registers: int, warps: int, shared_bytes: int) -> int | None:
         """A limit a little under `registers` with which a multiprocessor holds a second or third block.
@@ -69,6 +76,11 @@ class Chip(NamedTuple):
 def _warps_in_a_quarter(registers: int) -> int:
     """A thread is given its registers in eights."""
     return _LANE_REGISTERS // (-(-registers // 8) * 8)
+
+
+def largest_grid(cluster_size: int) -> tuple[int, int, int]:
+    """In programs. The blocks of a cluster lie along the first axis."""
+    return MAX_GRID[0] // cluster_size, *MAX_GRID[1:]
 
 
 def most_threads(registers: int) -> int:

@@ -10,13 +10,16 @@ from typing import Any
 from terrazzo import simulator
 from terrazzo.plugin import Target
 
-from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, Chip, chip_for, most_threads
+from terrazzo_nvidia.chips import WARP_SIZE, Chip, chip_for, largest_grid, most_threads
 from terrazzo_nvidia.models.assembly import inline_assembly
 from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.nvvm import MODELS
 from terrazzo_nvidia.models.tma import encode
 from terrazzo_nvidia.models.tma_races import TMARaces
 from terrazzo_nvidia.tensor_maps import map_parameters, put_map
+
+#: NVPTX's address space for `shared::cluster`.
+_SHARED_CLUSTER = 7
 
 
 def simulated_chip(target: Target) -> simulator.Chip:
@@ -31,19 +34,25 @@ def simulated_chip(target: Target) -> simulator.Chip:
         limits=limits,
         shared_memory=AsyncSharedMemory,  # every chip has mbarriers
         race_checkers=[TMARaces] if real.capability >= 90 else [],
+        max_cluster_size=real.max_cluster_size,
+        cluster_space=_SHARED_CLUSTER,
     )
+
+
+def _blocks(metadata: Any) -> int:
+    return getattr(metadata, "cluster_size", 1)
 
 
 def _limits(chip: Chip, metadata: Any) -> simulator.Limits:
     resident = chip.resident_programs(metadata.n_regs, metadata.num_warps, metadata.shared)
-    return simulator.Limits(most_threads(metadata.n_regs), MAX_GRID, resident)
+    return simulator.Limits(most_threads(metadata.n_regs), largest_grid(_blocks(metadata)), resident)
 
 
 def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[Any]:
-    """What the launcher does on a device: it makes tensor maps, and gives the programs their scratch."""
+    """What the launcher does on a device: it makes tensor maps, and gives the blocks their scratch."""
     arguments = list(numbers)
     for parameter in map_parameters(getattr(metadata, "tensordesc_meta", None)):
         map = encode(parameter, parameter.tensor(numbers[parameter.positions.span]))
         put_map(arguments, parameter.positions, map, parameter.with_address)
-    scratch = b"\xcd" * getattr(metadata, "global_scratch_size", 0) * math.prod(grid)
+    scratch = b"\xcd" * getattr(metadata, "global_scratch_size", 0) * math.prod(grid) * _blocks(metadata)
     return [*arguments, scratch or 0]

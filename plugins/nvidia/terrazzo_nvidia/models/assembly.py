@@ -26,6 +26,7 @@ from terrazzo.simulator import (
 from terrazzo_nvidia.models import (  # noqa: F401
     arithmetic,
     bits,
+    clusters,
     conversions,
     matrices,
     mbarriers,

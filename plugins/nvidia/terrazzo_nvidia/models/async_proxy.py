@@ -7,6 +7,7 @@ is kept in more columns of a warp's row of `SharedMemory.ordered`, so that barri
     [0, warps)              the time up to which that warp's accesses are ordered before this one's
     [warps, 2 * warps)      the time up to which that warp's writes come before this one's async accesses
     [2 * warps, 3 * warps)  the same, for that warp's writes to global memory
+    [3 * warps, 4 * warps)  the time up to which that warp's reads are over, as a relaxed arrival shows
     the rest                the time up to which the writes on that mbarrier are known to have landed
 """
 
@@ -36,7 +37,8 @@ class AsyncSharedMemory(SharedMemory):
     """An mbarrier goes by its offset."""
 
     def __init__(self, block: Block) -> None:
-        super().__init__(block, extra_clocks=2 * block.threads // block.warp_size + _MAX_MBARRIERS)
+        self._most_mbarriers = _MAX_MBARRIERS * block.cluster.size
+        super().__init__(block, extra_clocks=3 * block.threads // block.warp_size + self._most_mbarriers)
         self._chunks: _Chunks | None = None  # until the first async access, as most kernels make none
         self._columns: dict[int, int] = {}
         #: For each lane of each warp, when it last read anything but an mbarrier.
@@ -44,9 +46,9 @@ class AsyncSharedMemory(SharedMemory):
         block.at_end.append(self._check_idle)
 
     def _column(self, mbarrier: int) -> int:
-        if mbarrier not in self._columns and len(self._columns) == _MAX_MBARRIERS:
-            raise UnsupportedError(f"the simulator follows at most {_MAX_MBARRIERS} mbarriers")
-        return self._columns.setdefault(mbarrier, 3 * self.warps + len(self._columns))
+        if mbarrier not in self._columns and len(self._columns) == self._most_mbarriers:
+            raise UnsupportedError(f"the simulator follows at most {_MAX_MBARRIERS} mbarriers a block")
+        return self._columns.setdefault(mbarrier, 4 * self.warps + len(self._columns))
 
     def _tables(self) -> _Chunks:
         if self._chunks is None:
@@ -69,6 +71,20 @@ class AsyncSharedMemory(SharedMemory):
         behind = warps[others[warps].max(axis=1) > self.ordered[warps, warps]]
         known[behind] = self.ordered[behind, behind]
         return known
+
+    def release_reads(self, warps: Array) -> Array:
+        """`release`, but only of reads of shared memory."""
+        clock, known = np.zeros_like(self.ordered[0]), self.release(warps)
+        columns = slice(3 * self.warps, 4 * self.warps)
+        clock[columns] = np.maximum(known[columns], known[: self.warps])
+        return clock
+
+    def _reads_known(self, warps: Array, readers: Array) -> Array:
+        return np.maximum(self.ordered[warps, readers], self.ordered[warps, 3 * self.warps + readers])
+
+    def may_be_reading(self, writers: Array, readers: Array, times: Array | int) -> Array:
+        known = self._reads_known(writers // self.warp_size, readers // self.warp_size)
+        return (times > known) & (writers != readers)
 
     def order_all(self) -> None:
         super().order_all()
@@ -98,8 +114,16 @@ class AsyncSharedMemory(SharedMemory):
         clock[self._column(mbarrier)] = self.time
         return clock
 
+    def _in_own_block(self, warp: int, offsets: Array) -> Array:
+        """A matrix descriptor has no room for the rank in an address, and a bulk store no use for it."""
+        cluster, threads = self.block.cluster, np.broadcast_to(warp * self.warp_size, offsets.shape)
+        if cluster.size == 1 or not len(offsets):
+            return offsets
+        return cluster.locate(threads, cluster.in_block(offsets, cluster.rank[threads]), CHUNK_BYTES)
+
     def start_read(self, threads: Array, offsets: Array) -> Array:
         """The chunks at `offsets`. `threads` has one of each warp that reads them all until `end_read`."""
+        offsets = self._in_own_block(threads[0] // self.warp_size, offsets)
         tables, chunks, warps = self._tables(), offsets // CHUNK_BYTES, threads // self.warp_size
         access = self.begin(np.broadcast_to(threads[0], offsets.shape), offsets, CHUNK_BYTES)
         self._check_landed(threads[:, None], chunks, "reads")
@@ -111,7 +135,7 @@ class AsyncSharedMemory(SharedMemory):
         return self.data.gather(access.offsets, CHUNK_BYTES)
 
     def end_read(self, warps: Array, offsets: Array) -> None:
-        tables, index = self._tables(), (warps[:, None], offsets // CHUNK_BYTES)
+        tables, index = self._tables(), (warps[:, None], self._in_own_block(warps[0], offsets) // CHUNK_BYTES)
         self.time += 1
         tables.reading[index] -= 1
         tables.read_at[index] = self.time
@@ -131,10 +155,14 @@ class AsyncSharedMemory(SharedMemory):
         tables.write_site[chunks] = access.site
 
     def _check_idle(self) -> None:
-        """When a program ends, its shared memory goes to another."""
+        """When a block ends, its shared memory goes to another."""
         if not (tables := self._chunks):
             return
-        unawaited = tables.written_at > self.ordered.max(axis=0)[tables.column]
+        cluster, unawaited = self.block.cluster, np.zeros(len(tables.column), bool)
+        for rank in range(cluster.size):
+            own, known = cluster.bytes_of(rank), self.ordered[cluster.warps_of(rank)].max(axis=0)
+            chunks = slice(own.start // CHUNK_BYTES, own.stop // CHUNK_BYTES)
+            unawaited[chunks] = tables.written_at[chunks] > known[tables.column[chunks]]
         for busy, sites, what in (
             (unawaited, tables.write_site, "copy to"),
             (tables.reading.any(axis=0), tables.read_site, "read of"),
@@ -154,7 +182,7 @@ class AsyncSharedMemory(SharedMemory):
             if verb == "reads":
                 continue
             warps, readers = threads // self.warp_size, np.arange(self.warps)[:, None]
-            unordered = (tables.read_at[:, chunks] > self.ordered[warps, readers]) & (warps != readers)
+            unordered = (tables.read_at[:, chunks] > self._reads_known(warps, readers)) & (warps != readers)
             for clashes, problem in (
                 (tables.reading[:, chunks], "before warp {}'s wait for the asynchronous read of it{}"),
                 (unordered, "with no barrier after warp {}'s wait for the asynchronous read of it{}"),

@@ -29,7 +29,7 @@ DTYPES = {name: np.dtype(code) for name, code in _SCALARS.items()}
 DTYPES |= {f"{name}x2": DTYPES[name] for name in ("f16", "bf16", "f32", "u16", "s16")}
 _TYPES = {*DTYPES, *NARROW, *(f"{name}x2" for name in NARROW), "s4", "u4"}
 _SPACES = {"global": GLOBAL, "const": GLOBAL, "local": LOCAL}
-_SPACES |= dict.fromkeys(("shared", "shared::cta", "shared::cluster"), SHARED)  # a cluster is one block
+_SPACES |= dict.fromkeys(("shared", "shared::cta", "shared::cluster"), SHARED)  # an address names its block
 
 #: Stands for a type in a `Meaning`, where an operand is to be passed as its register holds it.
 RAW = "raw"

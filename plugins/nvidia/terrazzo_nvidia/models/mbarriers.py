@@ -47,8 +47,10 @@ class MBarrier:
         )
 
 
-def shared_offsets(space: int, pointers: Array) -> Array:
-    return convert_pointers(pointers, space, SHARED).astype(np.int64)
+def _offsets(block: Block, space: int, pointers: Array) -> Array:
+    """Of the barriers that the active threads point at, which may be in other blocks."""
+    addresses = convert_pointers(pointers[block.active], space, SHARED).astype(np.int64)
+    return block.cluster.locate(np.flatnonzero(block.active), addresses, 8)
 
 
 def find(block: Block, threads: Array, offset: int) -> MBarrier:
@@ -63,8 +65,7 @@ def find(block: Block, threads: Array, offset: int) -> MBarrier:
 
 def _named(block: Block, space: int, pointers: Array) -> list[tuple[MBarrier, Array]]:
     """Each barrier that active threads point at, with those threads."""
-    threads = np.flatnonzero(block.active)
-    offsets = shared_offsets(space, pointers[threads])
+    threads, offsets = np.flatnonzero(block.active), _offsets(block, space, pointers)
     groups = {offset: threads[offsets == offset] for offset in set(offsets.tolist())}
     return [(find(block, group, offset), group) for offset, group in groups.items()]
 
@@ -84,7 +85,7 @@ def _initialize(instruction: Instruction) -> Meaning:
 
     def initialize(block: Block, pointers: Array, counts: Array) -> None:
         block.store(space, pointers, np.tile(_ALIVE, (block.threads, 1)))
-        offsets = shared_offsets(space, pointers[block.active]).tolist()
+        offsets = _offsets(block, space, pointers).tolist()
         if any((MBarrier, offset) in block.state for offset in offsets):
             raise SimulationError("an mbarrier is initialised again with no mbarrier.inval")
         for offset, count in zip(offsets, counts[block.active].tolist(), strict=True):

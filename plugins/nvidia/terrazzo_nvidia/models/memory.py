@@ -123,7 +123,7 @@ def _cache_policy(instruction: Instruction) -> Meaning:
     return Meaning(lambda block, *_: block.uniform(0, np.uint64), (RAW,) * 3)
 
 
-@define("fence membar prefetch prefetchu cp.async.bulk.prefetch nanosleep griddepcontrol pmevent")
+@define("prefetch prefetchu cp.async.bulk.prefetch nanosleep griddepcontrol pmevent")
 def _no_effect(instruction: Instruction) -> Meaning:
     """Launches and threads run one after another here, and there is no cache."""
     instruction.ignore("")

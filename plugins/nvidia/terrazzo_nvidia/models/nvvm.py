@@ -75,12 +75,14 @@ def _matrix_access(opcode: str, shape: str) -> str:
 
 _SPELLINGS: dict[str, Callable[..., str]] = {
     r"read\.ptx\.sreg\.lanemask\.(\w+)": lambda order: f"mov.u32 {{d}}, %lanemask_{order}",
-    r"read\.ptx\.sreg\.cluster\.(n?ctarank)": lambda name: f"mov.u32 {{d}}, %cluster_{name}",
+    r"read\.ptx\.sreg\.cluster\.(n?ctarank|n?ctaid\.[xyz])": lambda name: f"mov.u32 {{d}}, %cluster_{name}",
     r"read\.ptx\.sreg\.([\w.]+)": lambda name: f"mov.u64 {{d}}, %{name}",
     r"barrier0": lambda: "bar.sync 0",
     r"barrier\.cta\.(sync|arrive)(\.aligned)?\.(?:all|count)": lambda how, aligned: (
         f"barrier.{how}{aligned} {{all}}"
     ),
+    r"(barrier\.cluster\.[\w.]+)": lambda name: name,
+    r"mapa(\.shared\.cluster)?": lambda space: f"mapa.u{32 if space else 64} {{d}}, {{all}}",
     r"bar\.warp\.sync": lambda: "bar.warp.sync {0}",
     r"shfl\.sync\.(\w+)\.[if]32p?": lambda mode: f"shfl.sync.{mode}.b32 {{d}}, {{rest}}, {{0}}",
     r"vote\.(\w+)\.sync": lambda mode: f"vote.sync.{mode} {{d}}, {{1}}, {{0}}",
@@ -104,7 +106,8 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
     r"((?:wgmma|setmaxnreg)\.\w+\.sync\.aligned(?:\.u32)?)": lambda name: f"{name} {{all}}",
     r"fence\.proxy\.async(\.\w+)?": lambda space: f"fence.proxy.async{space.replace('_', '::')}",
     r"fence\.proxy\.tensormap_generic\.acquire\.\w+": lambda: "fence.proxy.tensormap::generic.acquire {all}",
-    r"(membar|fence|nanosleep|griddepcontrol|prefetch)\b.*": lambda name: name,
+    r"((?:membar|fence)\.[\w.]+)": lambda name: name,
+    r"(nanosleep|griddepcontrol|prefetch)\b.*": lambda name: name,
     r"prmt(\.\w+)?": lambda mode: f"prmt.b32{mode} {{d}}, {{all}}",
     r"mul(hi|24)\.(\w+)": lambda part, type: (
         f"{'mul.hi' if part == 'hi' else 'mul24.lo'}.{_type(type)} {{d}}, {{all}}"

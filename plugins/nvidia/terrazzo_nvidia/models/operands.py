@@ -83,14 +83,19 @@ def _constant(number: int) -> Callable[[Block], Array]:
 
 
 def _along(axis: int) -> dict[str, Callable[[Block], Array]]:
+    """The threads of a block, and the blocks of a cluster, lie along the first axis."""
     x = "xyz"[axis]
+    rank = _constant(0) if axis else lambda block: block.cluster.rank
+    size = _constant(1) if axis else lambda block: block.uniform(block.cluster.size)
     return {
-        f"tid.{x}": _constant(0) if axis else lambda block: block.thread,
-        f"ntid.{x}": _constant(1) if axis else lambda block: block.uniform(block.threads),
-        **dict.fromkeys(
-            (f"ctaid.{x}", f"clusterid.{x}"), lambda block: block.uniform(block.program_id[axis])
-        ),
-        **dict.fromkeys((f"nctaid.{x}", f"nclusterid.{x}"), lambda block: block.uniform(block.grid[axis])),
+        f"tid.{x}": _constant(0) if axis else lambda block: block.cluster.thread,
+        f"ntid.{x}": _constant(1) if axis else lambda block: block.uniform(block.cluster.block_threads),
+        f"ctaid.{x}": lambda block: size(block) * block.program_id[axis] + rank(block),
+        f"nctaid.{x}": lambda block: size(block) * block.grid[axis],
+        f"clusterid.{x}": lambda block: block.uniform(block.program_id[axis]),
+        f"nclusterid.{x}": lambda block: block.uniform(block.grid[axis]),
+        f"cluster_ctaid.{x}": rank,
+        f"cluster_nctaid.{x}": size,
     }
 
 
@@ -99,7 +104,7 @@ SPECIAL_REGISTERS: dict[str, Callable[[Block], Array]] = {
     **_along(1),
     **_along(2),
     "laneid": lambda block: block.lane,
-    "warpid": lambda block: block.warp,
+    "warpid": lambda block: block.cluster.thread // block.warp_size,
     "lanemask_eq": lambda block: _lanes_below(block) + np.uint32(1),
     "lanemask_lt": _lanes_below,
     "lanemask_le": lambda block: _lanes_below(block) << np.uint32(1) | np.uint32(1),
@@ -107,8 +112,8 @@ SPECIAL_REGISTERS: dict[str, Callable[[Block], Array]] = {
     "lanemask_gt": lambda block: ~_lanes_below(block) << np.uint32(1),
     "dynamic_smem_size": lambda block: block.uniform(block.shared_bytes),
     **dict.fromkeys(("warpsize", "WARP_SZ"), _constant(32)),
-    **dict.fromkeys(("smid", "cluster_ctarank"), _constant(0)),
-    **dict.fromkeys(("nsmid", "cluster_nctarank"), _constant(1)),
+    **dict.fromkeys(("smid", "cluster_ctarank"), lambda block: block.cluster.rank),
+    **dict.fromkeys(("nsmid", "cluster_nctarank"), lambda block: block.uniform(block.cluster.size)),
     **dict.fromkeys(
         ("clock", "clock64", "globaltimer", "globaltimer_lo"),
         lambda block: block.uniform(time.monotonic_ns(), np.uint64),

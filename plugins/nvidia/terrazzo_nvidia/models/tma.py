@@ -162,20 +162,37 @@ def _address(pointer: int) -> int:
     return pointer & (1 << 48) - 1
 
 
-def _load(block: Block, thread: int, region: _Region, barrier_offset: int) -> None:
-    barrier = mbarriers.find(block, np.array([thread]), barrier_offset)
+def _load(block: Block, thread: int, region: _Region, mbarrier: int, ranks: list[int] | None) -> None:
+    """A multicast writes the same bytes, and counts them at the same mbarrier, in each block of `ranks`."""
     elements = np.full(len(region.inside), region.padding, DTYPES[region.element])
     if len(region.pointers):
         threads = np.full(len(region.pointers), thread)
         data = block.global_memory.read(threads, region.pointers, elements.itemsize)
         block.own(TMARaces).record_copy(Access("", block.site, threads, region.pointers, elements.itemsize))
         elements[region.inside] = data.view(elements.dtype)[:, 0]
-    block.own(AsyncSharedMemory).start_write(
-        thread, region.chunks, elements.view(np.uint8).reshape(-1, CHUNK_BYTES), barrier_offset
-    )
+    addresses = np.append(region.chunks, mbarrier)
+    for each in (
+        [addresses] if ranks is None else (block.cluster.in_block(addresses, np.array(x)) for x in ranks)
+    ):
+        _deliver(block, thread, region._replace(chunks=each[:-1]), elements, each[-1:])
+
+
+def _deliver(block: Block, thread: int, region: _Region, elements: Array, mbarrier: Array) -> None:
+    """The block that gets the data must wait for it, which also keeps it from exiting too soon."""
+    shared, threads = block.own(AsyncSharedMemory), np.full(len(region.chunks), thread)
+    chunks = block.cluster.locate(threads, region.chunks, CHUNK_BYTES, visits=False)
+    offset = int(block.cluster.locate(threads[:1], mbarrier, 8, visits=False)[0])
+    barrier = mbarriers.find(block, threads[:1], offset)
+    shared.start_write(thread, chunks, elements.view(np.uint8).reshape(-1, CHUNK_BYTES), offset)
     if region.map is not None:
-        block.state.setdefault((_load, region.map), {})[barrier_offset] = block.own(AsyncSharedMemory).tick()
+        block.state.setdefault((_load, region.map), {})[offset] = shared.tick()
     barrier.update(block, bytes=-elements.nbytes)
+
+
+def _ranks_in(block: Block, mask: int) -> list[int]:
+    if not 0 < mask < 1 << block.cluster.size:
+        raise SimulationError(f"a cluster of {block.cluster.size} cannot multicast to the blocks {mask:#b}")
+    return [rank for rank in range(block.cluster.size) if mask >> rank & 1]
 
 
 @dataclass
@@ -272,6 +289,7 @@ def _copy(instruction: Instruction) -> Meaning:
     stores = {(SHARED, GLOBAL): False, (GLOBAL, SHARED): True}[spaces]
     if not instruction.has("bulk_group" if stores else "mbarrier::complete_tx::bytes"):
         raise ValueError("the copy has no way to complete")
+    multicasts = not stores and instruction.has("multicast::cluster")
 
     def copy(block: Block, destination: Any, source: Any, *rest: Array) -> None:
         far, starts = (destination, source) if stores else (source, destination)
@@ -284,9 +302,10 @@ def _copy(instruction: Instruction) -> Meaning:
             if stores:
                 block.own(_Stores).start(thread, region, reduction)
             else:
-                _load(block, thread, region, int(rest[not is_tensor][thread]))
+                mbarrier, *more = (int(operand[thread]) for operand in rest[not is_tensor :])
+                _load(block, thread, region, mbarrier, _ranks_in(block, more[0]) if multicasts else None)
 
-    return Meaning(copy, (RAW,) * 5, has_result=False)
+    return Meaning(copy, (RAW,) * 6, has_result=False)
 
 
 @define("tensormap.replace")
@@ -314,12 +333,11 @@ def _publish(instruction: Instruction) -> Meaning:
         content = block.load(SHARED, sources, MAP_BYTES, first).view(_MAP)
         content["is_parameter"] = False
         block.store(GENERIC, pointers, content.view(np.uint8), first)
-        for pointer in set(pointers[block.active].tolist()):
-            block.state[_MAP, _address(pointer)] = False
-            loads = block.state.pop((_load, _address(pointer)), {}).items()
-            if not all(
-                block.own(AsyncSharedMemory).has_landed(int(block.active.argmax()), *load) for load in loads
-            ):
+        for thread in np.flatnonzero(block.active & first).tolist():
+            address = _address(int(pointers[thread]))
+            block.state[_MAP, address] = False
+            loads = block.state.pop((_load, address), {}).items()
+            if not all(block.own(AsyncSharedMemory).has_landed(thread, *load) for load in loads):
                 raise RaceError("a tensor map is overwritten before the wait for a load through it")
 
     return Meaning(publish, (RAW,) * 3, has_result=False)

@@ -163,8 +163,8 @@ def _set_registers(instruction: Instruction) -> Meaning:
 
     def set_registers(block: Block, counts: Array) -> Waiting:
         warps, count = block.require_whole_warps("setmaxnreg"), int(counts[0])
-        at_entry = int(block.attributes.get("nvvm.maxnreg", min(65536 // block.threads, 256))) + 7 & ~7
-        at_entry = min(at_entry, 65536 // block.threads & ~7)
+        cluster, share = block.cluster, 65536 // block.cluster.block_threads
+        at_entry = min(int(block.attributes.get("nvvm.maxnreg", min(share, 256))) + 7 & ~7, share & ~7)
         held = block.state.setdefault(_set_registers, np.full(block.threads // 32, at_entry))
         if (
             count % 8
@@ -173,9 +173,10 @@ def _set_registers(instruction: Instruction) -> Meaning:
         ):
             change = "raise" if grows else "lower"
             raise SimulationError(f"setmaxnreg cannot {change} {held[warps[0]]} registers to {count}")
+        pool = held[cluster.warps_of(int(cluster.rank[block.active.argmax()]))]
 
         def is_free() -> bool:
-            return held.sum() + (count - held[warps]).sum() <= at_entry * len(held)
+            return pool.sum() + (count - held[warps]).sum() <= at_entry * len(pool)
 
         if not is_free():
             yield Until(is_free, lambda: f"for ever for {count} registers each; all began with {at_entry}")
