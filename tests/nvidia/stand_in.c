@@ -20,7 +20,7 @@ char image[1 << 16], symbol[256];
 float clock_ms;
 
 struct CUctx_st { int device, is_green; };
-struct CUmod_st { CUcontext context; int most_dynamic_shared; };
+struct CUmod_st { CUcontext context; int most_dynamic_shared, allows_large_clusters; };
 struct CUevent_st { float time; };
 
 static struct CUctx_st primary[2] = {{0}, {1}}, green[2] = {{0, 1}, {1, 1}}, separate = {0};
@@ -108,6 +108,8 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+    GIVE(&((CUmodule)function)->allows_large_clusters, value);
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= most_shared, INVALID_VALUE);
   GIVE(&((CUmodule)function)->most_dynamic_shared, value);
 }
@@ -124,6 +126,13 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   REQUIRE(module->context == owner(), INVALID_HANDLE);
   REQUIRE(config->gridDimX && config->gridDimY - 1 < 65535 && config->gridDimZ - 1 < 65535, INVALID_VALUE);
   REQUIRE(config->sharedMemBytes <= module->most_dynamic_shared && !extra, INVALID_VALUE);
+  for (unsigned k = 0; k < config->numAttrs; k++) {
+    CUlaunchAttributeValue value = config->attrs[k].value;
+    if (config->attrs[k].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
+    REQUIRE(value.clusterDim.y == 1 && value.clusterDim.z == 1, INVALID_CLUSTER_SIZE);
+    REQUIRE(config->gridDimX % value.clusterDim.x == 0, INVALID_CLUSTER_SIZE);
+    REQUIRE(value.clusterDim.x <= (module->allows_large_clusters ? 16 : 8), INVALID_CLUSTER_SIZE);
+  }
   if (launch_status) return launch_status;
   clock_ms += 0.25f * config->gridDimX;
   on_launch(config, parameters, current->device);

@@ -93,7 +93,12 @@ def test_structs(agree):
         for field, _ in struct._fields_:
             expected[f"NUMBER(offsetof({name}, {field}))"] = getattr(struct, field).offset
             expected[f"NUMBER(sizeof({name}::{field}))"] = getattr(struct, field).size
-    for member in ("cooperative", "programmaticStreamSerializationAllowed"):
+    for member in (
+        "cooperative",
+        "clusterDim.x",
+        "clusterSchedulingPolicyPreference",
+        "programmaticStreamSerializationAllowed",
+    ):
         expected[f"NUMBER(offsetof(CUlaunchAttribute, value.{member}))"] = (
             libcuda.LaunchAttribute.value.offset
         )

@@ -261,20 +261,24 @@ def launcher(program):
 _serial = itertools.count()
 
 
-def build(code, arguments, **names):
-    """The IR of a kernel with this body. Divisibility by 16 is noted, as a launch would note it."""
+def kernel_of(code, arguments, **names):
     text = f"def kernel({', '.join(arguments)}):\n" + textwrap.indent(textwrap.dedent(code), "    ") + "\n"
     file, scope = f"<paper {next(_serial)}>", {"tl": tl, "__name__": "generated", **names}
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec"), scope)
+    return terrazzo.jit(scope["kernel"])
+
+
+def build(code, arguments, **names):
+    """The IR of a kernel with this body. Divisibility by 16 is noted, as a launch would note it."""
     values = list(arguments.values())
     types = [tl.pointer_type(getattr(tl, x.dtype.name)) if np.ndim(x) else tl.int32 for x in values]
     divisibility = {(k,): 16 for k, x in enumerate(values) if (x.ctypes.data if np.ndim(x) else x) % 16 == 0}
-    kernel, options = terrazzo.jit(scope["kernel"]), Options(debug=True, sanitize_overflow=False)
+    kernel, options = kernel_of(code, arguments, **names), Options(debug=True, sanitize_overflow=False)
     return frontend.build_function(kernel, types, name="kernel", divisibility=divisibility, options=options)
 
 
-def _on_copies(run, arguments):
+def copies_of(arguments):
     """Views of one array overlap as they did."""
     wholes = {}
 
@@ -283,7 +287,11 @@ def _on_copies(run, arguments):
         storage = wholes.setdefault(id(whole), whole.copy())
         return np.ndarray(x.shape, x.dtype, storage, x.ctypes.data - whole.ctypes.data, x.strides)
 
-    copies = [copy(x) if np.ndim(x) else x for x in arguments.values()]
+    return {name: copy(x) if np.ndim(x) else x for name, x in arguments.items()}
+
+
+def _on_copies(run, arguments):
+    copies = copies_of(arguments).values()
     extents = [(x.ctypes.data, x.ctypes.data + x.nbytes) if np.ndim(x) else None for x in copies]
     run([x.ctypes.data if np.ndim(x) else x for x in copies], extents)
     return dict(zip(arguments, copies, strict=True))

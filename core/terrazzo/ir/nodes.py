@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from terrazzo.errors import Span
 from terrazzo.ir.parameters import DescriptorPositions, Parameter, find_descriptors
@@ -16,6 +16,7 @@ from terrazzo.ir.types import DType, Placement, Shape, Type
 if TYPE_CHECKING:
     from terrazzo.ir.table import OpKind
 
+_Node = TypeVar("_Node")
 _NO_NOTES: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -123,7 +124,7 @@ def used_values(op: Op) -> Iterator[Value]:
             yield from used_values(inner)
 
 
-def reachable(values: Iterable[Value], sources: Callable[[Value], Iterable[Value]]) -> set[Value]:
+def reachable(values: Iterable[_Node], sources: Callable[[_Node], Iterable[_Node]]) -> set[_Node]:
     """`values`, their `sources`, the sources of those, and so on."""
     seen = set(values)
     pending = list(seen)

@@ -56,9 +56,8 @@ class CUDAOptions(GPUOptions):
 
 class CUDABackend(GPUBackend):
     options_class = CUDAOptions
-    # Each program runs on one block, however many it is offered.
     ignored_options = frozenset(
-        ["num_ctas", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"]
+        ["waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"]
     )
     capabilities = Capabilities(default_dot_precision="tf32", assembles_ptx=True)
 
@@ -66,6 +65,8 @@ class CUDABackend(GPUBackend):
         self._chip = chip_for(target.arch)
         self._ptxas = tools.Ptxas(self._chip)
         self.max_shared_bytes = self._chip.shared_bytes
+        if self._chip.max_cluster_size == 1:
+            self.ignored_options |= {"num_ctas"}
         super().__init__(Target("cuda", self._chip.capability, WARP_SIZE))
 
     def hash(self) -> str:
@@ -89,12 +90,12 @@ class CUDABackend(GPUBackend):
         return tools.newest_ptx(self._ptxas.locate().version) >= 86
 
     def passes(self, options: CUDAOptions) -> list[Pass]:
-        from terrazzo_nvidia import lowering
+        from terrazzo_nvidia import clusters, lowering
 
-        common = super().passes(options)
-        if not self._chip.is_hopper:
-            return common
-        return lowering.with_hopper_passes(common, self.hardware(options), schedules.parse(options.schedule))
+        passes, schedule = super().passes(options), schedules.parse(options.schedule)
+        if self._chip.is_hopper:
+            passes = lowering.with_hopper_passes(passes, self.hardware(options), schedule)
+        return clusters.with_cluster_passes(passes, self._chip, options, schedule)
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_nvidia import lowering
@@ -127,6 +128,8 @@ class CUDABackend(GPUBackend):
         return {
             "symbol": ptx.symbol_for(function.name),
             "launch_pdl": bool(options.launch_pdl),
+            # PyTorch reads the first. In older kernels that is the option, so launchers read the second.
+            **dict.fromkeys(("num_ctas", "cluster_size"), writer.cluster_size),
             "tensordesc_meta": [maps.get(each) for each in function.descriptors] if maps else [],
             "global_scratch_size": scratch_bytes(function),
             "global_scratch_align": 128 if scratch_bytes(function) else 1,
@@ -138,7 +141,7 @@ class CUDABackend(GPUBackend):
 
     def binary_stages(self, options: CUDAOptions) -> list[Stage]:
         return [
-            Stage("ptx", lambda text, _: self._ptx(text, options), kept=True),
+            Stage("ptx", lambda text, metadata: self._ptx(text, options, metadata), kept=True),
             Stage("cubin", lambda text, metadata: self._cubin(text, options, metadata), kept=True),
         ]
 
@@ -158,13 +161,15 @@ class CUDABackend(GPUBackend):
             )
         return requested
 
-    def _ptx(self, llir: str, options: CUDAOptions) -> str:
+    def _ptx(self, llir: str, options: CUDAOptions, metadata: Metadata) -> str:
         from terrazzo.codegen.llvm import machine
         from terrazzo.host.workers import isolated
 
         version = self._ptx_version(options.ptx_version)
         text = ptx.without_escaped_quotes(isolated(machine.assembly, llir, self.machine()))
         text = ptx.with_header(text, version, self._chip.name)
+        if metadata["cluster_size"] > 1:
+            text = ptx.with_explicit_cluster(text)
         if knobs.nvidia.dump_nvptx:
             print(text)
         return text

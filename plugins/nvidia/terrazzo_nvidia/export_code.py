@@ -9,10 +9,10 @@ from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
 from terrazzo.plugin.export import Binary
 from terrazzo.plugin.gpu.native_launch_code import parameter_addresses
 
-from terrazzo_nvidia.chips import WARP_SIZE
+from terrazzo_nvidia.chips import WARP_SIZE, largest_grid
 from terrazzo_nvidia.launch_code import launch_config
-from terrazzo_nvidia.launcher import SHARED_BY_DEFAULT, launch_attributes
-from terrazzo_nvidia.libcuda import FunctionAttribute
+from terrazzo_nvidia.launcher import cluster_size, function_attributes, launch_attributes
+from terrazzo_nvidia.libcuda import Status
 
 mutex, loaded_kernel = c.Global("mutex", Opaque), c.Global("loaded_kernel", c_void_p)
 
@@ -47,20 +47,18 @@ def explain(status: I32) -> Pointer:
 def launcher_text(binary: Binary) -> str:
     """A `CLauncher`'s code."""
     target, outputs, metadata = binary
+    size = cluster_size(metadata)
     shared, attributes = metadata["shared"], launch_attributes(metadata, target)
 
     @c.function
     def launch(stream: Pointer, x: I32, y: I32, z: I32, arguments: Annotated[Value, POINTER(c_int64)]) -> I32:
         kernel = _find_kernel(c.data(outputs["cubin"], align=64), c.data(metadata["symbol"]))
         _check(C.cuKernelGetFunction(in_context := c.local(c_void_p), kernel))
-        if shared + metadata["static_shared"] > SHARED_BY_DEFAULT:
-            _check(
-                C.cuFuncSetAttribute(
-                    in_context.value, FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared
-                )
-            )
+        for attribute, value in function_attributes(metadata, metadata["static_shared"]).items():
+            _check(C.cuFuncSetAttribute(in_context.value, attribute, value))
+        c.return_if(x > largest_grid(size)[0], Status.INVALID_VALUE)  # its blocks would wrap round
         config = launch_config(
-            (x, y, z),
+            (x * size, y, z),
             metadata["num_warps"] * WARP_SIZE,
             sharedMemBytes=shared,
             hStream=stream,

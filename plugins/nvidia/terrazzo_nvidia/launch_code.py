@@ -37,8 +37,9 @@ def cuda_launch(cuda: KernelPointer, record: RecordPointer) -> I32:
         status = c.local(c_int32)
         with c.if_(count := cuda.attribute_count) as else_:
             attributes = {"attrs": cuda.attributes, "numAttrs": count}
+            blocks = grid[0] * cuda.cluster_size, *grid[1:]
             config = launch_config(
-                grid, kernel.threads, sharedMemBytes=kernel.shared, hStream=stream, **attributes
+                blocks, kernel.threads, sharedMemBytes=kernel.shared, hStream=stream, **attributes
             )
             status.value = kernel.launch(config, kernel.function, parameters, None)
             else_()

@@ -14,8 +14,9 @@ from terrazzo.plugin.gpu.native_launch import NativeKernel
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, USED, Reports
 from terrazzo.plugin.native import DriverError
 
-from terrazzo_nvidia.chips import MAX_GRID, chip_for
+from terrazzo_nvidia.chips import PORTABLE_CLUSTER_SIZE, chip_for, largest_grid
 from terrazzo_nvidia.libcuda import (
+    ClusterPolicy,
     FunctionAttribute,
     LaunchAttribute,
     LaunchAttributeId,
@@ -33,11 +34,26 @@ if TYPE_CHECKING:
     from terrazzo_nvidia.driver import CUDADriver
 
 #: A kernel has to ask for more dynamic shared memory than this.
-SHARED_BY_DEFAULT = 48 * 1024
+_SHARED_BY_DEFAULT = 48 * 1024
 #: How many tensor maps each kernel keeps, so that launches on the same tensors do not encode them again.
 _MAPS_KEPT = 256
 _SMALL_TENSOR_BYTES = 128 * 1024
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
+
+
+def cluster_size(metadata: Metadata) -> int:
+    """The blocks that run one program. They lie along the first axis of the driver's grid."""
+    return metadata.get("cluster_size", 1)
+
+
+def function_attributes(metadata: Metadata, static_shared: int) -> dict[FunctionAttribute, int]:
+    """What a kernel has to ask for before it is launched."""
+    attributes = {}
+    if metadata["shared"] + static_shared > _SHARED_BY_DEFAULT:
+        attributes[FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES] = metadata["shared"]
+    if cluster_size(metadata) > PORTABLE_CLUSTER_SIZE:
+        attributes[FunctionAttribute.NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
+    return attributes
 
 
 def launch_attributes(metadata: Metadata, target: Target) -> list[LaunchAttribute]:
@@ -47,7 +63,11 @@ def launch_attributes(metadata: Metadata, target: Target) -> list[LaunchAttribut
         LaunchAttributeId.PROGRAMMATIC_STREAM_SERIALIZATION: metadata["launch_pdl"]
         and chip_for(target.arch).capability >= 90,
     }
-    return [LaunchAttribute(id=id, value=(1,)) for id, on in switches.items() if on]
+    values: dict[LaunchAttributeId, tuple[int, ...]] = {id: (1,) for id, on in switches.items() if on}
+    if (size := cluster_size(metadata)) > 1:
+        values[LaunchAttributeId.CLUSTER_DIMENSION] = size | 1 << 32, 1  # x, y and z have 32 bits each
+        values[LaunchAttributeId.CLUSTER_SCHEDULING_POLICY_PREFERENCE] = (ClusterPolicy.SPREAD,)
+    return [LaunchAttribute(id=id, value=value) for id, value in values.items()]
 
 
 def _encode(api: LibCUDA, kernel: str, parameter: MapParameter, *numbers: int) -> ctypes.Array[Any]:
@@ -91,6 +111,7 @@ class CUDAKernel(ctypes.Structure):
         ("kernel", NativeKernel),
         ("attributes", ctypes.c_void_p),
         ("attribute_count", ctypes.c_int32),
+        ("cluster_size", ctypes.c_int32),
         ("device", ctypes.c_int32),
         ("get_device", ctypes.c_void_p),
         # Null if the driver has no green contexts.
@@ -107,6 +128,7 @@ class CUDALauncher(GPULauncher):
     hints = {  # noqa: RUF012
         Status.ASSERT: "An assertion failed in this kernel or an earlier one, which printed its message",
         Status.COOPERATIVE_LAUNCH_TOO_LARGE: COOPERATIVE_GRID_HINT,
+        Status.INVALID_CLUSTER_SIZE: "The device cannot run a cluster of this size; use a smaller num_ctas",
     }
 
     def __init__(
@@ -114,7 +136,10 @@ class CUDALauncher(GPULauncher):
     ) -> None:
         api, attributes = driver.api, launch_attributes(metadata, target)
         call = "launch_with_attributes" if attributes else "launch"
-        super().__init__(driver, metadata, device, place=driver.context(device), call=call, limits=MAX_GRID)
+        self._cluster_size = cluster_size(metadata)
+        limits = largest_grid(self._cluster_size)
+        super().__init__(driver, metadata, device, place=driver.context(device), call=call, limits=limits)
+        self._scratch_bytes *= self._cluster_size  # the metadata gives one block's
         self._attributes = (LaunchAttribute * len(attributes))(*attributes)
         self._maps = map_parameters(metadata.get("tensordesc_meta"))
         self._spans = [(each, each.positions.span) for each in self._maps]
@@ -131,10 +156,8 @@ class CUDALauncher(GPULauncher):
             static_shared = api.get("function_attribute", FunctionAttribute.SHARED_SIZE_BYTES, function)
             most_threads = api.get("function_attribute", FunctionAttribute.MAX_THREADS_PER_BLOCK, function)
             self.check_resources(static_shared, most_threads)
-            if self.shared + static_shared > SHARED_BY_DEFAULT:
-                api.set_function_attribute(
-                    function, FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared
-                )
+            for attribute, value in function_attributes(metadata, static_shared).items():
+                api.set_function_attribute(function, attribute, value)
 
     def submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
         function, parameters, attributes = self.function, self.packer.pack(args), self._attributes
@@ -145,7 +168,9 @@ class CUDALauncher(GPULauncher):
         if not attributes:
             return self.launch(function, x, y, z, self.threads, 1, 1, self.shared, stream, parameters, None)
         first, count = ctypes.addressof(attributes), len(attributes)
-        config = LaunchConfig(x, y, z, self.threads, 1, 1, self.shared, stream, first, count)
+        config = LaunchConfig(
+            x * self._cluster_size, y, z, self.threads, 1, 1, self.shared, stream, first, count
+        )
         return self.launch(config, function, parameters, None)
 
     @contextlib.contextmanager
@@ -177,4 +202,5 @@ class CUDALauncher(GPULauncher):
     def native(self) -> CUDAKernel:
         api, attributes = self.driver.api, (ctypes.addressof(self._attributes), len(self._attributes))
         green = api.address("green_context") if api.has_green_contexts else None
-        return CUDAKernel(super().native, *attributes, self.device, api.address("context_device"), green)
+        place = self.device, api.address("context_device"), green
+        return CUDAKernel(super().native, *attributes, self._cluster_size, *place)

@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     UNSUPPORTED_PTX_VERSION = 222
     ASSERT = 710
     COOPERATIVE_LAUNCH_TOO_LARGE = 720
+    INVALID_CLUSTER_SIZE = 912
 
 
 class DeviceAttribute(enum.IntEnum):
@@ -52,6 +53,7 @@ class FunctionAttribute(enum.IntEnum):
     MAX_THREADS_PER_BLOCK = 0
     SHARED_SIZE_BYTES = 1
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+    NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 
 
 class PointerAttribute(enum.IntEnum):
@@ -71,7 +73,15 @@ class LaunchAttributeId(enum.IntEnum):
     """CU_LAUNCH_ATTRIBUTE_"""
 
     COOPERATIVE = 2
+    CLUSTER_DIMENSION = 4
+    CLUSTER_SCHEDULING_POLICY_PREFERENCE = 5
     PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+class ClusterPolicy(enum.IntEnum):
+    """CU_CLUSTER_SCHEDULING_POLICY_"""
+
+    SPREAD = 1
 
 
 class MapType(enum.IntEnum):

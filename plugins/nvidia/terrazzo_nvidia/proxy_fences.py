@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.emitter.context import Emitter
+from terrazzo.codegen.simt.emitter.context import Context, Emitter
 from terrazzo.codegen.simt.passes.allocation import shared_bytes
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, BufferEffect, Op, OpKind, Trait, define, ops
@@ -106,6 +106,10 @@ def _with_fences(original: list[Op], fenced: set[Op]) -> list[Op]:
     return result[::-1]
 
 
-EMITTERS: dict[OpKind, Emitter] = {
-    fence: lambda context, op: writer_of(context).perform("fence.proxy.async.shared::cta;")
-}
+def _fence(context: Context, op: Op) -> None:
+    """In a cluster, threads and TMA touch other blocks' shared memory too."""
+    space = "cluster" if context.program.cluster_size > 1 else "cta"
+    writer_of(context).perform(f"fence.proxy.async.shared::{space};")
+
+
+EMITTERS: dict[OpKind, Emitter] = {fence: _fence}

@@ -26,6 +26,12 @@ def with_register_limit(ptx: str, registers: int) -> str:
     return _with_directive(ptx, "reqntid", rf"\g<0>\n.maxnreg {registers}")
 
 
+def with_explicit_cluster(ptx: str) -> str:
+    """The launch must then give the cluster's size, or fail. If the kernel gave it, a launcher that knows no
+    clusters would run too few programs. LLVM's attribute for this makes it miscompile `%cluster_ctarank`."""
+    return _with_directive(ptx, "reqntid", r"\g<0>\n.explicitcluster")
+
+
 def _with_directive(ptx: str, name: str, replacement: str) -> str:
     edited, count = re.subn(rf"^\.{name} .*$", replacement, ptx, count=1, flags=re.M)
     if not count:

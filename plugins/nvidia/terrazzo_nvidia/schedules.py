@@ -9,6 +9,8 @@ from terrazzo.plugin import OptionError
 
 #: Each name, with the others that it builds on.
 SCHEDULES: dict[str, tuple[str, ...]] = {
+    "cluster": (),
+    "multicast": (),
     "overlap": (),
     "producer": (),
     "pingpong": ("overlap", "producer"),

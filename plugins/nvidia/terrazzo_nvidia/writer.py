@@ -17,7 +17,7 @@ from terrazzo.ir.numerics import Number
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i1, i16, i32, i64, u32
 from terrazzo.plugin.gpu.report_writer import ReportWriter
 
-from terrazzo_nvidia import memory, producer_queues, proxy_fences
+from terrazzo_nvidia import clusters, memory, multicast, producer_queues, proxy_fences
 from terrazzo_nvidia.assembly import COLLECTIVE, AssemblyWriter, constraint, operand_list
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
 from terrazzo_nvidia.ptx import symbol_for
@@ -43,12 +43,22 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     sync_scopes = {"cta": "block", "gpu": "device", "sys": ""}  # noqa: RUF012
     emitters = {  # noqa: RUF012
         kind: emitter
-        for module in (map_emitter, mbarrier, producer_queues, proxy_fences, tma_emitter, wgmma_emitter)
+        for module in (
+            map_emitter,
+            mbarrier,
+            multicast,
+            producer_queues,
+            proxy_fences,
+            tma_emitter,
+            wgmma_emitter,
+        )
         for kind, emitter in module.EMITTERS.items()
     }
 
     offset_pointer, load_global, store_global = memory.offset_pointer, memory.load_global, memory.store_global
     copy_async, commit_copies, await_copies = memory.copy_async, memory.commit_copies, memory.await_copies
+    block_rank, cluster_barrier = clusters.block_rank, clusters.cluster_barrier
+    load_from_block = clusters.load_from_block
     atomic_width, atomic_rmw, atomic_cas = memory.atomic_width, memory.atomic_rmw, memory.atomic_cas
 
     def begin(self, function: Function) -> list[Reg]:
@@ -56,6 +66,7 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         #: For each queue of a producer, its counters by name.
         self.queue_state: dict[tuple[Value, str], Variable] = {}
         self._extra_warps = Program(function, self.hardware).extra_warps
+        self.cluster_size = Program(function, self.hardware).cluster_size
         self._has_forked, self._leading_warp = False, 0
         self._strings: dict[bytes, str] = {}
         arguments = super().begin(function)
@@ -106,11 +117,15 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     def thread_id(self) -> Reg:
         return self._special_register("tid.x")
 
+    @property
+    def _program_unit(self) -> str:
+        return "cluster" if self.cluster_size > 1 else "cta"
+
     def program_id(self, axis: int) -> Reg:
-        return self._special_register(f"ctaid.{'xyz'[axis]}")
+        return self._special_register(f"{self._program_unit}id.{'xyz'[axis]}")
 
     def num_programs(self, axis: int) -> Reg:
-        return self._special_register(f"nctaid.{'xyz'[axis]}")
+        return self._special_register(f"n{self._program_unit}id.{'xyz'[axis]}")
 
     def barrier(self) -> None:
         if self._has_forked:

@@ -50,6 +50,11 @@ class Program:
         return self.function.attrs["shared_bytes"]
 
     @property
+    def cluster_size(self) -> int:
+        """The blocks that run one program. The function is that of one of them."""
+        return self.function.attrs.get("cluster_size", 1)
+
+    @property
     def roles(self) -> tuple[WarpRole, ...]:
         """The roles that have warps of their own, after the `num_warps` that hold the tiles."""
         return self.function.attrs.get("roles", ())

@@ -73,10 +73,10 @@ class AsyncSharedMemory(SharedMemory):
         return known
 
     def release_reads(self, warps: Array) -> Array:
-        """`release`, but only of reads of shared memory."""
-        clock, known = np.zeros_like(self.ordered[0]), self.release(warps)
-        columns = slice(3 * self.warps, 4 * self.warps)
-        clock[columns] = np.maximum(known[columns], known[: self.warps])
+        """`release`, but only of reads of shared memory, and of the copies that are known to have landed."""
+        clock, count = self.release(warps), self.warps
+        clock[3 * count : 4 * count] = np.maximum(clock[3 * count : 4 * count], clock[:count])
+        clock[: 3 * count] = 0
         return clock
 
     def _reads_known(self, warps: Array, readers: Array) -> Array:

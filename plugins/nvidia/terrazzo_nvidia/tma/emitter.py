@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +10,7 @@ from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter
 from terrazzo.ir import Op, OpKind, Type, Value, ops
-from terrazzo.ir.types import i32
+from terrazzo.ir.types import i1, i32
 
 from terrazzo_nvidia.assembly import as_leader, operand_list, writer_of
 from terrazzo_nvidia.chips import WARP_SIZE
@@ -38,26 +39,36 @@ class Load(NamedTuple):
     tile: Type
     #: The operands of its `tma.load`.
     operands: Sequence[Value]
+    #: Whether every block of the cluster makes this same load, and so one can make it for all.
+    is_multicast: bool = False
 
 
 def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
     """For the leading warp. A box that falls back is in place before the one arrival at the mbarrier."""
     w, expected = writer_of(context), context.w.zero()
-    for buffer, tile, (_, fallback, *_) in loads:
+    for buffer, tile, (_, fallback, *_), is_multicast in loads:
         emit_load(context, fallback, buffer)
+        if is_multicast:  # another block's copy may be the next to fill the slot
+            with w.when(context.tiles[fallback][0], likely=False):
+                w.perform("fence.acq_rel.cluster;")
         size = w.op(ops.select, context.tiles[fallback][0], w.zero(), constant(tile.bytes, i32))
         expected = w.op(ops.add, expected, size)
     with w.when(w.elect()):
         mbarrier.arrive_expecting(w, arrival, expected)
-        for buffer, tile, (map, fallback, *corner) in loads:
+        senders = itertools.cycle(range(w.cluster_size))
+        for buffer, tile, (map, fallback, *corner), is_multicast in loads:
             with w.when(w.op(ops.xor, context.tiles[fallback][0], True)):
                 for offset, at in _corners(context, corner, tile):
-                    _read_box(w, buffer.address(offset), context.tiles[map][0], at, arrival)
+                    sender = next(senders) if is_multicast else None
+                    _read_box(w, buffer.address(offset), context.tiles[map][0], at, arrival, sender)
 
 
 def _start_loads(context: Context, op: Op) -> None:
     arrival, live, *boxes = op.operands
-    loads = [Load(Buffer.of(context, slot), slot.type, rest) for slot, *rest in tma.boxes_in(boxes)]
+    loads = [
+        Load(Buffer.of(context, slot), slot.type, rest, number in op.notes.get("multicast", ()))
+        for number, (slot, *rest) in enumerate(tma.boxes_in(boxes))
+    ]
     with context.w.when(context.all_of([writer_of(context).in_leading_warp(), context.tiles[live][0]])):
         issue_loads(context, loads, Buffer.of(context, arrival).address())
 
@@ -87,10 +98,17 @@ def _order(context: Context, op: Op) -> None:
             w.barrier()
 
 
-def _read_box(w: PTXWriter, address: str, map: Reg, corner: Sequence[Reg], arrival: str) -> None:
+def _read_box(
+    w: PTXWriter, address: str, map: Reg, corner: Sequence[Reg], arrival: str, sender: int | None
+) -> None:
+    """With a `sender`, the block of that rank reads the box for all."""
     name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    text = f"{name} [$0], [$1, {operand_list(3, len(corner))}], [$2];"
-    w.perform(text, "r,l,r" + ",r" * len(corner), address, map, arrival, *corner[::-1])
+    operands, is_own = f"[$0], [$1, {operand_list(3, len(corner))}], [$2]", constant(True, i1)
+    if sender is not None:
+        name, operands = f"{name}.multicast::cluster", f"{operands}, {(1 << w.cluster_size) - 1}"
+        is_own = w.op(ops.eq, w.block_rank(), sender)
+    with w.when(is_own):
+        w.perform(f"{name} {operands};", "r,l,r" + ",r" * len(corner), address, map, arrival, *corner[::-1])
 
 
 def _write_box(w: PTXWriter, address: str, map: Reg, corner: Sequence[Reg], update: str) -> None:

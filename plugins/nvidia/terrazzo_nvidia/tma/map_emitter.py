@@ -97,6 +97,8 @@ def _own_map(w: PTXWriter, number: int, program_bytes: int) -> Reg:
     for axis in (2, 1, 0):
         size, index = (w.cast(x, i64) for x in (w.num_programs(axis), w.program_id(axis)))
         program = w.op(ops.add, w.op(ops.mul, program, size), index)
+    if w.cluster_size > 1:  # each block builds its own
+        program = w.op(ops.add, w.op(ops.mul, program, w.cluster_size), w.cast(w.block_rank(), i64))
     offset = w.op(ops.add, w.op(ops.mul, program, program_bytes), number * MAP_BYTES)
     return w.op(
         ops.addptr, w.emit(pointer_to(u8), 1, "addrspacecast ptr addrspace(1) %scratch to ptr"), offset

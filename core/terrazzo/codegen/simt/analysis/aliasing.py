@@ -9,10 +9,21 @@ from terrazzo.ir.nodes import reachable
 Roots = frozenset[Value]
 
 
+def joined_values(op: Op) -> dict[Value, list[Value]]:
+    """For each result of a branch, or value that a loop carries, all that it may be."""
+    joined = {}
+    for k, result in enumerate(op.results, -len(op.results)):
+        if op.kind is ops.if_:
+            joined[result] = [region.results[k] for region in op.regions]
+        else:
+            for carrier in (result, *(region.args[k] for region in op.regions)):
+                joined[carrier] = [op.operands[k], op.regions[-1].results[k]]
+    return joined
+
+
 class Origins:
     def __init__(self, function: Function) -> None:
         self._parameters, self._arguments = function.body.args, set(function.body.args)
-        #: For a result of a branch or a value that a loop carries, all that it may be.
         self._joined: dict[Value, list[Value]] = {}
         self._known: dict[Value, Roots] = {}
         for op in function.body.walk():
@@ -21,12 +32,7 @@ class Origins:
 
     def record(self, op: Op) -> None:
         """Learn what a loop or a branch carries."""
-        for k, result in enumerate(op.results, -len(op.results)):
-            if op.kind is ops.if_:
-                self._joined[result] = [region.results[k] for region in op.regions]
-            else:
-                for carrier in (result, *(region.args[k] for region in op.regions)):
-                    self._joined[carrier] = [op.operands[k], op.regions[-1].results[k]]
+        self._joined |= joined_values(op)
 
     def roots(self, pointer: Value) -> Roots:
         """What `pointer` may derive from: arguments, and pointers that were loaded or made from integers."""

@@ -1,14 +1,23 @@
 """From a program with layouts to the code of one thread."""
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.emitter import collective, control, debug, elementwise, memory, moves, products
+from terrazzo.codegen.simt.emitter import (
+    cluster,
+    collective,
+    control,
+    debug,
+    elementwise,
+    memory,
+    moves,
+    products,
+)
 from terrazzo.codegen.simt.emitter.context import Context
 from terrazzo.codegen.simt.emitter.writer import ThreadWriter
 from terrazzo.codegen.simt.program import Program
 
 _EMITTERS = {
     kind: emitter
-    for module in (collective, control, debug, elementwise, memory, moves, products)
+    for module in (cluster, collective, control, debug, elementwise, memory, moves, products)
     for kind, emitter in module.EMITTERS.items()
 }
 

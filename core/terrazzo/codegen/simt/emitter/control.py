@@ -101,6 +101,5 @@ EMITTERS: dict[OpKind, Emitter] = {
     ops.if_: _if,
     ops.while_: _while,
     ops.for_: emit_for,
-    ops.barrier: lambda context, op: context.w.barrier(),
     ops.fence: lambda context, op: context.w.do("fence seq_cst"),
 }

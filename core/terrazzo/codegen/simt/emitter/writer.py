@@ -223,6 +223,20 @@ class ThreadWriter(KernelText, abc.ABC):
         """Wait until all groups but the last `pending` have arrived."""
         raise NotImplementedError
 
+    # Clusters, if the plugin runs the passes in `simt.clusters`. `program_id` then numbers the clusters.
+
+    def block_rank(self) -> Reg:
+        """The i32 number of the thread's block in its cluster."""
+        raise NotImplementedError
+
+    def cluster_barrier(self) -> None:
+        """`barrier`, for the threads of all the cluster's blocks."""
+        raise NotImplementedError
+
+    def load_from_block(self, rank: Reg, address: str, size: int) -> list[Reg]:
+        """`load_shared` of up to 8 bytes, from the same address in the block of that rank."""
+        raise NotImplementedError
+
     # Packed arithmetic
 
     def op_on_pairs(self, op: Op) -> bool:
