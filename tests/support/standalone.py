@@ -129,6 +129,15 @@ class _Relink(ast.NodeTransformer):
 
     visit_Name = visit_Attribute = _relink
 
+    def visit_arguments(self, node):
+        """A default was evaluated once, and its expression may name anything."""
+        parameters = self._function.signature.parameters.values()
+        values = [x.default for x in parameters if x.default is not x.empty and x.kind is not x.KEYWORD_ONLY]
+        node.defaults = []
+        self.generic_visit(node)
+        node.defaults = [ast.parse(self._module.spell(value), mode="eval").body for value in values]
+        return node
+
     def visit_arg(self, node):
         is_constexpr = node.annotation and "constexpr" in ast.unparse(node.annotation)
         node.annotation = ast.parse("tl.constexpr", mode="eval").body if is_constexpr else None
