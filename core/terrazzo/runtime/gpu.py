@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 _MAX_ELEMENTS_PER_THREAD = 2048
 
 
+def _tile_warps(function: Function, options: Any) -> int:
+    """The warps that hold the tiles. A pass may have asked for more, to go with the warps of a role."""
+    attrs = function.attrs
+    return options.num_warps if "no_roles" in attrs else attrs.get("num_warps", options.num_warps)
+
+
 class GPUBackend(Backend):
     """A subclass should import the compiler proper inside its methods: a cached kernel needs none of it."""
 
@@ -65,10 +71,11 @@ class GPUBackend(Backend):
     def stages(self, options: Any) -> list[Stage]:
         from terrazzo.codegen.simt import Program
 
-        hardware = self.hardware(options)
+        hardware = functools.cache(lambda warps: self.hardware(dataclasses.replace(options, num_warps=warps)))
 
         def program_of(function: Function) -> Program:
-            offered = dataclasses.replace(hardware, roles=()) if "no_roles" in function.attrs else hardware
+            offered = hardware(_tile_warps(function, options))
+            offered = dataclasses.replace(offered, roles=()) if "no_roles" in function.attrs else offered
             return Program(function, offered, 1 if "no_prefetch" in function.attrs else options.num_stages)
 
         def run(each: Pass, function: Function, _: Metadata) -> Function:
@@ -82,6 +89,7 @@ class GPUBackend(Backend):
     def verify(self, function: Function, options: Any) -> None:
         from terrazzo.codegen.simt import Program, verifier
 
+        options = dataclasses.replace(options, num_warps=_tile_warps(function, options))
         verifier.verify(Program(function, self.hardware(options)))
 
     def _check_sizes(self, program: Program) -> None:

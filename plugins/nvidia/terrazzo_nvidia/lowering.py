@@ -15,6 +15,7 @@ from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE, Chip
 from terrazzo_nvidia.matrix import matrix_instructions
+from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
 from terrazzo_nvidia.tma.lowering import TMACopy, lower_copies
 from terrazzo_nvidia.tma.pointer_walks import find_windows
@@ -46,11 +47,14 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
 
 
 def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collection[str]) -> list[Pass]:
+    if hardware.roles and "producer" in schedule:
+        passes = inserted(passes, "regularize", Pass.rewriting("ask_for_producers", ask_for_producers))
     # Both read the structure of accesses, which `regularize` expands into plain arithmetic.
     if hardware.roles:
         passes = inserted(passes, "regularize", Pass.rewriting("tma_pointer_walks", find_windows))
     if hardware.bulk_copies:
         passes = inserted(passes, "regularize", Pass.rewriting("tma_select", select_copies))
+    passes = inserted(passes, "layouts", Pass("split_tiles", split_tiles))
     # The producer has the first pick of the TMA loads, and the pipeliner takes what it leaves.
     passes = inserted(passes, "pipeline", Pass("warp_specialize", specialize))
     passes = inserted(

@@ -18,8 +18,10 @@ from terrazzo.ir.nodes import all_blocks, used_values
 from terrazzo.ir.types import i1
 from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run, sweep_dead_code
+from terrazzo.plugin import Retry
 
 from terrazzo_nvidia.producer_queues import drain, fork, hold, queue, receive, release, send
+from terrazzo_nvidia.producer_requests import is_innermost
 from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma.ordering import Timeline
@@ -33,11 +35,16 @@ def _missing(*, types: Sequence[Type]) -> None:
 
 
 def specialize(program: Program) -> None:
-    """Does nothing if the loads depend on tiles, or must keep their order with other effects."""
+    if program.hardware.roles and not _add_producer(program) and "num_warps" in program.function.attrs:
+        raise Retry(1, 0, "producer warps", "layouts", {"no_roles": True})  # the tiles were split for one
+
+
+def _add_producer(program: Program) -> bool:
+    """Declines if the loads depend on tiles, or must keep their order with other effects."""
     body = program.function.body
     loads = dict(_candidates(body, program.num_stages, asked=False, in_loop=False))
-    if not loads or not program.hardware.roles or any(map(_orders_loads, body.walk())):
-        return
+    if not loads or any(map(_orders_loads, body.walk())):
+        return False
     e = Editor(program, next(iter(loads)).span)
     queues = {load: _open(e, load, slots) for load, slots in loads.items()}
     (role,) = program.hardware.roles
@@ -47,18 +54,20 @@ def specialize(program: Program) -> None:
         start.ops = [*e.ops, Op(fork, (), {"role": role}, (slicer.copy(body),), e.span)]
         sweep_dead_code(start)
         if any(op.kind is _missing for op in start.walk()):
-            return
+            return False
         # To get to a meeting, the producer may have to look up more.
         sites = _meetings(body, [slicer.lookups[op] for op in start.walk() if op in slicer.lookups])
         if sites <= meetings:
             break
         meetings |= sites
     if _keeps_step(body, queues, meetings):
-        return
+        return False
     _receive_in(program, body, queues, meetings)
     body.ops[:0] = start.ops
     program.set_attrs(roles=(role,))
+    program.mark_applied("producer")
     sweep_dead_code(body)
+    return True
 
 
 def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterator[tuple[Op, int]]:
@@ -72,7 +81,7 @@ def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterato
                 region,
                 hints.get("num_stages", slots),
                 asked or asks_for_producer(op),
-                in_loop if op.kind is ops.if_ else _is_innermost(region),
+                in_loop if op.kind is ops.if_ else is_innermost(region),
             )
 
 
@@ -96,12 +105,8 @@ def _keeps_step(body: Block, queues: dict[Op, Value], meetings: set[Op]) -> bool
         return op in meetings or (is_meeting and constant_of(op.operands[0]) is True)
 
     loops = (op.regions[-1] for op in body.walk() if op.kind in simt.LOOPS)
-    trips = (loop.ops for loop in loops if _is_innermost(loop))
+    trips = (loop.ops for loop in loops if is_innermost(loop))
     return any(not queues.keys().isdisjoint(trip) and any(map(always_meets, trip)) for trip in trips)
-
-
-def _is_innermost(region: Block) -> bool:
-    return not any(op.kind in simt.LOOPS for op in region.walk())
 
 
 def _meet(e: Editor) -> None:

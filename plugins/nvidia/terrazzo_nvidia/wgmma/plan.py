@@ -23,7 +23,7 @@ from terrazzo.ir.types import f64
 
 from terrazzo_nvidia.swizzle_modes import Panels
 
-WARPGROUP_WARPS = 4
+WARPGROUP_WARPS, WARPGROUP_ROWS = 4, 64
 _MOST_COLUMNS = 256
 #: The registers that a thread must have beside the sums of one instruction.
 _OTHER_REGISTERS = 32
@@ -47,7 +47,7 @@ def _most_columns(dot: Op, mma: MatrixInstruction, hardware: Hardware) -> int:
     return min(int((hardware.registers - _OTHER_REGISTERS) / column_words), _MOST_COLUMNS)
 
 
-def _choose_mma(dot: Op, hardware: Hardware) -> MatrixInstruction | None:
+def choose_mma(dot: Op, hardware: Hardware) -> MatrixInstruction | None:
     """The `mma.sync` whose types and fragments the dot's `wgmma` has, if it can have one."""
     a, b, c = dot.operands
     if a.dtype is f64 or hardware.num_warps < WARPGROUP_WARPS or math.prod(c.shape[:-2]) > 1:
@@ -155,7 +155,7 @@ class WgmmaPlanner(DotPlanner):
 
         To that end, where the first of two chained products has too few rows, its warpgroups repeat the work.
         """
-        if (mma := _choose_mma(dot, hardware)) is None:
+        if (mma := choose_mma(dot, hardware)) is None:
             return None
         axes = Axes(dot)
         rows, columns = axes.m[gf2.log2(mma.m) :], axes.n[gf2.log2(mma.n) :]
@@ -190,7 +190,7 @@ class WgmmaPlanner(DotPlanner):
         """A load that runs across K, for a product that can only read along it, transposes as it goes."""
         layouts = {}
         for dot in function.body.walk():
-            mma = _choose_mma(dot, hardware) if dot.kind is ops.dot else None
+            mma = choose_mma(dot, hardware) if dot.kind is ops.dot else None
             for which in (0, 1) if mma and not can_transpose(mma) else ():
                 factor, source = Factor.of(dot, which), dot.operands[which].op
                 layout, across = factor.transposing_layout(hardware), factor.breadth[0]
