@@ -15,12 +15,13 @@ from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE, Chip
 from terrazzo_nvidia.matrix import matrix_instructions
+from terrazzo_nvidia.producer_releases import release_slots
 from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
 from terrazzo_nvidia.tma.lowering import TMACopy, lower_copies
 from terrazzo_nvidia.tma.pointer_walks import find_windows
 from terrazzo_nvidia.tma.selection import select_copies
-from terrazzo_nvidia.warp_specialization import release_slots, specialize
+from terrazzo_nvidia.warp_specialization import specialize
 from terrazzo_nvidia.wgmma.plan import WgmmaPlanner
 from terrazzo_nvidia.wgmma.waits import place_waits
 

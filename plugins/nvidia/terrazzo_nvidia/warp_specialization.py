@@ -8,7 +8,7 @@ Where a write may conflict with what the producer reads, it and the *consumers* 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.editor import Editor, copy_of
@@ -20,13 +20,15 @@ from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run, sweep_dead_code
 from terrazzo.plugin import Retry
 
-from terrazzo_nvidia.producer_queues import drain, fork, hold, queue, receive, release, send
+from terrazzo_nvidia.producer_queues import drain, fork, peek, queue, receive, send
 from terrazzo_nvidia.producer_requests import is_innermost
 from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma.ordering import Timeline
 from terrazzo_nvidia.tma.pointer_walks import asks_for_producer
-from terrazzo_nvidia.wgmma.waits import wait_group
+
+#: For each of the producer's loads, the queues of all the loads in its batch.
+_Queues = dict[Op, dict[Op, Value]]
 
 
 @define(lambda op: op.attrs["types"], name="nvidia.missing")
@@ -46,7 +48,9 @@ def _add_producer(program: Program) -> bool:
     if not loads or any(map(_orders_loads, body.walk())):
         return False
     e = Editor(program, next(iter(loads)).span)
-    queues = {load: _open(e, load, slots) for load, slots in loads.items()}
+    queues: _Queues = {}
+    for batch in _batches(body, loads):
+        queues |= dict.fromkeys(batch, _open(e, batch, loads[batch[0]]))
     (role,) = program.hardware.roles
     start, meetings = Block(), set[Op]()
     while True:
@@ -97,7 +101,7 @@ def _meetings(body: Block, lookups: Sequence[Op]) -> set[Op]:
     )
 
 
-def _keeps_step(body: Block, queues: dict[Op, Value], meetings: set[Op]) -> bool:
+def _keeps_step(body: Block, queues: _Queues, meetings: set[Op]) -> bool:
     """Whether the sides would meet in every trip of a loop of loads, which the pipeliner serves better."""
 
     def always_meets(op: Op) -> bool:
@@ -113,20 +117,37 @@ def _meet(e: Editor) -> None:
     e.add(tma.order, [e.const(True, i1)], threads=True, loads=True)
 
 
-def _open(e: Editor, load: Op, slots: int) -> Value:
-    shared = tma.Box.of(load.result.type).panels.shared
-    ring = e.ring(load.result.type, shared, slots)
-    return e.buffer(
-        queue,
-        [ring, mbarrier.new_ring(e, slots, 1), mbarrier.new_ring(e, slots, e.program.hardware.num_warps)],
-        shared,
-    )
+def _batches(body: Block, loads: Collection[Op]) -> Iterator[list[Op]]:
+    """The loads that are sent together: they have one first reader, and no other access lies between them."""
+    for block in all_blocks(body):
+        origins: dict[Value, Op] = {}
+        #: For each load that has no reader yet, the number of other accesses before it.
+        unread: dict[Op, int] = {}
+        accesses = 0
+        for op in block.ops:
+            used = [origins[x] for x in used_values(op) if x in origins]
+            if op in loads:
+                origins[op.result], unread[op] = op, accesses
+            elif used and any(map(simt.is_buffer, op.results)):
+                origins[op.result] = used[0]
+            elif op.kind is not tma.fallback:
+                ready = [(load, unread.pop(load)) for load in [*unread] if load in used]
+                yield from ([load for load, _ in run] for _, run in itertools.groupby(ready, lambda x: x[1]))
+                accesses += bool(op.regions or op.kind.reads or op.kind.writes)
+        yield from ([load] for load in unread)
+
+
+def _open(e: Editor, batch: Sequence[Op], slots: int) -> dict[Op, Value]:
+    layouts = {load: tma.Box.of(load.result.type).panels.shared for load in batch}
+    rings = {load: e.ring(load.result.type, shared, slots) for load, shared in layouts.items()}
+    full, empty = (mbarrier.new_ring(e, slots, arrivals) for arrivals in (1, e.program.hardware.num_warps))
+    return {load: e.buffer(queue, [rings[load], full, empty], layouts[load]) for load in batch}
 
 
 class _Slicer:
     """Copies the control flow and the arithmetic on scalars, and sends each of the loads."""
 
-    def __init__(self, program: Program, queues: dict[Op, Value], meetings: set[Op]) -> None:
+    def __init__(self, program: Program, queues: _Queues, meetings: set[Op]) -> None:
         self._program, self._queues, self._meetings = program, queues, meetings
         self._copies: dict[Value, Value] = {}
         #: The loads of scalars, by their copies.
@@ -139,11 +160,12 @@ class _Slicer:
             operands, e.span = [self._copies.get(value, value) for value in op.operands], op.span
             if op in self._meetings:
                 _meet(e)
-            if op in self._queues:
-                e.add(send, [self._queues[op], *operands])
+            if (batch := self._queues.get(op)) and op is [*batch][-1]:
+                boxes = (x for load, queue in batch.items() for x in (queue, *load.operands))
+                e.add(send, [self._copies.get(value, value) for value in boxes])
             if op.kind is tma.tensor_map and old is not self._program.function.body:
                 for load in (x for x in self._queues if x.operands[0] is op.result):
-                    e.add(drain, [self._queues[load]])  # the last trip's map is about to be overwritten
+                    e.add(drain, [self._queues[load][load]])  # the last trip's map is about to be overwritten
             if op.kind in simt.CONTROL:
                 regions = tuple(self.copy(region, region.args) for region in op.regions)
                 e.ops.append(copy_of(op, operands, regions))
@@ -169,8 +191,8 @@ class _Slicer:
         return not op.kind.reads and not any(simt.is_buffer(x) for x in (*op.operands, *op.results))
 
 
-def _receive_in(program: Program, block: Block, queues: dict[Op, Value], meetings: set[Op]) -> None:
-    e = Editor(program, None)
+def _receive_in(program: Program, block: Block, queues: _Queues, meetings: set[Op]) -> None:
+    e, tickets = Editor(program, None), dict[Op, Value]()
     for op in block.ops:
         e.span = op.span
         for region in op.regions:
@@ -178,47 +200,10 @@ def _receive_in(program: Program, block: Block, queues: dict[Op, Value], meeting
         if op in meetings:
             _meet(e)
         if op.kind is simt.share and (load := op.operands[0].op) in queues and load is not None:
-            e.redefine(op.result, e.buffer(receive, [queues[load]], simt.buffer_layout(op.result)))
+            batch = queues[load]
+            if load not in tickets:
+                tickets |= dict.fromkeys(batch, e.add(receive, batch.values()).result)
+            e.redefine(op.result, e.buffer(peek, [batch[load], tickets[load]], simt.buffer_layout(op.result)))
         else:
             e.ops.append(op)
     block.ops = e.ops
-
-
-def release_slots(program: Program) -> None:
-    """Give each slot back to the producer where its last reader ends."""
-    body = program.function.body
-    if not program.roles:
-        return
-    _release_in(body, None)
-    # The producer does not keep step with the consumers, so its shared memory is never free.
-    position = next(k for k, op in enumerate(body.ops) if op.kind is fork)
-    (region,) = body.ops[position].regions
-    own = [op for op in region.walk() if op.kind is simt.ring]
-    for block in all_blocks(region):
-        block.ops = [op for op in block.ops if op not in own]
-    rings = [op.result for op in (*own, *body.ops[:position]) if op.kind is simt.ring]
-    body.ops = [*own, *body.ops, Op(hold, tuple(rings), {})]
-
-
-def _release_in(block: Block, after: Op | None) -> list[Op]:
-    """`after` is the op that follows the owner of `block`. Returns the releases that must follow it."""
-    following: dict[Op, list[Op]] = {op: [] for op in block.ops}
-    late = []
-    for op, successor in zip(block.ops, [*block.ops[1:], None], strict=False):
-        for region in op.regions:
-            following[successor or op] += _release_in(region, successor)
-        if op.kind is not receive:
-            continue
-        ring = simt.owner(op.result)
-        users = [x for x in block.ops if _touches(x, ring)]
-        outlasts = after is not None and after.kind is wait_group and ring.result in after.operands
-        if outlasts:  # the last trip's slot is free once the wait that names the whole ring is over
-            users = [x for x in users if x is op or ring.result in x.operands]
-            late.append(Op(release, op.operands, {"keep": 0}, (), op.span))
-        following[users[-1]].append(Op(release, op.operands, {"keep": int(outlasts)}, (), op.span))
-    block.ops = [each for op in block.ops for each in (op, *following[op])]
-    return late
-
-
-def _touches(op: Op, ring: Op) -> bool:
-    return any(simt.is_buffer(x) and simt.owner(x) is ring for x in used_values(op))

@@ -63,8 +63,8 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
 
     def begin(self, function: Function) -> list[Reg]:
         self.passed_maps = map_emitter.passed_maps(function)
-        #: For each queue of a producer, its counters by name.
-        self.queue_state: dict[tuple[Value, str], Variable] = {}
+        #: For the queues of a producer, by their `full` mbarriers, the counters by name.
+        self.queue_state: dict[Value, dict[str, Variable]] = {}
         self._extra_warps = Program(function, self.hardware).extra_warps
         self.cluster_size = Program(function, self.hardware).cluster_size
         self._has_forked, self._leading_warp = False, 0

@@ -161,10 +161,10 @@ def build_tensor_map(staging: Array, *fields: Array, block: Shape, number: int, 
     return tensor_map.meaning(*fields, block=block, machine=machine)
 
 
-def boxes_in(operands: Sequence[Any]) -> Iterator[Sequence[Any]]:
+def boxes_in(operands: Sequence[Any], leading_axes: int = 0) -> Iterator[Sequence[Any]]:
     """For each box of a `start_loads`, its slot and the operands of its `load`, as values or arrays."""
     while operands:
-        end = 3 + len(operands[0].shape)
+        end = 3 + len(operands[0].shape) - leading_axes
         yield operands[:end]
         operands = operands[end:]
 

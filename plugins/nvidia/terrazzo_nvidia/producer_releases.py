@@ -1,0 +1,81 @@
+"""Where the consumers give each slot back to the producer, and how long the producer's memory is its own."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.program import Program
+from terrazzo.ir import Block, Op, Value
+from terrazzo.ir.nodes import all_blocks, used_values
+
+from terrazzo_nvidia.producer_queues import fork, hold, mbarriers_of, peek, receive, release
+from terrazzo_nvidia.wgmma.waits import wait_group
+
+#: For each ring of `full` mbarriers, the queues that share it.
+_Batches = dict[Value, tuple[Value, ...]]
+
+
+def release_slots(program: Program) -> None:
+    """Give each slot back to the producer where its last reader ends."""
+    body = program.function.body
+    if program.roles:
+        batches = {mbarriers_of(op.operands[0]): op.operands for op in body.walk() if op.kind is receive}
+        _release_in(body, None, batches)
+        _hold_memory(body, batches)
+
+
+def _hold_memory(body: Block, batches: _Batches) -> None:
+    """The producer does not keep step with the consumers, so its shared memory is not free between uses.
+
+    The tiles' rings are free after the last release, since by then all that it sends has arrived.
+    """
+    position = next(k for k, op in enumerate(body.ops) if op.kind is fork)
+    (region,) = body.ops[position].regions
+    own = [op for op in region.walk() if op.kind is simt.ring]
+    for block in all_blocks(region):
+        block.ops = [op for op in block.ops if op not in own]
+    tiles = {simt.owner(queue) for batch in batches.values() for queue in batch}
+    rest = [op.result for op in (*own, *body.ops[:position]) if op.kind is simt.ring and op not in tiles]
+    body.ops = [*own, *body.ops, Op(hold, tuple(rest), {})]
+
+
+def _release_in(block: Block, after: Op | None, batches: _Batches) -> list[Op]:
+    """`after` is the op that follows the owner of `block`. Returns the releases that must follow it."""
+    following, late = defaultdict[Op, list[Op]](list), []
+    for op, successor in zip(block.ops, [*block.ops[1:], None], strict=False):
+        for region in op.regions:
+            following[successor or op] += _release_in(region, successor, batches)
+    awaited_after = after.operands if after is not None and after.kind is wait_group else ()
+    for ticket, (queue, last) in _last_readers(block).items():
+        batch = batches[mbarriers_of(queue)]
+        rings = {simt.owner(each).result for each in batch}
+        outlasts = not rings.isdisjoint(awaited_after)
+        if outlasts:  # the last trip's slot is free once the wait that names the whole ring is over
+            last = [x for x in block.ops if x is ticket.op or not rings.isdisjoint(x.operands)][-1]
+            late.append(Op(release, batch, {"keep": 0}, (), last.span))
+        # With a ticket that a loop carries from the last trip, this trip's slot is held too.
+        following[last].append(
+            Op(release, batch, {"keep": int(outlasts or ticket.op is None)}, (), last.span)
+        )
+    block.ops = [each for op in block.ops for each in (op, *following[op])]
+    return late
+
+
+def _last_readers(block: Block) -> dict[Value, tuple[Value, Op]]:
+    """For each ticket that goes no further than `block`, one of its queues and the last op to use its slot."""
+    slots: dict[Value, Op] = {}
+    found, passed_on = {}, set(block.results)
+    for op in block.ops:
+        if op.kind is peek:
+            slots[op.result] = op
+        elif op.kind is receive:
+            found[op.result] = op.operands[0], op
+        elif op.kind in simt.LOOPS:
+            passed_on.update(op.operands)
+        for value in used_values(op):
+            if value in slots:
+                queue, ticket = slots[value].operands
+                found[ticket] = queue, op
+                slots.update((view, slots[value]) for view in op.results if simt.is_buffer(view))
+    return {ticket: use for ticket, use in found.items() if ticket not in passed_on}
