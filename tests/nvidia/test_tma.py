@@ -119,8 +119,8 @@ def test_loops_of_any_length(stages, warps, on_host, specialize):
             (128, 64, 32), k, np.float16, on_host, False, specialize, num_stages=stages, num_warps=warps
         )
     assert "wgmma.mma" in kernel.asm["ptx"] and ("tensormap" in kernel.asm["ptx"]) != on_host
-    assert kernel.metadata.num_warps == ({4: 5, 8: 12}[warps] if specialize else warps)
-    assert ("setmaxnreg" in kernel.asm["ptx"]) == (specialize and warps == 8)
+    assert kernel.metadata.num_warps == (12 if specialize else warps)
+    assert ("setmaxnreg" in kernel.asm["ptx"]) == specialize
 
 
 @pytest.mark.parametrize(

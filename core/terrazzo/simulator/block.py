@@ -317,6 +317,10 @@ class Block:
         round = self._barriers.setdefault(key, _Barrier(self.site, np.zeros_like(active)))
         if aligned and count is None and round.site is not self.site:
             raise DivergenceError(f"warp {warps[0]} reaches a barrier while others wait at a different one")
+        if (again := round.arrived & active).any():
+            raise DivergenceError(
+                f"thread {again.argmax()} arrives twice at barrier {name} before the others"
+            )
         round.arrived = round.arrived | active
         round.released = np.maximum(round.released, self.shared.release(warps))
         if np.count_nonzero(round.arrived) >= needed:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import llvmlite
 from terrazzo import knobs
 from terrazzo.errors import CompilationError
-from terrazzo.plugin import Capabilities, Metadata, OptionError, Stage, Target
+from terrazzo.plugin import Capabilities, Metadata, OptionError, Retry, Stage, Target
 from terrazzo.plugin.gpu import GPUOptions
 from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.gpu import GPUBackend
@@ -197,6 +197,8 @@ class CUDABackend(GPUBackend):
             return output, resources(output.product, metadata["symbol"])
 
         output, needs = assemble(text)
+        if "serialized" in output.stderr and "overlap" in metadata["applied_schedule"].split("+"):
+            raise Retry(1, 0, "products in flight", "layouts", {"no_overlap": True})
         if "wgmma.mma_async" in text and ".maxnreg" not in text:
             limit = self._chip.limit_for_another_block(
                 needs.registers, metadata["num_warps"], metadata["shared"]

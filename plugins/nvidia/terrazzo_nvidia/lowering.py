@@ -8,7 +8,9 @@ from collections.abc import Collection, Sequence
 from terrazzo.codegen.simt import Hardware
 from terrazzo.codegen.simt.hardware import WarpRole
 from terrazzo.codegen.simt.native import gpu_rules
+from terrazzo.codegen.simt.passes.pipelining.chains import overlap_chains
 from terrazzo.codegen.simt.pipeline import Pass, inserted
+from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
@@ -23,6 +25,7 @@ from terrazzo_nvidia.tma.pointer_walks import find_windows
 from terrazzo_nvidia.tma.selection import select_copies
 from terrazzo_nvidia.warp_specialization import specialize
 from terrazzo_nvidia.wgmma.plan import WgmmaPlanner
+from terrazzo_nvidia.wgmma.turns import take_turns
 from terrazzo_nvidia.wgmma.waits import place_waits
 
 #: By `num_warps`. From eight on, they need the registers that only a whole warpgroup can give up.
@@ -58,6 +61,9 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
     passes = inserted(passes, "layouts", Pass("split_tiles", split_tiles))
     # The producer has the first pick of the TMA loads, and the pipeliner takes what it leaves.
     passes = inserted(passes, "pipeline", Pass("warp_specialize", specialize))
+    # After both, so that the trips that it peels off find their tiles in the same rings.
+    if "overlap" in schedule:
+        passes = inserted(passes, "allocate", Pass("overlap", _overlap))
     passes = inserted(
         passes,
         "allocate",
@@ -68,8 +74,16 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
         # A slot's last reader ends at its wait.
         Pass("release_slots", release_slots),
     )
+    # After `barriers`, since a loop that has one cannot take turns.
+    if "pingpong" in schedule:
+        passes = [*passes, Pass("pingpong", take_turns)]
     # Last, since a fence needs the buffers' offsets, and one serves all accesses between two barriers.
     return [*passes, Pass("proxy_fences", insert_proxy_fences)]
+
+
+def _overlap(program: Program) -> None:
+    if "no_overlap" not in program.function.attrs and overlap_chains(program):
+        program.mark_applied("overlap")
 
 
 @functools.cache

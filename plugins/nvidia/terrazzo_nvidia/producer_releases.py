@@ -50,20 +50,20 @@ def _release_in(block: Block, after: Op | None, batches: _Batches) -> list[Op]:
     for ticket, (queue, last) in _last_readers(block).items():
         batch = batches[mbarriers_of(queue)]
         rings = {simt.owner(each).result for each in batch}
-        outlasts = not rings.isdisjoint(awaited_after)
-        if outlasts:  # the last trip's slot is free once the wait that names the whole ring is over
-            last = [x for x in block.ops if x is ticket.op or not rings.isdisjoint(x.operands)][-1]
-            late.append(Op(release, batch, {"keep": 0}, (), last.span))
-        # With a ticket that a loop carries from the last trip, this trip's slot is held too.
-        following[last].append(
-            Op(release, batch, {"keep": int(outlasts or ticket.op is None)}, (), last.span)
-        )
+        keep = int(ticket.op is None)  # a skewed loop carries the ticket, and has received the next slot
+        if not rings.isdisjoint(awaited_after):
+            # A product outlasts its trip, and frees its slot in the next, at the wait that names the ring.
+            late.append(Op(release, batch, {"keep": keep}, (), last.span))
+            position = max(k for k, op in enumerate(block.ops) if not rings.isdisjoint(op.operands))
+            last = block.ops[position]
+            keep += any(op.kind is receive and queue in op.operands for op in block.ops[:position])
+        following[last].append(Op(release, batch, {"keep": keep}, (), last.span))
     block.ops = [each for op in block.ops for each in (op, *following[op])]
     return late
 
 
 def _last_readers(block: Block) -> dict[Value, tuple[Value, Op]]:
-    """For each ticket that goes no further than `block`, one of its queues and the last op to use its slot."""
+    """For each ticket that ends in `block`, one of its queues and the last op to use its slot."""
     slots: dict[Value, Op] = {}
     found, passed_on = {}, set(block.results)
     for op in block.ops:

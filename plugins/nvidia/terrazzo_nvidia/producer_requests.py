@@ -27,7 +27,7 @@ def ask_for_producers(function: Function, _: Hardware) -> Function:
 class _Hinter(Copier):
     def copy_op(self, op: Op) -> Sequence[Value]:
         if op.kind is ops.for_ and is_innermost(body := op.regions[0]) and any(_dots(body)):
-            hints = dict(op.attrs["hints"]) | {"warp_specialize": True}
+            hints = dict(op.attrs["hints"]) | {"warp_specialize": 1}
             return self.b.create(
                 ops.for_, self.lookup(op.operands), [self.copy_region(body)], hints=tuple(hints.items())
             )
@@ -39,7 +39,7 @@ def _dots(block: Block) -> Iterator[Op]:
 
 
 def split_tiles(program: Program) -> None:
-    """Have two warpgroups consume in place of one, if each gets whole `wgmma`s of half of every dot's rows."""
+    """Have two warpgroups consume in place of one, if half of each dot's rows still fill a `wgmma`."""
     hardware = program.hardware
     if hardware.num_warps != WARPGROUP_WARPS or not hardware.roles:
         return

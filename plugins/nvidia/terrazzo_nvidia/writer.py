@@ -25,6 +25,7 @@ from terrazzo_nvidia.tensor_maps import MAP_BYTES, put_map
 from terrazzo_nvidia.tma import emitter as tma_emitter
 from terrazzo_nvidia.tma import map_emitter, mbarrier
 from terrazzo_nvidia.wgmma import emitter as wgmma_emitter
+from terrazzo_nvidia.wgmma import turns
 
 _ALL_LANES, _LAST_LANE = constant(-1, i32), constant(WARP_SIZE - 1, i32)
 _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} | {
@@ -35,25 +36,14 @@ _BYTES = types.pointer_to(types.u8)
 _HALVES = (f16, bf16)
 _FP8_FORMATS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
 _PRODUCER_REGISTERS = 40
+_EMITTING = (map_emitter, mbarrier, multicast, producer_queues, proxy_fences, tma_emitter, turns, wgmma_emitter)
 _MAP_TYPE = f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
 
 
 class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     report_buffer = "ptr addrspace(1) %profile_scratch"
     sync_scopes = {"cta": "block", "gpu": "device", "sys": ""}  # noqa: RUF012
-    emitters = {  # noqa: RUF012
-        kind: emitter
-        for module in (
-            map_emitter,
-            mbarrier,
-            multicast,
-            producer_queues,
-            proxy_fences,
-            tma_emitter,
-            wgmma_emitter,
-        )
-        for kind, emitter in module.EMITTERS.items()
-    }
+    emitters = {kind: emit for module in _EMITTING for kind, emit in module.EMITTERS.items()}  # noqa: RUF012
 
     offset_pointer, load_global, store_global = memory.offset_pointer, memory.load_global, memory.store_global
     copy_async, commit_copies, await_copies = memory.copy_async, memory.commit_copies, memory.await_copies

@@ -27,6 +27,11 @@ class DotPlan(abc.ABC):
     #: For how many trips of a loop the product may go on reading its buffers after its own.
     trips_in_flight = 0
 
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether threads can go on with other work while the product runs."""
+        return False
+
     @abc.abstractmethod
     def register_layout(self, which: int) -> Layout | None:
         """The layout of a factor, or None if it is to be in a buffer. 2 asks for that of the result."""

@@ -134,6 +134,10 @@ class WgmmaPlan(DotPlan):
     #: After how many steps the sum so far is added to the result at full precision. None is never.
     exact_every: int | None
 
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.exact_every is None
+
     def register_layout(self, which: int) -> Layout | None:
         operand = (self.a, None, self.c)[which]
         return operand.layout if operand else None

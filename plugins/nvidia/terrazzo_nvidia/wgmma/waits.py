@@ -90,8 +90,8 @@ class _Waits:
         (body,) = loop.regions
         self._visit_regions(body)
         plain, running = self._scheduled(body, [])
-        local, count = set(body.ops), 0
-        while count < len(running) and self._may_outlast(running[~count], body, local):
+        local, count, skewed = set(body.ops), 0, "skewed" in loop.notes
+        while count < len(running) and self._may_outlast(running[~count], body, local, skewed):
             count += 1
         kept = running[len(running) - count :]
 
@@ -106,10 +106,14 @@ class _Waits:
                 for x in kept
             ]
 
-        overlapped, left = self._scheduled(body, renamed(body.args[1:]))
-        # A product that the next trip would finish before it starts another has gained nothing.
+        if skewed:
+            # At the end of the trip, ptxas would hoist the wait above the work that is to run under it.
+            overlapped, left = [*_wait_for(renamed(body.args[1:]), count), *plain], running
+        else:
+            overlapped, left = self._scheduled(body, renamed(body.args[1:]))
+        # Otherwise, a product that the next trip would finish before it starts another has gained nothing.
         first = next((op for op in overlapped if op.kind in (wait_group, mma_async)), None)
-        if not kept or first is None or first.kind is wait_group:
+        if not kept or first is None or (first.kind is wait_group and not skewed):
             body.ops = plain + _wait_for(running, len(running))
             return [loop]
         body.ops = overlapped + _wait_for(left, len(left) - count)
@@ -119,12 +123,12 @@ class _Waits:
         in_flight = tuple(loop.results.index(x.sum) for x in last if x.sum)
         return [loop.noted(in_flight=in_flight), *_wait_for([x._replace(sum=None) for x in last], count)]
 
-    def _may_outlast(self, old: _Product, body: Block, local: set[Op]) -> bool:
+    def _may_outlast(self, old: _Product, body: Block, local: set[Op], awaited_first: bool) -> bool:
         """Whether `old` may run into the next trip: its sum is only carried, and its factors stay intact."""
         if not _has_spare_slots(old.buffers, local):
             return False
         a = old.dot.operands[0]
-        if not simt.is_buffer(a) and not _follows_product(a, local):
+        if not (simt.is_buffer(a) or awaited_first or _follows_product(a, local)):
             return False
         if old.sum is None or body.results.count(old.sum) != 1:
             return old.sum is None
@@ -135,7 +139,7 @@ class _Waits:
         return not is_read_later and _starts_from(old.dot, last, local)
 
     def _waits_itself(self, op: Op) -> bool:
-        return _has_plan(op) and op.notes["plan"].exact_every is not None
+        return _has_plan(op) and not op.notes["plan"].is_asynchronous
 
     def _scheduled(self, block: Block, running: list[_Product]) -> tuple[list[Op], list[_Product]]:
         """The ops of `block` with waits among them, and the products that still run after the last."""
