@@ -83,6 +83,7 @@ class Chained:
             "obstacle": choose([None] * 12 + list(OBSTACLES)),
             "trips": choose(["0, n, 32"] * 3 + ["(n + 31) // 32 * 32 - 32, -1, -32"]),
             "outer": choose([None, None, "twice", "for _ in range(rounds):", "if rounds > 1:"]),
+            "v_first": choose([False, True]),
         }
         vars(self).update(drawn | fixed, seed=seed)
         loop = self.loop()
@@ -90,10 +91,10 @@ class Chained:
         self.source = HEADER + "\n".join([*indented(nest), FOOTER])
 
     def loop(self):
+        load_v, first_dot = f"v = {LOADS[self.v] if self.v else 'k'}", "s = tl.dot(q, k.T)"
         body = [
             f"k = {LOADS[self.k]}",
-            f"v = {LOADS[self.v] if self.v else 'k'}",
-            "s = tl.dot(q, k.T)",
+            *([load_v, first_dot] if self.v_first else [first_dot, load_v]),
             *(line for name in self.between for line in BETWEEN[name].split("\n")),
             "higher = tl.maximum(peak, tl.max(s, 1))",
             "p, scale = small(s - higher[:, None]), tl.where(higher > peak, -1.0, 1.0)",
@@ -105,23 +106,26 @@ class Chained:
         ]
         return ["moving = y + block", f"for i in range({self.trips}):", *indented(body)]
 
-    def run(self, kernel, n):
+    def run(self, kernel, n, options):
         rng = np.random.default_rng(self.seed)
         x, y, z = rng.integers(-1, 2, (3, KEYS, BLOCK)).astype(np.float16)
         host, table = TensorDescriptor.from_tensor(z, [BLOCK, BLOCK]), rng.permutation(KEYS // BLOCK)
         out = np.zeros((3, self.rows, BLOCK), np.float32)
-        options = {name: getattr(self, name) for name in ("schedule", "num_stages", "num_warps")}
         return out, kernel[(1,)](x, y, host, table, out, n, 2, self.rows, **options)
+
+    def load_kernel(self, folder):
+        (path := folder / f"chained{self.seed}.py").write_text(self.source, encoding="utf-8")
+        return runpy.run_path(str(path))["kernel"]
 
     def check(self, folder, monkeypatch, lengths=LENGTHS):
         """The simulator must have been chosen, and must agree with the interpreter. Returns the kernel."""
-        (path := folder / f"chained{self.seed}.py").write_text(self.source, encoding="utf-8")
-        kernel = runpy.run_path(str(path))["kernel"]
+        kernel = self.load_kernel(folder)
+        options = {name: getattr(self, name) for name in ("schedule", "num_stages", "num_warps")}
         for n in lengths:
-            simulated, compiled = self.run(kernel, n)
+            simulated, compiled = self.run(kernel, n, options)
             with monkeypatch.context() as patch:
                 patch.setenv("TERRAZZO_INTERPRET", "1")
-                np.testing.assert_array_equal(simulated, self.run(kernel, n)[0])
+                np.testing.assert_array_equal(simulated, self.run(kernel, n, {})[0])
         return compiled
 
 

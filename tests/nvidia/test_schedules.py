@@ -5,10 +5,13 @@ import os
 import re
 
 import pytest
+import terrazzo
 from terrazzo import simulator
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.passes.pipelining import chains, skewing
 from terrazzo.plugin import OptionError
 from terrazzo_nvidia import producer_queues, tools
+from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.wgmma import turns, waits
 
 from .chained_kernels import OBSTACLES, Chained
@@ -16,7 +19,7 @@ from .test_hopper_rules import TRY_WAIT, altering, answering, release_early, wit
 
 ATTENTION = {
     **{"schedule": "overlap", "num_stages": 3, "num_warps": 4, "rows": 64, "k": "host", "v": "own"},
-    **{"between": [], "after": [], "obstacle": None, "trips": "0, n, 32", "outer": None},
+    **{"between": [], "after": [], "obstacle": None, "trips": "0, n, 32", "outer": None, "v_first": False},
 }
 POINTERS = {"k": "pointers", "v": "carried"}
 PINGPONG = {"schedule": "pingpong", "rows": 128}
@@ -24,14 +27,15 @@ ALL = "overlap+pingpong+producer"
 
 
 @pytest.fixture
-def check(tmp_path, simulate, monkeypatch):
-    """Checks a variant of `ATTENTION`, with empty caches."""
+def check(tmp_path, simulate, monkeypatch, capsys):
+    """Checks a variant of `ATTENTION`, with empty caches. ptxas must serialise no product."""
     simulate("sm90")
     monkeypatch.setenv("TERRAZZO_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TERRAZZO_VERIFY_IR", "1")
-    return lambda *lengths, **changes: Chained(0, **ATTENTION | changes).check(
-        tmp_path, monkeypatch, *lengths
-    )
+    monkeypatch.setenv("TERRAZZO_DUMP_PTXAS_LOG", "1")
+    yield lambda *lengths, **changes: Chained(0, **ATTENTION | changes).check(tmp_path, monkeypatch, *lengths)
+
+    assert "serialized" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HOPPER_SEEDS", 4))))
@@ -100,23 +104,54 @@ def test_an_unknown_schedule_is_refused(schedule, check):
         check(schedule=schedule)
 
 
-def never_awaited_first(patch):
-    altering(
-        waits,
-        "_wait_for",
-        lambda ops, running, count: [] if any(x.inherited and x.sum for x in running) else ops,
-    )(patch)
+@pytest.mark.parametrize(
+    ("knob", "times", "chosen", "tried"),
+    [
+        ("0", {}, "", [""]),
+        ("1", {}, "", ["", "overlap", "overlap+producer", "producer"]),
+        ("1", {"producer": 2, "overlap+producer": 1}, "overlap+producer", None),
+    ],
+)
+def test_a_knob_has_the_autotuner_try_those_that_apply(
+    knob, times, chosen, tried, check, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TERRAZZO_AUTOTUNE_SCHEDULES", knob)
+    generated, ran = Chained(0, **ATTENTION), []
+    kernel = generated.load_kernel(tmp_path)
+
+    def do_bench(launch, quantiles):
+        launch()
+        return times.get(ran[-1], 3)
+
+    def watched(*args, **kwargs):
+        compiled = run(*args, **kwargs)
+        ran.extend([] if kwargs["warmup"] else [compiled.metadata.applied_schedule])
+        return compiled
+
+    run, kernel.run = kernel.run, watched
+    configs = [terrazzo.Config({}, num_stages=stages) for stages in (2, 3)]
+    out, compiled = generated.run(terrazzo.autotune(configs, ["n"], do_bench=do_bench)(kernel), 64, {})
+    assert compiled.metadata.applied_schedule == chosen
+    assert tried is None or sorted(set(ran)) == tried
+    assert (out == generated.run(kernel, 64, {})[0]).all()
+
+
+def unless_inherited(found, running, count):
+    return [] if any(x.inherited and x.sum for x in running) else found
 
 
 RULES = {
     "recount the groups of copies": (POINTERS, answering(skewing, "_recount_waits", None)),
     "refill after the last reader": ({"v": None}, answering(chains, "_fills", False)),
-    "await the last trip's product": ({}, never_awaited_first),
+    "await the last trip's product": ({}, altering(waits, "_wait_for", unless_inherited)),
     "await this trip's product": ({}, answering(waits._Waits, "_takes_sum", False)),
     "barrier before a product": (
         POINTERS | {"rows": 128, "num_warps": 8, "v": None},
         with_no_barrier(waits.mma_async),
     ),
+    "await a group of copies": (POINTERS, without("cp.async.wait", simt.wait)),
+    "await a TMA load": ({}, without(TRY_WAIT, mbarrier.wait)),
+    "release a slot": (PINGPONG, without("mbarrier.arrive", producer_queues.release)),
     "await a full slot": (PINGPONG, without(TRY_WAIT, producer_queues.receive)),
     "await an empty slot": (PINGPONG, without(TRY_WAIT, producer_queues.send)),
     "keep a slot that both stages read": (PINGPONG | {"v": None}, release_early),

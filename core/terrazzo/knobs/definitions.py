@@ -110,6 +110,9 @@ class autotuning_knobs(base_knobs):
 
     cache = env_bool("TRITON_CACHE_AUTOTUNING", True, doc="Keep the results of tuning in the cache.")
     print = env_bool("TRITON_PRINT_AUTOTUNING", doc="Print the config that each tuning chose.")
+    schedules = env_bool(
+        "TRITON_AUTOTUNE_SCHEDULES", doc="Also try the best config with the target's optional schedules."
+    )
     budget = env_opt_seconds(
         "TRITON_AUTOTUNE_BUDGET", doc="How long one tuning may take. The default depends on the device."
     )

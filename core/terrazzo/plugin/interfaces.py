@@ -136,6 +136,9 @@ class Backend(abc.ABC):
     options_class: type[Options] = Options
     #: Options of other targets that mean nothing here. They are accepted, and left out of cache keys.
     ignored_options: frozenset[str] = frozenset()
+    #: The names that the option `schedule` takes here, for an autotuner to try. A kernel's metadata then has
+    #: `applied_schedule`: those that took effect, joined by `+`.
+    schedules: tuple[str, ...] = ()
     capabilities = Capabilities()
 
     def __init__(self, target: Target) -> None:

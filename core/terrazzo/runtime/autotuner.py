@@ -287,7 +287,7 @@ class Autotuner(KernelInterface):
             # Nothing runs, so the choice is left to the first launch that does.
             if kwargs.get("warmup") or all(map(choice.runs_nothing, configs)):
                 return choice.first_fit(configs)
-            if len(configs) == 1:
+            if len(configs) == 1 and not knobs.autotuning.schedules:
                 return self.cache.setdefault(key, configs[0])
             if (best := self._owing_reset.pop(key, None) or choice.best(configs)) is None:
                 return configs[0]  # its launch raises the error that they all had

@@ -65,6 +65,7 @@ class CUDABackend(GPUBackend):
         self._chip = chip_for(target.arch)
         self._ptxas = tools.Ptxas(self._chip)
         self.max_shared_bytes = self._chip.shared_bytes
+        self.schedules = tuple(schedules.SCHEDULES) if self._chip.is_hopper else ()
         if self._chip.max_cluster_size == 1:
             self.ignored_options |= {"num_ctas"}
         super().__init__(Target("cuda", self._chip.capability, WARP_SIZE))

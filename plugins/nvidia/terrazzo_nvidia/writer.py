@@ -36,7 +36,16 @@ _BYTES = types.pointer_to(types.u8)
 _HALVES = (f16, bf16)
 _FP8_FORMATS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
 _PRODUCER_REGISTERS = 40
-_EMITTING = (map_emitter, mbarrier, multicast, producer_queues, proxy_fences, tma_emitter, turns, wgmma_emitter)
+_EMITTING = (
+    map_emitter,
+    mbarrier,
+    multicast,
+    producer_queues,
+    proxy_fences,
+    tma_emitter,
+    turns,
+    wgmma_emitter,
+)
 _MAP_TYPE = f'ptr byval([{MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
 
 

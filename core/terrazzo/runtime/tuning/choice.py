@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from terrazzo import knobs
 from terrazzo.runtime.arguments.constants import constant_key
 from terrazzo.runtime.compile.asynchronous import AsyncCompileMode, FutureKernel
-from terrazzo.runtime.tuning.config import UNFIT, Config, NoSafeTrial
+from terrazzo.runtime.tuning.config import UNFIT, Config, NoSafeTrial, with_schedule
 from terrazzo.runtime.tuning.heuristics import layers
 from terrazzo.runtime.tuning.launches import is_plain, is_tuner, launches, needs_hooks
 from terrazzo.runtime.tuning.results import StoredTimings, Timings, any_ran, fastest
@@ -39,6 +39,10 @@ class Choice:
 
     def best(self, configs: list[Config]) -> Config | None:
         """None if no config can run."""
+        best = self._best_of(configs)
+        return self._with_best_schedules(best) if best and knobs.autotuning.schedules else best
+
+    def _best_of(self, configs: list[Config]) -> Config | None:
         site = Site.of(self._named)
         configs = site.distinct(configs, self._tuner.arg_names)
         if len(configs) == 1 or (site.device is None and self._races):
@@ -47,9 +51,35 @@ class Choice:
             timings = self._timings(site, configs)
         except NoSafeTrial as error:
             message = f"{self._tuner._name} takes its first config that fits, untimed: {error.args[0]}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
             return self.first_fit(configs)
         return fastest(timings) if any_ran(timings) else None
+
+    def _with_best_schedules(self, config: Config) -> Config:
+        """`config` with one more schedule at a time, for as long as that makes it faster."""
+        backend = Site.of(self._named).backend
+        is_given = "schedule" in {*self._tuner.arg_names, *self._kwargs, *config.kwargs}
+        if backend is None or not backend.schedules or is_given:
+            return config
+        # Schedules that apply alike make the same code.
+        tried = {None, self._applied_schedule(config)}
+        while True:
+            variants = [config]
+            for variant in (with_schedule(config, name) for name in backend.schedules):
+                if (applied := self._applied_schedule(variant)) not in tried:
+                    tried.add(applied)
+                    variants.append(variant)
+            if (best := self._best_of(variants) or config) is config:
+                return config
+            config = best
+
+    def _applied_schedule(self, config: Config) -> str | None:
+        """None if the config does not fit."""
+        hooks = needs_hooks(self._args, self._kwargs)
+        for launch in launches(self._tuner, config, self._args, self._kwargs, hooks):
+            with contextlib.suppress(*UNFIT):
+                return getattr(launch.compile().metadata, "applied_schedule", "")
+        return None
 
     def first_fit(self, configs: list[Config]) -> Config:
         return next(filter(self._fits, configs[:-1]), configs[-1])

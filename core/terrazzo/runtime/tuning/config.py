@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -89,6 +90,13 @@ def with_config(kwargs: dict[str, Any], config: Config) -> dict[str, Any]:
         twice = ", ".join(sorted(kwargs.keys() & settings.keys()))
         raise _GivenTwice(f"{twice} must come either from the launch or from a config, not both")
     return keywords
+
+
+def with_schedule(config: Config, name: str) -> Config:
+    """A copy of `config` that asks for one more schedule."""
+    variant, asked = copy.copy(config), config.kwargs.get("schedule")
+    variant.kwargs = config.kwargs | {"schedule": f"{asked}+{name}" if asked else name}
+    return variant
 
 
 def hashable(value: Any) -> Any:

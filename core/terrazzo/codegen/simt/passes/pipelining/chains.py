@@ -85,7 +85,7 @@ class _Chain:
         self.head_state: set[Value] = set()
 
     def _downstream(self, sources: Iterable[Op], across_trips: bool) -> set[Value]:
-        loop, carried = self._loop, defaultdict(list)
+        loop, carried = self._loop, defaultdict[Value, list[Value]](list)
         for argument, yielded in zip(loop.body.args[1:], loop.body.results, strict=True):
             carried[yielded] += [argument] * across_trips
         return reachable(_results(sources), lambda x: [*_results(loop.users[x]), *carried[x]])
