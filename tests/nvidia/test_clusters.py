@@ -73,16 +73,18 @@ def test_products_and_descriptors(seed, tmp_path, monkeypatch):
 def test_kernels_that_use_the_whole_language(first):
     for seed in range(first, first + 5):
         case = kernels.generate(seed, aliasing=seed % 2 == 0)
+        function = compare._build(case)
         try:
-            expected = compare._interpret(case, oracle.with_checks(compare._build(case), on_gpu=True))
+            expected = compare._interpret(case, oracle.with_checks(function, on_gpu=True))
         except (oracle.Unspecified, interpreter.OutOfBoundsError):
             continue
         buffers, values, extents = case.memory()
-        types = {
-            name: f"*{getattr(tl, x.dtype)}" if hasattr(x, "dtype") else "i32"
-            for name, x in case.arguments.items()
-        }
-        options = some_options(seed) | {"enable_fp_fusion": False}
+        parameters = zip(case.arguments, function.body.args, strict=True)
+        types, options = (
+            {name: arg.dtype.name.replace("*f", "*fp") for name, arg in parameters},
+            some_options(seed),
+        )
+        options["enable_fp_fusion"] = False
         kernel = terrazzo.compile(ASTSource(case.kernel(), types), options=options)
         SimulatedLauncher(kernel)((case.programs, 1, 1), 0, values, extents)
         assert compare._difference(buffers, expected) is None, case
