@@ -7,29 +7,28 @@ import terrazzo.language as tl
 from terrazzo import simulator
 from terrazzo.codegen.simt.clusters import division, ordering
 from terrazzo.codegen.simt.clusters.ops import all_gather, is_cluster_barrier, lent
+from terrazzo.codegen.simt.passes import allocation
 from terrazzo.ir import Op, ops
 from terrazzo.ir.nodes import all_blocks
 from terrazzo_nvidia import clusters, multicast
-from terrazzo_nvidia.tma import mbarrier
 
 from .test_hopper_rules import answering, without
 
 
 @terrazzo.jit
 def rows(x, out, trips):
-    """Its exchanges are followed by a transposition, which would take their buffers."""
     at = tl.arange(0, 64)[:, None] * 32 + tl.arange(0, 32)[None, :]
-    total = 0
+    tile, total = tl.load(x + at), 0
     for trip in range(trips):
-        tile = tl.load(x + trip * 2048 + at)
-        total += tl.sum(tile - tl.max(tile))
+        total += tl.max(tl.load(x + trip * 2048 + at))
+    total += tl.sum(tile - tl.max(tile))
     tl.store(out, total)
 
 
 def reduce_rows():
-    x, out = np.random.default_rng(0).integers(-9, 9, (3, 2048), np.int32), np.zeros(1, np.int32)
+    x, out = np.random.default_rng(0).integers(-9999, 9999, (3, 2048), np.int32), np.zeros(1, np.int32)
     assert rows[(1,)](x, out, 3, num_ctas=2, num_warps=1).metadata.num_ctas == 2
-    assert out == (x - x.max(1, keepdims=True)).sum()
+    assert out == x.max(1).sum() + (x[0] - x[0].max()).sum()
 
 
 @terrazzo.jit
@@ -102,6 +101,10 @@ RULES = {
         reduce_rows,
         local_barrier("lower_exchanges", lambda kinds: kinds[:1] == [lent] and all_gather not in kinds),
     ),
+    "keep a buffer while it is lent": (
+        reduce_rows,
+        editing("lower_exchanges", lambda op, _: [op] * (op.kind is not lent)),
+    ),
     "meet between accesses": (mirror_twice, answering(division, "meetings", set())),
     "meet after a read": (
         mirror_twice,
@@ -112,10 +115,8 @@ RULES = {
         lambda patch: patch.setattr(ordering, "_conflict", lambda x, y: y.writes and not x.writes),
     ),
     "meet after opening": (multiply, local_barrier("multicast_loads", before(multicast.tma.start_loads))),
-    "meet before closing": (multiply, local_barrier("multicast_loads", before(mbarrier.invalidate))),
     "free the slots of wgmma": (multiply, without("barrier.cluster", multicast.free_slots)),
     "free the slots of threads": (lambda: multiply(32), without("barrier.cluster", multicast.free_slots)),
-    "fence the slots": (lambda: multiply(32), without("fence.proxy", multicast.free_slots)),
 }
 
 
@@ -123,6 +124,7 @@ RULES = {
 def compiled_anew(simulate, monkeypatch, tmp_path):
     simulate("sm90")
     monkeypatch.setenv("TERRAZZO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(allocation, "_AMPLE_BYTES", 0)  # so that buffers take turns in the same bytes
     for kernel in (rows, mirror, products):
         monkeypatch.setitem(globals(), kernel.__name__, terrazzo.jit(kernel.fn))
 

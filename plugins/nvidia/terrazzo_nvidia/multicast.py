@@ -1,7 +1,8 @@
 """Multicast: a box that all the blocks of a cluster load is read once, and TMA delivers it to each of them.
 
 Every block still expects all the bytes at its own mbarrier, and they take turns to start the copies. A copy
-now fills the others' slots too, so the blocks meet before each start, and before the mbarriers are ended.
+now fills the others' slots too, so the blocks meet before each start. The last trip of a loop has such a
+meeting too, after its wait, so no copy is in flight when a block goes on.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ from terrazzo.ir.nodes import all_blocks
 from terrazzo.ir.ops.rules import no_results
 
 from terrazzo_nvidia.assembly import writer_of
-from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.tma import ops as tma
 
 
@@ -42,7 +42,7 @@ def multicast_loads(program: Program) -> None:
     }
     common = {op: boxes for op, boxes in common.items() if _mbarriers(op) in pipelined}
     for block in all_blocks(body) if common else ():
-        block.ops = _with_meetings(block, common, pipelined)
+        block.ops = _with_meetings(block, common)
         program.mark_applied("multicast")
 
 
@@ -57,7 +57,7 @@ def _common(start: Op, varying: set[Value | Op]) -> tuple[int, ...]:
     return tuple(k for k, box in enumerate(tma.boxes_in(start.operands[2:])) if varying.isdisjoint(box))
 
 
-def _with_meetings(block: Block, common: dict[Op, tuple[int, ...]], rings: set[Op]) -> list[Op]:
+def _with_meetings(block: Block, common: dict[Op, tuple[int, ...]]) -> list[Op]:
     result: list[Op] = []
     has_met = False
     for op in block.ops:
@@ -65,8 +65,6 @@ def _with_meetings(block: Block, common: dict[Op, tuple[int, ...]], rings: set[O
             # Before the loop, the others must also see the new mbarriers.
             is_first = _mbarriers(op) in block.ops
             result.append(cluster_barrier(op.span) if is_first else Op(free_slots, (), {}, (), op.span))
-        elif op.kind is mbarrier.invalidate and _mbarriers(op) in rings:
-            result.append(cluster_barrier(op.span))
         has_met = op in common or (has_met and (is_pure(op) or op.kind in (simt.slot, tma.start_loads)))
         result.append(op.noted(multicast=common[op]) if op in common else op)
     return result
@@ -77,7 +75,6 @@ def _free_slots(context: Context, op: Op) -> None:
     w = writer_of(context)
     w.call_void("llvm.nvvm.barrier.cluster.arrive.relaxed.aligned")
     w.call_void("llvm.nvvm.barrier.cluster.wait.aligned")
-    w.perform("fence.proxy.async.shared::cluster;")
 
 
 EMITTERS: dict[OpKind, Emitter] = {free_slots: _free_slots}

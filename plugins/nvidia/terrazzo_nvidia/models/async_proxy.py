@@ -73,10 +73,10 @@ class AsyncSharedMemory(SharedMemory):
         return known
 
     def release_reads(self, warps: Array) -> Array:
-        """`release`, but only of reads of shared memory, and of the copies that are known to have landed."""
+        """`release`, but only of what is over in shared memory: reads, proxy fences and landed copies."""
         clock, count = self.release(warps), self.warps
         clock[3 * count : 4 * count] = np.maximum(clock[3 * count : 4 * count], clock[:count])
-        clock[: 3 * count] = 0
+        clock[:count] = clock[2 * count : 3 * count] = 0
         return clock
 
     def _reads_known(self, warps: Array, readers: Array) -> Array:

@@ -46,11 +46,8 @@ class Load(NamedTuple):
 def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
     """For the leading warp. A box that falls back is in place before the one arrival at the mbarrier."""
     w, expected = writer_of(context), context.w.zero()
-    for buffer, tile, (_, fallback, *_), is_multicast in loads:
+    for buffer, tile, (_, fallback, *_), _ in loads:
         emit_load(context, fallback, buffer)
-        if is_multicast:  # another block's copy may be the next to fill the slot
-            with w.when(context.tiles[fallback][0], likely=False):
-                w.perform("fence.acq_rel.cluster;")
         size = w.op(ops.select, context.tiles[fallback][0], w.zero(), constant(tile.bytes, i32))
         expected = w.op(ops.add, expected, size)
     with w.when(w.elect()):
