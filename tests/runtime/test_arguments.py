@@ -255,3 +255,18 @@ def test_a_numpy_scalar_is_no_tensor_even_if_it_has_dlpack():
     out = np.zeros(1, np.int32)
     put[(1,)](out, 3)[(1,)](out, Exporting(7))
     assert out[0] == 7
+
+
+def test_a_stand_in_whose_device_cannot_be_read_still_compiles():
+    class StandIn:
+        dtype = np.dtype(np.float32)
+
+        def data_ptr(self):
+            return 0
+
+        @property
+        def device(self):
+            raise RuntimeError("no device has been chosen yet")
+
+    compiled, out = put.warmup(StandIn(), 2.0, grid=(1,)), np.zeros(4, np.float32)
+    assert put[(1,)](out, 2.0) is compiled and out[0] == 2

@@ -162,6 +162,14 @@ def view_of(tensor: Any) -> View:
     )
 
 
+def _stated_location(tensor: Any) -> Location | None:
+    """Triton never reads `device`, so on a stand-in for a tensor it may be missing, or raise."""
+    try:
+        return location_of(tensor.device)
+    except Exception:
+        return None
+
+
 def _view_by_methods(tensor: Any) -> View:
     for flag in ("neg", "conj"):
         if (is_set := getattr(tensor, f"is_{flag}", None)) and is_set() is True:
@@ -170,7 +178,7 @@ def _view_by_methods(tensor: Any) -> View:
                 f"Pass `tensor.resolve_{flag}()`"
             )
     address = int(tensor.data_ptr())
-    location = NOWHERE if isinstance(tensor, MockTensor) else location_of(getattr(tensor, "device", None))
+    location = NOWHERE if isinstance(tensor, MockTensor) else _stated_location(tensor)
     if not all(hasattr(tensor, name) for name in ("shape", "stride", "element_size")):
         return View(address, tensor.dtype, location)
     if not address and math.prod(tensor.shape):
