@@ -148,6 +148,31 @@ def test_the_budget_ends_tuning_once_a_config_has_run(monkeypatch):
     assert (launch(tuner), tuner.do_bench.calls) == (4, 1)
 
 
+def test_a_budget_of_zero_compiles_one_config(monkeypatch):
+    monkeypatch.setenv("TERRAZZO_AUTOTUNE_BUDGET", "0")
+    compiled = []
+    with knobs.compilation.scope():
+        knobs.compilation.listener = lambda src, **_: compiled.append(src.constants[2,])
+        assert launch(autotune(blocks(4, 8, 16), ["n"])(terrazzo.jit(add_block.fn))) == 4
+    assert compiled == [4]
+
+
+def test_short_tunings_share_workers_once_they_add_up(monkeypatch):
+    class Workers(ThreadPoolExecutor):
+        max_workers, jobs = 2, 0
+
+        def submit(self, *call):
+            self.jobs += 1
+            return super().submit(*call)
+
+    with Workers(1) as workers:
+        monkeypatch.setattr("terrazzo.host.workers.compile_workers", lambda: workers)
+        monkeypatch.setattr("terrazzo.runtime.tuning.choice.Choice._configs_so_far", 0)
+        for sizes, jobs in ((4, 8), 0), ((16, 32), 2):
+            assert launch(tuned(blocks(*sizes), 2, 1, kernel=terrazzo.jit(add_block.fn))) == sizes[1]
+            assert workers.jobs == jobs
+
+
 def test_pruning():
     def small_enough(configs, named, **keywords):
         return [config for config in configs if config.kwargs["BLOCK"] <= named["n"]]

@@ -29,6 +29,9 @@ _WORTH_WORKERS = 4
 class Choice:
     """The search for the config of `key`, on the arguments of the first launch that has that key."""
 
+    #: How many configs this process has tuned. A library has many kernels with only two or three each.
+    _configs_so_far = 0
+
     def __init__(
         self, tuner: Autotuner, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
@@ -150,25 +153,26 @@ class Choice:
         tuner, deadline = self._tuner, time.perf_counter() + site.budget()
         timings: Timings = {}
 
-        def is_out_of_time() -> bool:
-            return time.perf_counter() > deadline and any_ran(timings)
+        def is_past(limit: float) -> bool:
+            return time.perf_counter() > limit and any_ran(timings)
 
         with (
             tuner._trials(site, self._args, self._kwargs) as sandbox,
             Progress(tuner._name, len(configs)) as progress,
         ):
             for batch in site.batches(spread(configs) if self._races else configs):
-                if is_out_of_time():
+                if is_past(deadline):
                     break
                 sandbox.guard_from_hooks(batch)
+                limit = deadline
                 if site.device is not None:
                     compiling = time.perf_counter()
                     self._compile_ahead(sandbox, batch, lambda: progress.show(len(timings)))
-                    if time.perf_counter() > deadline:  # the batch is compiled, so let some of it run
-                        deadline = time.perf_counter() + (time.perf_counter() - compiling) / 4
+                    if (now := time.perf_counter()) > deadline:  # the batch is compiled, so let some run
+                        limit = now + (now - compiling) / 4
                 sandbox.guard_outputs(batch)
                 for config in batch:
-                    if is_out_of_time():
+                    if is_past(limit):
                         break
                     timings[config] = self._time(sandbox, config)
                     progress.show(len(timings))
@@ -190,7 +194,9 @@ class Choice:
 
         if not is_plain(self._tuner.fn) or any(map(is_tuner, layers(self._tuner.fn))):
             return
-        parallel = len(configs) >= _WORTH_WORKERS and compile_workers().max_workers > 1
+        Choice._configs_so_far += len(configs)
+        worth_workers = len(configs) > 1 and Choice._configs_so_far >= _WORTH_WORKERS
+        parallel = worth_workers and compile_workers().max_workers > 1
         with (
             AsyncCompileMode(compile_workers(), ignore_errors=True) if parallel else contextlib.nullcontext()
         ):

@@ -65,7 +65,7 @@ class Site:
 
     def batches(self, configs: list[Config]) -> Iterator[list[Config]]:
         """Groups to compile together: enough to keep every core busy, and few enough to keep to a budget."""
-        size = len(configs) if self.budget() == math.inf else 4 * max(min(usable_cores(), 8), 2)
+        size = {0: 1, math.inf: len(configs)}.get(self.budget(), 4 * max(min(usable_cores(), 8), 2))
         return (configs[start : start + size] for start in range(0, len(configs), size))
 
     def identity(self) -> object:
