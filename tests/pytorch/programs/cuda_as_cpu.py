@@ -286,3 +286,13 @@ def test_torch_compile():
 
     compiled = torch.compile(function, fullgraph=True, options={"cpu_backend": "triton"})
     assert compiled(torch.ones(2).cuda()).tolist() == [3, 3]
+
+
+def test_a_graph_that_the_program_traces_is_on_the_gpu():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.arange(3.0, device="cuda")
+    graph = make_fx(lambda x: x + torch.full((3,), 2.0, device=x.device), tracing_mode="fake")(x)
+    (full,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.full.default)
+    assert full.kwargs["device"] == full.meta["val"].device == x.device
+    assert graph(x).tolist() == [2, 3, 4]

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.cuda.nccl
 
-from terrazzo.compat._torch.cuda import autocast, streams
+from terrazzo.compat._torch.cuda import autocast, streams, tracing
 from terrazzo.compat._torch.cuda.callers import (
     called_by_program,
     constant_when_traced,
@@ -38,6 +38,8 @@ def redirect(_: ModuleType) -> None:
     redirect_calls()
     redirect_operators()
     autocast.redirect_autocast()
+    tracing.disguise_fake_tensors()
+    tracing.disguise_nodes()
     for module, answers in ANSWERS.items():
         for name, answer in answers.items():
             if truth := getattr(module, name, None):  # releases of torch differ
