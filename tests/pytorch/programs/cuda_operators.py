@@ -232,6 +232,15 @@ def test_custom_operators_also_when_compiled():
         assert f(torch.zeros(1, device="cuda")).item() == 2
 
 
+def test_torch_compile_does_its_own_work_with_torchs_kernels(aten):
+    def backend(graph, inputs):
+        assert torch.zeros(1).cos() == 1
+        return graph
+
+    aten.impl("cos", sevens)
+    assert torch.compile(lambda x: x.cos(), backend=backend)(torch.zeros(1, device="cuda")).item() == 7
+
+
 def test_a_custom_factory():
     @torch.library.custom_op(f"{next(NAMES)}::f", mutates_args=(), device_types=("cuda", "cpu"))
     def f(device: torch.device) -> torch.Tensor:

@@ -189,6 +189,8 @@ class _Router:
         values = *args, *kwargs.values()
         if sides.is_working_on_host():
             return False
+        if self._operator.namespace == "aten" and torch._guards.CompileContext.try_get():
+            return False  # torch.compile is working on tensors of its own
         if self._is_factory:
             is_dense = kwargs.get("layout") in (None, torch.strided)
             return is_dense and all(x.type in ("cpu", "cuda") for x in values if isinstance(x, torch.device))
