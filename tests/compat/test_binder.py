@@ -23,7 +23,8 @@ def fill(monkeypatch):
 
 def key_of(kernel, *args, **kwargs):
     _, keys, _, _, binder = kernel.device_caches[0]
-    _, kinds, options = binder(*args, **kwargs, debug=False, instrumentation_mode="")
+    implied = {"debug": False, "instrumentation_mode": "", "fpsan_homomorphic_casts": False}
+    _, kinds, options = binder(*args, **kwargs, **implied)
     return compute_cache_key(keys, kinds, options)
 
 

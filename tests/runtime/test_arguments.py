@@ -270,3 +270,10 @@ def test_a_stand_in_whose_device_cannot_be_read_still_compiles():
 
     compiled, out = put.warmup(StandIn(), 2.0, grid=(1,)), np.zeros(4, np.float32)
     assert put[(1,)](out, 2.0) is compiled and out[0] == 2
+
+
+def test_a_cpu_takes_either_vendors_hints():
+    nvidia = {"ptx_version": 80, "ptx_options": "-O1", "sched4reg": True, "clc": False, "min_shared_mem": 64}
+    amd = {"schedule_hint": "attention", "wgp_cu_mode": "cu", "llvm_fn_attrs": (("a", "b"),)}
+    put[(1,)](out := np.zeros(1, np.float32), 3.0, **nvidia, **amd)
+    assert out[0] == 3

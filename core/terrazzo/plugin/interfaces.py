@@ -69,7 +69,9 @@ _COUNTS = {"num_warps", "num_stages", "num_ctas"}
 #: The options that tune kernels for GPUs. Other back ends take these as their `ignored_options`.
 GPU_OPTIONS = frozenset(
     {*_COUNTS, "maxnreg", "launch_pdl", "enable_reflect_ftz", "max_num_imprecise_acc_default", "schedule"}
+    | {"ptx_version", "ptx_options", "sched4reg", "clc", "min_shared_mem"}
     | {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"}
+    | {"schedule_hint", "wgp_cu_mode", "llvm_fn_attrs"}
 )
 
 

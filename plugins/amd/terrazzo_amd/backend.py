@@ -47,7 +47,7 @@ class HIPBackend(GPUBackend):
     options_class = HIPOptions
     ignored_options = frozenset(
         {"num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz", "max_num_imprecise_acc_default"}
-        | {"schedule", "schedule_hint", "wgp_cu_mode"}
+        | {"schedule", "schedule_hint", "wgp_cu_mode", "llvm_fn_attrs"}
     )
 
     def __init__(self, target: Target) -> None:

@@ -57,7 +57,8 @@ class CUDAOptions(GPUOptions):
 class CUDABackend(GPUBackend):
     options_class = CUDAOptions
     ignored_options = frozenset(
-        ["waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"]
+        {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"}
+        | {"sched4reg", "clc", "min_shared_mem"}
     )
     capabilities = Capabilities(default_dot_precision="tf32", assembles_ptx=True)
 

@@ -29,8 +29,10 @@ if TYPE_CHECKING:
     from terrazzo import ir
     from terrazzo.runtime.compile.pipeline import Job, Lowered
 
-#: The options that the runtime itself acts on, for every target.
-RUNTIME_OPTIONS = frozenset(["arch", "ir_override", "instrumentation_mode"])
+#: Triton adds these to every launch for its sanitisers, and so do libraries that imitate its launch.
+INERT_OPTIONS = ("instrumentation_mode", "fpsan_homomorphic_casts")
+#: The options that the runtime itself takes, for every target.
+RUNTIME_OPTIONS = frozenset(["arch", "ir_override", *INERT_OPTIONS])
 
 
 @unforked()

@@ -10,7 +10,7 @@ from terrazzo.plugin import Options, Target
 from terrazzo.runtime.arguments.constants import plain
 from terrazzo.runtime.arguments.paths import Path, follow
 from terrazzo.runtime.arguments.readers import ALIGNMENT, Spec, flat_parts, signature_of
-from terrazzo.runtime.compile.compiler import RUNTIME_OPTIONS, chosen_target
+from terrazzo.runtime.compile.compiler import INERT_OPTIONS, RUNTIME_OPTIONS, chosen_target
 from terrazzo.runtime.driver import Device, current_target, make_backend
 from terrazzo.runtime.mode import launch_mode
 from terrazzo.runtime.sources import DIVISIBILITY, ASTSource
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _EQUAL_TO = "tt.equal_to"
 #: A constexpr parameter with one of these names also sets the option.
 _SHARED_NAMES = ("num_warps", "num_stages", "num_ctas")
-#: Libraries pass these whether or not the launch does. The key has `debug` as parsed; the other is inert.
-_UNKEYED = ("debug", "instrumentation_mode")
+#: Libraries pass these whether or not the launch does. The key has `debug` as parsed.
+_UNKEYED = ("debug", *INERT_OPTIONS)
 
 #: Every function that is alive, so that specialisation data can name those that are arguments.
 live_functions: weakref.WeakValueDictionary[int, JITFunction] = weakref.WeakValueDictionary()
