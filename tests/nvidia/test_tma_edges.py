@@ -106,6 +106,39 @@ def test_strides_and_sizes_of_any_sign(dtype, specialize, compare):
     assert LOAD in kernel.asm["ptx"] and kernel.metadata.num_warps == 4 + specialize
 
 
+@terrazzo.jit
+def looked_up(table, K, SPECIALIZE: tl.constexpr):
+    """The table has the address, the stride and the first column of each of three matrices."""
+    a, b, c = [
+        tl.make_tensor_descriptor(
+            tl.load(table + 3 * k).to(tl.pointer_type(tl.float16)),
+            [60, K if k < 2 else 60],
+            [tl.load(table + 3 * k + 1), 1],
+            [64, 32 if k < 2 else 64],
+        )
+        for k in (0, 1, 2)
+    ]
+    a_first, b_first, c_first = [tl.load(table + 3 * k + 2).to(tl.int32) for k in (0, 1, 2)]
+    total = tl.zeros((64, 64), tl.float32)
+    for k in tl.range(0, K, 32, warp_specialize=SPECIALIZE):
+        total = tl.dot(a.load([0, a_first + k]), b.load([0, b_first + k]).T, total)
+    c.store([0, c_first], total.to(tl.float16))
+
+
+@pytest.mark.parametrize(("stages", "specialize"), [(1, False), (4, False), (3, True)])
+def test_alignment_that_is_known_only_at_run_time(stages, specialize, compare):
+    def launch(memory):
+        table = np.int64([[each.ctypes.data, 136, 0] for each in memory])
+        table[place] += change
+        return looked_up[(1,)](table, depth, specialize, num_stages=stages)
+
+    cases = [(130, (0, 0), 0), (40, (0, 0), 2), (72, (1, 1), -3), (8, (1, 2), 5), (8, (2, 0), 6)]
+    for depth, place, change in [*cases, (8, (2, 1), 1), (8, (2, 2), 3)]:
+        ptx = compare(launch, numbers(3, 64 * 136, dtype=np.float16)).asm["ptx"]
+    # The first trips share one fallback for each operand, however many they are.
+    assert STORE in ptx and ptx.count(LOAD) == (4 if stages > 1 and not specialize else 2)
+
+
 def test_a_stride_that_is_too_long_for_a_map(compare):
     @terrazzo.jit
     def far(x, y, stride):

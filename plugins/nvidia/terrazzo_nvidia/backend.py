@@ -97,7 +97,8 @@ class CUDABackend(GPUBackend):
         passes, schedule = super().passes(options), schedules.parse(options.schedule)
         if self._chip.is_hopper:
             passes = lowering.with_hopper_passes(passes, self.hardware(options), schedule)
-        return clusters.with_cluster_passes(passes, self._chip, options, schedule)
+        passes = clusters.with_cluster_passes(passes, self._chip, options, schedule)
+        return lowering.with_last_passes(passes, self.hardware(options))
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_nvidia import lowering

@@ -22,6 +22,7 @@ from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
 from terrazzo_nvidia.tma.lowering import TMACopy, lower_copies
 from terrazzo_nvidia.tma.pointer_walks import find_windows
+from terrazzo_nvidia.tma.rolling import roll_starts
 from terrazzo_nvidia.tma.selection import select_copies
 from terrazzo_nvidia.warp_specialization import specialize
 from terrazzo_nvidia.wgmma.plan import WgmmaPlanner
@@ -77,8 +78,13 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
     # After `barriers`, since a loop that has one cannot take turns.
     if "pingpong" in schedule:
         passes = [*passes, Pass("pingpong", take_turns)]
-    # Last, since a fence needs the buffers' offsets, and one serves all accesses between two barriers.
+    # Late, since a fence needs the buffers' offsets, and one serves all accesses between two barriers.
     return [*passes, Pass("proxy_fences", insert_proxy_fences)]
+
+
+def with_last_passes(passes: list[Pass], hardware: Hardware) -> list[Pass]:
+    """No other pass may take the loops that `tma_roll` makes for the kernel's."""
+    return [*passes, Pass("tma_roll", roll_starts)] if hardware.bulk_copies else passes
 
 
 def _overlap(program: Program) -> None:

@@ -16,7 +16,7 @@ from terrazzo_nvidia.assembly import as_leader, operand_list, writer_of
 from terrazzo_nvidia.chips import WARP_SIZE
 from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.tma import ops as tma
-from terrazzo_nvidia.tma.fallback import emit_flush, emit_load, emit_store
+from terrazzo_nvidia.tma.fallback import emit_flush, emit_loads, emit_store
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.writer import PTXWriter
@@ -46,8 +46,8 @@ class Load(NamedTuple):
 def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
     """For the leading warp. A box that falls back is in place before the one arrival at the mbarrier."""
     w, expected = writer_of(context), context.w.zero()
-    for buffer, tile, (_, fallback, *_), _ in loads:
-        emit_load(context, fallback, buffer)
+    emit_loads(context, [(load.operands[1], load.buffer) for load in loads])
+    for _, tile, (_, fallback, *_), _ in loads:
         size = w.op(ops.select, context.tiles[fallback][0], w.zero(), constant(tile.bytes, i32))
         expected = w.op(ops.add, expected, size)
     with w.when(w.elect()):

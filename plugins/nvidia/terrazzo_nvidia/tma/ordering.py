@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from terrazzo.ir import Block, Builder, Expr, Op, Value, ops
-from terrazzo.ir.types import i1, i64
+from terrazzo.ir.types import i1, i64, u32
 from terrazzo.passes import ACCESSES
 
 from terrazzo_nvidia.tma import ops as tma
@@ -92,6 +92,7 @@ def _extent(b: Builder, fields: Sequence[Value]) -> tuple[Expr, Expr, Expr]:
     base, _, *rest = (Expr(b, value) for value in fields)
     length, is_known = Expr(b, b.const(1, i64)), Expr(b, b.const(True, i1))
     for size, stride in zip(*tma.halves(rest), strict=True):
-        length += (size.cast(i64) - 1).maximum(0) * stride
+        # Both factors fit in 32 bits, or else the extent is not known.
+        length += (size.maximum(1) - 1).cast(u32).cast(i64) * stride.cast(u32).cast(i64)
         is_known &= (stride >= 0) & (stride < _MODEST_STRIDE)
     return base.bitcast(i64), base.apply(ops.addptr, length).bitcast(i64), is_known

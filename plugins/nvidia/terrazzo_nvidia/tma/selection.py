@@ -1,6 +1,6 @@
 """Which of the accesses through a `simt.window` TMA can make. The others stay as they are.
 
-Alignment must be proven. Signs and overflows are tested at run time, and lead to a `fallback`.
+What is not proven of alignments, signs and overflows is tested at run time, and leads to a `fallback`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from terrazzo.passes import ACCESSES, Copier, copy_function
 
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma import ordering
-from terrazzo_nvidia.tma.fallback import build_fallback
+from terrazzo_nvidia.tma.fallback import box_fallback, pointer_fallback
 
 #: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
 ALIGNMENT = 16
@@ -107,19 +107,25 @@ class _Choice:
         strides, unit = tma.halves(rest)[1], tile.dtype.bytes
         if tile.shape != padded(tile.shape) or tile.bytes not in _BOX_BYTES or uses.varies_in_loop:
             return False
-        if tile.shape[-1] * unit < ALIGNMENT or not all(map(self._has_aligned_corner, uses.accesses)):
+        steps = tile.shape[-1], *map(constant_of, [*strides[:-1], *(_corner(x)[-1] for x in uses.accesses)])
+        if any(step and step * unit % ALIGNMENT for step in steps):
             return False
         if is_argument(self._function, tensor.fields):
             return True
+        if any(self._function.body.args[each.base] is base for each in self._function.descriptors):
+            return False  # the launch has found that it does not suit
         if constant_of(strides[-1]) != 1 or (tile.dtype.kind is Kind.FLOAT8 and constant_of(pads) != 0):
             return False
-        return self._is_aligned(base, 1) and all(self._is_aligned(x, unit) for x in strides[:-1])
+        # A descriptor's author promises alignment. Plain pointers may lack it, and are then best left alone.
+        return not any(_proviso(x) and self.doubtful_alignments(x, tensor) for x in uses.accesses)
 
-    def _is_aligned(self, value: Value, unit: int) -> bool:
-        return self._facts[value].divisor * unit >= ALIGNMENT
-
-    def _has_aligned_corner(self, access: Op) -> bool:
-        return self._is_aligned(_corner(access)[-1], access.operands[1].dtype.bytes)
+    def doubtful_alignments(self, access: Op, tensor: _Tensor) -> list[tuple[Value, int]]:
+        """The address and the offsets that might be misaligned, each with what it must be a multiple of."""
+        (base, _, *rest), elements = tensor.fields, ALIGNMENT // tensor.tile.dtype.bytes
+        needs = [(_corner(access)[-1], elements)]
+        if not is_argument(self._function, tensor.fields):
+            needs += [(base, ALIGNMENT), *((stride, elements) for stride in tma.halves(rest)[1][:-1])]
+        return [(value, divisor) for value, divisor in needs if self._facts[value].divisor < divisor]
 
     def doubtful_strides(self, tensor: _Tensor) -> list[Value]:
         """The strides that a tensor map might not hold. One that is a size is negative only if unused."""
@@ -147,11 +153,14 @@ class _Rewriter(Copier):
         self._before = self._timeline.before(ordering.around_stores(function.body, self._tensors))
         # A loop's loads are many, and what they wait for may be in a branch that is seldom taken.
         self._after = self._timeline.after(ordering.before_loads(function.body, self._tensors))
+        self._branches = {x for op in function.body.walk() if op.kind is ops.if_ for x in op.regions}
         #: The blocks around the op being copied.
         self._scopes: list[_Scope] = []
 
     def inline(self, block: Block, args: Sequence[Value]) -> list[Value]:
-        self._scopes.append(_Scope(set(block.args)))
+        # A branch runs at most once after the `order` around it, and a loop's body many times.
+        ordered = self._scopes[-1].ordered if block in self._branches else None
+        self._scopes.append(_Scope(set(block.args), ordered=ordered))
         if block is self._function.body:
             self.copies.update(zip(block.args, args, strict=True))
             for tensor in self._choice.chosen:
@@ -216,9 +225,11 @@ class _Rewriter(Copier):
         b, (pointers, value, mask) = self.b, self.lookup(op.operands)
         corner = [_narrowed(b, x) for x in self.lookup(_corner(op))]
         other = value if op.kind is ops.load else b.const(0, value.dtype)
-        general = build_fallback(
-            _any(b, self._obstacles(op, tensor)), pointers, other, mask, in_tensor=not _proviso(op)
-        )
+        needed = _any(b, self._obstacles(op, tensor))
+        if _proviso(op):
+            general = pointer_fallback(needed, pointers, other, mask)
+        else:
+            general = box_fallback(needed, self._fields(tensor), corner, other, pointers.shape)
         if not is_argument(self._function, tensor.fields):
             # A map cannot be empty, so it is given one element, which no box then reaches.
             sizes = [Expr(b, size) for size in self.lookup(tensor.fields[2:][: len(corner)])]
@@ -237,6 +248,9 @@ class _Rewriter(Copier):
 
         for stride in map(new, self._choice.doubtful_strides(tensor)):
             yield (stride < 0) | (stride >= tma.STRIDE_LIMIT // tensor.tile.dtype.bytes)
+        for value, divisor in self._choice.doubtful_alignments(access, tensor):
+            number = new(value).bitcast(i64) if value.dtype.is_pointer else new(value)
+            yield (number & divisor - 1).ne(0)
         if condition := _proviso(access):
             yield ~new(condition)
         for coordinate, size in zip(_corner(access), tensor.tile.shape, strict=True):

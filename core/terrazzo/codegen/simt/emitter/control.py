@@ -85,7 +85,7 @@ def emit_for(context: Context, op: Op, leave: Callable[[], None] | None = None) 
         return [w.op(ops.lt, stride, w.cast(left, unsigned)), w.op(ops.add, index, step), *results]
 
     def run(first: Reg) -> list[Reg]:
-        return w.loop([first, start, *initial], lambda state: state[0], iterate)[2:]
+        return w.loop([first, start, *initial], lambda state: state[0], iterate, "rolled" in op.notes)[2:]
 
     def run_and_leave() -> list[Reg]:
         context.tiles.update(zip(op.results, carrier.tiles(run(constant(True, types.i1))), strict=True))
