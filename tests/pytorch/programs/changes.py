@@ -161,9 +161,6 @@ def test_dicts_and_ranges_stay_in_the_graph(compiled):
 class Settings:
     size: int
 
-    def __post_init__(self):
-        self.size += 1
-
 
 @terrazzo.jit
 def put_setting(a, b, SETTINGS: tl.constexpr):
@@ -174,7 +171,7 @@ def test_a_dataclass_stays_in_the_graph_and_may_change(compiled):
     ours, x, settings = compiled(launch_on), torch.ones(1), Settings(0)
     for settings.size in (5, 6):
         assert ours(put_setting, x, settings)[1] == settings.size
-    assert compiled(lambda x: launch_on(put_setting, x, Settings(3)))(x)[1] == 4
+    assert compiled(lambda x: launch_on(put_setting, x, Settings(3)))(x)[1] == 3
 
 
 @pytest.mark.parametrize("is_input", [False, True])

@@ -59,9 +59,9 @@ def adapt_nodes(wrap: ModuleType) -> None:
 
 def _keep_in_subgraphs(wrap: ModuleType) -> None:
     """The node has no result, so in a branch of `torch.cond` or a loop's body it would pass for dead code."""
-    import torch
+    from terrazzo.runtime.torch.releases import keep_from_dead_code
 
-    torch.fx.node.has_side_effect(wrap.triton_kernel_wrapper_mutation)
+    keep_from_dead_code(wrap.triton_kernel_wrapper_mutation)
     trace = wrap.trace_triton_kernel_wrapper
 
     def trace_with_value(mode: Any, *args: Any) -> Any:

@@ -7,6 +7,7 @@ met as a global.
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import types
 from typing import Any
@@ -75,12 +76,17 @@ def _flatten(value: Any, leaves: list[Any], is_constant: bool) -> Any:
         kind, parts = range, [value.start, value.stop, value.step]
     elif isinstance(value, _CONSTANTS + _DEFINITIONS):
         return [_hold(value)]
-    elif is_constant and hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__"):
-        kind, parts = Instance, [type(value), {**value.__dict__}]
+    elif is_constant and _is_only_fields(type(value)):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        kind, parts = Instance, [type(value), fields]
     else:
         leaves.append(value if isinstance(value, _IN_GRAPHS) else Ellipsis)
         return len(leaves) - 1
     return [_hold(kind), [_flatten(part, leaves, is_constant) for part in parts]]
+
+
+def _is_only_fields(kind: type) -> bool:
+    return hasattr(kind, "__dataclass_fields__") and not hasattr(kind, "__post_init__")
 
 
 def _hold(value: Any) -> int:

@@ -42,7 +42,9 @@ def size_hint(size: Any) -> int:
     """The value of a size in the present trace, or a guess if it depends on data. It adds no guard."""
     from torch.fx.experimental import symbolic_shapes
 
-    return _first(symbolic_shapes, "optimization_hint", "size_hint", "hint_int")(size, fallback=4096)
+    if hasattr(symbolic_shapes, "optimization_hint"):  # from 2.12 on
+        return symbolic_shapes.optimization_hint(size)
+    return size.node.require_hint(fallback=4096) if isinstance(size, torch.SymInt) else size
 
 
 def is_dense(tensor: Any) -> bool:
@@ -58,6 +60,14 @@ def register_ordered_effect(operator: Any) -> None:
     effects._register_effectful_op(operator, _first(effects, "EffectType", "_EffectType").ORDERED)
     # This node ends the chain of effects. 2.9 would drop it as dead code, and the chain with it.
     torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
+
+
+def keep_from_dead_code(node_kind: Any) -> None:
+    """Mark a higher-order operator as having a side effect. 2.10 and 2.11 ignore the public mark on those."""
+    torch.fx.node.has_side_effect(node_kind)
+    utils = torch._library.utils
+    if (is_impure := getattr(utils, "is_impure", None)) and not is_impure(node_kind):
+        utils.is_impure = lambda target, **keywords: target is node_kind or is_impure(target, **keywords)
 
 
 def write_calls(operator: Any, write: Callable[[Any, Callable[[str], None]], None]) -> None:

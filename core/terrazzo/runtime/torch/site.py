@@ -61,7 +61,8 @@ class Instance:
 
     def __new__(cls, kind: type, attributes: dict[str, Any]) -> Any:
         instance: Any = object.__new__(kind)
-        vars(instance).update(attributes)
+        for name, value in attributes.items():
+            object.__setattr__(instance, name, value)  # the class may be frozen
         return instance
 
 
