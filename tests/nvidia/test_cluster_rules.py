@@ -93,13 +93,10 @@ def before(kind):
 
 RULES = {
     "meet before an exchange": (reduce_rows, local_barrier("lower_exchanges", before(all_gather))),
-    "meet at the next exchange": (
-        reduce_rows,
-        local_barrier("lower_exchanges", lambda x: x[:2] == [lent, all_gather]),
-    ),
+    "release a buffer to the others": (reduce_rows, without("sync_restrict")),
     "meet after the last exchange": (
         reduce_rows,
-        local_barrier("lower_exchanges", lambda kinds: kinds[:1] == [lent] and all_gather not in kinds),
+        local_barrier("lower_exchanges", before(lent)),
     ),
     "keep a buffer while it is lent": (
         reduce_rows,

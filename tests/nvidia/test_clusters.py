@@ -127,15 +127,18 @@ def test_later_chips_have_clusters_too(simulate, arch):
 
 def test_the_schedule_divides_only_rows_that_would_spill():
     kernel = run_softmax(2000, 2048, num_warps=1, maxnreg=32, schedule="cluster")
-    assert (kernel.metadata.num_ctas, kernel.metadata.applied_schedule) == (8, "cluster")
-    kernel = run_softmax(2000, 2048, schedule="cluster")
+    assert kernel.metadata.num_ctas > 2 and (kernel.metadata.applied_schedule, kernel.n_spills) == (
+        "cluster",
+        0,
+    )
+    kernel = run_softmax(2000, 2048, num_warps=1, schedule="cluster")
     assert (kernel.metadata.num_ctas, kernel.metadata.applied_schedule) == (1, "")
 
 
 def test_a_long_row_does_not_spill():
     types = np.float32, np.float32, np.float32, np.int32
     kernel = softmax.warmup(*types, 1 << 17, 1 << 17, grid=(1,), num_warps=32, schedule="cluster")
-    assert (kernel.metadata.num_ctas, kernel.n_spills) == (8, 0)
+    assert kernel.metadata.num_ctas in (4, 8) and kernel.n_spills == 0
 
 
 @terrazzo.jit

@@ -81,7 +81,7 @@ class Cluster:
         is_remote = ranks != self.rank[threads]
         for rank in set(ranks[is_remote].tolist()):
             self._visit(rank, threads[is_remote & (ranks == rank)], visits)
-        return ranks * self._stride + offsets
+        return (ranks * self._stride + offsets).astype(addresses.dtype)
 
     def _visit(self, rank: int, threads: Array, is_recorded: bool) -> None:
         shared, warps = self._block.shared, threads // self._block.warp_size

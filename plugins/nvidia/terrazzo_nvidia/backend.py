@@ -138,6 +138,7 @@ class CUDABackend(GPUBackend):
             "global_scratch_align": 128 if scratch_bytes(function) else 1,
             "profile_scratch_size": 0,
             "applied_schedule": "+".join(function.attrs.get("applied", ())),
+            "cluster_may_grow": "may_grow" in function.attrs,
             "traded_registers": writer.traded_registers,
             **writer.reports_metadata,
         }
@@ -202,9 +203,13 @@ class CUDABackend(GPUBackend):
         output, needs = assemble(text)
         if "serialized" in output.stderr and "overlap" in metadata["applied_schedule"].split("+"):
             raise Retry(1, 0, "products in flight", "layouts", {"no_overlap": True})
-        if "wgmma.mma_async" in text and ".maxnreg" not in text:
+        if metadata.pop("cluster_may_grow") and needs.local_bytes:
+            raise Retry(needs.local_bytes, 0, "spills", "cluster", {"spills_on": metadata["cluster_size"]})
+        # ptxas saves registers for the sake of another block, but not in these two kinds of kernel.
+        has_wgmma = "wgmma.mma_async" in text
+        if (has_wgmma or metadata["cluster_size"] > 1) and ".maxnreg" not in text:
             limit = self._chip.limit_for_another_block(
-                needs.registers, metadata["num_warps"], metadata["shared"]
+                needs.registers, metadata["num_warps"], metadata["shared"], 1.1 if has_wgmma else 2
             )
             if limit and (tighter := assemble(ptx.with_register_limit(text, limit)))[1].local_bytes == 0:
                 output, needs = (output, needs) if "serialized" in tighter[0].stderr else tighter

@@ -47,8 +47,10 @@ class Chip(NamedTuple):
         """Only the chips for data centres go beyond the size that is portable."""
         return 1 if self.capability < 90 else 16 if self.capability < 120 else PORTABLE_CLUSTER_SIZE
 
-    def limit_for_another_block(self, registers: int, warps: int, shared_bytes: int) -> int | None:
-        """A limit a little under `registers` with which a multiprocessor holds a second or third block.
+    def limit_for_another_block(
+        self, registers: int, warps: int, shared_bytes: int, ratio: float = 1.1
+    ) -> int | None:
+        """A limit with which a multiprocessor holds a second or third block, if it is within that `ratio`.
 
         ptxas takes registers freely: with 4 warps and 176 registers two blocks fit, and with 168 three do.
         """
@@ -56,7 +58,8 @@ class Chip(NamedTuple):
         blocks = _warps_in_a_quarter(registers) // per_quarter + 1
         limit = _LANE_REGISTERS // (blocks * per_quarter) // 8 * 8
         has_room = blocks <= self._blocks_sharing(shared_bytes)
-        return limit if blocks <= 3 and has_room and registers <= 1.1 * limit else None
+        has_room &= blocks * warps <= self.resident_warps
+        return limit if blocks <= 3 and has_room and registers <= ratio * limit else None
 
     def _blocks_sharing(self, shared_bytes: int) -> int:
         return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from terrazzo.codegen.llvm import Reg
 from terrazzo.codegen.simt.clusters.division import divide
 from terrazzo.codegen.simt.clusters.exchanges import keeps_step, lower_exchanges
-from terrazzo.codegen.simt.clusters.rows import blocks_for_rows
+from terrazzo.codegen.simt.clusters.rows import sizes_for_rows
 from terrazzo.codegen.simt.pipeline import Pass, inserted
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import OutOfResources
@@ -48,9 +48,12 @@ def _divide(chip: Chip, num_ctas: int, program: Program) -> None:
         raise OutOfResources(
             num_ctas, chip.max_cluster_size, "blocks in a cluster", "Use a smaller num_ctas."
         )
-    blocks = num_ctas if num_ctas > 1 else blocks_for_rows(program, PORTABLE_CLUSTER_SIZE)
+    sizes = [num_ctas] if num_ctas > 1 else sizes_for_rows(program, PORTABLE_CLUSTER_SIZE)
+    blocks, *larger = (size for size in sizes if size > program.function.attrs.get("spills_on", 0))
     if blocks > 1:
         divide(program, blocks)
+    if larger and program.cluster_size == blocks:
+        program.set_attrs(may_grow=True)
     if program.cluster_size > num_ctas:
         program.mark_applied("cluster")
 
@@ -64,8 +67,17 @@ def block_rank(w: AssemblyWriter) -> Reg:
     return w.call("llvm.nvvm.read.ptx.sreg.cluster.ctarank", i32, 1)
 
 
-def cluster_barrier(w: AssemblyWriter) -> None:
-    w.call_void("llvm.nvvm.barrier.cluster.arrive.aligned")
+def cluster_barrier(w: AssemblyWriter, orders: str) -> None:
+    """An arrival that releases waits for a `MEMBAR` of the whole GPU, and this fence for one of the block."""
+    is_relaxed = orders == "shared" and (w.options.ptx_version or 0) >= 86
+    if is_relaxed:
+        w.barrier()
+        w.perform("fence.release.sync_restrict::shared::cta.cluster;")
+    meet_cluster(w, is_relaxed)
+
+
+def meet_cluster(w: AssemblyWriter, is_relaxed: bool) -> None:
+    w.call_void(f"llvm.nvvm.barrier.cluster.arrive{'.relaxed' * is_relaxed}.aligned")
     w.call_void("llvm.nvvm.barrier.cluster.wait.aligned")
 
 

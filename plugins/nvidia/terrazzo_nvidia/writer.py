@@ -57,7 +57,7 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     offset_pointer, load_global, store_global = memory.offset_pointer, memory.load_global, memory.store_global
     copy_async, commit_copies, await_copies = memory.copy_async, memory.commit_copies, memory.await_copies
     block_rank, cluster_barrier = clusters.block_rank, clusters.cluster_barrier
-    load_from_block = clusters.load_from_block
+    load_from_block, meet_cluster = clusters.load_from_block, clusters.meet_cluster
     atomic_width, atomic_rmw, atomic_cas = memory.atomic_width, memory.atomic_rmw, memory.atomic_cas
 
     def begin(self, function: Function) -> list[Reg]:

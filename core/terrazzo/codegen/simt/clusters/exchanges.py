@@ -20,12 +20,15 @@ from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.ir.nodes import all_blocks, reachable
 
+#: An exchange takes the dearer barrier, if that frees more than this.
+_MOST_LENT_BYTES = 4096
+
 
 def lower_exchanges(program: Program) -> None:
     """Each barrier so far is the whole program's, and so becomes the cluster's.
 
     For an `all_gather`, each block shares its tiles, and after a barrier reads the others' buffers. The next
-    barrier frees those, and one is added if none follows in the same region.
+    barrier that orders all accesses frees those, and one is added if none follows in the same region.
     """
     for block in all_blocks(program.function.body) if program.cluster_size > 1 else ():
         _lower(Editor(program, None), block)
@@ -48,7 +51,10 @@ def _lower(e: Editor, block: Block) -> None:
             shared = [
                 e.buffer(simt.share, [x], layout) for x, layout in zip(op.operands, layouts, strict=True)
             ]
-            meet()
+            if sum(x.type.bytes for x in buffers) > _MOST_LENT_BYTES:
+                meet()
+            else:
+                e.ops.append(cluster_barrier(e.span, orders="shared"))
             e.ops.append(op.replaced(operands=tuple(shared)))
             buffers += shared
         elif op.kind is not ops.barrier:

@@ -36,9 +36,12 @@ def lent(*buffers: Array) -> None:
     """Up to here other blocks may be reading these buffers, so their memory is put to no other use."""
 
 
-def cluster_barrier(span: Span | None) -> Op:
-    """A barrier for the threads of all blocks. To the passes that know no clusters, it is a barrier."""
-    return Op(ops.barrier, (), {}, (), span, notes={"cluster": True})
+def cluster_barrier(span: Span | None, orders: str = "all") -> Op:
+    """A barrier for the threads of all blocks. To the passes that know no clusters, it is a barrier.
+
+    Between blocks it `orders` "all" accesses, or only those of each block to its own "shared" memory.
+    """
+    return Op(ops.barrier, (), {}, (), span, notes={"cluster": orders})
 
 
 def is_cluster_barrier(op: Op) -> bool:

@@ -31,7 +31,7 @@ def _all_gather(context: Context, op: Op) -> Sequence[Tile]:
 
 def _barrier(context: Context, op: Op) -> None:
     if is_cluster_barrier(op):
-        context.w.cluster_barrier()
+        context.w.cluster_barrier(op.notes["cluster"])
     else:
         context.w.barrier()
 

@@ -229,8 +229,8 @@ class ThreadWriter(KernelText, abc.ABC):
         """The i32 number of the thread's block in its cluster."""
         raise NotImplementedError
 
-    def cluster_barrier(self) -> None:
-        """`barrier`, for the threads of all the cluster's blocks."""
+    def cluster_barrier(self, orders: str) -> None:
+        """`barrier`, for all the cluster's blocks. Between them, it `orders` "all" accesses, or "shared"."""
         raise NotImplementedError
 
     def load_from_block(self, rank: Reg, address: str, size: int) -> list[Reg]:
