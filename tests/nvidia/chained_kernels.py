@@ -49,6 +49,8 @@ BETWEEN = {
     "two parts": "s = tl.dot(q, v.T, s)",
     "three in a row": "s = tl.dot(small(s).to(tl.float16), k)",
     "branch": "if i % 64 == 0:\n    s += 1",
+    "idle branch": "if i % 64 == 0:\n    extra += tl.load(y + keys)[None, :]",
+    "dot in a branch": "if i > 0:\n    s = tl.dot(q, k, s)",
     "kept": "last = s",
 }
 AFTER = {

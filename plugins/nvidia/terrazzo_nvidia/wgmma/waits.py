@@ -68,6 +68,9 @@ def _has_plan(op: Op) -> bool:
 class _Waits:
     def __init__(self, program: Program) -> None:
         self._program = program
+        trips = (op.regions[0] for op in program.function.body.walk() if "skewed" in op.notes)
+        #: The branches that products run past. Only an overlap is undone if ptxas then serialises them.
+        self._passed = {op for trip in trips for op in trip.ops if _only_computes(op, program)}
 
     def settle(self, block: Block) -> None:
         """Leave nothing running at the end of `block`."""
@@ -169,6 +172,8 @@ class _Waits:
 
     def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
         """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
+        if op in self._passed:
+            return old.sum in used_values(op)
         if op.kind in simt.CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
         if old.dot.operands[0].op is None:
@@ -188,6 +193,12 @@ class _Waits:
     def _refills_buffer(self, op: Op, old: _Product) -> bool:
         fills = op.kind.buffers is not None and op.kind.buffers.starts == "write"
         return fills and any(owner.result in old.buffers for owner in simt.owners(op))
+
+
+def _only_computes(op: Op, program: Program) -> bool:
+    """Whether `op` is a branch that has nothing to do with shared memory, and so starts no product."""
+    inside = (each for region in op.regions for each in region.walk())
+    return op.kind is ops.if_ and not any(simt.owners(x) or shared_bytes(x, program) for x in inside)
 
 
 def _has_spare_slots(buffers: Sequence[Value], local: set[Op]) -> bool:
