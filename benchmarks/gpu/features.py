@@ -56,6 +56,30 @@ def looped_product(scale, function, tile, **options):
 
 
 @terrazzo.jit
+def chain(q, k, v, out, length):
+    """Attention's loop, with whole numbers in place of the softmax's."""
+    across = tl.arange(0, 64)[None, :]
+    own = (tl.program_id(0) * 128 + tl.arange(0, 128))[:, None] * 64 + across
+    query, total = tl.load(q + own), tl.zeros((128, 64), tl.float32)
+    for start in range(0, length, 64):
+        keys = (start + tl.arange(0, 64))[:, None]
+        scores = tl.dot(query, tl.load(k + keys * 64 + across, keys < length).T)
+        weights = (scores - tl.max(scores, 1)[:, None]).to(tl.float16)
+        total = tl.dot(weights, tl.load(v + keys * 64 + across, keys < length), -total)
+    tl.store(out + own, total)
+
+
+def chained_products(scale, schedule):
+    """The last of five trips is ragged."""
+    q, (k, v), out = whole(128 * scale**2, 64), whole(2, 5, 64, 64), torch.full((128 * scale**2, 64), 99.0)
+    chain[(scale**2,)](q, k, v, out, 300, schedule=schedule)
+    k[4, 44:] = v[4, 44:] = 0
+    scores = q.double() @ k.double().mT
+    terms = (scores - scores.amax(2, keepdim=True)) @ v.double()
+    return out, terms[::2].sum(0) - terms[1::2].sum(0)
+
+
+@terrazzo.jit
 def move_box(source, target, rows, HOW: tl.constexpr):
     """Each side is a pointer, or a descriptor."""
     first = tl.program_id(0) * 64
@@ -140,7 +164,7 @@ FEATURES = {
     "TMA pipeline": (partial(looped_product, function=products.descriptor_matmul, tile=SQUARE), LOAD),
     "TMA pipeline, persistent": (partial(looped_product, function=persistent_matmul, tile=SQUARE), LOAD),
     "producer warp": (
-        partial(looped_product, function=persistent_matmul, tile=SQUARE, specialize=True),
+        partial(looped_product, function=persistent_matmul, tile=(64, 128, 64), specialize=True),
         r"mbarrier\.arrive\.shared",
     ),
     "producer warps, setmaxnreg": (
@@ -149,6 +173,13 @@ FEATURES = {
         ),
         "setmaxnreg",
     ),
+    "producer warps, split tile": (
+        partial(looped_product, function=persistent_matmul, tile=SQUARE, specialize=True),
+        "setmaxnreg",
+    ),
+    "schedule overlap": (partial(chained_products, schedule="overlap"), r"wgmma\.wait_group\S+ 1"),
+    "schedule producer": (partial(chained_products, schedule="producer"), "setmaxnreg"),
+    "schedule pingpong": (partial(chained_products, schedule="pingpong"), r"\bbar(rier)?\.arrive"),
     "native launches": (native_launches, None),
     "graph capture": (graph, None),
 }

@@ -11,8 +11,15 @@ import torch
 import torch.nn.functional as F
 import vector_add
 from cases import Case, normal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FP16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
+ATTENTION_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+def scheduled(schedule):
+    """The keywords for a schedule. Triton has none, so it is timed on the same config without."""
+    return {} if terrazzo.__name__ == "triton" else {"schedule": schedule}
 
 
 def pointer_matmul(a, b, out, tile, **options):
@@ -51,7 +58,8 @@ def gemm_case(side, function, dtype, tile, b_by_rows=False, **options):
 
 
 def fused_attention(q, k, v, causal=True):
-    return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal)[0]
+    with sdpa_kernel(ATTENTION_BACKENDS, set_priority=True):
+        return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal)[0]
 
 
 def forward_case(heads, length, width, causal, tile, **options):
@@ -95,6 +103,7 @@ def kernel_cases(small):
         *(partial(x, heads, length) for x in (forward_case, backward_case)),
     )
     large, square = (128, 256, 64), (128, 128, 64)
+    wide = partial(forward, 128, False, (128, 128), num_warps=8, num_stages=2)
     return {
         "vector add fp32": partial(cases.add_case, 4 * rows * width),
         "swiglu bf16": partial(cases.swiglu_case, 4 * rows * width, BF16),
@@ -117,7 +126,18 @@ def kernel_cases(small):
         "GEMM fp16, specialised warps": partial(gemm, persistent_matmul, FP16, square, specialize=True),
         "attention forward, causal, 64 wide": partial(forward, 64, True, (64, 64)),
         "attention forward, 128 wide": partial(forward, 128, False, (128, 64), num_warps=8),
+        "attention forward, causal, 64 wide, overlap": partial(
+            forward, 64, True, (64, 64), **scheduled("overlap")
+        ),
+        "attention forward, 128x128": wide,
+        "attention forward, 128x128, overlap": partial(wide, **scheduled("overlap")),
+        "attention forward, 128x128, producer": partial(wide, **scheduled("producer")),
+        "attention forward, 128x128, overlap+producer": partial(wide, **scheduled("overlap+producer")),
+        "attention forward, 128x128, pingpong": partial(wide, **scheduled("pingpong")),
         "attention backward, causal, 64 wide": partial(backward, 64, (128, 32)),
+        "attention backward, causal, 64 wide, pingpong": partial(
+            backward, 64, (128, 32), **scheduled("pingpong")
+        ),
         "attention backward, causal, 128 wide": partial(backward, 128, (128, 32), num_warps=8),
     }
 
