@@ -28,14 +28,16 @@ ADAPTERS = {
     "torch._inductor.runtime.triton_heuristics": "binaries:guard",
 }
 if os.environ.get(CUDA_AS_CPU):
-    ADAPTERS["torch"] = "cuda.api:redirect"
-    ADAPTERS["torch._dynamo.device_interface"] = "cuda.dynamo:adapt_interface"
-    ADAPTERS["torch._dynamo.trace_rules"] = "cuda.dynamo:adapt_rules"
-    ADAPTERS["torch._dynamo.variables.tensor"] = "cuda.dynamo:adapt_tensors"
-    ADAPTERS["torch._dynamo.variables.user_defined"] = "cuda.dynamo:adapt_classes"
-    ADAPTERS["terrazzo.runtime.driver"] = "cuda.driver:disguise"
-    ADAPTERS["terrazzo.runtime.arguments.tensors"] = "cuda.driver:disguise_locations"
-    ADAPTERS["terrazzo.compat._runtime"] = "cuda.driver:disguise_backends"
+    ADAPTERS |= {
+        "torch": "cuda.api:redirect",
+        "torch._dynamo.device_interface": "cuda.dynamo:adapt_interface",
+        "torch._dynamo.trace_rules": "cuda.dynamo:adapt_rules",
+        "torch._dynamo.variables.tensor": "cuda.dynamo:adapt_tensors",
+        "torch._dynamo.variables.user_defined": "cuda.dynamo:adapt_classes",
+        "terrazzo.runtime.driver": "cuda.driver:disguise",
+        "terrazzo.runtime.arguments.tensors": "cuda.driver:disguise_locations",
+        "terrazzo.compat._runtime": "cuda.driver:disguise_backends",
+    }
 
 
 class Watcher:

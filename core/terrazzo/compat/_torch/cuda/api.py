@@ -20,9 +20,9 @@ from terrazzo.compat._torch.cuda.callers import (
     for_the_program,
     stand_in,
 )
-from terrazzo.compat._torch.cuda.calls import redirect_calls
 from terrazzo.compat._torch.cuda.driver import CAPABILITY
 from terrazzo.compat._torch.cuda.generators import Generator
+from terrazzo.compat._torch.cuda.hooks import redirect_calls
 from terrazzo.compat._torch.cuda.operators import redirect_operators
 from terrazzo.compat._torch.cuda.sides import CPU, names_cuda, restore_storage
 
@@ -56,7 +56,7 @@ def redirect(_: ModuleType) -> None:
 def _replace(module: ModuleType, name: str, value: object) -> None:
     """Programs also use `torch.cuda.empty_cache`, for one, as `torch.cuda.memory.empty_cache`."""
     home = getattr(getattr(module, name, None), "__module__", None) or ""
-    if home.startswith(f"{module.__name__}.") and home != "torch._C" and hasattr(sys.modules.get(home), name):
+    if home.startswith(("torch.cuda.", "torch.accelerator.")) and hasattr(sys.modules.get(home), name):
         setattr(sys.modules[home], name, value)
     setattr(module, name, value)
 
@@ -136,12 +136,8 @@ def _properties() -> SimpleNamespace:
 
 
 def _wants_gpu(device: object = None, *args: Any, **kwargs: Any) -> bool:
-    """With no device, streams and events are the accelerator's."""
-    return (
-        called_by_program(depth=2) and not kwargs.keys() & {"stream_id"}
-        if device is None
-        else names_cuda(device)
-    )
+    """With no device, a stream or an event is the accelerator's."""
+    return called_by_program(depth=2) if device is None else names_cuda(device)
 
 
 _NO_GRAPHS = "CUDA graphs cannot be captured under --cuda-as-cpu; call the function each time"

@@ -6,23 +6,20 @@ Programs rely on `.cuda()` and `.cpu()` making copies, but only when there is so
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 import sys
-import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._device import _device_constructors
 
 from terrazzo.compat._torch.cuda import sides
-from terrazzo.compat._torch.cuda.callers import called_by_program, is_program, package_of
+from terrazzo.compat._torch.cuda.callers import is_program, package_of
 from terrazzo.compat._torch.cuda.dtypes import AS_ON_CUDA
 from terrazzo.compat._torch.cuda.generators import Generator
-from terrazzo.compat._torch.cuda.sides import CPU, GPU, is_hosts, names_cuda, seems_cuda, tensors_in
+from terrazzo.compat._torch.cuda.sides import CPU, GPU, is_hosts, names_cuda, tensors_in
 
 _Tensor = torch._C.TensorBase
 _TAKE_PLACE_FROM = (_Tensor.to, _Tensor.type_as)
@@ -35,100 +32,30 @@ _SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
 overridden: set[str] = set()
 
 
-def redirect_calls() -> None:
-    for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
-        setattr(torch.Tensor, name, _disguised(name, answer))
-    torch.Tensor.get_device = _get_device
-    _redirect_threads()
-    _redirect_backward()
-    _redirect_default_device()
-    _redirect_redispatch()
-
-
-def _disguised(name: str, answer: object) -> property:
-    truth = getattr(_Tensor, name).__get__
-    return property(lambda self: answer if called_by_program() and seems_cuda(self) else truth(self))
-
-
-def _get_device(self: Any) -> int:
-    return 0 if torch.compiler.is_dynamo_compiling() or (called_by_program() and seems_cuda(self)) else -1
-
-
 @contextlib.contextmanager
 def back_in_the_program() -> Iterator[None]:
     """For code of the program's that torch calls, as torch switches a mode off while it serves a call."""
     with contextlib.ExitStack() as stack, sides.working(on_host=None):
         if torch._C._is_torch_function_all_disabled():
             stack.enter_context(torch._C._EnableTorchFunction())
-        if _Redirection not in map(type, torch.overrides._get_current_function_mode_stack()):
-            stack.enter_context(_Redirection())
+        if Redirection not in map(type, torch.overrides._get_current_function_mode_stack()):
+            stack.enter_context(Redirection())
         yield
 
 
-def _redirect_threads() -> None:
-    """Modes belong to a thread."""
-    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-
-    def bootstrap_redirected(thread: threading.Thread) -> None:
-        with back_in_the_program():
-            bootstrap(thread)
-
-    threading.Thread._bootstrap_inner = bootstrap_redirected  # type: ignore[attr-defined]
-    _Redirection().__enter__()
-    sides.work.on_host = None
-
-
-def _redirect_backward() -> None:
-    run = torch.autograd._engine_run_backward
-
-    def run_redirected(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        for root in filter(is_hosts, tensors_in(roots)):
-            sides.mark_backward(root, since=math.inf)
-        with back_in_the_program():
-            return run(roots, *args, **kwargs)
-
-    torch.autograd._engine_run_backward = run_redirected
-
-
-def _redirect_default_device() -> None:
-    """The default device is filled in by a mode that may run after ours."""
-    fill_in = DeviceContext.__torch_function__
-
-    def fill_in_redirected(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.device.type != "meta" and func in _device_constructors() and kwargs.get("device") is None:
-            kwargs = {**kwargs, "device": self.device}
-            return _trace(func, args, kwargs) if torch.compiler.is_compiling() else _run(func, args, kwargs)
-        return fill_in(self, func, types, args, kwargs)
-
-    DeviceContext.__torch_function__ = fill_in_redirected
-
-
-def _redirect_redispatch() -> None:
-    """A kernel hands a call on to torch with `redispatch`, which no mode sees."""
-    redispatch = torch._ops.OpOverload.redispatch
-
-    def redispatch_redirected(self: Any, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("device") is None or not called_by_program():
-            return redispatch(self, keyset, *args, **kwargs)
-        return _run(functools.partial(redispatch, self, keyset), args, kwargs)
-
-    torch._ops.OpOverload.redispatch = redispatch_redirected
-
-
-class _Redirection(TorchFunctionMode):
+class Redirection(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
-            return _trace(func, args, kwargs or {})
-        return _run(func, args, kwargs or {}, sys._getframe().f_back)
+            return trace(func, args, kwargs or {})
+        return run(func, args, kwargs or {}, sys._getframe().f_back)
 
 
-def _trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     func, args, kwargs, _ = _on_cpu(func, args, kwargs)
     return func(*args, **kwargs)
 
 
-def _run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None = None) -> Any:
+def run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None = None) -> Any:
     """With no `caller`, the call is the program's."""
     inputs = [*tensors_in((*args, *kwargs.values()))]
     from_host = _reads_the_host(func, inputs)

@@ -27,9 +27,11 @@ def disguise(drivers: ModuleType) -> None:
 def disguise_locations(tensors: ModuleType) -> None:
     """A program's own wrapper of a tensor repeats the device that the program was told."""
     location_of = tensors.location_of
-    vars(tensors)["location_of"] = lambda device: location_of(
-        "cpu" if str(device).startswith("cuda") else device
-    )
+
+    def true_location(device: object) -> Any:
+        return location_of("cpu" if str(device).startswith("cuda") else device)
+
+    vars(tensors)["location_of"] = true_location
 
 
 def disguise_backends(module: ModuleType) -> None:

@@ -30,7 +30,7 @@ def adapt_interface(interfaces: ModuleType) -> None:
 
 
 def adapt_classes(variables: ModuleType) -> None:
-    """Nor does the making of one."""
+    """Dynamo would put a call that makes a stream or an event into the graph."""
     owner = variables.UserDefinedClassVariable
     in_graph, ours = owner._in_graph_classes, {torch.cuda.Stream, torch.cuda.Event, torch.Stream, torch.Event}
     owner._in_graph_classes = staticmethod(functools.cache(lambda: in_graph() - ours))
