@@ -296,3 +296,10 @@ def test_a_graph_that_the_program_traces_is_on_the_gpu():
     (full,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.full.default)
     assert full.kwargs["device"] == full.meta["val"].device == x.device
     assert graph(x).tolist() == [2, 3, 4]
+
+
+def test_code_that_the_program_loads_through_inductor_sees_the_gpu():
+    from torch._inductor.codecache import PyCodeCache
+
+    module = PyCodeCache.load("def device_of(x):\n    return x.device.type\n")
+    assert [module.device_of(torch.ones(1, device=name)) for name in ("cuda", "cpu")] == ["cuda", "cpu"]

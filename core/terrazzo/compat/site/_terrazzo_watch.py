@@ -34,6 +34,7 @@ if os.environ.get(CUDA_AS_CPU):
         "torch._dynamo.trace_rules": "cuda.dynamo:adapt_rules",
         "torch._dynamo.variables.tensor": "cuda.dynamo:adapt_tensors",
         "torch._dynamo.variables.user_defined": "cuda.dynamo:adapt_classes",
+        "torch._inductor.codecache": "cuda.tracing:adapt_code_cache",
         "terrazzo.runtime.driver": "cuda.driver:disguise",
         "terrazzo.runtime.arguments.tensors": "cuda.driver:disguise_locations",
         "terrazzo.compat._runtime": "cuda.driver:disguise_backends",

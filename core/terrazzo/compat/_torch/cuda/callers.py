@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KNOW_BETTER = ("torch", "functorch", "terrazzo", "")
+#: The name of a global that marks a module as the program's, whatever the module is called.
+PROGRAM_MARK = "_is_the_programs"
 
 
 def package_of(namespace: dict[str, Any]) -> str:
@@ -18,7 +20,7 @@ def package_of(namespace: dict[str, Any]) -> str:
 
 
 def is_program(namespace: dict[str, Any]) -> bool:
-    return package_of(namespace) not in _KNOW_BETTER
+    return package_of(namespace) not in _KNOW_BETTER or PROGRAM_MARK in namespace
 
 
 def called_by_program(depth: int = 1) -> bool:

@@ -1,13 +1,14 @@
-"""A program that traces with fake tensors, as compilers do, sees the same GPU in its graph."""
+"""A compiler built on torch sees the same GPU in its fake tensors, its graphs and the code that it writes."""
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
-from terrazzo.compat._torch.cuda.callers import called_by_program
+from terrazzo.compat._torch.cuda.callers import PROGRAM_MARK, called_by_program
 from terrazzo.compat._torch.cuda.sides import CPU, GPU
 
 
@@ -33,3 +34,16 @@ def disguise_nodes() -> None:
         return type(found)(found, device=GPU) if is_shown_gpu else found
 
     Node.kwargs = truth.getter(kwargs)
+
+
+def adapt_code_cache(codecache: ModuleType) -> None:
+    """Inductor's loader names every module as one of torch's, whoever wrote the source."""
+    truth = codecache.PyCodeCache.load.__func__
+
+    def load(cls: type, *args: Any, **kwargs: Any) -> Any:
+        module = truth(cls, *args, **kwargs)
+        if called_by_program():
+            vars(module)[PROGRAM_MARK] = True
+        return module
+
+    codecache.PyCodeCache.load = classmethod(load)
