@@ -41,10 +41,15 @@ def get_benchmarker(self: Any) -> Callable[..., Any]:
 
 
 def get_empty_cache_for_benchmark(self: Any) -> Any:
-    """A tensor for `clear_cache`, which is larger than the device's caches."""
+    """A tensor for `clear_cache`, which is larger than a GPU's caches.
+
+    A CPU's are not flushed, as in `do_bench`: that would take far longer than most kernels, and tuners
+    count the flush in their first estimate of a kernel's time.
+    """
     import torch
 
-    return torch.empty(1 << 28, dtype=torch.int8, device=self.get_active_torch_device())
+    size = 1 << 10 if self.device_type == "cpu" else 1 << 28
+    return torch.empty(size, dtype=torch.int8, device=self.get_active_torch_device())
 
 
 def clear_cache(self: Any, cache: Any) -> None:

@@ -303,3 +303,9 @@ def test_code_that_the_program_loads_through_inductor_sees_the_gpu():
 
     module = PyCodeCache.load("def device_of(x):\n    return x.device.type\n")
     assert [module.device_of(torch.ones(1, device=name)) for name in ("cuda", "cpu")] == ["cuda", "cpu"]
+
+
+def test_a_benchmark_does_not_flush_the_hosts_caches():
+    driver = triton.runtime.driver.active
+    driver.clear_cache(cache := driver.get_empty_cache_for_benchmark())
+    assert cache.nbytes < 1 << 15 and not cache.any()
