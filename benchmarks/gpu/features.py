@@ -118,6 +118,15 @@ def native_launches(scale):
     return total, one * 3 * count
 
 
+def native_products(scale, function, **options):
+    """The last launch is by native code, on tensors that no other has seen."""
+    a, b, out = whole(3, 64, 64)
+    for _ in range(LAUNCHES_PER_RECORDING + 1 if a.is_cuda else 0):
+        function(a, b, out, (64, 64, 64), **options)
+    a, b, out = whole(3, 128, 128)
+    return function(a, b, out, (64, 64, 64), **options), a.double() @ b.double().T
+
+
 def graph(scale):
     """Of a kernel that needs scratch memory."""
     a, b, out = whole(3, 256, 256)
@@ -177,10 +186,24 @@ FEATURES = {
         partial(looped_product, function=persistent_matmul, tile=SQUARE, specialize=True),
         "setmaxnreg",
     ),
+    "schedule tma": (
+        partial(looped_product, function=pointer_matmul, tile=(64, 64, 64), schedule="tma"),
+        LOAD,
+    ),
+    "schedule tma, descriptors": (
+        partial(looped_product, function=persistent_matmul, tile=SQUARE, schedule="tma"),
+        LOAD,
+    ),
     "schedule overlap": (partial(chained_products, schedule="overlap"), r"wgmma\.wait_group\S+ 1"),
     "schedule producer": (partial(chained_products, schedule="producer"), "setmaxnreg"),
     "schedule pingpong": (partial(chained_products, schedule="pingpong"), r"\bbar(rier)?\.arrive"),
     "native launches": (native_launches, None),
+    "native launches, descriptors": (partial(native_products, function=products.descriptor_matmul), None),
+    "native launches, scratch": (partial(native_products, function=persistent_matmul), None),
+    "native launches, derived maps": (
+        partial(native_products, function=pointer_matmul, schedule="tma"),
+        None,
+    ),
     "graph capture": (graph, None),
 }
 

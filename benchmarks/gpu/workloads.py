@@ -118,6 +118,12 @@ def kernel_cases(small):
         "cumsum fp32": partial(cases.cumsum_case, rows, width),
         "GEMM fp16, 128x128x32": partial(gemm, pointer_matmul, FP16, (128, 128, 32), True, num_stages=4),
         "GEMM fp16, 128x256x64": partial(gemm, pointer_matmul, FP16, large, True, num_warps=8),
+        "GEMM fp16, 128x256x64, tma": partial(
+            gemm, pointer_matmul, FP16, large, True, num_warps=8, **scheduled("tma")
+        ),
+        "GEMM fp16, 128x256x64, tma+producer": partial(
+            gemm, pointer_matmul, FP16, large, True, num_warps=8, **scheduled("tma+producer")
+        ),
         "GEMM bf16, 128x128x64": partial(gemm, pointer_matmul, BF16, square),
         "GEMM fp8, 128x256x128": partial(gemm, pointer_matmul, FP8, (128, 256, 128), num_warps=8),
         "GEMM fp16, descriptors": partial(gemm, products.descriptor_matmul, FP16, large, num_warps=8),

@@ -80,18 +80,29 @@ def flip(x, stride, factor, SIZE: tl.constexpr):
     tl.store(x + i * stride, tl.gather(tl.load(x + i), SIZE - 1 - i, 0) * factor)
 
 
-def test_a_c_program_links_and_launches(cuda_headers, compile_for, write, tmp_path):
+@pytest.fixture
+def run_in_c(cuda_headers, write, tmp_path):
+    """Export a kernel, link it with a program and the stand-in, and return the lines that they print."""
+
+    def run(kernel, main):
+        aot.export_c(kernel, tmp_path / f"{kernel.name}.h")
+        includes = [f"-I{cuda_headers[0]}", f"-I{Path(__file__).parent}"]
+        inputs = write("main.c", main), f"{kernel.name}.o"
+        for command in (
+            ["-shared", "-fPIC", write("driver.c", DRIVER), "-o", "libcuda.so"],
+            ["-Wall", "-Werror", *inputs, "-L.", "-lcuda", "-pthread", "-o", "main"],
+        ):
+            subprocess.run(["gcc", *includes, *command], cwd=tmp_path, check=True)
+        return subprocess.check_output([tmp_path / "main"], env={"LD_LIBRARY_PATH": tmp_path}, text=True)
+
+    return run
+
+
+def test_a_c_program_links_and_launches(compile_for, run_in_c):
     options = {"num_warps": 32, "launch_cooperative_grid": True, "launch_pdl": True}
     kernel = compile_for("sm90", flip, np.float32, 32, 1.0, 16384, **options)
     assert kernel.metadata.shared > 48 * 1024
-    aot.export_c(kernel, tmp_path / "flip.h")
-    includes = [f"-I{cuda_headers[0]}", f"-I{Path(__file__).parent}"]
-    for command in (
-        ["-shared", "-fPIC", write("driver.c", DRIVER), "-o", "libcuda.so"],
-        ["-Wall", "-Werror", write("main.c", MAIN), "flip.o", "-L.", "-lcuda", "-pthread", "-o", "main"],
-    ):
-        subprocess.run(["gcc", *includes, *command], cwd=tmp_path, check=True)
-    lines = subprocess.check_output([tmp_path / "main"], env={"LD_LIBRARY_PATH": tmp_path}, text=True)
+    lines = run_in_c(kernel, MAIN)
     launch = f"grid 2 3 4, block 1024 1 1, shared {kernel.metadata.shared}, stream 0x70, attributes 2=1 6=1"
     assert lines.splitlines() == [
         "209",
@@ -102,19 +113,62 @@ def test_a_c_program_links_and_launches(cuda_headers, compile_for, write, tmp_pa
 
 
 @terrazzo.jit
-def copy(x, out):
+def copy(x, out, n):
     source, target = (
-        tl.make_tensor_descriptor(x, [64, 64], [64, 1], [64, 64]),
-        tl.make_tensor_descriptor(out, [64, 64], [64, 1], [64, 64]),
+        tl.make_tensor_descriptor(x, [n, 64], [64, 1], [64, 64]),
+        tl.make_tensor_descriptor(out, [64, n], [n, 1], [64, 64]),
     )
     target.store([0, 0], source.load([0, 0]))
 
 
 def test_a_kernel_that_needs_global_scratch_has_no_c_form(compile_for, tmp_path):
-    kernel = compile_for("sm90", copy, np.float16, np.float16)
+    kernel = compile_for("sm90", copy, np.float16, np.float16, 64)
     assert kernel.metadata.global_scratch_size
     with pytest.raises(TargetError, match="cannot be called from C"):
         aot.export_c(kernel, tmp_path / "copy.h")
+
+
+SHOW_MAPS = r"""
+#include <cuda.h>
+#include <stdio.h>
+#include "copy.h"
+
+extern void (*on_launch)(const CUlaunchConfig *config, void **parameters, int device);
+
+static void show(const CUlaunchConfig *c, void **p, int device) {
+  for (int k = 3; k < 5; k++) {
+    const unsigned long long *map = p[k];
+    printf("%llx %llu %llu %llu\n", map[0], map[4], map[7], map[8]);
+  }
+  printf("%d %llu %llu\n", *(int *)p[2], *(CUdeviceptr *)p[5], *(CUdeviceptr *)p[6]);
+}
+
+int main(void) {
+  CUcontext context;
+  on_launch = show;
+  cuInit(0), cuDevicePrimaryCtxRetain(&context, 0), cuCtxSetCurrent(context);
+  return copy_launch(0, 1, 1, 1, (void *)0x100, (void *)0x200, 96) ||
+         copy_launch(0, 1, 1, 1, (void *)0x100, (void *)0x200, -16);
+}
+"""
+
+
+def test_c_and_a_bundle_derive_tensor_maps(compile_for, run_in_c, tmp_path, request):
+    kernel = compile_for("sm90", copy, np.float16, np.float16, 64, schedule="tma")
+    expected = [
+        "100 64 96 128",
+        "200 96 64 192",
+        "96 0 0",
+        "100 64 1 128",
+        f"200 1 64 {2**40 - 32}",
+        "-16 0 0",
+    ]
+    assert run_in_c(kernel, SHOW_MAPS).splitlines() == expected
+    aot.save(tmp_path / "copy.tzb", [kernel])
+    cuda = request.getfixturevalue("cuda")
+    cuda.widths = [8, 8, 4, 128, 128]
+    aot.load(tmp_path / "copy.tzb")["copy"][(1,)](OnDevice("float16"), OnDevice("float16"), 96)
+    assert [np.frombuffer(x, np.uint64)[8] for x in cuda.launches[0].parameters[3:]] == [128, 192]
 
 
 class OnDevice:

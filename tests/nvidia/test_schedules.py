@@ -108,7 +108,7 @@ def test_an_unknown_schedule_is_refused(schedule, check):
     ("knob", "times", "chosen", "tried"),
     [
         ("0", {}, "", [""]),
-        ("1", {}, "", ["", "overlap", "overlap+producer", "producer"]),
+        ("1", {}, "", ["", "overlap", "overlap+producer", "producer", "tma"]),
         ("1", {"producer": 2, "overlap+producer": 1}, "overlap+producer", None),
     ],
 )

@@ -134,6 +134,7 @@ class CUDABackend(GPUBackend):
             # PyTorch reads the first. In older kernels that is the option, so launchers read the second.
             **dict.fromkeys(("num_ctas", "cluster_size"), writer.cluster_size),
             "tensordesc_meta": [maps.get(each) for each in function.descriptors] if maps else [],
+            "derived_maps": writer.derived_maps,
             "global_scratch_size": scratch_bytes(function),
             "global_scratch_align": 128 if scratch_bytes(function) else 1,
             "profile_scratch_size": 0,

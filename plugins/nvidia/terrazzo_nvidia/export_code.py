@@ -1,7 +1,8 @@
 """The native code that launches an exported kernel. Its cubin is loaded once, for all contexts."""
 
-from ctypes import POINTER, c_int32, c_int64, c_void_p
-from typing import Annotated
+from collections.abc import Sequence
+from ctypes import POINTER, Array, c_int32, c_int64, c_void_p
+from typing import Annotated, Any
 
 from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, C, Pointer, Value
@@ -13,6 +14,9 @@ from terrazzo_nvidia.chips import WARP_SIZE, largest_grid
 from terrazzo_nvidia.launch_code import launch_config
 from terrazzo_nvidia.launcher import cluster_size, function_attributes, launch_attributes
 from terrazzo_nvidia.libcuda import Status
+from terrazzo_nvidia.map_code import with_encoded_maps
+from terrazzo_nvidia.native_maps import LAST_FAULTY_DRIVER, native_maps, parameter_order
+from terrazzo_nvidia.tensor_maps import MapParameter, map_parameters
 
 mutex, loaded_kernel = c.Global("mutex", Opaque), c.Global("loaded_kernel", c_void_p)
 
@@ -36,6 +40,18 @@ def _find_kernel(cubin: Value, symbol: Value) -> Value:
                     loaded_kernel.value = kernel.value
     _check(status.value)
     return kernel.value
+
+
+def _with_maps(addresses: Value, maps: Sequence[MapParameter], types: Sequence[str]) -> Value:
+    def table(array: Array[Any]) -> tuple[Value, int]:
+        return c.data(bytes(array), align=8).cast(POINTER(array._type_)), len(array)
+
+    _check(C.cuDriverGetVersion(version := c.local(c_int32)))
+    encoder = C.cuTensorMapEncodeTiled, version.value <= LAST_FAULTY_DRIVER
+    known, order = table(native_maps(maps, types)), table(parameter_order(maps, len(types)))
+    status, parameters = with_encoded_maps(addresses, len(types), known, order, encoder)
+    _check(status)
+    return parameters
 
 
 @c.function
@@ -66,6 +82,8 @@ def launcher_text(binary: Binary) -> str:
             numAttrs=len(attributes),
         )
         parameters = parameter_addresses(arguments, len(metadata["parameters"]))
+        if maps := map_parameters(metadata):
+            parameters = _with_maps(parameters, maps, metadata["parameters"])
         return C.cuLaunchKernelEx(config, in_context.value, parameters, None)
 
     return c.write_module({}, [launch, explain])

@@ -1,17 +1,19 @@
-"""The native launch of a `CUDAKernel`, which adds launch attributes and green contexts to the core's."""
+"""The native launch of a `CUDAKernel`, which adds attributes, maps and green contexts to the core's."""
 
 from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_void_p
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, I64, Bool, Value
+from terrazzo.codegen.llvm.clike import I32, I64, Bool, Pointer, Value
 from terrazzo.plugin.gpu.native_launch_code import RecordPointer, launch, submit_plainly
 
 from terrazzo_nvidia.launcher import CUDAKernel
 from terrazzo_nvidia.libcuda import LaunchConfig
+from terrazzo_nvidia.map_code import with_encoded_maps
 
 KernelPointer = Annotated[Value, POINTER(CUDAKernel)]
+Addresses = Annotated[Value, POINTER(c_void_p)]
 
 
 def launch_config(grid: Sequence[Value], threads: Value | int, **fields: Value | int) -> Value:
@@ -32,19 +34,28 @@ def must_move(cuda: KernelPointer, context: I64) -> Bool:
 
 
 @c.function
+def submit_to_driver(
+    cuda: KernelPointer, x: I32, y: I32, z: I32, stream: Pointer, addresses: Addresses
+) -> I32:
+    kernel, parameters = cuda.kernel, c.local(c_void_p, addresses)
+    with c.if_(cuda.map_count):
+        maps, order = (cuda.maps, cuda.map_count), (cuda.order, cuda.order_length)
+        encoder = cuda.encode_map, cuda.is_faulty != 0
+        status, parameters.value = with_encoded_maps(addresses, kernel.argument_count, maps, order, encoder)
+        c.return_if(status, status)
+    with c.if_(count := cuda.attribute_count):
+        blocks, attributes = (x * cuda.cluster_size, y, z), {"attrs": cuda.attributes, "numAttrs": count}
+        config = launch_config(
+            blocks, kernel.threads, sharedMemBytes=kernel.shared, hStream=stream, **attributes
+        )
+        c.return_(kernel.launch(config, kernel.function, parameters.value, None))
+    return submit_plainly(kernel, (x, y, z), stream, parameters.value)
+
+
+@c.function
 def cuda_launch(cuda: KernelPointer, record: RecordPointer) -> I32:
-    def submit(kernel: Value, grid: Sequence[Value], stream: Value, parameters: Value) -> Value:
-        status = c.local(c_int32)
-        with c.if_(count := cuda.attribute_count) as else_:
-            attributes = {"attrs": cuda.attributes, "numAttrs": count}
-            blocks = grid[0] * cuda.cluster_size, *grid[1:]
-            config = launch_config(
-                blocks, kernel.threads, sharedMemBytes=kernel.shared, hStream=stream, **attributes
-            )
-            status.value = kernel.launch(config, kernel.function, parameters, None)
-            else_()
-            status.value = submit_plainly(kernel, grid, stream, parameters)
-        return status.value
+    def submit(_: Value, grid: Sequence[Value], stream: Value, addresses: Value) -> Value:
+        return submit_to_driver(cuda, *grid, stream, addresses)
 
     return launch(cuda.kernel, record, lambda context: must_move(cuda, context), submit)
 

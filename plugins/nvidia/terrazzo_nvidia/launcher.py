@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from terrazzo.plugin import Metadata, NativeEntry, Target
+from terrazzo.plugin import Metadata, Target
 from terrazzo.plugin.gpu.launcher import COOPERATIVE_GRID_HINT, GPULauncher
 from terrazzo.plugin.gpu.native_launch import NativeKernel
 from terrazzo.plugin.gpu.reports import HEADER_WORDS, USED, Reports
@@ -28,7 +28,15 @@ from terrazzo_nvidia.libcuda import (
     PinnedFlag,
     Status,
 )
-from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, map_parameters, put_map
+from terrazzo_nvidia.native_maps import (
+    LARGE_BIT,
+    LAST_FAULTY_DRIVER,
+    SMALL_TENSOR_BYTES,
+    NativeMap,
+    native_maps,
+    parameter_order,
+)
+from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, map_parameters
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.driver import CUDADriver
@@ -37,7 +45,6 @@ if TYPE_CHECKING:
 _SHARED_BY_DEFAULT = 48 * 1024
 #: How many tensor maps each kernel keeps, so that launches on the same tensors do not encode them again.
 _MAPS_KEPT = 256
-_SMALL_TENSOR_BYTES = 128 * 1024
 _UNFIT = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
 
 
@@ -88,20 +95,11 @@ def _encode(api: LibCUDA, kernel: str, parameter: MapParameter, *numbers: int) -
             f"{[*numbers[1 + rank : -1]]}: {error}. Strides must be from 0 to 2**40 bytes",
             error.status,
         ) from None
-    # Up to CUDA 13.1, the driver may set a bit with which Blackwell reads past a small tensor.
     steps = parameter.element_bytes, *tensor.stride_bytes
     last = sum(step * (size - 1) for step, size in zip(steps, tensor.shape, strict=True))
-    if api.get("version") <= 13010 and last + parameter.element_bytes < _SMALL_TENSOR_BYTES:
-        map[1] &= ~(1 << 21)
+    if api.get("version") <= LAST_FAULTY_DRIVER and last + parameter.element_bytes < SMALL_TENSOR_BYTES:
+        map[1] &= ~LARGE_BIT
     return map
-
-
-def _order(maps: Sequence[MapParameter], count: int) -> list[int]:
-    """For each parameter of the kernel, an index into a launch's `count` arguments followed by its maps."""
-    indices: list[int | None] = [*range(count)]
-    for index, each in enumerate(maps, count):
-        put_map(indices, each.positions, index, each.with_address)
-    return [index for index in indices if index is not None]
 
 
 class CUDAKernel(ctypes.Structure):
@@ -116,6 +114,13 @@ class CUDAKernel(ctypes.Structure):
         ("get_device", ctypes.c_void_p),
         # Null if the driver has no green contexts.
         ("get_green_context", ctypes.c_void_p),
+        # The rest is for `map_code`, if the kernel takes tensor maps.
+        ("maps", ctypes.POINTER(NativeMap)),
+        ("map_count", ctypes.c_int64),
+        ("order", ctypes.POINTER(ctypes.c_int64)),
+        ("order_length", ctypes.c_int64),
+        ("encode_map", ctypes.c_void_p),
+        ("is_faulty", ctypes.c_int32),
     )
 
 
@@ -141,9 +146,8 @@ class CUDALauncher(GPULauncher):
         super().__init__(driver, metadata, device, place=driver.context(device), call=call, limits=limits)
         self._scratch_bytes *= self._cluster_size  # the metadata gives one block's
         self._attributes = (LaunchAttribute * len(attributes))(*attributes)
-        self._maps = map_parameters(metadata.get("tensordesc_meta"))
-        self._spans = [(each, each.positions.span) for each in self._maps]
-        self._order = _order(self._maps, len(self.parameters) + len(self.hidden_pointers))
+        self._maps = map_parameters(metadata)
+        self._order = parameter_order(self._maps, len(self.parameters))
         self._encode = functools.lru_cache(_MAPS_KEPT)(functools.partial(_encode, api, self.name))
 
         def advice(status: int) -> str:
@@ -162,7 +166,7 @@ class CUDALauncher(GPULauncher):
     def submit(self, x: int, y: int, z: int, stream: int, args: Sequence[Any]) -> int:
         function, parameters, attributes = self.function, self.packer.pack(args), self._attributes
         if self._maps:
-            maps = [self._encode(each, *args[span]) for each, span in self._spans]
+            maps = [self._encode(each, *each.numbers(args)) for each in self._maps]
             addresses = [*parameters[:], *map(ctypes.addressof, maps)]
             parameters = (ctypes.c_void_p * len(self._order))(*map(addresses.__getitem__, self._order))
         if not attributes:
@@ -194,13 +198,17 @@ class CUDALauncher(GPULauncher):
         if status:
             raise self.failure(status, "stream_synchronize")
 
-    def native_entry(self) -> NativeEntry | None:
-        """Only Python encodes tensor maps."""
-        return None if self._maps else super().native_entry()
-
     @functools.cached_property
     def native(self) -> CUDAKernel:
         api, attributes = self.driver.api, (ctypes.addressof(self._attributes), len(self._attributes))
         green = api.address("green_context") if api.has_green_contexts else None
         place = self.device, api.address("context_device"), green
-        return CUDAKernel(super().native, *attributes, self._cluster_size, *place)
+        native = CUDAKernel(super().native, *attributes, self._cluster_size, *place)
+        if self._maps:
+            native.maps, native.map_count = native_maps(self._maps, self.parameters), len(self._maps)
+            native.order, native.order_length = self._order, len(self._order)
+            native.encode_map, native.is_faulty = (
+                api.address("encode_map"),
+                api.get("version") <= LAST_FAULTY_DRIVER,
+            )
+        return native

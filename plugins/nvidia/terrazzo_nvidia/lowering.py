@@ -20,10 +20,12 @@ from terrazzo_nvidia.matrix import matrix_instructions
 from terrazzo_nvidia.producer_releases import release_slots
 from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
+from terrazzo_nvidia.tma.host_maps import leave_to_host
 from terrazzo_nvidia.tma.lowering import TMACopy, lower_copies
 from terrazzo_nvidia.tma.pointer_walks import find_windows
 from terrazzo_nvidia.tma.rolling import roll_starts
 from terrazzo_nvidia.tma.selection import select_copies
+from terrazzo_nvidia.tma.whole_tiles import split_loops
 from terrazzo_nvidia.warp_specialization import specialize
 from terrazzo_nvidia.wgmma.plan import WgmmaPlanner
 from terrazzo_nvidia.wgmma.turns import take_turns
@@ -54,7 +56,10 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
 def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collection[str]) -> list[Pass]:
     if hardware.roles and "producer" in schedule:
         passes = inserted(passes, "regularize", Pass.rewriting("ask_for_producers", ask_for_producers))
-    # Both read the structure of accesses, which `regularize` expands into plain arithmetic.
+    # These read the structure of accesses, which `regularize` expands into plain arithmetic.
+    if hardware.bulk_copies and "tma" in schedule:
+        passes = inserted(passes, "regularize", Pass("tma_whole_tiles", split_loops))
+        passes = inserted(passes, "allocate", Pass("tma_host_maps", leave_to_host))
     if hardware.roles:
         passes = inserted(passes, "regularize", Pass.rewriting("tma_pointer_walks", find_windows))
     if hardware.bulk_copies:

@@ -13,6 +13,7 @@ SCHEDULES: dict[str, tuple[str, ...]] = {
     "multicast": (),
     "overlap": (),
     "producer": (),
+    "tma": (),
     "pingpong": ("overlap", "producer"),
 }
 

@@ -70,6 +70,8 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         self._strings: dict[bytes, str] = {}
         arguments = super().begin(function)
         self.map_arguments: dict[Op, Reg] = {each.op: each.take(self, arguments) for each in self.passed_maps}
+        self.derived_maps, numbers = map_emitter.derived_maps(function)
+        self.map_arguments |= {op: Reg(op.result.dtype, 1, f"%map{k}") for op, k in numbers.items()}
         return arguments
 
     def passed_types(self, function: Function) -> list[str]:
@@ -99,7 +101,8 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
 
     def header(self, name: str, parameters: list[str]) -> str:
         # PyTorch launches cubins itself, and always passes two pointers to scratch memory last.
-        parameters = [*parameters, "ptr addrspace(1) %scratch", self.report_buffer]
+        maps = [f"{_MAP_TYPE} %map{k}" for k in range(len(self.derived_maps))]
+        parameters = [*parameters, *maps, "ptr addrspace(1) %scratch", self.report_buffer]
         limits = {"reqntid": self._threads, "maxnreg": self.traded_registers or self.options.maxnreg}
         attributes = " ".join(f'"nvvm.{limit}"="{value}"' for limit, value in limits.items() if value)
         return f"define ptx_kernel void @{symbol_for(name)}({', '.join(parameters)}) nounwind {attributes}"

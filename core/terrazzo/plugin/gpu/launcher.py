@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.errors import OutOfResources, TargetError
-from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, NativeKernel, launch_function
+from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, NO_SCRATCH, NativeKernel, launch_function
+from terrazzo.plugin.gpu.native_scratch import ScratchLender
 from terrazzo.plugin.gpu.reports import Reports
 from terrazzo.plugin.interfaces import Grid, Metadata, NativeEntry
 from terrazzo.plugin.native import DriverError, ParameterPacker
@@ -106,7 +107,18 @@ class GPULauncher(abc.ABC):
         """What native code needs to launch as `submit` does: by default, a `NativeKernel`."""
         functions = map(self.driver.api.address, (self.call, *self.place_functions))
         sizes = self.threads, self.shared, self.limits, len(self.parameters)
-        return NativeKernel(*functions, self.place, self.function, *sizes)
+        native = NativeKernel(*functions, self.place, self.function, *sizes)
+        if self._scratch_bytes:
+            callbacks = self._lender.borrow, self._lender.give_back
+            native.borrow, native.give_back = (ctypes.cast(x, ctypes.c_void_p).value for x in callbacks)
+            native.scratch_position = self.hidden_pointers.index("scratch")
+        return native
+
+    @functools.cached_property
+    def _lender(self) -> ScratchLender:
+        """It does not refer to the launcher, whose binary is unloaded as soon as nothing does."""
+        driver, size, rest = self.driver, self._scratch_bytes, (self._scratch_alignment, self.device)
+        return ScratchLender(lambda programs, stream: driver.scratch(size * programs, *rest, stream))
 
     def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
         (x, y, z), limits, current = grid, self.limits, self._current.variable
@@ -137,7 +149,7 @@ class GPULauncher(abc.ABC):
         return 0
 
     def native_entry(self) -> NativeEntry | None:
-        if self._has_buffers:
+        if self.reports:
             return None
         stream = self.driver.stream_reader(self.device)
         return NativeEntry(
@@ -145,6 +157,8 @@ class GPULauncher(abc.ABC):
         )
 
     def _fail(self, status: int, detail: int, grid: Grid) -> None:
+        if status == NO_SCRATCH:
+            self._lender.raise_error()
         raise grid_error(self.name, grid, self.limits) if status == GRID_TOO_LARGE else self.failure(status)
 
     def failure(self, status: int, call: str | None = None) -> DriverError:

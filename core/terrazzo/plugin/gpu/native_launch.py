@@ -8,11 +8,11 @@ from ctypes import c_int32, c_int64, c_void_p
 
 from terrazzo.cache.native_code import load_native
 
-GRID_TOO_LARGE = -1
+GRID_TOO_LARGE, NO_SCRATCH = -1, -2
 
 
 class NativeKernel(ctypes.Structure):
-    """A loaded kernel, which takes two null pointers after its arguments. It must outlive its entry."""
+    """A loaded kernel, which takes two hidden pointers after its arguments. It must outlive its entry."""
 
     _fields_ = (
         # Like `cuLaunchKernel` and `hipModuleLaunchKernel`.
@@ -26,6 +26,10 @@ class NativeKernel(ctypes.Structure):
         ("shared", c_int32),
         ("limits", c_int64 * 3),
         ("argument_count", c_int64),
+        # A `ScratchLender`'s functions, and which hidden pointer is for scratch. Without them, both are null.
+        ("borrow", c_void_p),
+        ("give_back", c_void_p),
+        ("scratch_position", c_int64),
     )
 
 

@@ -1,12 +1,12 @@
 """The native function that launches a `NativeKernel`, and its parts for a plugin that needs more."""
 
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, c_int64, c_uint32, c_void_p
+from ctypes import POINTER, c_int32, c_int64, c_uint32, c_void_p
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, Value
-from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, NativeKernel
+from terrazzo.plugin.gpu.native_launch import GRID_TOO_LARGE, NO_SCRATCH, NativeKernel
 from terrazzo.plugin.launch_record import LaunchRecord
 
 RecordPointer = Annotated[Value, POINTER(LaunchRecord)]
@@ -41,10 +41,17 @@ def launch(kernel: Value, record: Value, must_move: Callable[[Value], Value], su
     kernel.get_place(before := c.local(c_int64, 0))  # a device's number fills only half of it
     with c.if_(moves := must_move(before.value)):
         c.return_if(refusal := kernel.set_place(kernel.place), refusal)
-    status = submit(kernel, grid, stream, parameters)
+    status, scratch = c.local(c_int32, NO_SCRATCH), c.local(c_int64, 0)
+    with c.if_(kernel.borrow != 0):
+        scratch.value = kernel.borrow(*grid, stream, returns=c_int64)
+        parameters[kernel.argument_count + kernel.scratch_position] = scratch
+    with c.if_((kernel.borrow == 0) | (scratch.value != 0)):
+        status.value = submit(kernel, grid, stream, parameters)
+    with c.if_(scratch.value):
+        kernel.give_back(returns=None)
     with c.if_(moves):
         kernel.set_place(before.value)
-    return status
+    return status.value
 
 
 @c.function

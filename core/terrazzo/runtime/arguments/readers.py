@@ -33,6 +33,8 @@ from terrazzo.runtime.arguments.views import HOST, Location
 
 #: Pointers and integers are specialised on being a multiple of this.
 ALIGNMENT = 16
+#: A descriptor with a stride of so many bytes or more is irregular.
+REGULAR_STRIDE_BYTES = 2**40
 
 Reader = Callable[[Any, list[Any]], Any]
 
@@ -236,7 +238,10 @@ def _read_descriptor(descriptor: TensorDescriptor, values: list[Any]) -> Spec:
     values.append(descriptor.padding == "nan")
     block = ",".join([str(int(size)) for size in descriptor.block_shape])
     element = element_name(view.dtype)
-    strides_fit = min(descriptor.strides) >= 0 and max(descriptor.strides) * element_bytes(element) < 2**40
+    strides_fit = (
+        min(descriptor.strides) >= 0
+        and max(descriptor.strides) * element_bytes(element) < REGULAR_STRIDE_BYTES
+    )
     is_irregular = not strides_fit or (descriptor.padding == "nan" and element.startswith("fp8"))
     facts = {"is_irregular": is_irregular, "width": len(values) - start}
     return spec(f"tensordesc<{element}[{block}]>", False, view.location, view.read_only, **facts)

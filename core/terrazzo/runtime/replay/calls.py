@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.host import cpython
 from terrazzo.language.core import dtype
-from terrazzo.runtime.arguments.readers import Spec
-from terrazzo.runtime.arguments.tensors import is_array_type, is_plain_torch_type
+from terrazzo.runtime.arguments.descriptor import TensorDescriptor
+from terrazzo.runtime.arguments.readers import REGULAR_STRIDE_BYTES, Spec
+from terrazzo.runtime.arguments.tensors import (
+    element_bytes,
+    element_name,
+    is_array_type,
+    is_plain_torch_type,
+    view_of,
+)
 from terrazzo.runtime.replay.recipe import Code, Fact, Recipe, Unsupported
 
 if TYPE_CHECKING:
@@ -66,17 +74,50 @@ def _default(recipe: Recipe, value: Any, part: Any) -> None:
 
 def _variable(recipe: Recipe, position: int, value: Any, param: KernelParam, part: Spec) -> None:
     recipe.argument(position, value)
+    if type(value) is TensorDescriptor:
+        _descriptor(recipe, position, value, part)
+        return
     is_one = 0 if param.do_not_specialize else Fact.IS_ONE
     aligned = Fact.IS_ALIGNED if is_one and not param.do_not_specialize_on_alignment else 0
     if not part.element:  # which holds too for a tensor that an annotation has made a number
         recipe.push_number(value, part.type, Fact.FITS_I32 | is_one | aligned)
-        return
-    if is_plain_torch_type(type(value)):
-        _device(recipe, value)
-    elif not is_array_type(type(value)):
+    else:
+        _tensor(recipe, value, aligned)
+
+
+def _tensor(recipe: Recipe, tensor: Any, facts: int) -> None:
+    if is_plain_torch_type(type(tensor)):
+        _device(recipe, tensor)
+    elif not is_array_type(type(tensor)):
         raise Unsupported
-    recipe.attribute(value, "dtype")
-    recipe.push_address(value, aligned, cpython.ARRAY_WRITEABLE)
+    recipe.attribute(tensor, "dtype")
+    recipe.push_address(tensor, facts, cpython.ARRAY_WRITEABLE)
+
+
+def _descriptor(recipe: Recipe, position: int, descriptor: TensorDescriptor, part: Spec) -> None:
+    """Each field is read at every launch, since a program may change them."""
+    if part.is_irregular or not part.type.startswith("tensordesc"):
+        raise Unsupported
+
+    def elements(name: str) -> Iterator[int]:
+        items = recipe.member(position, descriptor, name)
+        if type(items) not in (list, tuple, getattr(sys.modules.get("torch"), "Size", None)):
+            raise Unsupported
+        for index, item in enumerate(items):
+            recipe.add(Code.ELEMENT, index, len(items))
+            yield int(item)
+
+    _tensor(recipe, recipe.member(position, descriptor, "base"), Fact.IS_ALIGNED)
+    unit = element_bytes(element_name(view_of(descriptor.base).dtype))
+    for name, limit in ("shape", 2**31), ("strides", REGULAR_STRIDE_BYTES // unit):
+        for _ in elements(name):
+            recipe.add(Code.BELOW, limit)
+            recipe.add(Code.PUSH)
+    for size in elements("block_shape"):
+        recipe.add(Code.IS, size)
+    _require_immutable(padding := recipe.member(position, descriptor, "padding"))
+    recipe.add(Code.EQUAL, recipe.keep(padding), True)
+    recipe.push_constant(padding == "nan")
 
 
 def _device(recipe: Recipe, tensor: Any) -> None:

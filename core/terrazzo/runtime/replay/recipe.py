@@ -33,6 +33,7 @@ class Code(enum.IntEnum):
 
     RECIPE = 0  # (length in bytes, positional count, keyword names): the call has this form
     ARGUMENT = enum.auto()  # (position, class): make it the current argument, and test its class
+    MEMBER = enum.auto()  # (position, name, class): likewise for an attribute that its `__dict__` holds
     EQUAL = enum.auto()  # (object, whether an equal one will do)
     ATTRIBUTE = enum.auto()  # (object, name, expected): the attribute is that very object
     ITEM = enum.auto()  # (dict, key, expected): likewise, or absent if `expected` is null
@@ -40,10 +41,14 @@ class Code(enum.IntEnum):
     FIELD = enum.auto()  # (object, offset, mask): the number is these bits of a word of the object
     FOLLOW = enum.auto()  # (offset): the number is the word at this offset from the address that it was
     INTEGER = enum.auto()  # (): the number is the argument
+    ELEMENT = (
+        enum.auto()
+    )  # (index, length): the number is this int of the argument, a sequence of that length
     ADDRESS = enum.auto()  # (name): the number is what this method of the argument returns
     FLOAT = enum.auto()  # (): the number is the argument's bits as an f32
     SET = enum.auto()  # (number)
     IS = enum.auto()  # (number)
+    BELOW = enum.auto()  # (limit): the number is from zero up to it
     FACTS = enum.auto()  # (mask, expected): the number's `Fact`s
     PUSH = enum.auto()  # (): pass the number to the kernel
     INDEX = enum.auto()  # (list, index, expected): the element is that very object
@@ -106,6 +111,12 @@ class Recipe:
     def argument(self, position: int, value: object) -> None:
         """Go on to the argument at `position`, which must have the class of `value`."""
         self.add(Code.ARGUMENT, position, self.keep(type(value)))
+
+    def member(self, position: int, argument: object, name: str) -> Any:
+        """Go on to an attribute of the argument at `position`, and return that of `argument`."""
+        value = vars(argument)[name]
+        self.add(Code.MEMBER, position, self.keep(sys.intern(name)), self.keep(type(value)))
+        return value
 
     def attribute(self, argument: object, name: str) -> None:
         self.add(Code.ATTRIBUTE, 0, self.keep(sys.intern(name)), self.keep(getattr(argument, name)))

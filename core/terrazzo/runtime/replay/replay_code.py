@@ -135,6 +135,13 @@ class _Machine:
         self.argument.value = argument = self.args[position + 1]
         self._require(_class_of(argument) == kind)
 
+    def do_member(self, position: Value, name: Value, kind: Value) -> None:
+        self.argument.value = member = _python("PyObject_GetAttr", self.args[position + 1], name)
+        with if_(member, likely=True):
+            self._require(_class_of(member) == kind)
+            _release(member)  # its owner keeps it alive
+        self._require(member != 0)
+
     def do_equal(self, expected: Value, may_compare: Value, _: Value) -> None:
         self._require_equal(self.argument.value, expected, may_compare)
 
@@ -163,6 +170,15 @@ class _Machine:
         self.number.value, fits = _as_integer(self.argument.value)
         self._require(fits)
 
+    def do_element(self, index: Value, length: Value, _: Value) -> None:
+        is_int = local(c_int32, 0)
+        with if_(_python("PySequence_Size", self.argument.value) == length, likely=True):
+            item = _python("PySequence_GetItem", self.argument.value, index)
+            with if_(_has_class(item, "PyLong_Type"), likely=True):
+                self.number.value, is_int.value = _as_integer(item)
+            _release(item)
+        self._require(is_int.value != 0)
+
     def do_address(self, name: Value, *_: Value) -> None:
         address = _python("PyObject_VectorcallMethod", name, local(c_int64, self.argument.value), 1, 0)
         with if_(address, likely=True):
@@ -180,6 +196,9 @@ class _Machine:
 
     def do_is(self, number: Value, *_: Value) -> None:
         self._require(self.number.value == number)
+
+    def do_below(self, limit: Value, *_: Value) -> None:
+        self._require((self.number.value >= 0) & (self.number.value < limit))
 
     def do_facts(self, mask: Value, expected: Value, _: Value) -> None:
         number, facts = self.number.value, as_value(0, c_int64)

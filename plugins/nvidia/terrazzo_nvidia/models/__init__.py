@@ -16,7 +16,7 @@ from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.nvvm import MODELS
 from terrazzo_nvidia.models.tma import encode
 from terrazzo_nvidia.models.tma_races import TMARaces
-from terrazzo_nvidia.tensor_maps import map_parameters, put_map
+from terrazzo_nvidia.tensor_maps import MAP_KEYS, map_parameters, with_maps
 
 #: NVPTX's address space for `shared::cluster`.
 _SHARED_CLUSTER = 7
@@ -50,9 +50,7 @@ def _limits(chip: Chip, metadata: Any) -> simulator.Limits:
 
 def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[Any]:
     """What the launcher does on a device: it makes tensor maps, and gives the blocks their scratch."""
-    arguments = list(numbers)
-    for parameter in map_parameters(getattr(metadata, "tensordesc_meta", None)):
-        map = encode(parameter, parameter.tensor(numbers[parameter.positions.span]))
-        put_map(arguments, parameter.positions, map, parameter.with_address)
+    parameters = map_parameters({key: getattr(metadata, key, ()) for key in MAP_KEYS})
+    arguments = with_maps(numbers, parameters, [encode(x, x.tensor(x.numbers(numbers))) for x in parameters])
     scratch = b"\xcd" * getattr(metadata, "global_scratch_size", 0) * math.prod(grid) * _blocks(metadata)
     return [*arguments, scratch or 0]

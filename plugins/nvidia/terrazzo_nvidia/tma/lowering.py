@@ -82,9 +82,9 @@ def _lower(program: Program, block: Block, users: _Users) -> None:
 
 
 def _provide_map(e: Editor, op: Op, users: _Users) -> None:
-    """The launcher passes a map in place of a descriptor's padding, if nothing else needs that."""
+    """The launcher passes a descriptor's map in place of its padding, if nothing else needs that."""
     program, pads = e.program, op.operands[1]
-    if is_argument(program.function, op.operands) and len(users[pads]) == 1:
+    if "formulas" in op.notes or (is_argument(program.function, op.operands) and len(users[pads]) == 1):
         e.ops.append(op)
         return
     staging = e.ring(Type(u8, (MAP_BYTES,)), SharedLayout(tuple(gf2.bits(MAP_BYTES - 1))), 1)

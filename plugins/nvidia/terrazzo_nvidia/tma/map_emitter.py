@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
@@ -13,7 +13,7 @@ from terrazzo.ir.types import bf16, f16, f32, f64, i32, i64, pointer_to, u8
 from terrazzo.passes import find_users
 
 from terrazzo_nvidia.assembly import writer_of
-from terrazzo_nvidia.tensor_maps import MAP_BYTES
+from terrazzo_nvidia.tensor_maps import MAP_BYTES, STRIDE_LIMIT
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma.emitter import await_stores
 
@@ -66,8 +66,23 @@ def passed_maps(function: Function) -> list[PassedMap]:
     """In a lowered function, where every other `tensor_map` has become a `build_tensor_map`."""
     if not (descriptors := {function.body.args[each.base]: each for each in function.descriptors}):
         return []
-    users, maps = find_users(function.body), (op for op in function.body.walk() if op.kind is tma.tensor_map)
+    users, maps = find_users(function.body), (op for op in _maps(function) if "formulas" not in op.notes)
     return [PassedMap(op, descriptors[op.operands[0]], len(users[op.operands[0]]) > 1) for op in maps]
+
+
+def derived_maps(function: Function) -> tuple[list[dict[str, Any]], dict[Op, int]]:
+    """The metadata of the maps that the launcher derives from arguments, and which one each op gives."""
+    found = {
+        op: map_fields(op) | {"formulas": op.notes["formulas"]}
+        for op in _maps(function)
+        if "formulas" in op.notes
+    }
+    distinct = list({repr(fields): fields for fields in found.values()}.values())
+    return distinct, {op: distinct.index(fields) for op, fields in found.items()}
+
+
+def _maps(function: Function) -> Iterator[Op]:
+    return (op for op in function.body.walk() if op.kind is tma.tensor_map)
 
 
 def scratch_bytes(function: Function) -> int:
@@ -79,9 +94,7 @@ def _build(context: Context, op: Op) -> Sequence[Tile]:
     w, fields, (base, pads, *rest) = writer_of(context), map_fields(op), context.scalars(op.operands[1:])
     sizes, steps = tma.halves(rest)
     # A stride can be out of range only if the map goes unused.
-    strides = [
-        w.op(ops.and_, w.op(ops.mul, x, fields["elem_size"]), tma.STRIDE_LIMIT - 1) for x in steps[:-1]
-    ]
+    strides = [w.op(ops.and_, w.op(ops.mul, x, fields["elem_size"]), STRIDE_LIMIT - 1) for x in steps[:-1]]
     map = Reg(
         op.result.dtype, 1, _own_map(w, op.attrs["number"], scratch_bytes(context.program.function)).ref
     )

@@ -23,8 +23,6 @@ _T = TypeVar("_T")
 _EXTENT_BITS = 8
 #: A coordinate from which no box reaches its tensor, and which is as aligned as any need be.
 OUTSIDE = -(1 << 30)
-#: A map's strides are below this many bytes.
-STRIDE_LIMIT = 1 << 40
 
 
 class Box(NamedTuple):
@@ -64,6 +62,12 @@ def halves(items: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
 @define(simt.first_type, name="nvidia.provided")
 def provided(pointers: Array, condition: Array) -> Array:
     """`pointers`, whose `window` describes their access only if `condition` holds."""
+    return pointers
+
+
+@define(simt.first_type, name="nvidia.vetted")
+def vetted(pointers: Array) -> Array:
+    """`pointers`, whose `window` a test has shown to be aligned, and to lie inside its tensor."""
     return pointers
 
 

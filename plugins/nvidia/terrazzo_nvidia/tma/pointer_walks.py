@@ -29,7 +29,9 @@ _PIECEWISE = frozenset({ops.div, ops.rem, ops.minimum, ops.maximum, ops.select})
 #: A fallback computes an element of each.
 _MOST_VALUES = 200
 #: The size of a tensor along an axis that has no bound.
-_LONGEST = (1 << 31) - 1024
+LONGEST = (1 << 31) - 1024
+#: The hint of a loop that has only the trips that TMA could not take.
+EDGES = "edges"
 
 
 def asks_for_producer(op: Op) -> bool:
@@ -53,7 +55,7 @@ def find_windows(function: Function, _: Hardware) -> Function:
 
 def _asking_loops(block: Block, asked: bool) -> Iterator[Op]:
     for op in block.ops:
-        if op.kind is ops.for_ and (asked or asks_for_producer(op)):
+        if op.kind is ops.for_ and (asked or asks_for_producer(op)) and EDGES not in dict(op.attrs["hints"]):
             yield op
         for region in op.regions:
             yield from _asking_loops(region, asked or asks_for_producer(op))
@@ -94,7 +96,7 @@ def _expanded(value: Value, depth: int = 12) -> _Polynomial:
     return {(value,): 1}
 
 
-def _unclamped(edge: Value, size: int) -> Value:
+def unclamped(edge: Value, size: int) -> Value:
     """An edge of an `interval`, before it was kept within the tile."""
     if cast := edge.defined_by(ops.cast):
         inner = cast.operands[0]
@@ -154,8 +156,8 @@ class _Motion:
         fills_zero = repr(constant_of(other)) in ("0", "0.0") and not load.attrs["volatile"]
         if pointer is None or len(shape) != 2 or not fills_zero or not bounds.complete or bounds.conditions:
             return None
-        left = {x.axis: _unclamped(x.stop, shape[x.axis]) for x in bounds.bounds}
-        from_zero = all(_seems_negative(_unclamped(x.start, shape[x.axis])) for x in bounds.bounds)
+        left = {x.axis: unclamped(x.stop, shape[x.axis]) for x in bounds.bounds}
+        from_zero = all(_seems_negative(unclamped(x.start, shape[x.axis])) for x in bounds.bounds)
         if len(left) < len(bounds.bounds) or not from_zero or not _is_regular([pointers, mask]):
             return None
         moved, strides = self._change(pointer.base), list(map(_expanded, pointer.strides))
@@ -193,9 +195,9 @@ class _Windows(Copier):
                 first[value] = b.emit(value.op.kind, *map(at_first, value.op.operands), **value.op.attrs)
             return first.get(value) or self.lookup([value])[0]
 
-        sizes = [b.const(_LONGEST if k == walk.axis else n, i32) for k, n in enumerate(load.result.shape)]
+        sizes = [b.const(LONGEST if k == walk.axis else n, i32) for k, n in enumerate(load.result.shape)]
         for axis, left in walk.left.items():
-            sizes[axis] = Expr(b, at_first(left)).maximum(0).minimum(_LONGEST).cast(i32).value
+            sizes[axis] = Expr(b, at_first(left)).maximum(0).minimum(LONGEST).cast(i32).value
         return at_first(walk.pointer.base), sizes
 
     def _load(self, load: Op, walk: _Walk) -> Value:

@@ -21,12 +21,11 @@ from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constan
 from terrazzo.ir.types import Kind, i1, i32, i64
 from terrazzo.passes import ACCESSES, Copier, copy_function
 
+from terrazzo_nvidia.tensor_maps import ALIGNMENT, STRIDE_LIMIT
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma import ordering
 from terrazzo_nvidia.tma.fallback import box_fallback, pointer_fallback
 
-#: What a tensor's address, its strides and the start of a box's rows are multiples of, in bytes.
-ALIGNMENT = 16
 #: The sizes of a box. A larger one would not fit in shared memory.
 _BOX_BYTES = range(128, 128 * 1024 + 1)
 
@@ -41,6 +40,11 @@ class _Tensor(NamedTuple):
         pointee, shape = window.result.dtype.pointee, window.result.shape
         assert pointee is not None
         return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape))
+
+
+def fits_a_box(tile: Type) -> bool:
+    has_rows = tile.shape[-1] * tile.dtype.bytes >= ALIGNMENT
+    return has_rows and tile.shape == padded(tile.shape) and tile.bytes in _BOX_BYTES
 
 
 def is_argument(function: Function, fields: Sequence[Value]) -> bool:
@@ -105,9 +109,9 @@ class _Choice:
     def _suits(self, tensor: _Tensor, uses: _Uses) -> bool:
         (base, pads, *rest), tile = tensor.fields, tensor.tile
         strides, unit = tma.halves(rest)[1], tile.dtype.bytes
-        if tile.shape != padded(tile.shape) or tile.bytes not in _BOX_BYTES or uses.varies_in_loop:
+        if not fits_a_box(tile) or uses.varies_in_loop:
             return False
-        steps = tile.shape[-1], *map(constant_of, [*strides[:-1], *(_corner(x)[-1] for x in uses.accesses)])
+        steps = map(constant_of, [*strides[:-1], *(_corner(x)[-1] for x in uses.accesses)])
         if any(step and step * unit % ALIGNMENT for step in steps):
             return False
         if is_argument(self._function, tensor.fields):
@@ -186,7 +190,7 @@ class _Rewriter(Copier):
         for tensor, uses in self._choice.chosen.items():
             if op in uses.sites:
                 self._map(tensor)
-        if op.kind in (simt.window, tma.provided):
+        if op.kind in (simt.window, tma.provided, tma.vetted):
             return self.lookup(op.operands[:1])
         if op in self._tensors:
             return self._access(op, self._tensors[op])
@@ -224,6 +228,8 @@ class _Rewriter(Copier):
     def _access(self, op: Op, tensor: _Tensor) -> Sequence[Value]:
         b, (pointers, value, mask) = self.b, self.lookup(op.operands)
         corner = [_narrowed(b, x) for x in self.lookup(_corner(op))]
+        if _window(op).operands[0].defined_by(tma.vetted):
+            return [b.emit(tma.load, self._map(tensor), b.const(False, i1), *corner, tile=tensor.tile)]
         other = value if op.kind is ops.load else b.const(0, value.dtype)
         needed = _any(b, self._obstacles(op, tensor))
         if _proviso(op):
@@ -247,7 +253,7 @@ class _Rewriter(Copier):
             return Expr(self.b, *self.lookup([value]))
 
         for stride in map(new, self._choice.doubtful_strides(tensor)):
-            yield (stride < 0) | (stride >= tma.STRIDE_LIMIT // tensor.tile.dtype.bytes)
+            yield (stride < 0) | (stride >= STRIDE_LIMIT // tensor.tile.dtype.bytes)
         for value, divisor in self._choice.doubtful_alignments(access, tensor):
             number = new(value).bitcast(i64) if value.dtype.is_pointer else new(value)
             yield (number & divisor - 1).ne(0)
