@@ -9,6 +9,7 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import knobs
 from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 OFFSET = tl.constexpr(0)
 
@@ -195,3 +196,19 @@ def test_a_tensor_whose_memory_lacks_a_lazy_sign_is_refused(kernel):
     for lazy in (negated, torch.nn.Parameter(negated), terrazzo.reinterpret(numbers.conj(), tl.float64)):
         with pytest.raises(TypeError, match=r"'out'.*resolve_(neg|conj)"):
             kernel[(1,)](lazy, 5, 1.0)
+
+
+def test_a_descriptor_is_read_at_each_launch(zeros):
+    @terrazzo.jit
+    def fill(target, number):
+        target.store([0, 0], tl.full(target.block_shape, number, tl.float64))
+
+    first, second = zeros((4, 8)), zeros((4, 8))
+    descriptor = TensorDescriptor(first, [4, 8], [8, 1], [4, 4])
+    warm(fill, lambda: fill[(1,)](descriptor, 5))
+    descriptor.base, descriptor.shape[0], descriptor.strides[0] = second, 2, 16
+    assert python_launches(fill, lambda: fill[(1,)](descriptor, 7)) == 0
+    assert second.tolist() == [[7] * 4 + [0] * 4, [0] * 8] * 2
+    descriptor.block_shape[1] = 8
+    assert python_launches(fill, lambda: fill[(1,)](descriptor, 9)) == 1
+    assert second.tolist() == [[9] * 8, [0] * 8] * 2
