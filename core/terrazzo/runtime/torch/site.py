@@ -117,8 +117,11 @@ class Site:
     def _carry_floats(self, leaves: Sequence[Any]) -> None:
         """PyTorch specialises a graph on a float input unless only tensor arithmetic uses it.
 
-        So from here on, each such leaf is a tensor that the launch only reads.
+        So from here on, each such leaf is a tensor that the launch only reads. A CUDA graph would keep
+        the value that it was recorded with, so a launch on a GPU stays specialised.
         """
+        if any(leaves[at].device.type != "cpu" for at in self.tensors):
+            return
         self._floats = [at for at in self.symbols if _is_of_float_inputs(leaves[at])]
         self.symbols = [at for at in self.symbols if at not in self._floats]
         for at in self._floats:
