@@ -86,6 +86,7 @@ class Chained:
             "trips": choose(["0, n, 32"] * 3 + ["(n + 31) // 32 * 32 - 32, -1, -32"]),
             "outer": choose([None, None, "twice", "for _ in range(rounds):", "if rounds > 1:"]),
             "v_first": choose([False, True]),
+            "num_ctas": 1,
         }
         vars(self).update(drawn | fixed, seed=seed)
         loop = self.loop()
@@ -122,7 +123,7 @@ class Chained:
     def check(self, folder, monkeypatch, lengths=LENGTHS):
         """The simulator must have been chosen, and must agree with the interpreter. Returns the kernel."""
         kernel = self.load_kernel(folder)
-        options = {name: getattr(self, name) for name in ("schedule", "num_stages", "num_warps")}
+        options = {name: getattr(self, name) for name in ("schedule", "num_stages", "num_warps", "num_ctas")}
         for n in lengths:
             simulated, compiled = self.run(kernel, n, options)
             with monkeypatch.context() as patch:

@@ -14,6 +14,7 @@ from terrazzo.runtime.simulated import SimulatedLauncher
 
 from ..differential import compare, kernels, oracle
 from ..simt import chains, divisions, loops, orders, paper
+from .chained_kernels import Chained
 from .hopper_kernels import Generated
 
 SEEDS = int(os.environ.get("CLUSTER_SEEDS", "0"))
@@ -88,6 +89,13 @@ def test_kernels_that_use_the_whole_language(first):
         kernel = terrazzo.compile(ASTSource(case.kernel(), types), options=options)
         SimulatedLauncher(kernel)((case.programs, 1, 1), 0, values, extents)
         assert compare._difference(buffers, expected) is None, case
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 2))
+def test_chained_dots_with_multicast(seed, tmp_path, monkeypatch):
+    schedule = ["multicast", "multicast+overlap", "multicast+pingpong"][seed % 3]
+    chained = Chained(seed, rows=128, k="host", obstacle=None, schedule=schedule, num_ctas=2)
+    assert chained.check(tmp_path, monkeypatch).metadata.num_ctas == 2
 
 
 @terrazzo.jit

@@ -44,7 +44,8 @@ class Layout(Placement):
     size: int
     lanes: tuple[int, ...]
     warps: tuple[int, ...]
-    #: The same for the number of a block in its cluster. No pass sets these, and the verifier refuses them.
+    #: The same for the number of a block in its cluster. The verifier refuses these: `clusters` divides
+    #: tiles before they have layouts.
     blocks: tuple[int, ...] = ()
 
     @staticmethod
