@@ -107,6 +107,21 @@ def box(scale, how, padding="zero"):
     return target, expected
 
 
+@terrazzo.jit
+def centre_row(x, total, WIDTH: tl.constexpr):
+    """In place and backwards, so each block overwrites what another has read."""
+    i, row = tl.arange(0, WIDTH), x + tl.program_id(0) * WIDTH
+    values = tl.load(row + i)
+    tl.store(row + WIDTH - 1 - i, values - tl.max(values + i) + tl.sum(values) + tl.atomic_add(total, 0))
+
+
+def long_rows(scale, width, **options):
+    x = whole(scale**2, width, dtype=torch.int32)
+    expected = x - (x + torch.arange(width)).amax(1, keepdim=True) + x.sum(1, keepdim=True) + 7
+    centre_row[(scale**2,)](x, torch.full((), 7, dtype=torch.int32), width, **options)
+    return x, expected.flip(1)
+
+
 def native_launches(scale):
     """On a stream of their own, between torch's operations on it."""
     total, one, count = torch.zeros(1024), torch.ones(1024), LAUNCHES_PER_RECORDING + 9
@@ -197,6 +212,14 @@ FEATURES = {
     "schedule overlap": (partial(chained_products, schedule="overlap"), r"wgmma\.wait_group\S+ 1"),
     "schedule producer": (partial(chained_products, schedule="producer"), "setmaxnreg"),
     "schedule pingpong": (partial(chained_products, schedule="pingpong"), r"\bbar(rier)?\.arrive"),
+    "cluster, a dot by rows": (partial(product, tile=(128, 64, 64), num_ctas=2), "explicitcluster"),
+    "cluster, a reduction": (partial(long_rows, width=4096, num_ctas=4), "mapa"),
+    "cluster of 16": (partial(long_rows, width=4096, num_ctas=16), "mapa"),
+    "schedule cluster": (partial(long_rows, width=1 << 14, num_warps=1, schedule="cluster"), "mapa"),
+    "schedule multicast": (
+        partial(looped_product, function=persistent_matmul, tile=SQUARE, num_ctas=2, schedule="multicast"),
+        "multicast::cluster",
+    ),
     "native launches": (native_launches, None),
     "native launches, descriptors": (partial(native_products, function=products.descriptor_matmul), None),
     "native launches, scratch": (partial(native_products, function=persistent_matmul), None),

@@ -6,6 +6,7 @@ import attention
 import cases
 import matmul
 import products
+import softmax
 import terrazzo
 import torch
 import torch.nn.functional as F
@@ -57,6 +58,14 @@ def gemm_case(side, function, dtype, tile, b_by_rows=False, **options):
     )
 
 
+def long_softmax_case(rows, width, **options):
+    def ours(x):
+        softmax.softmax_kernel[(rows,)](x, out := torch.empty_like(x), width, width, num_warps=32, **options)
+        return out
+
+    return Case("", (normal(rows, width),), ours, partial(torch.softmax, dim=1))
+
+
 def fused_attention(q, k, v, causal=True):
     with sdpa_kernel(ATTENTION_BACKENDS, set_priority=True):
         return F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=causal)[0]
@@ -102,7 +111,9 @@ def kernel_cases(small):
         partial(gemm_case, side),
         *(partial(x, heads, length) for x in (forward_case, backward_case)),
     )
+    long_rows = partial(long_softmax_case, rows // 4, 16 * width)
     large, square = (128, 256, 64), (128, 128, 64)
+    paired = partial(gemm, products.descriptor_matmul, FP16, (256, 256, 64), num_warps=8, num_ctas=2)
     wide = partial(forward, 128, False, (128, 128), num_warps=8, num_stages=2)
     return {
         "vector add fp32": partial(cases.add_case, 4 * rows * width),
@@ -110,6 +121,9 @@ def kernel_cases(small):
         "bias + gelu bf16": partial(cases.gelu_case, rows, width, BF16),
         "softmax fp32": partial(cases.softmax_case, rows, width),
         "softmax fp32, 781 wide": partial(cases.softmax_case, rows, 781),
+        "softmax fp32, long rows": long_rows,
+        "softmax fp32, long rows, cluster": partial(long_rows, **scheduled("cluster")),
+        "softmax fp32, long rows, 8 blocks": partial(long_rows, num_ctas=8),
         "layer norm fp32": partial(cases.layer_norm_case, rows, width),
         "layer norm backward fp32": partial(cases.norm_backward_case, 4 * rows, width // 4, True),
         "rms norm fp32": partial(cases.rms_norm_case, rows, width),
@@ -127,6 +141,8 @@ def kernel_cases(small):
         "GEMM bf16, 128x128x64": partial(gemm, pointer_matmul, BF16, square),
         "GEMM fp8, 128x256x128": partial(gemm, pointer_matmul, FP8, (128, 256, 128), num_warps=8),
         "GEMM fp16, descriptors": partial(gemm, products.descriptor_matmul, FP16, large, num_warps=8),
+        "GEMM fp16, descriptors, 2 blocks": paired,
+        "GEMM fp16, descriptors, 2 blocks, multicast": partial(paired, **scheduled("multicast")),
         "GEMM fp8, descriptors": partial(gemm, products.descriptor_matmul, FP8, (128, 128, 128)),
         "GEMM fp16, persistent": partial(gemm, persistent_matmul, FP16, large, num_warps=8),
         "GEMM fp16, specialised warps": partial(gemm, persistent_matmul, FP16, square, specialize=True),

@@ -194,12 +194,20 @@ def undivided(out, WHY: tl.constexpr):
     i = tl.arange(0, 1 if WHY == "one element" else 256)
     if WHY == "print":
         tl.device_print("once")
+    if WHY == "special register":
+        out += tl.extra.cuda.smid()
     tl.store(out + i, i + 1)
 
 
 @pytest.mark.parametrize(
     ("why", "options"),
-    [("one element", {}), ("print", {}), ("", {"launch_cooperative_grid": True}), ("", {"arch": "sm80"})],
+    [
+        ("one element", {}),
+        ("print", {}),
+        ("special register", {}),
+        ("", {"launch_cooperative_grid": True}),
+        ("", {"arch": "sm80"}),
+    ],
 )
 def test_the_metadata_says_when_a_program_stays_on_one_block(why, options):
     out = np.zeros(256, np.int32)

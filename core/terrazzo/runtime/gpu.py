@@ -113,6 +113,8 @@ class GPUBackend(Backend):
         if program.num_stages > 1 and not any(op.kind is ring for op in program.function.body.walk()):
             # Tiles that are prefetched into registers are all shared at once.
             raise Retry(*shortage, "layouts", {"no_prefetch": True})
+        if program.cluster_size > 1:  # its blocks may each hold a tile both whole and in part
+            raise Retry(*shortage, "cluster", {"one_block": True})
         raise OutOfResources(*shortage)
 
     def _llir(self, program: Program, options: Any, metadata: Metadata) -> str:

@@ -30,9 +30,9 @@ def fill(out, n, offset, value, BLOCK: tl.constexpr):
     tl.store(out + offset + i, value.to(tl.float32), i < n)
 
 
-def compiled(target, value_type):
+def compiled(target, value_type, **options):
     signature = {"out": "*fp32", "n": "i32", "offset": "i64", "value": value_type, "BLOCK": "constexpr"}
-    return triton.compile(triton.compiler.ASTSource(fill, signature, {"BLOCK": 128}), target)
+    return triton.compile(triton.compiler.ASTSource(fill, signature, {"BLOCK": 128}), target, options)
 
 
 def static_launcher(kernel, cache, monkeypatch):
@@ -121,3 +121,9 @@ def test_a_binary_with_another_layout_is_kept_from_pytorchs_launchers(target, tm
     assert static_launcher(kernel, tmp_path, monkeypatch) is None
     with pytest.raises(triton.TritonError, match="cannot launch fill: it takes a fp16"):
         triton_heuristics.CachingAutotuner.save_gpu_kernel(None, 0, SimpleNamespace(bin=kernel))
+
+
+def test_the_static_launcher_is_given_no_cluster(tmp_path, monkeypatch):
+    pytest.importorskip("terrazzo_nvidia")
+    kernel = compiled(GPUTarget("cuda", 90, 32), "fp32", num_ctas=2)
+    assert kernel.metadata.num_ctas == 2 and static_launcher(kernel, tmp_path, monkeypatch) is None

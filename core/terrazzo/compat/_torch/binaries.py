@@ -49,6 +49,8 @@ def layout_difference(kernel: Any) -> str | None:
         return f"its symbol is {metadata.symbol}"
     if getattr(metadata, "print_formats", None):
         return "it prints through a buffer of its launcher's"
+    if getattr(metadata, "cluster_size", 1) > 1:
+        return "each of its programs is a cluster of blocks"
     types = [type for type in kernel.src.types() if type != "constexpr"]
     for type in types:
         if not isinstance(type, str) or not (type.startswith("*") or type in _SCALARS):

@@ -46,7 +46,10 @@ def best_plan(function: Function, blocks: int, threads: int) -> Plan | None:
 
 
 def _can_share(op: Op) -> bool:
-    """Prints, assertions and foreign effects count on a program being one block."""
+    """Prints, assertions and foreign effects count on a program being one block. So does assembly that reads
+    a special register, such as `%smid`."""
+    if op.kind is ops.inline_asm and "%" in op.attrs["text"]:
+        return False
     if op.kind in simt.CONTROL or op.kind in (*ACCESSES, ops.barrier, ops.assume):
         return True
     return not must_run(op) and all(is_pure(inner) for region in op.regions for inner in region.ops)
