@@ -178,6 +178,18 @@ def test_atomics_act_once_and_for_all_blocks():
 
 
 @terrazzo.jit
+def add_small_box(x, out):
+    tl.store(x + tl.arange(0, 4096), 1.0)
+    tl.make_tensor_descriptor(out, [8, 8], [8, 1], [8, 8]).atomic_add([0, 0], tl.full((8, 8), 1, tl.float32))
+
+
+def test_a_box_that_cannot_be_divided_is_added_once():
+    x, out = np.zeros(4096, np.float32), np.zeros((8, 8), np.float32)
+    assert add_small_box[(1,)](x, out, num_ctas=16, num_warps=1).metadata.num_ctas == 16
+    assert (out == 1).all()
+
+
+@terrazzo.jit
 def aligned_run(x, out, start):
     i = tl.max_contiguous(tl.multiple_of(start + tl.arange(0, 4), 4), 4)
     tl.store(out + tl.arange(0, 4), tl.load(x + i))

@@ -138,6 +138,8 @@ class _Divider:
         axis, attrs = self._plan.own_axis(op), dict(op.attrs)
         *operands, mask = self._lookup(self._plan.operands(op, axis))
         if axis is None:
+            if window := operands[0].defined_by(simt.window):  # whose unit would take no notice of the mask
+                operands[0] = window.operands[0]
             mask = (Expr(self.b, mask) & self.b.broadcast(self._rank.eq(0).value, mask.shape)).value
         if attrs.get("scope") == "cta":  # which means the program, and that is more than one block now
             attrs["scope"] = "gpu"

@@ -82,8 +82,10 @@ class Plan:
         return sorted(axes, key=lambda axis: -1 if axis is None else axis)
 
     def own_axis(self, op: Op) -> Axis:
-        """How an op that acts once, or the input of a whole reduction, is divided. The first block alone acts
-        on what is not, and all blocks reduce it."""
+        """How an op that acts once is divided, or the input of a reduction whose results are wanted whole.
+
+        With None, the first block alone makes the access, and each block makes the whole reduction.
+        """
         shape = op.operands[0].shape
         axes = [axis for axis, size in enumerate(shape) if size % self.blocks == 0]
         is_short = op.kind is ops.reduce and math.prod(shape) <= self._threads
@@ -101,10 +103,9 @@ class Plan:
 
     def operands(self, op: Op, axis: Axis) -> list[Part]:
         """What `op` takes, to give its results along `axis`, or whole."""
-        axes = [self.own_axis(op) if self.is_exchanged(op) else None] * len(op.operands)
-        return list(
-            zip(op.operands, axes if axis is None else operand_axes(op, axis, self.blocks) or (), strict=True)
-        )
+        if axis is None:
+            return [(x, self.own_axis(op) if self.is_exchanged(op) else None) for x in op.operands]
+        return list(zip(op.operands, operand_axes(op, axis, self.blocks) or (), strict=True))
 
     def _sources(self, part: Part) -> Iterable[Part]:
         (value, axis), op = part, part[0].op
@@ -135,9 +136,8 @@ class Plan:
             size = sum(x.type.bytes for x in op.results) * (self.blocks if is_partial else 1)
             yield math.inf if size > _EXCHANGE_BYTES else 0
         for axis in [self.own_axis(op)] if is_once(op) else wanted:
-            parts = [(x, axis) for x in op.results] + (
-                [] if self.is_cut(op, axis) else self.operands(op, axis)
-            )
+            operands = [] if self.is_cut(op, axis) else self.operands(op, axis)
+            parts = [(x, axis) for x in op.results] + operands
             sizes = [math.prod(part_shape(x.shape, k, self.blocks)) for x, k in parts]
             depth = op.operands[0].shape[-1] / _PRODUCTS_PER_ELEMENT if op.kind is ops.dot else 0
             yield max(sizes) + sizes[0] * depth
