@@ -35,7 +35,6 @@ _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} |
 _BYTES = types.pointer_to(types.u8)
 _HALVES = (f16, bf16)
 _FP8_FORMATS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
-_PRODUCER_REGISTERS = 40
 _EMITTING = (
     map_emitter,
     mbarrier,
@@ -66,6 +65,8 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         self.queue_state: dict[Value, dict[str, Variable]] = {}
         self._extra_warps = Program(function, self.hardware).extra_warps
         self.cluster_size = Program(function, self.hardware).cluster_size
+        # Consumers that overlap their dots hold two tiles of scores, and need every register there is.
+        self._producer_registers = 24 if "overlap" in function.attrs.get("applied", ()) else 40
         self._has_forked, self._leading_warp = False, 0
         self._strings: dict[bytes, str] = {}
         arguments = super().begin(function)
@@ -88,15 +89,15 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     def traded_registers(self) -> int | None:
         """The registers that each thread must start with, if the producer hands some to the others."""
         even = min(BLOCK_REGISTERS // self._threads, self.options.maxnreg or 255) // 8 * 8
-        return even if self._extra_warps == 4 and even > _PRODUCER_REGISTERS else None
+        return even if self._extra_warps == 4 and even > self._producer_registers else None
 
     def take_role(self, role: WarpRole | None) -> None:
         """Go on as the warps of `role`, or else as the consumers, whom alone `barrier` then joins."""
         self._has_forked, self._leading_warp = True, self.hardware.num_warps if role else 0
         if (even := self.traded_registers) is None:
             return
-        gain = (even - _PRODUCER_REGISTERS) * self._extra_warps // self.hardware.num_warps // 8 * 8
-        action, count = ("dec", _PRODUCER_REGISTERS) if role else ("inc", even + gain)
+        gain = (even - self._producer_registers) * self._extra_warps // self.hardware.num_warps // 8 * 8
+        action, count = ("dec", self._producer_registers) if role else ("inc", even + gain)
         self.perform(f"setmaxnreg.{action}.sync.aligned.u32 {count};")
 
     def header(self, name: str, parameters: list[str]) -> str:

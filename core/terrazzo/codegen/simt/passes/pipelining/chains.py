@@ -160,15 +160,18 @@ class _Chain:
             found = sorted(reachable(pending(wanted), needs), key=loop.positions.__getitem__)
             placed.update(dict.fromkeys(Step(stage, op) for op in found))
 
+        dots = {*self._first, *self._late}
+        factors = [op for x in self._channels if all(must_run(op) or op in dots for op in x) for op in x]
+        # With the waits together, one barrier serves them all.
+        for stage in (TAIL, HEAD):
+            place(stage, (op for op in factors if must_run(op) and not _fills(op)))
         # Then no work lies between the dots, and a narrowed factor leaves its wide form's registers free.
         operands = (x for dot in self._late for x in dot.operands if x in self._after_dots)
         place(TAIL, (x.op for x in operands if x.op not in self._late))
         place(HEAD, self._first)
         place(TAIL, self._late)
-        for channel in self._channels:
-            if all(must_run(op) or op in self._first or op in self._late for op in channel):
-                place(HEAD, channel)
-                place(TAIL, channel)
+        place(HEAD, factors)
+        place(TAIL, factors)
         place(HEAD, loop.body.ops)
         place(TAIL, loop.body.ops)
         return list(placed)
