@@ -100,7 +100,7 @@ def test_other_chips_accept_it(check, simulate):
 
 @pytest.mark.parametrize("schedule", ["fastest", "overlap,producer", 1, ["overlap"]])
 def test_an_unknown_schedule_is_refused(schedule, check):
-    with pytest.raises(OptionError, match="schedule must be one of 'overlap', 'producer'"):
+    with pytest.raises(OptionError, match=r"schedule must be one of .*'overlap', 'producer'"):
         check(schedule=schedule)
 
 
@@ -141,7 +141,7 @@ def unless_inherited(found, running, count):
 
 
 RULES = {
-    "recount the groups of copies": (POINTERS, answering(skewing, "_recount_waits", None)),
+    "recount the groups of copies": (POINTERS | {"v": None}, answering(skewing, "_recount_waits", None)),
     "refill after the last reader": ({"v": None}, answering(chains, "_fills", False)),
     "await the last trip's product": ({}, altering(waits, "_wait_for", unless_inherited)),
     "await this trip's product": ({}, answering(waits._Waits, "_takes_sum", False)),
