@@ -125,9 +125,21 @@ def _wait_for_sums(context: Context, values: Sequence[Value], pending: int) -> N
 def _for(context: Context, op: Op) -> Sequence[Tile]:
     if "in_flight" not in op.notes:
         return emit_for(context, op)
-    return emit_for(
-        context, op, lambda: _wait_for_sums(context, [op.results[k] for k in op.notes["in_flight"]], 0)
-    )
+    sums = [op.results[k] for k in op.notes["in_flight"]]
+    initial = {x: context.tiles[x] for x in (op.operands[3 + k] for k in op.notes["in_flight"])}
+    context.tiles.update((value, _written_once(writer_of(context), tile)) for value, tile in initial.items())
+    results = emit_for(context, op, lambda: _wait_for_sums(context, sums, 0))
+    context.tiles.update(initial)
+    return results
+
+
+def _written_once(w: PTXWriter, tile: Tile) -> Tile:
+    """Hides constants from LLVM, which would write them twice: to enter a loop, and to skip it."""
+    regs = list(tile.values())
+    if any(reg.known is None or reg.dtype.bytes < 4 for reg in regs):
+        return tile
+    hidden = w.assemble("", ",".join(_updated(regs)), [reg.dtype for reg in regs], regs, "")
+    return dict(zip(tile, hidden, strict=True))
 
 
 def _fence(w: PTXWriter, factors: Sequence[Reg], sums: Sequence[Reg]) -> list[Reg]:
