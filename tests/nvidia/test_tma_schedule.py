@@ -139,6 +139,8 @@ def awkward(x, y, table, start, stop, step, stride, HOW: tl.constexpr):
         for trip in range(start, stop, 2):
             row = (trip - start) * step
             mask = (trip + k < stop)[None, :] if HOW == "wrapping mask" else (k >= trip - start - 2)[None, :]
+            if HOW == "falling mask":
+                row, mask = 0, (k + (trip - start) * step < 16)[None, :]
             tile = tl.load(
                 x + ((row + m[:, None]) * stride + k[None, :]), mask if "mask" in HOW else True, 1.0
             )
@@ -160,6 +162,8 @@ def awkward(x, y, table, start, stop, step, stride, HOW: tl.constexpr):
         ("wrapping mask", (2**31 - 22, 2**31 - 1, 2, 32), 6),
         ("rising mask", (0, 3, 4, 32), 4),
         ("rising mask", (0, 7, 4, 32), 0),
+        ("falling mask", (0, 5, -(2**29), 32), 6),
+        ("falling mask", (0, 7, -(2**29), 32), 0),  # the bound wraps round in the last trip
         ("loaded", (0, 7, 4, 32), 8),
         ("writing", (0, 7, 4, 32), 0),
     ],
@@ -198,6 +202,19 @@ def test_the_heads_of_a_batch_share_one_map(schedule, boxes):
     expected = np.einsum("bmhd,bnhd,bnhe->bmhe", q[:, :128].astype(float), k, v, optimize=True)
     np.testing.assert_array_equal(out[:, :128], expected)
     assert len(boxes) == 4 * 4 * 2 and not kernel.metadata.global_scratch_size
+
+
+def test_a_kernel_does_without_rings_that_it_has_no_room_for(compile_for):
+    @terrazzo.jit
+    def wide(a, b, c, K):
+        m, k, total = tl.arange(0, 128), tl.arange(0, 128), tl.zeros((128, 128), tl.float32)
+        for done in range(0, K, 128):
+            at = m[:, None] * K + done + k[None, :]
+            total = tl.dot(tl.load(a + at).to(tl.float16), tl.load(b + at).to(tl.float16), total)
+        tl.store(c + m[:, None] * 128 + k[None, :], total)
+
+    kernel = compile_for("sm90", wide, *[np.float32] * 3, 256, num_warps=8, num_stages=3, schedule="tma")
+    assert kernel.metadata.applied_schedule == ""
 
 
 def test_the_launch_makes_the_maps_of_a_kernels_own_descriptors(boxes):

@@ -101,7 +101,7 @@ class GPUBackend(Backend):
             what, advice = "elements of a tile for each thread", "Use smaller blocks or a larger num_warps."
             raise OutOfResources(each, _MAX_ELEMENTS_PER_THREAD, what, advice)
 
-    def _check_shared_memory(self, program: Program) -> None:
+    def check_shared_memory(self, program: Program) -> None:
         """What the kernel's author did not ask for is given up before the kernel is."""
         from terrazzo.codegen.simt.ops import ring
 
@@ -120,7 +120,7 @@ class GPUBackend(Backend):
     def _llir(self, program: Program, options: Any, metadata: Metadata) -> str:
         from terrazzo.codegen.simt import emit
 
-        self._check_shared_memory(program)
+        self.check_shared_memory(program)
         function, hardware = program.function, program.hardware
         writer = self.writer(hardware, options, not knobs.compilation.disable_line_info)
         text = self._optimize(emit(program, writer), function, options)

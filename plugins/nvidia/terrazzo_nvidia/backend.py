@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import llvmlite
 from terrazzo import knobs
-from terrazzo.errors import CompilationError
+from terrazzo.errors import CompilationError, OutOfResources
 from terrazzo.plugin import Capabilities, Metadata, OptionError, Retry, Stage, Target
 from terrazzo.plugin.gpu import GPUOptions
 from terrazzo.plugin.tools import ToolError
@@ -22,7 +22,7 @@ from terrazzo_nvidia.libcuda import driver_version
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
-    from terrazzo.codegen.simt import Hardware, Pass, ThreadWriter
+    from terrazzo.codegen.simt import Hardware, Pass, Program, ThreadWriter
     from terrazzo.frontend import Semantic
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
@@ -99,6 +99,18 @@ class CUDABackend(GPUBackend):
             passes = lowering.with_hopper_passes(passes, self.hardware(options), schedule)
         passes = clusters.with_cluster_passes(passes, self._chip, options, schedule)
         return lowering.with_last_passes(passes, self.hardware(options))
+
+    def check_shared_memory(self, program: Program) -> None:
+        """TMA's rings may be larger than those that they replace."""
+        from terrazzo_nvidia.tma.whole_tiles import NO_ROOM
+
+        try:
+            super().check_shared_memory(program)
+        except OutOfResources as error:
+            attrs = program.function.attrs
+            if isinstance(error, Retry) or "tma" not in attrs.get("applied", ()) or NO_ROOM in attrs:
+                raise
+            raise Retry(error.required, error.limit, error.name, "tma_whole_tiles", {NO_ROOM: True}) from None
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_nvidia import lowering

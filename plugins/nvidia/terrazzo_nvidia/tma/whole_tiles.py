@@ -29,13 +29,15 @@ from terrazzo_nvidia.tma.pointer_walks import EDGES, LONGEST, asks_for_producer,
 from terrazzo_nvidia.tma.selection import fits_a_box
 from terrazzo_nvidia.tma.trips import MOST_TRIPS, Irregular, Line, Trips, constant_step
 
+#: The attribute of a function that is too large for shared memory with its loops split.
+NO_ROOM = "no_whole_tiles"
 #: What may stand between a load and its dot.
 _ON_THE_WAY = frozenset({ops.permute, ops.reshape, ops.cast, ops.bitcast})
 
 
 def split_loops(program: Program) -> None:
     function = program.function
-    if not any(_factors(op, program.num_stages) for op in function.body.walk()):
+    if NO_ROOM in function.attrs or not any(_factors(op, program.num_stages) for op in function.body.walk()):
         return
     function = passes.recover_accesses(passes.carry_offsets(function))
     function = passes.hoist_invariants(passes.remove_dead_code(function))
@@ -166,11 +168,21 @@ class _Splitter(Copier):
         ends = passed.cast(types.u64) >= span.cast(types.u64)
         middle = ends.where(stop, passed.cast(start.dtype) + start).value
         carried = self._whole_trips(loop, walks, [start, middle, step, *initial])
-        # A producer lends its buffers to no other loop, so the second gets as few as it can.
+        return self._other_trips(loop, [middle, stop, step, *carried])
+
+    def _other_trips(self, loop: Op, operands: Sequence[Value]) -> Sequence[Value]:
+        """The second loop. It stands in a branch, so that a program that skips it makes none of its pointers."""
+        b, (start, stop, _, *carried) = self.b, operands
+        # A producer lends its buffers to no other loop, so this one gets as few as it can.
         hints = dict(loop.attrs["hints"]) | {EDGES: 1} | ({"num_stages": 1} if self._has_producer else {})
         hints.pop("warp_specialize", None)
-        body = self.copy_region(loop.regions[0])
-        return b.create(ops.for_, [middle, stop, step, *carried], [body], hints=tuple(hints.items()))
+
+        def run() -> Sequence[Value]:
+            return b.create(ops.for_, operands, [self.copy_region(loop.regions[0])], hints=(*hints.items(),))
+
+        return b.create(
+            ops.if_, [b.emit(ops.lt, start, stop)], [b.region((), run), b.region((), lambda: carried)]
+        )
 
     def _whole_trips(self, loop: Op, walks: dict[Op, _Walk], operands: Sequence[Value]) -> Sequence[Value]:
         """The first loop. After the values that `loop` carries, it carries each box's row and column."""
