@@ -2,8 +2,10 @@
 
 import os
 
+import numpy as np
 import pytest
 
+from ..simt import paper, recurrences
 from .hopper_kernels import Generated
 
 
@@ -11,3 +13,14 @@ from .hopper_kernels import Generated
 def test_a_generated_kernel(seed, tmp_path, simulate, monkeypatch):
     simulate("sm90")
     Generated(seed).check(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HOPPER_SEEDS", 3))))
+def test_a_loop_that_may_write_what_it_reads(seed, simulate, monkeypatch):
+    simulate("sm90")
+    code, arguments, stages = recurrences.generate(seed, size=64)
+    kernel, simulated = paper.kernel_of(code, arguments), paper.copies_of(arguments)
+    assert "wgmma" in kernel[(1,)](**simulated, num_stages=stages).asm["ptx"]
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "1")
+    kernel[(1,)](**arguments)
+    np.testing.assert_equal(simulated, arguments)

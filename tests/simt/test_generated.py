@@ -10,7 +10,7 @@ from terrazzo.errors import DeviceAssertionError
 from terrazzo.ir import ops
 
 from ..differential import compare, kernels, oracle
-from . import assertions, chains, divisions, loops, orders, paper
+from . import assertions, chains, divisions, loops, orders, paper, recurrences
 
 SEEDS = int(os.environ.get("SIMT_SEEDS", "0"))
 
@@ -55,6 +55,11 @@ def test_a_chain_of_moves(seed):
 @pytest.mark.parametrize("seed", range(SEEDS or 16))
 def test_a_pipelined_loop(seed):
     run(loops, seed)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 10))
+def test_a_pipelined_loop_that_may_write_what_it_reads(seed):
+    run(recurrences, seed)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 60))

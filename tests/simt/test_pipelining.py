@@ -16,7 +16,7 @@ def data(*shape, dtype=np.float16):
 
 
 def loop_of(outcome):
-    """The first innermost one. A second is the plain copy, for arguments that overlap."""
+    """The first innermost one."""
     loops = outcome.ops(ops.for_)
     return next(op for op in loops if not any(inner in loops for inner in op.regions[0].walk()))
 
@@ -159,6 +159,19 @@ def test_other_loads_run_ahead_only_if_the_loop_asks(hardware):
 def test_a_load_sees_what_the_last_trip_stored(hardware, target):
     body = f"tl.store({target} + (row + 1) * 512 + i, tl.load(X + row * 512 + i) + 1)"
     assert not runs_ahead(rows(hardware, body))
+
+
+@both_ways
+def test_a_loop_that_writes_is_compiled_once(hardware):
+    outcome = product(hardware, 3, 96, step="tl.store(C + i, tl.sum(total, 0))")
+    assert runs_ahead(outcome) and len(outcome.ops(ops.dot)) == 1
+
+
+@pytest.mark.parametrize(
+    ("bounds", "stays"), [("0, 32, 32", False), ("8, 0, -9", False), ("0, 33, 32", True), ("0, 8, -9", True)]
+)
+def test_a_loop_of_one_trip_is_no_loop(bounds, stays):
+    assert bool(product(NARROW, 3, 96, f"range({bounds})").ops(ops.for_)) == stays
 
 
 @both_ways

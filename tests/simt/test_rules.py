@@ -9,18 +9,19 @@ import pytest
 from terrazzo import simulator
 
 from ..differential.planted import SIMT, planted
-from . import divisions, loops, orders
+from . import divisions, loops, orders, recurrences
 from .test_generated import run, run_chain, run_to_assertion
 
 CHAINS = run_chain
 LOOPS, ORDERS, DIVISIONS = (functools.partial(run, generator) for generator in (loops, orders, divisions))
+RECURRENCES = functools.partial(run, recurrences)
 
 _SHARED = "return (earlier.writes or later.writes) and overlap"
 _GLOBAL = "elif _global_conflict(old, new):"
 _ORDERING = "(earlier.acquires or later.releases)"
 _TRIPS = "self._around[op] = _in_next_trip(states[-1], op)"
 _LOOP_END = "return states[0] if op.kind is ops.while_ else pending | states[0]"
-_ATOMIC = "return [_Global(roots, pointers, op.kind.writes, exclusive, *orders)]"
+_ATOMIC = "return [_Global(roots, pointers, op.kind.writes, exclusive, acquires, releases, unwritten)]"
 
 
 def _shared_unless(condition):
@@ -197,6 +198,48 @@ RULES = {
         "pass",
         ORDERS,
         107,
+    ),
+    "no read ahead where a refetch follows": (
+        "passes.pipelining.loops",
+        "live if self._loop.apart is None else",
+        "live if True else",
+        RECURRENCES,
+        15,
+    ),
+    "a refetch follows the last write": (
+        "passes.pipelining.refetching",
+        "start = position + 1",
+        "pass",
+        RECURRENCES,
+        0,
+    ),
+    "before a refetch": (
+        "passes.pipelining.refetching",
+        "e.add(ops.barrier, ())\n    fetched",
+        "pass\n    fetched",
+        RECURRENCES,
+        15,
+    ),
+    "after a refetch": (
+        "passes.pipelining.refetching",
+        "e.add(ops.barrier, ())\n    usual",
+        "pass\n    usual",
+        ORDERS,
+        162,
+    ),
+    "the wait before a refill": (
+        "passes.pipelining.thread_copy",
+        "self.close(e, channel)  #",
+        "pass  #",
+        RECURRENCES,
+        0,
+    ),
+    "the wait for a refill": (
+        "passes.pipelining.thread_copy",
+        "live)\n        self.close(e, channel)",
+        "live)\n        pass",
+        RECURRENCES,
+        5,
     ),
     "a dividend that is negative": (
         "emitter.narrow",

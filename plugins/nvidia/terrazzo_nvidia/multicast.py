@@ -10,7 +10,7 @@ from __future__ import annotations
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.clusters.exchanges import varying_by_block
 from terrazzo.codegen.simt.clusters.ops import cluster_barrier
-from terrazzo.codegen.simt.emitter.context import Emitter
+from terrazzo.codegen.simt.emitter.context import Context, Emitter
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, OpKind, Trait, Value, define, is_pure
 from terrazzo.ir.nodes import all_blocks
@@ -70,6 +70,8 @@ def _with_meetings(block: Block, common: dict[Op, tuple[int, ...]]) -> list[Op]:
     return result
 
 
-EMITTERS: dict[OpKind, Emitter] = {
-    free_slots: lambda context, op: writer_of(context).meet_cluster(is_relaxed=True)
-}
+def _free_slots(context: Context, op: Op) -> None:
+    writer_of(context).meet_cluster(is_relaxed=True)
+
+
+EMITTERS: dict[OpKind, Emitter] = {free_slots: _free_slots}

@@ -76,6 +76,8 @@ class AsyncCopy(abc.ABC):
 
     #: Whether a thread's `wait` covers only its own part of a tile, so that a barrier must follow.
     needs_barrier = False
+    #: Whether `refill` does its own waiting, and so may be given some of a channel's rings at any time.
+    refills_alone = False
 
     @abc.abstractmethod
     def accepts(self, program: Program, load: Op, shared: SharedLayout) -> bool:
@@ -100,6 +102,10 @@ class AsyncCopy(abc.ABC):
 
         `pending` is how many times this copy has been started since, for any of the loop's channels.
         """
+
+    def refill(self, e: Editor, channel: Channel, loads: Sequence[Op], slot: Value, live: Value) -> None:
+        """Fill a slot whose `start` was not `live`, between two barriers. The slot's `wait` follows."""
+        self.start(e, channel, loads, slot, live)
 
     def close(self, e: Editor, channel: Channel) -> None:  # noqa: B027
         """Runs after the loop, and before the rings' memory is put to another use."""

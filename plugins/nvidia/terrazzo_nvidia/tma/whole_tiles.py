@@ -171,7 +171,7 @@ class _Splitter(Copier):
         return self._other_trips(loop, [middle, stop, step, *carried])
 
     def _other_trips(self, loop: Op, operands: Sequence[Value]) -> Sequence[Value]:
-        """The second loop. It stands in a branch, so that a program that skips it makes none of its pointers."""
+        """The second loop, in a branch so that a program that skips it makes none of its pointers."""
         b, (start, stop, _, *carried) = self.b, operands
         # A producer lends its buffers to no other loop, so this one gets as few as it can.
         hints = dict(loop.attrs["hints"]) | {EDGES: 1} | ({"num_stages": 1} if self._has_producer else {})

@@ -173,7 +173,7 @@ class _Waits:
     def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
         """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
         if op in self._passed:
-            return old.sum in used_values(op)
+            return any(value is old.sum for value in used_values(op))
         if op.kind in simt.CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
         if old.dot.operands[0].op is None:

@@ -23,7 +23,7 @@ def joined_values(op: Op) -> dict[Value, list[Value]]:
 
 class Origins:
     def __init__(self, function: Function) -> None:
-        self._parameters, self._arguments = function.body.args, set(function.body.args)
+        self._arguments = set(function.body.args)
         self._joined: dict[Value, list[Value]] = {}
         self._known: dict[Value, Roots] = {}
         for op in function.body.walk():
@@ -46,10 +46,6 @@ class Origins:
         """The `roots` of `pointer`, or None unless all are arguments."""
         roots = self.roots(pointer)
         return roots if roots <= self._arguments else None
-
-    def unwritten_by(self, loop: Op) -> Roots:
-        """The arguments through which `loop` reads only what a test has shown that it does not write."""
-        return frozenset(self._parameters[position] for position in loop.notes.get("unwritten", ()))
 
     def may_overlap(self, one: Value, other: Value) -> bool:
         first, second = self.of(one), self.of(other)

@@ -51,7 +51,8 @@ class Footprints:
         self._local = {*self._body.args, *(value for op in inside for value in op.results)}
         self._accesses: dict[Roots, list[Op]] = defaultdict(list)
         for op in filter(hardware.accesses_memory, inside):
-            self._accesses[origins.roots(op.operands[0])].append(op)
+            if "unwritten" not in op.notes:
+                self._accesses[origins.roots(op.operands[0])].append(op)
         self._ranges: dict[Value, _Range | None] = {}
         self._scalars: dict[Value, Value | None] = {}
         self._choices: dict[tuple[Value, Value], _Range] = {}

@@ -26,6 +26,8 @@ from terrazzo.ir import Block, Op, Value, constant_of, ops
 from terrazzo.ir.nodes import all_blocks
 from terrazzo.passes import ACCESSES
 
+_ORDERINGS = "acquire", "release"
+
 
 class _Shared(NamedTuple):
     start: int
@@ -44,6 +46,8 @@ class _Global(NamedTuple):
     #: An atomic on one element stands for the whole program, so its ordering covers every thread.
     acquires: bool = False
     releases: bool = False
+    #: Whether it reads only what its loop does not write.
+    unwritten: bool = False
     #: Whether a loop has since gone round, and may have given `pointers` other values.
     moved: bool = False
 
@@ -89,7 +93,6 @@ class _Exemptions:
 
     def __init__(self, loop: Op, origins: Origins, hardware: Hardware) -> None:
         self._loop, self._origins, self._hardware = loop, origins, hardware
-        self._unwritten = origins.unwritten_by(loop)
         self.tests: list[Value] = []
         #: While set, the tests are taken to have failed.
         self.failed = False
@@ -99,7 +102,7 @@ class _Exemptions:
         return Footprints(self._loop, self._origins, self._hardware)
 
     def covers(self, earlier: _Global, later: _Global) -> bool:
-        if any(not x.writes and x.roots <= self._unwritten for x in (earlier, later)):
+        if earlier.unwritten or later.unwritten:
             return True
         if self.failed:
             return False
@@ -245,7 +248,8 @@ class _Hazards:
         return left
 
     def _source_of(self, copy: Op) -> _Global:
-        return _Global(self._origins.roots(copy.operands[0]), copy.operands[0], writes=False)
+        pointers = copy.operands[0]
+        return _Global(self._origins.roots(pointers), pointers, False, unwritten="unwritten" in copy.notes)
 
     def _touched(self, op: Op) -> list[_Shared | _Global]:
         """What must wait for other threads' earlier accesses."""
@@ -257,8 +261,9 @@ class _Hazards:
             pointers, ordering = op.operands[0], op.attrs.get("ordering")
             layout, roots = program.layout(pointers), self._origins.roots(pointers)
             exclusive = "distinct" in op.notes and (acts_once(op) or not layout.copy_mask)
-            orders = [layout.size == 1 and ordering in (name, "acq_rel") for name in ("acquire", "release")]
-            return [_Global(roots, pointers, op.kind.writes, exclusive, *orders)]
+            acquires, releases = (layout.size == 1 and ordering in (name, "acq_rel") for name in _ORDERINGS)
+            unwritten = "unwritten" in op.notes
+            return [_Global(roots, pointers, op.kind.writes, exclusive, acquires, releases, unwritten)]
         if "offset" in op.notes:
             return [self._region_of(op, writes=True)]
         return self._shared(op, "read")

@@ -12,7 +12,7 @@ from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layouts.layout import axis_mask
 from terrazzo.codegen.simt.mma import choose_instruction
 from terrazzo.codegen.simt.passes.padding import padded, padded_size
-from terrazzo.codegen.simt.passes.unrolling import unroll
+from terrazzo.codegen.simt.passes.unrolling import runs_once, unroll
 from terrazzo.ir import Builder, DType, Expr, Function, Kind, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f16, f32, f64, i32, u32
 from terrazzo.passes import DECOMPOSITIONS, Rule
@@ -24,11 +24,11 @@ def regularize(function: Function, _: Hardware) -> Function:
 
 
 def prepare_loops(function: Function, _: Hardware) -> Function:
-    """Carry scalar offsets in place of tiles of pointers, and unroll the loops that ask for it."""
+    """Carry scalar offsets in place of tiles of pointers, and unroll the loops that run once or ask for it."""
     control = [op for op in function.body.walk() if op.kind in simt.CONTROL]
     if control:
         function = passes.carry_offsets(function)
-    if any("loop_unroll_factor" in dict(op.attrs.get("hints", ())) for op in control):
+    if any(runs_once(op) or "loop_unroll_factor" in dict(op.attrs.get("hints", ())) for op in control):
         function = passes.rewrite(function, {ops.for_: unroll})
     return function
 

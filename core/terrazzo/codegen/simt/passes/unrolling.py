@@ -1,15 +1,30 @@
-"""`loop_unroll_factor`: a loop whose body has that many trips, and a plain one for those that are left."""
+"""Unrolling: of a loop that has one trip, and by `loop_unroll_factor`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.ir import Builder, Expr, Op, Value, ops, types
+from terrazzo.ir import Builder, Expr, Op, Value, constant_of, ops, types
 from terrazzo.passes.rewrite import Copier
 
 
+def runs_once(loop: Op) -> bool:
+    """Whether `loop` is a `for` of exactly one trip, whose hints say nothing of the loops within it."""
+    if loop.kind is not ops.for_ or dict(loop.attrs["hints"]).get("warp_specialize"):
+        return False
+    start, stop, step = map(constant_of, loop.operands[:3])
+    return (
+        start is not None and stop is not None and step is not None and 0 < (stop - start) * step <= step**2
+    )
+
+
 def unroll(b: Builder, loop: Op) -> Sequence[Value] | None:
-    """Distances are compared unsigned, so that nothing overflows near the limits of the index."""
+    """A loop whose body has `loop_unroll_factor` trips, and a plain one for those that are left.
+
+    Distances are compared unsigned, so that nothing overflows near the limits of the index.
+    """
+    if runs_once(loop):
+        return Copier(b).inline(loop.regions[0], [loop.operands[0], *loop.operands[3:]])
     hints, body = dict(loop.attrs["hints"]), loop.regions[0]
     factor, dtype = hints.pop("loop_unroll_factor", 1), loop.operands[0].dtype
     if not 1 < factor <= dtype.highest:

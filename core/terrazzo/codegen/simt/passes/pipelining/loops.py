@@ -38,6 +38,10 @@ class Loop:
         self._stored = [x for each in inside if each.kind.writes for x in _addresses(each)]
         writes = (each for each in inside if program.hardware.accesses_memory(each) and each.kind.writes)
         self._written = dict.fromkeys(origins.roots(each.operands[0]) for each in writes)
+        #: The ops that had effects before the pipeliner added its own.
+        self.effects = {op for op in self.body.ops if any(map(must_run, _within(op)))}
+        #: Whether the loop writes nothing that is read ahead, if that needs a test. See `refetching`.
+        self.apart: Value | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -98,30 +102,18 @@ class Loop:
 
     def _overlap_tests(self, op: Op) -> list[Value | None]:
         """What must hold at run time, if the loop is not to write what `op` reads."""
-        if not self.program.hardware.accesses_memory(op):
+        if not self.program.hardware.accesses_memory(op) or "unwritten" in op.notes:
             return []
         roots = self._origins.roots(op.operands[0])
-        if roots <= self._origins.unwritten_by(self.op):
-            return []
         return [self._footprints.apart(roots, written) for written in self._written]
 
     def guard(self, loads: Sequence[Op]) -> None:
-        """Where the loop may write what `loads` read, run a copy of it as it is now instead."""
-        program, needed = self.program, self.sources(load.result for load in loads)[0]
-        reads = [op for op in self.body.ops if op in needed and program.hardware.accesses_memory(op)]
-        if not (tests := [test for op in reads for test in self._overlap_tests(op) if test is not None]):
-            return
-        before, verdict = self._footprints.finish(tests)
-        read = {root for op in reads for root in self._origins.roots(op.operands[0])}
-        unwritten = tuple(k for k, arg in enumerate(program.function.body.args) if arg in read)
-        old, fast, plain = self.op, Block(), Block()
-        self.op = copy_of(old, old.operands, old.regions).noted(unwritten=unwritten)
-        fast.ops, plain.ops = [self.op], [self.editor().clone(old, old.operands, {})]
-        fast.results, plain.results = list(self.op.results), list(plain.ops[0].results)
-        branch = old.replaced(kind=ops.if_, operands=(verdict,), attrs={}, regions=(fast, plain))
-        position = self.parent.ops.index(old)
-        self.parent.ops[position : position + 1] = [*before, branch]
-        self.parent = fast
+        """Set `apart`, if the loop may write what `loads` read."""
+        needed = self.sources(load.result for load in loads)[0]
+        tests = [test for op in self.body.ops if op in needed for test in self._overlap_tests(op) if test]
+        if tests:
+            before, self.apart = self._footprints.finish(tests)
+            self.surround(before)
 
     def _shares(self, op: Op) -> bool:
         return any(simt.is_buffer(value) for value in (*op.operands, *op.results))
@@ -177,7 +169,7 @@ class Trip:
         self._loop, self._e = loop, e
         self._carried = list(state)
         self._copies = {loop.body.args[0]: index, **state}
-        #: Whether the loop will run it.
+        #: Whether its loads are to be made: the loop will run it, and they may run early.
         self.live = live
         #: The loads that were needed for other loads' addresses.
         self.lookups: list[Op] = []
@@ -200,7 +192,7 @@ class Trip:
 
     def unplaced(self, load: Op) -> Op:
         """`load` with this trip's operands, in no block, for an `AsyncCopy` to do the work of."""
-        return copy_of(load, self.values(load.operands))
+        return copy_of(self._noted(load), self.values(load.operands))
 
     def load(self, load: Op) -> Value:
         self.values(load.operands)
@@ -212,7 +204,13 @@ class Trip:
         operands = [self._copies.get(value, value) for value in op.operands]
         if op.kind is ops.load:
             operands[-1] = e.masked(operands[-1], self.live)
-        return e.clone(op, operands, self._copies)
+        return e.clone(self._noted(op), operands, self._copies)
+
+    def _noted(self, op: Op) -> Op:
+        """An access that the loop's writes need no ordering with, as it is made only if they are `apart`."""
+        if self._loop.apart is None or not self._loop.program.hardware.accesses_memory(op):
+            return op
+        return copy_of(op, op.operands).noted(unwritten=True)
 
 
 class Lookahead:
@@ -245,9 +243,10 @@ class Lookahead:
         return span if span.dtype is self._unsigned else e.scalar(ops.cast, span, dtype=self._unsigned)
 
     def _later(self, e: Editor, index: Value, trips: int) -> tuple[Value, Value]:
-        """The index so many trips on, and whether the loop gets there if it runs the trip with `index`."""
+        """The index so many trips on, and whether that trip is `live` if the one with `index` is run."""
         stop, step = self._loop.op.operands[1:3]
         live = e.scalar(ops.lt, self._reaches[trips], self._magnitude(e, index, stop))
+        live = live if self._loop.apart is None else e.scalar(ops.and_, live, self._loop.apart)
         return e.scalar(ops.add, index, e.scalar(ops.mul, step, trips)), live
 
     def first_trips(self) -> Iterator[Trip]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from terrazzo.codegen.simt.layouts.swizzle import swizzled
 from terrazzo.codegen.simt.layouts.views import view_of
 from terrazzo.codegen.simt.mma import plan_scalar
 from terrazzo.codegen.simt.passes.pipelining.loops import Lookahead, Loop, Trip
+from terrazzo.codegen.simt.passes.pipelining.refetching import refetch, refetch_sites
 from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.ir import Op, Value, ops
 
@@ -103,6 +105,12 @@ class _Group:
     def start(self, e: Editor, trip: Trip, slot: Value) -> None:
         self.copy.start(e, self.channel, [trip.unplaced(x.load) for x in self.feeds], slot, trip.live)
 
+    def refill(self, e: Editor, trip: Trip, slot: Value, loads: Collection[Op]) -> None:
+        pairs = zip(self.feeds, self.channel.rings, strict=True)
+        if due := {feed.load: ring for feed, ring in pairs if feed.load in loads}:
+            channel = replace(self.channel, rings=[*due.values()])
+            self.copy.refill(e, channel, [*map(trip.unplaced, due)], slot, trip.live)
+
 
 def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: int) -> list[Op]:
     """Put each feed in a ring. Returns the loads that give the feeds their addresses, which may follow."""
@@ -114,7 +122,8 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
     distance = stages - 1 - early
     ahead = Lookahead(loop, [feed.load for feed in feeds], distance)
     before, e, after = ahead.before, ahead.inside, loop.editor()
-    groups = _schedule(loop, before, feeds, slots, early, spare)
+    sites = refetch_sites(loop, (feed.load for feed in feeds))
+    groups = _schedule(loop, before, feeds, slots, early, spare, sites)
     for group in groups:
         group.copy.open(before, group.channel)
     for number, first in enumerate(ahead.first_trips()):
@@ -126,7 +135,14 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
     read, written = (zero, zero) if slots == 1 else (reading, reading if distance == slots else writing)
     dropped = {op for feed in feeds for op in (feed.load, *feed.shares)}
     old = loop.body.ops
+
+    def refill(loads: Collection[Op], e: Editor, now: Trip) -> None:
+        for group in groups:
+            group.refill(e, now, read, loads)
+
     for position in range(len(old) + 1):
+        if position in sites:
+            e.ops.append(refetch(loop, position, functools.partial(refill, sites[position])))
         for group in (x for x in groups if x.awaited == position):
             group.copy.wait(e, group.channel, read, phase, _pending(group, groups, distance))
             for feed, ring in zip(group.feeds, group.channel.rings, strict=True):
@@ -161,7 +177,13 @@ def _fill_afterwards(loop: Loop, feed: Feed) -> None:
 
 
 def _schedule(
-    loop: Loop, e: Editor, feeds: Sequence[Feed], slots: int, early: bool, spare: int
+    loop: Loop,
+    e: Editor,
+    feeds: Sequence[Feed],
+    slots: int,
+    early: bool,
+    spare: int,
+    sites: dict[int, list[Op]],
 ) -> list[_Group]:
     """One group for each product and kind of copy, or if `early` for each kind, in starting order."""
     positions = loop.positions
@@ -170,11 +192,13 @@ def _schedule(
     def uses(feed: Feed) -> list[int]:
         return [positions[op] for op in (*feed.shares, *feed.readers, *[feed.load] * feed.fetched)]
 
-    members: dict[tuple[AsyncCopy, int], list[Feed]] = defaultdict(list)
+    members: dict[tuple[AsyncCopy, int, int], list[Feed]] = defaultdict(list)
+    site_of = {load: site for site, loads in sites.items() for load in loads}
     for feed in feeds:
-        members[feed.copy, 0 if early else sum(k < min(uses(feed)) for k in products)].append(feed)
+        product = 0 if early else sum(k < min(uses(feed)) for k in products)
+        members[feed.copy, product, 0 if feed.copy.refills_alone else site_of.get(feed.load, 0)].append(feed)
     groups = []
-    for (copy, _), fed in members.items():
+    for (copy, *_), fed in members.items():
         channel = Channel([e.ring(feed.load.result.type, feed.shared, slots) for feed in fed], slots)
         used = [position for feed in fed for position in uses(feed)]
         # A barrier between a fetch and its product would keep all the fragments in registers at once.

@@ -15,7 +15,7 @@ from terrazzo.ir import Op, Value, ops
 class ThreadCopy(AsyncCopy):
     """Each thread copies the vectors that it would have loaded, with `ThreadWriter.copy_async`."""
 
-    needs_barrier = True
+    needs_barrier = refills_alone = True
 
     def accepts(self, program: Program, load: Op, shared: SharedLayout) -> bool:
         if load.kind is not ops.load or "ragged" in load.notes:
@@ -34,6 +34,11 @@ class ThreadCopy(AsyncCopy):
 
     def wait(self, e: Editor, channel: Channel, slot: Value, phase: Value, pending: int) -> None:
         e.add(simt.wait, channel.rings, pending=pending)
+
+    def refill(self, e: Editor, channel: Channel, loads: Sequence[Op], slot: Value, live: Value) -> None:
+        self.close(e, channel)  # the first `start` may still be writing its zeros
+        self.start(e, channel, loads, slot, live)
+        self.close(e, channel)
 
     def close(self, e: Editor, channel: Channel) -> None:
         e.add(simt.wait, channel.rings, pending=0)
