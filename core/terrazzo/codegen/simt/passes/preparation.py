@@ -24,7 +24,7 @@ def regularize(function: Function, _: Hardware) -> Function:
 
 
 def prepare_loops(function: Function, _: Hardware) -> Function:
-    """Carry scalar offsets in place of tiles of pointers, and unroll the loops that run once or ask for it."""
+    """Carry scalar offsets in place of tiles of pointers, and unroll loops that run once or ask for it."""
     control = [op for op in function.body.walk() if op.kind in simt.CONTROL]
     if control:
         function = passes.carry_offsets(function)
