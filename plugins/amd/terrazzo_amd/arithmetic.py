@@ -111,4 +111,10 @@ class ArithmeticInstructions(HalfArithmetic):
 
     def _op_exp2(self, value: Reg) -> Reg:
         """v_exp_f32 flushes denormal results. LLVM's `exp2` keeps them, by scaling."""
-        return self.intrinsic("amdgcn.exp2" if self.options.allow_flush_denorm else "exp2", value)
+        return self._op_exp2_ftz(value) if self.options.allow_flush_denorm else self.intrinsic("exp2", value)
+
+    def _op_exp2_ftz(self, value: Reg) -> Reg:
+        return self.intrinsic("amdgcn.exp2", value)
+
+    def _op_rcp_ftz(self, value: Reg) -> Reg:
+        return self.intrinsic("amdgcn.rcp", value)

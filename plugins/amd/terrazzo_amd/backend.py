@@ -74,6 +74,7 @@ class HIPBackend(GPUBackend):
             instructions,
             shared_banks=chip.shared_banks,
             registers=registers,
+            has_estimates=True,
         )
 
     def rules(self) -> Mapping[OpKind, Rule]:

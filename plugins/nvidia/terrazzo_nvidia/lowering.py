@@ -43,6 +43,7 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
         num_warps,
         matrix_instructions(chip),
         loads_matrices=True,
+        has_estimates=True,
         atomic_bytes=16 if chip.capability >= 90 else 4,
         async_copy_bytes=(4, 8, 16),
         registers=min(BLOCK_REGISTERS // (num_warps * WARP_SIZE), maxnreg or 255, 255),

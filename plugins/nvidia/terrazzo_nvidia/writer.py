@@ -255,8 +255,15 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         return self.call("llvm.nvvm.ex2.approx.f", f32, 1, self.op(ops.mul, value, math.log2(math.e)))
 
     def _op_exp2(self, value: Reg) -> Reg:
-        flush = ".ftz" * bool(self.options.enable_reflect_ftz)
-        return self.call(f"llvm.nvvm.ex2.approx{flush}.f", f32, 1, value)
+        if self.options.enable_reflect_ftz:
+            return self._op_exp2_ftz(value)
+        return self.call("llvm.nvvm.ex2.approx.f", f32, 1, value)
+
+    def _op_exp2_ftz(self, value: Reg) -> Reg:
+        return self.call("llvm.nvvm.ex2.approx.ftz.f", f32, 1, value)
+
+    def _op_rcp_ftz(self, value: Reg) -> Reg:
+        return self.call("llvm.nvvm.rcp.approx.ftz.f", f32, 1, value)
 
     def _op_rsqrt(self, value: Reg) -> Reg:
         return self.call("llvm.nvvm.rsqrt.approx.f", f32, 1, value)

@@ -37,6 +37,11 @@ _INTEGER_FOLDS: dict[OpKind, Callable[[Any, Any], Any]] = {
 }
 
 
+def _method_for(kind: OpKind) -> str:
+    """A plugin's op goes without its prefix."""
+    return f"_op_{kind.name.rpartition('.')[2]}"
+
+
 class ArithmeticWriter(FunctionWriter):
     """The method for an op is `_op_<name>`. A back end overrides those that its hardware does better."""
 
@@ -48,10 +53,7 @@ class ArithmeticWriter(FunctionWriter):
 
     def supports(self, kind: OpKind) -> bool:
         return (
-            kind in _BINARY
-            or kind in _COMPARISONS
-            or kind in _INTRINSICS
-            or hasattr(self, f"_op_{kind.name}")
+            kind in _BINARY or kind in _COMPARISONS or kind in _INTRINSICS or hasattr(self, _method_for(kind))
         )
 
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
@@ -69,7 +71,7 @@ class ArithmeticWriter(FunctionWriter):
             return self._compare(kind, *regs)
         if kind in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[kind], *regs)
-        return getattr(self, f"_op_{kind.name}")(*regs, **attrs)
+        return getattr(self, _method_for(kind))(*regs, **attrs)
 
     def _fold(self, kind: OpKind, regs: list[Reg]) -> Reg | None:
         """Enough folding for index arithmetic and masks, so that a caller can see what is constant."""

@@ -91,6 +91,8 @@ class Hardware:
     bulk_copies: tuple[BulkCopy, ...] = ()
     #: The roles that a plugin's passes may give warps to.
     roles: tuple[WarpRole, ...] = ()
+    #: Whether the writer has `_op_rcp_ftz` and `_op_exp2_ftz`, for the pass `estimates`.
+    has_estimates: bool = False
 
     def bulk_copy(self, op: Op) -> BulkCopy | None:
         """The unit whose load or store `op` is, if there is one."""

@@ -37,6 +37,22 @@ def window(pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_co
     return pointers
 
 
+def _flushed(value: Array) -> Array:
+    return np.where(np.abs(value) < 2.0**-126, np.copysign(np.float32(0), value), value)
+
+
+@define(first_type, Trait.ELEMENTWISE, name="simt.rcp_ftz")
+def rcp_ftz(value: Array) -> Array:
+    """`1 / value` of f32, within an ulp. A denormal operand or result is flushed to zero."""
+    return _flushed(np.float32(1) / _flushed(value))
+
+
+@define(first_type, Trait.ELEMENTWISE, name="simt.exp2_ftz")
+def exp2_ftz(value: Array) -> Array:
+    """`exp2` of f32. A denormal result is flushed to zero."""
+    return _flushed(np.exp2(np.asarray(value, np.float64)).astype(np.float32))
+
+
 @define(first_type, name="simt.convert")
 def convert(value: Array, *, flip: int = 0) -> Array:
     """The tile in another layout. Element `i` of the result is element `i ^ flip` of the operand."""

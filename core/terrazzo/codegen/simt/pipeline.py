@@ -9,6 +9,7 @@ from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.passes.allocation import allocate
 from terrazzo.codegen.simt.passes.barriers import insert_barriers
 from terrazzo.codegen.simt.passes.distribution import assign_layouts
+from terrazzo.codegen.simt.passes.estimates import use_estimates
 from terrazzo.codegen.simt.passes.padding import pad
 from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
 from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
@@ -34,6 +35,7 @@ class Pass(NamedTuple):
 PREPARATION = (
     # First, since every later pass takes the ops that are left to be maps between index bits.
     Pass.rewriting("regularize", regularize),
+    Pass.rewriting("estimates", use_estimates),
     # Before padding, whose masks would hide that a tile of pointers moves as a whole.
     Pass.rewriting("loops", prepare_loops),
     Pass.rewriting("pad", lambda function, _: pad(function)),

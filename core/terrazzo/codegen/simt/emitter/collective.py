@@ -61,8 +61,12 @@ class _Combiner:
         if lanes and plain and (folded := self.w.reduce_lanes(plain.kind, item[0], lanes)):
             return [folded]
         for bit in gf2.bits(bits & sum(self.layout.lanes)):
-            item = self.with_partner(item, self.partner(item, bit), bit)
-        return item
+            item = self(item, self.partner(item, bit))
+        if self.binary or not lanes:
+            return item
+        # The combiner may mind the order of its operands, which only the first lane had right in each step.
+        first = self.w.op(ops.and_, self.context.thread, self.context.hardware.warp_size - 1 & ~lanes)
+        return [self.context.shuffled([x], lambda word: self.w.read_lane(word, first))[0] for x in item]
 
 
 def _as_tiles(items: dict[int, _Item], op: Op) -> list[Tile]:

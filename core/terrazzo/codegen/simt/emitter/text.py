@@ -60,7 +60,8 @@ class KernelText(ArithmeticWriter):
         self._location = ""
         self._block = "entry"
         self._slots.append("entry:")
-        self._unpacked: dict[str, tuple[Reg, list[Reg]]] = {}
+        #: For each narrow element that `unpack` made, its word and its position in that.
+        self.places: dict[str, tuple[Reg, int]] = {}
         self._memos: list[dict[Hashable, Reg]] = [{}]
 
     def locate(self, span: Span | None) -> None:
@@ -203,11 +204,16 @@ class KernelText(ArithmeticWriter):
         return [self._word(list(elements[k : k + step])) for k in range(0, len(elements), step)]
 
     def _word(self, parts: list[Reg]) -> Reg:
-        word, known_parts = self._unpacked.get(parts[0].ref, (parts[0], []))
-        if [part.ref for part in parts] == [part.ref for part in known_parts]:
-            return word
         dtype = types.integer(parts[0].dtype.bits * len(parts))
-        if all(part.ref == "0" or repr(part.known) == "0.0" for part in parts):
+        word, _ = self.places.get(parts[0].ref, (parts[0], 0))
+        if word.dtype.bits == dtype.bits and all(
+            self.places.get(part.ref) == (word, k) for k, part in enumerate(parts)
+        ):
+            return word
+        if all(part.ref.lstrip("-").isdigit() for part in parts):
+            bits = parts[0].dtype.bits
+            return constant(sum(int(x.ref) % (1 << bits) << bits * k for k, x in enumerate(parts)), dtype)
+        if all(repr(part.known) == "0.0" for part in parts):
             return constant(0, dtype)
         return self.remember(tuple(parts), lambda: self.reinterpret(self.vector(parts), dtype))
 
@@ -222,7 +228,7 @@ class KernelText(ArithmeticWriter):
         elements = []
         for word in words:
             parts = self.elements(self.reinterpret(word, dtype))
-            if parts[0].ref != word.ref:
-                self._unpacked[parts[0].ref] = word, parts
+            if len(parts) > 1:
+                self.places.update((part.ref, (word, k)) for k, part in enumerate(parts))
             elements += parts
         return elements

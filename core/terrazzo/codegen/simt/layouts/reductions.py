@@ -11,7 +11,10 @@ from dataclasses import replace
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.codegen.simt.layouts.views import closing_up
-from terrazzo.ir import Function, Value, ops
+from terrazzo.ir import Function, Op, Value, ops
+
+#: In arithmetic instructions. It is one instruction, but the next must wait for it.
+_SHUFFLE_COST = 4
 
 
 def folded(layout: Layout, bits: int, divided: bool) -> Layout:
@@ -22,6 +25,25 @@ def folded(layout: Layout, bits: int, divided: bool) -> Layout:
         taken = dict(zip(takers, reversed(spare), strict=False))
         layout = replace(layout, lanes=tuple(taken.get(bit, bit) for bit in layout.lanes))
     return layout.mapped(closing_up(layout.size, bits), layout.size >> bits.bit_count())
+
+
+def spread(layout: Layout, bits: int, divided: bool, reduction: Op) -> Layout:
+    """`layout`, in which registers run over `bits`, with idle lanes taking as many of those as pays.
+
+    A thread that folds the sums of 32 warps by itself makes 8 loads and 31 additions. If 8 lanes share the
+    work, each makes one load, 3 shuffles and 6 additions.
+    """
+    held, idle = gf2.bits(bits), [k for k, bit in enumerate(layout.lanes) if not bit]
+    combining, tiles = len(reduction.regions[0].ops), len(reduction.operands)
+
+    def cost(steps: int) -> int:
+        each = 1 << len(held) - steps
+        return (each - 1 + steps) * combining + (-(-each // 4) + steps * _SHUFFLE_COST) * tiles
+
+    steps = min(range(min(len(held), len(idle)) + 1), key=cost)
+    taken = dict(zip(idle, held[len(held) - steps :], strict=False))
+    shared = replace(layout, lanes=tuple(taken.get(k, bit) for k, bit in enumerate(layout.lanes)))
+    return shared if folded(shared, bits, divided) == folded(layout, bits, divided) else layout
 
 
 def broadcast_sizes(function: Function) -> set[int]:

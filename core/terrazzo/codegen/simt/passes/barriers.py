@@ -126,7 +126,11 @@ def _reads_own(fetch: Op, program: Program) -> bool:
 
 def insert_barriers(program: Program) -> None:
     hazards = _Hazards(program)
-    hazards.run(program.function.body, frozenset())
+    # Warps that meet in each trip anyway lose little by meeting again, and the tests are long.
+    if untested := {
+        loop for loop, each in hazards.exemptions.items() if each.tests and hazards.meet_in(loop)
+    }:
+        hazards = _Hazards(program, untested)
     before = {op: [Op(ops.barrier, (), {}, (), op.span)] for op in hazards.fenced}
     for loop, exemptions in hazards.exemptions.items():
         if exemptions.tests and (fenced := hazards.fenced_on_overlap(loop)):
@@ -144,7 +148,7 @@ def _barrier_unless(condition: Value, span: Span | None) -> Op:
 
 
 class _Hazards:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, untested: Iterable[Op] = ()) -> None:
         self._program = program
         self._origins = Origins(program.function)
         self._around: dict[Op, _Pending] = {}
@@ -160,6 +164,9 @@ class _Hazards:
         #: For each ring, the copies into it.
         self._copies: dict[Op, list[Op]] = defaultdict(list)
         self._private = self._find_private()
+        for loop in untested:
+            self.exemptions[loop].failed = True
+        self.run(program.function.body, frozenset())
 
     def _find_private(self) -> set[Op]:
         program, layouts = self._program, defaultdict[Op, set[Layout | None]](set)
@@ -192,8 +199,12 @@ class _Hazards:
                     pending = frozenset([self._region_of(op, writes=False)])
         return pending
 
+    def meet_in(self, loop: Op) -> bool:
+        """Whether each trip has a barrier, even if the loop's tests pass."""
+        return any(op in self.fenced or op.kind is ops.barrier for op in loop.regions[0].ops)
+
     def fenced_on_overlap(self, loop: Op) -> set[Op]:
-        """After `run`: the further ops that need a barrier if the loop's tests fail."""
+        """The further ops that need a barrier if the loop's tests fail."""
         always, self.exemptions[loop].failed = set(self.fenced), True
         self._around.pop(loop)
         self._loop(loop, frozenset())

@@ -15,7 +15,7 @@ from terrazzo.codegen.simt.hooks import DotPlan
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import staging, stopover
 from terrazzo.codegen.simt.layouts.layout import Layout, Packed, SharedLayout, axis_mask
-from terrazzo.codegen.simt.layouts.reductions import folded
+from terrazzo.codegen.simt.layouts.reductions import folded, spread
 from terrazzo.codegen.simt.layouts.swizzle import row_major, swizzled
 from terrazzo.codegen.simt.layouts.views import closing_up, view_of
 from terrazzo.codegen.simt.mma import Operand, plan_scalar
@@ -218,7 +218,7 @@ class _Distributor:
         return notes
 
     def _reduce(self, op: Op, tiles: Sequence[Value], layout: Layout) -> Sequence[Value]:
-        """Fold within each warp. Then every thread reads what all the warps found, and folds that."""
+        """Fold within each warp. Then every warp reads what all the warps found, and folds that."""
 
         def fold(tiles: Sequence[Value], layout: Layout, bits: int, last: bool) -> Sequence[Value]:
             left = folded(layout, bits, divides or not last)
@@ -232,6 +232,7 @@ class _Distributor:
             partial = folded(layout, axis & ~across, divides)
             axis = gf2.apply(closing_up(layout.size, axis & ~across), across)
             layout = dataclasses.replace(partial, warps=tuple(bit & ~axis for bit in partial.warps))
+            layout = spread(layout, axis, divides, op)
             tiles = self._pass_through(tiles, layout)
         return fold(tiles, layout, axis, last=True)
 
