@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from terrazzo import ir
 from terrazzo.codegen.simt.analysis.aliasing import Origins
-from terrazzo.codegen.simt.analysis.footprints import Footprints
+from terrazzo.codegen.simt.analysis.footprints import Footprints, ModularFootprints
 from terrazzo.ir import Expr, ops
 from terrazzo.ir.types import i1, i8, i16, i32, i64, u8, u32
 
@@ -51,9 +51,9 @@ def random_loop(pick):
     return ir.Function("f", [ir.Parameter("x")] * 4, body)
 
 
-def as_block(function, ask):
+def as_block(kind, function, ask):
     """The ops of a test and its verdict, or None."""
-    footprints = Footprints(function.body.ops[-1], Origins(function), paper.chip("narrow"))
+    footprints = kind(function.body.ops[-1], Origins(function), paper.chip("narrow"))
     if (test := ask(footprints)) is None:
         return None
     block = ir.Block()
@@ -66,19 +66,22 @@ def holds(test, values):
     return bool(values[test[1]])
 
 
+@pytest.mark.parametrize("kind", [Footprints, ModularFootprints])
 @pytest.mark.parametrize("first", range(0, 600, 200))
-def test_a_test_that_passes_is_right(first):
+def test_a_test_that_passes_is_right(first, kind):
     passed = advanced = 0
     for seed in range(first, first + 200):
         pick = random.Random(seed)
         function = random_loop(pick)
         base, probe, *_ = function.body.args
         load = next(op for op in function.body.walk() if op.kind is ops.load)
-        apart = as_block(function, lambda x: x.apart(frozenset([base]), frozenset([probe])))  # noqa: B023
-        advances = as_block(function, lambda x: x.advances(load.operands[0]))  # noqa: B023
+        apart = as_block(kind, function, lambda x: x.apart(frozenset([base]), frozenset([probe])))  # noqa: B023
+        advances = as_block(kind, function, lambda x: x.advances(load.operands[0]))  # noqa: B023
         for _ in range(3 if apart else 0):
             numbers = [np.int32(pick.choice([*NUMBERS, (1 << 31) - 5, 4 - (1 << 31)])) for _ in range(2)]
-            values = dict(zip(function.body.args, [np.uint64(1 << 46), np.uint64(64), *numbers], strict=True))
+            values = dict(
+                zip(function.body.args, [np.uint64(1 << 46), np.uint64(1 << 30), *numbers], strict=True)
+            )
             run = evaluate(function.body, values, 0)
             trips = [set(np.ravel(values[load.operands[0]]).tolist()) for op, _ in run if op is load]
             if advances and len(trips) > 1 and holds(advances, values):

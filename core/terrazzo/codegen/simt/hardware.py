@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from terrazzo.codegen.simt.analysis.facts import ANY_GRID
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.ir import DType, Op, record
 from terrazzo.passes import ACCESSES
@@ -93,6 +94,8 @@ class Hardware:
     roles: tuple[WarpRole, ...] = ()
     #: Whether the writer has `_op_rcp_ftz` and `_op_exp2_ftz`, for the pass `estimates`.
     has_estimates: bool = False
+    #: The most programs along each axis of a grid.
+    max_grid: tuple[int, int, int] = ANY_GRID
 
     def bulk_copy(self, op: Op) -> BulkCopy | None:
         """The unit whose load or store `op` is, if there is one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from terrazzo.codegen.simt.analysis.facts import LARGEST, Facts, divisor_of
+from terrazzo.codegen.simt.analysis.facts import ANY_GRID, LARGEST, Facts, divisor_of
 from terrazzo.codegen.simt.analysis.speculation import DIVISIONS, has_floats, is_formula
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import axis_bits
@@ -14,14 +14,25 @@ from terrazzo.ir import Block, DType, Function, Op, Value, constant_of, ops
 from terrazzo.passes.rewrite import RuleTable
 
 
-def analyse(function: Function) -> dict[Value, Facts]:
+def analyse(function: Function, max_grid: Sequence[int] = ANY_GRID) -> dict[Value, Facts]:
     """The facts of every value of a `prepare`d function."""
-    return _Analysis(function).facts
+    return _Analysis(function, max_grid).facts
 
 
 def analyse_scalars(function: Function) -> dict[Value, Facts]:
     """The facts of the scalars of any function. Its tiles get none."""
     return _ScalarAnalysis(function).facts
+
+
+def shared_quotients(division: Op, dividend: Facts) -> int:
+    """Index bits such that elements that differ only in those, and have any of them, share a quotient.
+
+    That holds for negative dividends too: of -8, -7, -6 and -5, only the first has another quotient by 4.
+    """
+    if not (divisor := constant_of(division.operands[1])):
+        return 0
+    dividend = dividend.proven()
+    return dividend.block(divisor_of(int(divisor)))[1] & ~dividend.constant_bits
 
 
 def _meet(a: Facts, b: Facts) -> Facts:
@@ -87,7 +98,8 @@ def _fitted(facts: Facts, dtype: DType) -> Facts:
 
 
 class _Analysis:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, max_grid: Sequence[int] = ANY_GRID) -> None:
+        self._max_grid = max_grid
         self.facts: dict[Value, Facts] = {}
         self._carried: dict[Op, list[Facts]] = {}
         self.run(function.body, [Facts((), divisor_of(each.divisibility)) for each in function.parameters])
@@ -113,6 +125,8 @@ class _Analysis:
             return self._loop(op, [Facts((), min(start.divisor, step.divisor), limit=limit)], initial)
         if op.kind is ops.while_:
             return self._loop(op, [], operands)
+        if op.kind in (ops.program_id, ops.num_programs):
+            return [Facts((), limit=self._max_grid[op.attrs["axis"]])]
         return self._computed(op, operands)
 
     def _computed(self, op: Op, operands: list[Facts]) -> Iterable[Facts]:
@@ -220,11 +234,6 @@ def _pointwise(op: Op, *operands: Facts) -> Facts:
 def _const(op: Op) -> Facts:
     number = int(op.attrs["value"])
     return Facts((), divisor_of(number), limit=number if number >= 0 else None)
-
-
-@_RULES.rule(ops.program_id, ops.num_programs)
-def _grid(op: Op) -> Facts:
-    return Facts((), limit=(1 << 31) - 1)
 
 
 @_RULES.rule(ops.iota)

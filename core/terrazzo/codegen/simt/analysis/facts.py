@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 LARGEST = 1 << 30
+ANY_GRID = (2**31 - 1, 2**31 - 1, 2**31 - 1)
 
 
 def divisor_of(number: int) -> int:

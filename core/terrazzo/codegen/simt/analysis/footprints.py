@@ -17,7 +17,7 @@ from terrazzo.codegen.simt.analysis.aliasing import Origins, Roots
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layouts.views import VIEWS
 from terrazzo.ir import Block, Builder, Expr, Op, Value, constant_of, ops, types
-from terrazzo.ir.types import i1, i64, u64
+from terrazzo.ir.types import i1, i32, i64, u32, u64
 
 #: The test fails unless factors and results stay below these, so its own arithmetic cannot overflow.
 _FACTOR_LIMIT, _RESULT_LIMIT = 1 << 31, 1 << 44
@@ -96,9 +96,12 @@ class Footprints:
         if roots not in self._hulls:
             if not (bounds := list(map(self._bounds, self._accesses[roots]))):
                 raise _Unbounded
-            lows, ends = zip(*bounds, strict=True)
-            self._hulls[roots] = functools.reduce(Expr.minimum, lows), functools.reduce(Expr.maximum, ends)
+            self._hulls[roots] = self._joined(bounds) if len(bounds) > 1 else bounds[0]
         return self._hulls[roots]
+
+    def _joined(self, bounds: Sequence[tuple[Expr, Expr]]) -> tuple[Expr, Expr]:
+        lows, ends = zip(*bounds, strict=True)
+        return functools.reduce(Expr.minimum, lows), functools.reduce(Expr.maximum, ends)
 
     def _bounds(self, access: Op) -> tuple[Expr, Expr]:
         if (unit := self._hardware.bulk_copy(access)) is None:
@@ -115,7 +118,12 @@ class Footprints:
         start, stop, step = (Expr(self._b, x) for x in self._loop.operands[:3])
         up, unsigned = step > 0, types.integer(step.dtype.bits, signed=False)
         distance, stride = (up.where(x, 0 - x).cast(unsigned) for x in (stop - start, step))
-        return self._below(_FACTOR_LIMIT, ((distance - 1) / stride).cast(i64))
+        return self._natural(((distance - 1) / stride).cast(i64))
+
+    def _natural(self, number: Expr) -> Expr:
+        """The test fails if it is negative. The mask tells LLVM so, which saves all work on signs."""
+        self._magnitudes[_FACTOR_LIMIT].append(number.value)
+        return number & _FACTOR_LIMIT - 1
 
     def _below(self, limit: int, number: Expr) -> Expr:
         self._magnitudes[limit].append(number.maximum(-number).value)
@@ -192,7 +200,8 @@ class Footprints:
         if op.kind is ops.mul:
             one, other = sorted((self._range(x, depth) for x in op.operands), key=_is_scalar)
             if _is_scalar(other):
-                return self._scaled(one, other.low)
+                is_constant = constant_of(other.low.value) is not None
+                return self._scaled(one, other.low if is_constant else self._natural(other.low))
         return self._nonlinear(value, op, depth)
 
     def _sum(self, one: _Range, other: _Range) -> _Range:
@@ -259,6 +268,47 @@ class Footprints:
         narrow = types.integer(value.dtype.bits, signed=False)
         pairs = (low, most), (high, least)
         return self._between(*((x.cast(narrow) / y.cast(narrow)).cast(i64) for x, y in pairs))
+
+
+class ModularFootprints(Footprints):
+    """Compares addresses modulo 2^32, which takes half the instructions, and lets int32 offsets wrap.
+
+    Ranges that are apart modulo 2^32 are apart. The converse fails about once in 2^32 / their size, so this
+    is for tests whose failure costs little.
+    """
+
+    def apart(self, one: Roots, other: Roots) -> Value | None:
+        try:
+            hulls = self._hull(one), self._hull(other)
+        except _Unbounded:
+            return None
+        (low, size), (other_low, other_size) = ((x.cast(u32), self._size(x, end)) for x, end in hulls)
+        return ((size <= other_low - low) & (other_size <= low - other_low)).value
+
+    def advances(self, pointers: Value) -> Value | None:
+        if (test := super().advances(pointers)) is not None:
+            self._size(*self._extremes(self._range(pointers)))
+        return test
+
+    def _size(self, low: Expr, end: Expr) -> Expr:
+        return self._natural(end - low).cast(u32)
+
+    def _joined(self, bounds: Sequence[tuple[Expr, Expr]]) -> tuple[Expr, Expr]:
+        first = bounds[0][0]
+        starts = [self._zero, *((low - first).cast(i32).cast(i64) for low, _ in bounds[1:])]
+        low, end = super()._joined(
+            [(start, start + self._size(*each).cast(i64)) for start, each in zip(starts, bounds, strict=True)]
+        )
+        return first + low, first + end
+
+    def _widened(self, value: Value, depth: int) -> _Range:
+        return self._range(value, depth) if value.dtype.bits == 32 else super()._widened(value, depth)
+
+    def _compute(self, value: Value, depth: int) -> _Range:
+        cast = value.defined_by(ops.bitcast)
+        if cast and cast.operands[0].dtype.is_pointer > value.dtype.is_pointer and not self._scalar(value):
+            raise _Unbounded  # an integer's range must be right in all its bits
+        return super()._compute(value, depth)
 
 
 _SUMS = (ops.add, ops.sub, ops.addptr)

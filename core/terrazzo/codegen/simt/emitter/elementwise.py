@@ -38,6 +38,22 @@ def each_element(context: Context, op: Op) -> Sequence[Tile]:
     return [{k: results[regs] for k, regs in zip(offsets, inputs, strict=True)}]
 
 
+def _divide(context: Context, op: Op) -> Sequence[Tile]:
+    """Divide only the first two elements of each run that is `alike`."""
+    offsets = context.offsets(op.result)
+    if not (alike := op.notes.get("alike", 0) & offsets[-1]) or "repeats" in op.notes:
+        return each_element(context, op)
+    w, (dividends, divisors), result = context.w, context.operands(op), Tile()
+    for k in offsets:
+        model = k & ~alike | (alike & -alike if k & alike else 0)
+        if model not in result:
+            result[model] = w.op(op.kind, dividends[model], divisors[model], **op.attrs)
+        result[k] = result[model]
+        if op.kind is ops.rem and k != model:
+            result[k] = w.op(ops.add, result[k], w.op(ops.sub, dividends[k], dividends[model]))
+    return [result]
+
+
 def _iota(context: Context, op: Op) -> Sequence[Tile]:
     first = context.of_thread(context.layout(op.result).threads)
     return [{k: context.w.op(ops.add, first, k) for k in context.offsets(op.result)}]
@@ -88,6 +104,8 @@ EMITTERS: dict[OpKind, Emitter] = {
     ops.program_id: lambda context, op: [{0: context.w.program_id(op.attrs["axis"])}],
     ops.num_programs: lambda context, op: [{0: context.w.num_programs(op.attrs["axis"])}],
     ops.iota: _iota,
+    ops.div: _divide,
+    ops.rem: _divide,
     ops.patch: _patch,
     **dict.fromkeys(VIEWS, _view),
 }

@@ -18,13 +18,25 @@ _SHUFFLE_COST = 4
 
 
 def folded(layout: Layout, bits: int, divided: bool) -> Layout:
-    """The layout that is left when `bits` are folded away. If not `divided`, their lanes hold copies."""
+    """The layout that is left when `bits` are folded away. If not `divided`, their threads hold copies."""
     if divided:
-        spare = gf2.bits(layout.register_mask & ~bits)
-        takers = [bit for bit in sorted(layout.lanes) if bit & bits]
-        taken = dict(zip(takers, reversed(spare), strict=False))
-        layout = replace(layout, lanes=tuple(taken.get(bit, bit) for bit in layout.lanes))
-    return layout.mapped(closing_up(layout.size, bits), layout.size >> bits.bit_count())
+        layout = replace(layout, lanes=_dividing(layout, layout.lanes, bits))
+    return gathered(layout, bits, divided).mapped(
+        closing_up(layout.size, bits), layout.size >> bits.bit_count()
+    )
+
+
+def gathered(layout: Layout, bits: int, divided: bool) -> Layout:
+    """`layout`, with no warps told apart by `bits`. If `divided`, those share out the other registers."""
+    warps = _dividing(layout, layout.warps, bits) if divided else layout.warps
+    return replace(layout, warps=tuple(bit & ~bits for bit in warps))
+
+
+def _dividing(layout: Layout, threads: tuple[int, ...], bits: int) -> tuple[int, ...]:
+    """Those of `threads` that are among `bits` take the registers' highest other bits, while any are left."""
+    spare = gf2.bits(layout.register_mask & ~bits)
+    taken = dict(zip((bit for bit in sorted(threads) if bit & bits), reversed(spare), strict=False))
+    return tuple(taken.get(bit, bit) for bit in threads)
 
 
 def spread(layout: Layout, bits: int, divided: bool, reduction: Op) -> Layout:

@@ -52,6 +52,8 @@ class Assignment:
         self._broadcast_sizes = broadcast_sizes(function)
         self._depths = _depth_bits(function)
         self._homes: dict[Value, Home] = {}
+        #: By size, the last layout that an access led to. An op on free values will probably meet it.
+        self._latest: dict[int, Layout] = {}
         #: The home of each result of a loop or a branch, and of the arguments that go with it.
         self._joins: dict[Value, Home] = {}
         self._settled = True
@@ -143,6 +145,8 @@ class Assignment:
     def _house(self, value: Value, home: Home | None) -> None:
         if home is not None and value.type.size > 1:
             self._homes[value] = home
+            if home.strength == _COALESCED:
+                self._latest[value.type.size] = home.layout
 
     def _best(self, values: Iterable[Value]) -> Home | None:
         homes = (self._homes[value] for value in values if value in self._homes)
@@ -197,7 +201,7 @@ class Assignment:
         ):
             return home
         size = (operands or op.results)[0].type.size if operands or op.results else 1
-        home = home or Home(self.plain(size), _ARBITRARY)
+        home = home or Home(self._latest.get(size) or self.plain(size), _ARBITRARY)
         if kind is ops.scan and not ScanBits.of(home.layout, axis_bits(operands[0].shape, op.attrs["axis"])):
             return Home(self.plain(size), _ARBITRARY)
         return home

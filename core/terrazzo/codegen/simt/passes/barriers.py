@@ -15,7 +15,7 @@ from typing import NamedTuple
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.aliasing import Origins, Roots
 from terrazzo.codegen.simt.analysis.coalescing import acts_once
-from terrazzo.codegen.simt.analysis.footprints import Footprints
+from terrazzo.codegen.simt.analysis.footprints import Footprints, ModularFootprints
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.codegen.simt.layouts.swizzle import read_transfer
@@ -99,7 +99,7 @@ class _Exemptions:
 
     @functools.cached_property
     def footprints(self) -> Footprints:
-        return Footprints(self._loop, self._origins, self._hardware)
+        return ModularFootprints(self._loop, self._origins, self._hardware)
 
     def covers(self, earlier: _Global, later: _Global) -> bool:
         if earlier.unwritten or later.unwritten:

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.analysis.alignment import analyse
+from terrazzo.codegen.simt.analysis.alignment import analyse, shared_quotients
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing, acts_once
 from terrazzo.codegen.simt.editor import copy_region
 from terrazzo.codegen.simt.hooks import DotPlan
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import staging, stopover
 from terrazzo.codegen.simt.layouts.layout import Layout, Packed, SharedLayout, axis_mask
-from terrazzo.codegen.simt.layouts.reductions import folded, spread
+from terrazzo.codegen.simt.layouts.reductions import folded, gathered, spread
 from terrazzo.codegen.simt.layouts.swizzle import row_major, swizzled
 from terrazzo.codegen.simt.layouts.views import closing_up, view_of
 from terrazzo.codegen.simt.mma import Operand, plan_scalar
@@ -43,7 +43,7 @@ class _Distributor:
     def __init__(self, program: Program) -> None:
         function, hardware = program.function, program.hardware
         self._hardware, self._layout = hardware, program.layout
-        self._facts = analyse(function)
+        self._facts = analyse(function, hardware.max_grid)
         self._coalescing = Coalescing(function, self._facts, hardware)
         self._assignment = Assignment(function, hardware, self._coalescing)
         self._scalar = hardware.scalar_layout
@@ -208,6 +208,8 @@ class _Distributor:
         notes = self._coalescing.notes(op, operands, layout) if op.kind in ACCESSES else {}
         if op.kind in (ops.div, ops.rem) and self._facts[op.result].speculative:
             notes["presumed"] = True
+            if bits := shared_quotients(op, self._facts[op.operands[0]]) & layout.register_mask:
+                notes["alike"] = bits
         is_simple = op.kind.elementwise and len(op.results) == 1 and not op.regions
         if is_simple and (repeats := self._facts[op.result].constant_bits):
             notes["repeats"] = repeats
@@ -231,8 +233,7 @@ class _Distributor:
             tiles = fold(tiles, layout, axis & ~across, last=False)
             partial = folded(layout, axis & ~across, divides)
             axis = gf2.apply(closing_up(layout.size, axis & ~across), across)
-            layout = dataclasses.replace(partial, warps=tuple(bit & ~axis for bit in partial.warps))
-            layout = spread(layout, axis, divides, op)
+            layout = spread(gathered(partial, axis, divides), axis, divides, op)
             tiles = self._pass_through(tiles, layout)
         return fold(tiles, layout, axis, last=True)
 
