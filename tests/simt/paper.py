@@ -84,6 +84,9 @@ class PaperWriter(simt.ThreadWriter):
     def read_lane(self, word, lane):
         return self.call("paper.read_lane", i32, 1, word, lane)
 
+    def _op_rcp_ftz(self, value):
+        return self.call("paper.reciprocal", f32, 1, value)
+
     def load_global(self, op, pointer, mask, other):
         self._note(op, mask)
         return super().load_global(op, pointer, mask, other)
@@ -131,6 +134,12 @@ models.model(r"paper\.read_lane")(lambda block, word, lane: block.from_lane(word
 models.factory(r"paper\.(program_id|grid)\.(\d)")(
     lambda call, name, axis: lambda block: block.uniform(getattr(block, name)[int(axis)])
 )
+
+
+@models.model(r"paper\.reciprocal")
+def _reciprocal(block, x):
+    """An ulp too high in even programs, and an ulp too low in odd ones."""
+    return np.nextafter(1 / x, np.float32(0 if block.program_id[0] % 2 else np.inf))
 
 
 @models.model(r"paper\.barrier")

@@ -30,6 +30,8 @@ def run(generator, seed):
     hardware = some_chip(seed)
     if seed % 2:
         hardware = dataclasses.replace(hardware, async_copy_bytes=(4, 8, 16))
+    if generator is divisions and seed % 3:
+        hardware = dataclasses.replace(hardware, has_estimates=True)
     return paper.check(hardware, code, stages=stages, **arguments)
 
 

@@ -166,8 +166,8 @@ RULES = {
         ORDERS,
         1,
     ),
-    "after an acquire": ("passes.barriers", _ORDERING, "later.releases", ORDERS, 90),
-    "before a release": ("passes.barriers", _ORDERING, "earlier.acquires", ORDERS, 90),
+    "after an acquire": ("passes.barriers", _ORDERING, "later.releases", ORDERS, 376),
+    "before a release": ("passes.barriers", _ORDERING, "earlier.acquires", ORDERS, 167),
     # Assertions
     "after an assertion": ("emitter.debug", "w.barrier()", "pass", run_to_assertion, 0),
     "no load ahead of synchronisation": (

@@ -6,7 +6,6 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from terrazzo.codegen.simt.analysis.facts import ANY_GRID
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.ir import DType, Op, record
 from terrazzo.passes import ACCESSES
@@ -16,6 +15,8 @@ if TYPE_CHECKING:
 
 #: A step in a matrix, as (rows, columns). One of the two is a power of two, or both are zero.
 Step = tuple[int, int]
+
+ANY_GRID = (2**31 - 1, 2**31 - 1, 2**31 - 1)
 
 
 @record("fragment")

@@ -82,7 +82,7 @@ class HalfArithmetic(ThreadWriter):
         return self.unpack([word], data[0].dtype)[position]
 
     def _op_cast(self, value: Reg, dtype: DType, rounding: str = "rtne") -> Reg:
-        if value.dtype is not bf16:
+        if value.dtype is not bf16 or dtype is not f32:
             return super()._op_cast(value, dtype, rounding)
         word, upper = self._place_of_half(value) or (self.convert("zext", value, i32), 0)
         bits = (

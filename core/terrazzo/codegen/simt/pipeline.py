@@ -35,6 +35,7 @@ class Pass(NamedTuple):
 PREPARATION = (
     # First, since every later pass takes the ops that are left to be maps between index bits.
     Pass.rewriting("regularize", regularize),
+    # Before padding, whose masks would hide what a divisor is made of.
     Pass.rewriting("estimates", use_estimates),
     # Before padding, whose masks would hide that a tile of pointers moves as a whole.
     Pass.rewriting("loops", prepare_loops),

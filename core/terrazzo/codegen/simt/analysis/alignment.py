@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from terrazzo.codegen.simt.analysis.facts import ANY_GRID, LARGEST, Facts, divisor_of
+from terrazzo.codegen.simt.analysis.facts import LARGEST, Facts, divisor_of
 from terrazzo.codegen.simt.analysis.speculation import DIVISIONS, has_floats, is_formula
+from terrazzo.codegen.simt.hardware import ANY_GRID
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import axis_bits
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 LARGEST = 1 << 30
-ANY_GRID = (2**31 - 1, 2**31 - 1, 2**31 - 1)
 
 
 def divisor_of(number: int) -> int:
@@ -65,6 +64,10 @@ class Facts(NamedTuple):
 
     def bits_with(self, test: Callable[[int], object]) -> int:
         return sum(1 << k for k, step in enumerate(self.steps) if step is not None and test(step))
+
+    def steps_of(self, mask: int) -> tuple[tuple[int, int], ...]:
+        """The index bits in `mask` that move an element by a known distance, each with that."""
+        return tuple((1 << k, step) for k, step in enumerate(self.steps) if step and mask >> k & 1)
 
     @property
     def constant_bits(self) -> int:

@@ -51,7 +51,7 @@ class _Elements:
             view = view_of(op)
             first, *moved = (gf2.apply(view.matrix, bit) for bit in (first, *bits))
             return self.of(op.operands[0], tuple(moved), first | view.start)
-        return w.op(op.kind, *[self.of(x, bits, first) for x in op.operands], **op.attrs)
+        return context.compute(op, [self.of(x, bits, first) for x in op.operands])
 
     def _held(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
         w, tile = self._context.w, self._context.tiles[value]

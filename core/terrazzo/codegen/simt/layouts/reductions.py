@@ -11,7 +11,7 @@ from dataclasses import replace
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.codegen.simt.layouts.views import closing_up
-from terrazzo.ir import Function, Op, Value, ops
+from terrazzo.ir import Op
 
 #: In arithmetic instructions. It is one instruction, but the next must wait for it.
 _SHUFFLE_COST = 4
@@ -56,18 +56,3 @@ def spread(layout: Layout, bits: int, divided: bool, reduction: Op) -> Layout:
     taken = dict(zip(idle, held[len(held) - steps :], strict=False))
     shared = replace(layout, lanes=tuple(taken.get(k, bit) for k, bit in enumerate(layout.lanes)))
     return shared if folded(shared, bits, divided) == folded(layout, bits, divided) else layout
-
-
-def broadcast_sizes(function: Function) -> set[int]:
-    """The sizes of the reduced tiles that are spread over larger ones again, and so are wanted in copies."""
-    reduced: set[Value] = set()
-    sizes: set[int] = set()
-    for op in function.body.walk():
-        if op.kind is ops.reduce or not reduced.isdisjoint(op.operands):
-            reduced.update(op.results)
-            if op.kind is ops.broadcast:
-                sizes.add(op.operands[0].type.size)
-        if any(inner.kind is ops.reduce for region in op.regions for inner in region.walk()):
-            carried = (*op.results, *(argument for region in op.regions for argument in region.args))
-            reduced.update(value for value in carried if value.shape)
-    return sizes

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.broadcasts import wanted_in_copies
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.hooks import DotPlan
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import ScanBits
 from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits, axis_mask
-from terrazzo.codegen.simt.layouts.reductions import broadcast_sizes, folded
+from terrazzo.codegen.simt.layouts.reductions import folded
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
 from terrazzo.codegen.simt.mma import MatrixPlan, plan_matrix, scalar_layout
 from terrazzo.ir import Block, Function, Op, Shape, Value, ops
@@ -49,7 +50,8 @@ class Assignment:
             for planner in hardware.dot_planners
             for load, layout in planner.load_layouts(function, coalescing, hardware).items()
         }
-        self._broadcast_sizes = broadcast_sizes(function)
+        self._in_copies = wanted_in_copies(function)
+        self._store_layouts = {coalescing.layout(op) for op in function.body.walk() if op.kind is ops.store}
         self._depths = _depth_bits(function)
         self._homes: dict[Value, Home] = {}
         #: By size, the last layout that an access led to. An op on free values will probably meet it.
@@ -88,7 +90,7 @@ class Assignment:
 
     def divides(self, reduction: Op) -> bool:
         """Whether the lanes divide the reduction's results among them, instead of each holding all."""
-        return reduction.results[0].type.size not in self._broadcast_sizes
+        return reduction.results[0] not in self._in_copies
 
     def stored_factors(self, dot: Op) -> list[Value]:
         """The values to put in shared memory for a dot's factors: perhaps those before a widening cast.
@@ -149,8 +151,10 @@ class Assignment:
                 self._latest[value.type.size] = home.layout
 
     def _best(self, values: Iterable[Value]) -> Home | None:
-        homes = (self._homes[value] for value in values if value in self._homes)
-        return max(homes, key=lambda home: (home.strength, -len(home.layout.offsets)), default=None)
+        def rank(home: Home) -> tuple[int, int, bool]:
+            return home.strength, -len(home.layout.offsets), home.layout in self._store_layouts
+
+        return max((self._homes[value] for value in values if value in self._homes), key=rank, default=None)
 
     def _flow_through(self, op: Op) -> None:
         initial = op.operands[len(op.operands) - len(op.results) :] if op.kind is not ops.if_ else ()

@@ -47,6 +47,8 @@ class _Distributor:
         self._coalescing = Coalescing(function, self._facts, hardware)
         self._assignment = Assignment(function, hardware, self._coalescing)
         self._scalar = hardware.scalar_layout
+        #: Kernels promise runs that `% n` breaks, which does no harm as long as only vectors rely on them.
+        self._has_promised_runs = any(op.attrs.get("fact") == "contiguity" for op in function.body.walk())
         self._users = find_users(function.body)
         #: For each old value, its new ones by layout. The first was computed, and is what others convert.
         self._copies: dict[Value, dict[Layout, Value]] = {}
@@ -89,6 +91,9 @@ class _Distributor:
         copies = self._copies[value]
         if layout not in copies and value in self._loaded:
             copies[layout] = self._fetch_loaded(value, layout)
+        elif layout not in copies and (cast := self._loaded_then_widened(value)):
+            narrow, block = self._get(cast.operands[0], layout), self._blocks[self._original(value)]
+            copies[layout] = self._add(ops.cast, [narrow], [layout], (), block, **cast.attrs).result
         elif layout not in copies:
             tile = self._original(value)
             between = stopover(self._layout(tile), layout, tile.dtype.bytes, self._hardware)
@@ -96,6 +101,12 @@ class _Distributor:
                 tile = self._add(simt.convert, [tile], [step], (), self._blocks[tile], flip=0).result
             copies[layout] = tile
         return copies[layout]
+
+    def _loaded_then_widened(self, value: Value) -> Op | None:
+        """The cast that `value` is, if its operand is cheaper to convert."""
+        cast = value.defined_by(ops.cast)
+        is_loaded = cast is not None and cast.operands[0].defined_by(ops.load)
+        return cast if cast and is_loaded and cast.operands[0].dtype.bytes < value.dtype.bytes else None
 
     def _fetch_loaded(self, value: Value, layout: Layout) -> Value:
         buffer, order = self._loaded[value], tuple(gf2.bits(layout.register_mask))
@@ -213,6 +224,9 @@ class _Distributor:
         is_simple = op.kind.elementwise and len(op.results) == 1 and not op.regions
         if is_simple and (repeats := self._facts[op.result].constant_bits):
             notes["repeats"] = repeats
+        steps = self._facts[op.result].proven().steps_of(layout.register_mask) if is_simple else ()
+        if op.kind is ops.addptr and steps and not self._has_promised_runs:
+            notes["steps"] = steps
         if op.kind is ops.addptr and not unbroadcast(op.operands[0]).shape:
             doubtful = self._facts[op.result].usual.doubtful
             if layout.register_mask and not layout.register_mask & ~doubtful:

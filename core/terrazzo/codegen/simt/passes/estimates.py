@@ -101,8 +101,8 @@ def _quotient(dividend: Expr, divisor: Expr, source: Value) -> Expr | None:
         return None
     if _is_moderate(source):
         return dividend * divisor.apply(simt.rcp_ftz)
-    if power := _logistic_power(source):
-        return _logistic(dividend, divisor, is_rough=power.attrs.get("approximate", False))
+    if _is_logistic(source):
+        return _logistic(dividend, divisor)
     if unbroadcast(source) is source:
         return None
     # All that a repeated divisor decides is worked out once, which leaves two products for each element.
@@ -111,12 +111,10 @@ def _quotient(dividend: Expr, divisor: Expr, source: Value) -> Expr | None:
     return dividend * scale * (divisor * scale).apply(simt.rcp_ftz)
 
 
-def _logistic(dividend: Expr, divisor: Expr, is_rough: bool) -> Expr:
-    """For a divisor of at least one. Beyond 2^126, its reciprocal is a denormal with 22 bits or more."""
+def _logistic(dividend: Expr, divisor: Expr) -> Expr:
+    """For a divisor of at least one. Only beyond 2^126 is its reciprocal a denormal."""
     if abs(constant_of(dividend.value) or 0) >= _ABSORBING:
         return (divisor * 0.25).apply(simt.rcp_ftz) * (dividend * 0.25)
-    if is_rough:  # an approximate `exp` of that size has fewer than 22 right bits itself
-        return dividend * ((divisor * 0.25).apply(simt.rcp_ftz) * 0.25)
     dividend, divisor = [(divisor > _HUGE).where(x * 0.25, x) for x in (dividend, divisor)]
     return dividend * divisor.apply(simt.rcp_ftz)
 
@@ -135,9 +133,9 @@ def _is_moderate(value: Value) -> bool:
     return op is not None and op.kind is ops.sqrt
 
 
-def _logistic_power(value: Value) -> Op | None:
-    """The power, if `value` is the divisor of a sigmoid: that plus a constant of at least one."""
+def _is_logistic(value: Value) -> bool:
+    """Whether it is the divisor of a sigmoid: a power plus a constant of at least one."""
     if (op := _producer(value)) is None or op.kind is not ops.add:
-        return None
+        return False
     power, addend = op.operands[0].op, constant_of(op.operands[1]) or 0
-    return power if power is not None and power.kind in _POWERS and addend >= 1 else None
+    return power is not None and power.kind in _POWERS and addend >= 1

@@ -1,0 +1,34 @@
+"""Which tiles are broadcast, and so are held by many threads at once."""
+
+from __future__ import annotations
+
+from terrazzo.codegen.simt import ops as simt
+from terrazzo.ir import Function, Value, ops
+from terrazzo.ir.nodes import reachable
+
+
+def wanted_in_copies(function: Function) -> set[Value]:
+    """The reduced tiles that are spread over larger ones again, and those that meet them in some op."""
+    related: dict[Value, list[Value]] = {}
+    broadcast: list[Value] = []
+
+    def relate(first: Value, *others: Value) -> None:
+        related.setdefault(first, []).extend(others)
+        for other in others:
+            related.setdefault(other, []).append(first)
+
+    for op in function.body.walk():
+        reduced = [value for value in op.operands if value in related]
+        if op.kind is ops.reduce:
+            relate(*op.results)
+        elif op.kind is ops.broadcast:
+            broadcast += reduced
+        elif op.kind in simt.CONTROL:
+            for k, result in enumerate(op.results, -len(op.results)):
+                yielded = [region.results[k] for region in op.regions[op.kind is ops.while_ :]]
+                looped = [op.operands[k], *(x.args[k] for x in op.regions)] if op.kind in simt.LOOPS else []
+                if result.shape:
+                    relate(result, *(x for x in (*yielded, *looped) if not x.defined_by(ops.broadcast)))
+        elif reduced and op.results:
+            relate(*op.results, *reduced)
+    return set(reachable(broadcast, related.__getitem__))
