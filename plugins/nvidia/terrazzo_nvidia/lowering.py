@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from terrazzo.codegen.simt import Hardware
 from terrazzo.codegen.simt.hardware import WarpRole
 from terrazzo.codegen.simt.native import gpu_rules
+from terrazzo.codegen.simt.passes.longest_first import start_longest_first
 from terrazzo.codegen.simt.passes.pipelining.chains import overlap_chains
 from terrazzo.codegen.simt.pipeline import Pass, inserted
 from terrazzo.codegen.simt.program import Program
@@ -33,6 +34,8 @@ from terrazzo_nvidia.wgmma.waits import place_waits
 
 #: By `num_warps`. From eight on, they need the registers that only a whole warpgroup can give up.
 _PRODUCER_WARPS = {1: 1, 2: 1, 4: 1, 8: 4, 16: 4}
+#: How much of an H100's 50 MiB of L2 cache the programs that run together may fill with what they share.
+_CACHED_BYTES = 32 << 20
 
 
 def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) -> Hardware:
@@ -56,6 +59,8 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
 
 
 def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collection[str]) -> list[Pass]:
+    if "longest_first" in schedule:
+        passes = inserted(passes, "regularize", Pass("longest_first", _longest_first))
     if hardware.roles and "producer" in schedule:
         passes = inserted(passes, "regularize", Pass.rewriting("ask_for_producers", ask_for_producers))
     # These read the structure of accesses, which `regularize` expands into plain arithmetic.
@@ -92,6 +97,11 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
 def with_last_passes(passes: list[Pass], hardware: Hardware) -> list[Pass]:
     """No other pass may take the loops that `tma_roll` makes for the kernel's."""
     return [*passes, Pass("tma_roll", roll_starts)] if hardware.bulk_copies else passes
+
+
+def _longest_first(program: Program) -> None:
+    if start_longest_first(program, _CACHED_BYTES):
+        program.mark_applied("longest_first")
 
 
 def _overlap(program: Program) -> None:

@@ -10,6 +10,7 @@ from terrazzo.plugin import OptionError
 #: Each name, with the others that it builds on.
 SCHEDULES: dict[str, tuple[str, ...]] = {
     "cluster": (),
+    "longest_first": (),
     "multicast": (),
     "overlap": (),
     "producer": (),
