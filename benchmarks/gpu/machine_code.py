@@ -4,11 +4,13 @@ import math
 import re
 from typing import NamedTuple
 
-_LABEL = re.compile(r"(\.L\w+):")
+#: A branch's target, or a function that was not inlined. The assembler's own routines are left out.
+_TARGET = re.compile(r"\.L\w+|(?<![\w$])\$(?!__internal)[\w$]+")
+_LABEL = re.compile(rf"({_TARGET.pattern}):")
 _SASS = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;")
 _AMDGCN = re.compile(r"\t([a-z]+_[^;]*)")
-_BRANCH = re.compile(r"(?:@\S+ )?(?:BRA|BRX|s_c?branch)")
-_UNCONDITIONAL = re.compile(r"BRA `|BRX|EXIT|s_branch|s_endpgm")
+_BRANCH = re.compile(r"(?:@\S+ )?(?:BRA|BRX|CALL\.REL|s_c?branch)")
+_UNCONDITIONAL = re.compile(r"BRA `|BRX|EXIT|RET|s_branch|s_endpgm")
 MATRIX = re.compile(r"\b(?:[HIQD]G?MMA\b|v_mfma|v_wmma)")
 _SHAPE = re.compile(r"(\d+)x(\d+)x(\d+)|MMA\.(16|8)(8)(\d+)")
 BARRIER = re.compile(r"\b(?:BAR\.|s_barrier\b)")
@@ -30,7 +32,7 @@ def _loops(instructions, labels):
 
     def successors(at):
         text = instructions[at]
-        targets = [labels[name] for name in re.findall(r"\.L\w+", text)] if _BRANCH.match(text) else []
+        targets = [labels[name] for name in _TARGET.findall(text)] if _BRANCH.match(text) else []
         return [to for to in targets + [at + 1] * (not _UNCONDITIONAL.match(text)) if to < len(instructions)]
 
     predecessors, latches, path = {0: []}, {}, {0: iter(successors(0))}

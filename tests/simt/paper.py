@@ -52,9 +52,10 @@ CHIPS = {
         4,
         (INSTRUCTIONS["quads"], INSTRUCTIONS["words"]),
         loads_matrices=True,
+        shifts_lanes=True,
         async_copy_bytes=(4, 8, 16),
     ),
-    "wide": Hardware(64, 4, (INSTRUCTIONS["wide"],)),
+    "wide": Hardware(64, 4, (INSTRUCTIONS["wide"],), shifts_lanes=True),
     "copied": Hardware(32, 4, (INSTRUCTIONS["copied"],)),
 }
 

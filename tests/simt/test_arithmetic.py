@@ -59,13 +59,15 @@ def divide_rows(X, Y, Q, R):
 
 
 @on_both_vendors
-@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
-def test_integers_are_divided_by_a_shared_reciprocal(mode, dtype):
-    x, y = division_cases(dtype)
+@pytest.mark.parametrize(
+    ("dtype", "values"), [("i4", "i4"), ("u4", "u4"), ("i8", "i8"), ("u8", "u8"), ("i8", "u4"), ("i8", "i4")]
+)
+def test_integers_are_divided_by_a_shared_reciprocal(mode, dtype, values):
+    x, y = (each.astype(dtype) for each in division_cases(values))
     results = np.zeros((2, 8, 1024), dtype)
     llir = divide_rows[(4,)](x.T.copy(), y, *results).asm["llir"]
     np.testing.assert_array_equal(results.transpose(0, 2, 1), truncated_division(x, y))
-    assert " sdiv " not in llir and llir.count(" udiv ") <= 2
+    assert ".rcp." in llir and llir.count("div i") <= 1
 
 
 def test_a_reciprocal_may_be_an_ulp_out_either_way():
@@ -97,6 +99,27 @@ def test_a_pointer_follows_from_another_only_if_no_offset_can_wrap(pointers, is_
     x = np.arange(2048, dtype=np.int32)
     (load,) = paper.check(ESTIMATING, code, X=x, Y=x * 0, n=(1 << 31) - 1024).ops(ops.load)
     assert ((1024, 4096) in load.operands[0].op.notes["steps"]) == is_derived
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(
+    ("start", "n"), [(0, 5), (-1024, 77), (-1024, -1), (1024, 1 - (1 << 31)), (-(1 << 31), (1 << 31) - 1)]
+)
+def test_a_mask_follows_from_the_gap_between_its_sides(dtype, start, n):
+    """The last two gaps overflow. With a shift, so do those of 64 bits."""
+    code = f"""
+        i, shift = tl.arange(0, 1024), {32 * (dtype == "int64" and abs(n) > 99)}
+        x, bound = (start.to(tl.{dtype}) << shift & -1024) + i, n.to(tl.{dtype}) << shift | 1
+        to_constants = 8 * (x > 9) + 16 * (x <= -(1 << 31))
+        tl.store(Y + i, (x < bound) + 2 * (bound <= x) + 4 * (x == bound) + to_constants)"""
+    outcome = paper.check(ESTIMATING, code, Y=np.zeros(1024, np.int32), start=start, n=n)
+    assert sum(op.kind is not ops.addptr for op in outcome.noted("steps")) == 5
+
+
+def test_a_mask_whose_side_may_wrap_is_compared_element_by_element():
+    code = "i = tl.arange(0, 1024)\ntl.store(Y + i, n + i < n)"
+    outcome = paper.check(ESTIMATING, code, Y=np.zeros(1024, np.int32), n=(1 << 31) - 3)
+    assert "steps" not in outcome.ops(ops.lt)[0].notes
 
 
 @terrazzo.jit
@@ -213,3 +236,46 @@ def test_halves_are_compared_and_chosen_in_their_words(mode, dtype):
         chosen = np.where(a <= -1, b, np.where(a < b, abs(a), np.where(a != b, np.fmin(a, b), 2)))
     expected = np.concatenate([chosen[:4096], np.maximum(a, b)[4096:]])
     np.testing.assert_array_equal(apply(on_words, x, y), expected)
+
+
+@terrazzo.jit
+def widened(X, Y, Out, N: tl.constexpr):
+    i = tl.arange(0, N)
+    x, y = tl.load(X + i).to(tl.float32), tl.load(Y + i).to(tl.float32)
+    tl.store(Out + i, x * -y)
+    tl.store(Out + N + i, tl.where(i % 4 < 2, tl.abs(x), 1.5) - y)
+    tl.store(Out + 2 * N + i, x + 0.1)
+    tl.store(Out + 3 * N + i, (x + y) * y)
+
+
+@on_both_vendors
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_halves_stay_narrow_only_where_that_rounds_alike(mode, dtype):
+    x, y = np.random.default_rng(0).integers(0, 1 << 16, (2, 4096), np.uint16).view(dtype)
+    y[::2] = np.random.default_rng(1).uniform(-2, 2, 2048)
+    out = np.zeros((4, 4096), dtype)
+    llir = widened[(1,)](x, y, out, 4096, num_warps=16).asm["llir"]
+    with np.errstate(all="ignore"):
+        a, b = x.astype(np.float32), y.astype(np.float32)
+        wide = [a * -b, np.where(np.arange(4096) % 4 < 2, abs(a), 1.5) - b, a + np.float32(0.1), (a + b) * b]
+        np.testing.assert_array_equal(
+            out.astype(np.float32), np.float32(wide).astype(dtype).astype(np.float32)
+        )
+    assert (
+        "fmul <2 x half>" in llir
+        or "fmul <2 x bfloat>" in llir
+        or (mode, dtype) == ("gfx942", ml_dtypes.bfloat16)
+    )
+
+
+@terrazzo.jit
+def same(x, y, scalar):
+    return x
+
+
+@on_both_vendors
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16])
+def test_a_cast_to_a_narrow_integer_saturates(mode, dtype):
+    x, limits = awkward_floats(0, (-300, 300), (6e4, 7e4)), np.iinfo(dtype)
+    expected = np.clip(np.where(np.isnan(x), 0, x), limits.min, limits.max).astype(dtype)
+    np.testing.assert_array_equal(apply(same, x, x, dtype), expected)

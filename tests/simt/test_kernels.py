@@ -1,5 +1,7 @@
 """What the library makes of typical kernels: the right values, and no more work than they need."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import terrazzo
@@ -311,3 +313,46 @@ def test_a_function_with_a_slow_path_takes_a_broadcast():
         tl.store(Y + {grid_of(32, 32)}, tl.sin(x * 1e9))
     """
     paper.check(NARROW, code, tolerance=1e-6, X=data(32), Y=data(1024))
+
+
+@terrazzo.jit
+def compose(a, b, c, d):
+    """Of `x -> a x + b` and then `x -> c x + d`, whose order matters."""
+    return a * c, b * c + d
+
+
+@every_chip
+@pytest.mark.parametrize(
+    ("rows", "columns", "axis", "warps"),
+    [
+        (1, 512, 1, 16),
+        (1, 8192, 1, 8),
+        (2, 4096, 1, 8),
+        (4, 32, 1, 4),
+        (256, 4, 0, 8),
+        (64, 64, 0, 2),
+        (1, 1024, 1, 1),
+    ],
+)
+def test_a_scan_keeps_the_order_of_its_elements(hardware, rows, columns, axis, warps):
+    code = f"""
+        i = {grid_of(rows, columns)}
+        a, b = tl.associative_scan((tl.load(X + i) | 1, tl.load(Y + i)), {axis}, compose)
+        tl.store(Y + i, a + b)"""
+    x, y = data(2, rows * columns, dtype=np.int32)
+    outcome = paper.check(
+        dataclasses.replace(hardware, num_warps=warps), code, names={"compose": compose}, X=x, Y=y
+    )
+    assert outcome.counts.bank_conflicts == 0
+
+
+def test_a_state_that_is_made_of_vectors_is_held_in_blocks():
+    code = """
+        i, state = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+        for t in range(n):
+            k, v, q = tl.load(X + t * 192 + i), tl.load(X + t * 192 + 64 + i), tl.load(X + t * 192 + 128 + i)
+            state += k[:, None] * v[None, :]
+            tl.store(Y + t * 64 + i, tl.sum(state * q[:, None], 0))"""
+    outcome = paper.check(paper.chip("narrow", 2), code, X=data(576), Y=data(192), n=3)
+    assert max(len(outcome.program.layout(op.result).offsets) for op in outcome.ops(ops.load)) <= 16
+    assert outcome.program.shared_bytes == 0

@@ -60,7 +60,7 @@ RULES = {
         3,
     ),
     "between the rounds of a conversion": ("emitter.moves", "if first:", "if False:", CHAINS, 30),
-    "within a scan": ("emitter.collective", "self.w.barrier()", "pass", CHAINS, 9),
+    "within a scan": ("emitter.scans", "self.w.barrier()", "pass", CHAINS, 9),
     "after a histogram is cleared": (
         "emitter.collective",
         "w.barrier()\n    for k",

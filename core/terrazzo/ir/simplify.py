@@ -95,6 +95,12 @@ def _drop_one(b: Builder, op: Op) -> Value | None:
     return lhs if constant_of(rhs) == 1 else None
 
 
+@_rule(ops.rem)
+def _no_remainder(b: Builder, op: Op) -> Value | None:
+    rhs = op.operands[1]
+    return b.const(0, rhs.dtype, rhs.shape) if rhs.dtype.is_integer and constant_of(rhs) == 1 else None
+
+
 @_rule(ops.mul, ops.and_)
 def _absorb_zero(b: Builder, op: Op) -> Value | None:
     rhs = op.operands[1]

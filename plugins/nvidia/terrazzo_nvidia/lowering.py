@@ -47,6 +47,7 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
         matrix_instructions(chip),
         loads_matrices=True,
         has_estimates=True,
+        shifts_lanes=True,
         max_grid=MAX_GRID,
         atomic_bytes=16 if chip.capability >= 90 else 4,
         async_copy_bytes=(4, 8, 16),

@@ -164,16 +164,17 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         """True in one lane of the warp, which is always the same."""
         return self.assemble("elect.sync _|$0, -1;", "=b", [i1], [], "")[0]
 
-    def _shuffle(self, mode: str, word: Reg, operand: Reg) -> Reg:
-        return self.call(
-            f"llvm.nvvm.shfl.sync.{mode}.i32", word.dtype, 1, _ALL_LANES, word, operand, _LAST_LANE
-        )
+    def _shuffle(self, mode: str, word: Reg, operand: Reg, bound: Reg = _LAST_LANE) -> Reg:
+        return self.call(f"llvm.nvvm.shfl.sync.{mode}.i32", word.dtype, 1, _ALL_LANES, word, operand, bound)
 
     def read_lane(self, word: Reg, lane: Reg) -> Reg:
         return self._shuffle("idx", word, lane)
 
     def exchange_lanes(self, word: Reg, mask: int) -> Reg:
         return self._shuffle("bfly", word, constant(mask, i32))
+
+    def shift_lanes(self, word: Reg, distance: int) -> Reg:
+        return self._shuffle("up", word, constant(distance, i32), bound=self.zero())
 
     def reduce_lanes(self, kind: OpKind, value: Reg, mask: int) -> Reg | None:
         dtype = value.dtype

@@ -95,6 +95,8 @@ class Hardware:
     roles: tuple[WarpRole, ...] = ()
     #: Whether the writer has `_op_rcp_ftz` and `_op_exp2_ftz`, for the pass `estimates`.
     has_estimates: bool = False
+    #: Whether the writer's `shift_lanes` is as cheap as its `exchange_lanes`. Scans then need half the work.
+    shifts_lanes: bool = False
     #: The most programs along each axis of a grid.
     max_grid: tuple[int, int, int] = ANY_GRID
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.math import MATH_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.codegen.math.conversions import Cast
 from terrazzo.codegen.simt.emitter.writer import HALF_TYPES, ThreadWriter
+from terrazzo.codegen.simt.passes.halves import narrow_arithmetic
 from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.numerics import Number
 from terrazzo.ir.types import bf16, f8e5, f16, f32, i1, i8, i32, u8
@@ -30,7 +32,8 @@ def gpu_rules(
     `HalfArithmetic` writes for `halves`. `has_exp` leaves the approximate `exp` of f32 too, which must not
     go through an `exp2` that flushes to zero."""
     casts = {*casts, (bf16, f32, "rtne"), *((dtype, f16, "rtne") for dtype in _BYTES)}
-    rules = chain_rules(own, {ops.exp: _fast_exp}, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
+    shorter: dict[OpKind, Rule] = {ops.exp: _fast_exp, ops.cast: functools.partial(narrow_arithmetic, halves)}
+    rules = chain_rules(own, shorter, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
     native = dict.fromkeys(_HALF_ARITHMETIC, halves) | dict.fromkeys((ops.exp2, ops.rsqrt), (f32,))
     if has_exp:
         exact = rules[ops.exp]

@@ -36,6 +36,17 @@ def shared_quotients(division: Op, dividend: Facts) -> int:
     return dividend.block(divisor_of(int(divisor)))[1] & ~dividend.constant_bits
 
 
+def steps_of_gap(lhs: Facts, rhs: Facts, mask: int) -> tuple[tuple[int, int], ...]:
+    """The index bits in `mask` that move `lhs - rhs` by a known distance, with no wrap on either side."""
+    pairs = enumerate(zip(_widened(lhs).proven().steps, _widened(rhs).proven().steps, strict=True))
+    steps = [
+        (1 << k, x - y)
+        for k, (x, y) in pairs
+        if x is not None and y is not None and (x or y) and mask >> k & 1
+    ]
+    return tuple(steps) if sum(abs(step) for _, step in steps) < LARGEST else ()
+
+
 def _meet(a: Facts, b: Facts) -> Facts:
     """The facts of a tile that is wholly `a` or wholly `b`."""
     differ = sum(1 << k for k, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)) if x != y)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.ir import Function, Value, ops
+from terrazzo.codegen.simt.layouts.views import view_of
+from terrazzo.ir import Function, Shape, Value, ops
 from terrazzo.ir.nodes import reachable
 
 
@@ -32,3 +35,12 @@ def wanted_in_copies(function: Function) -> set[Value]:
         elif reduced and op.results:
             relate(*op.results, *reduced)
     return set(reachable(broadcast, related.__getitem__))
+
+
+def broadcast_vectors(function: Function) -> dict[Shape, list[int]]:
+    """By the shape of its result, the index bits along which each broadcast of a tile of floats varies."""
+    masks: dict[Shape, list[int]] = defaultdict(list)
+    for op in function.body.walk():
+        if op.kind is ops.broadcast and op.operands[0].shape and op.result.dtype.is_float:
+            masks[op.result.shape].append(sum(1 << k for k, bit in enumerate(view_of(op).matrix) if bit))
+    return masks

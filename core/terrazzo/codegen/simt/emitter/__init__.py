@@ -6,10 +6,13 @@ from terrazzo.codegen.simt.emitter import (
     collective,
     control,
     debug,
+    division,
     elementwise,
     memory,
     moves,
     products,
+    scans,
+    steps,
 )
 from terrazzo.codegen.simt.emitter.context import Context
 from terrazzo.codegen.simt.emitter.writer import ThreadWriter
@@ -17,7 +20,19 @@ from terrazzo.codegen.simt.program import Program
 
 _EMITTERS = {
     kind: emitter
-    for module in (cluster, collective, control, debug, elementwise, memory, moves, products)
+    for module in (
+        cluster,
+        collective,
+        control,
+        debug,
+        division,
+        elementwise,
+        memory,
+        moves,
+        products,
+        scans,
+        steps,
+    )
     for kind, emitter in module.EMITTERS.items()
 }
 

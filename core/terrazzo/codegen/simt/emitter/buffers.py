@@ -59,8 +59,13 @@ class Buffer(NamedTuple):
 
         return address
 
-    def write(self, tile: Tile, layout: Layout, registers: Sequence[int], first: int = 0) -> None:
-        """The elements that `registers` span from the offset `first`. Of several copies, the first writes."""
+    def write(
+        self, tile: Tile, layout: Layout, registers: Sequence[int], first: int = 0, copy: int = 0
+    ) -> None:
+        """The elements that `registers` span from the offset `first`.
+
+        Of the threads that hold copies, the one writes whose number has the bits of `copy` and no others.
+        """
         w, hardware = self.context.w, self.context.hardware
         transfer = write_transfer(self.shared.vector, layout, registers, self.dtype.bytes, hardware)
         address, within = self.addresses((*transfer.lanes, *layout.warps)), gf2.span(transfer.vector)
@@ -74,7 +79,7 @@ class Buffer(NamedTuple):
                     w.store_matrices(address(first | group), words, transfer.transposed)
             return []
 
-        w.choose(self.context.is_first(layout.copy_mask), store, list)
+        w.choose(self.context.has_bits(layout.copy_mask, copy), store, list)
 
     def read(
         self,

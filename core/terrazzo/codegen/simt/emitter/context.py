@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.analysis.speculation import DIVISIONS, formula_of
-from terrazzo.codegen.simt.emitter.division import divide
+from terrazzo.codegen.simt.analysis.speculation import formula_of
 from terrazzo.codegen.simt.emitter.writer import ThreadWriter
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import Layout, Packed
@@ -22,8 +21,6 @@ from terrazzo.ir.types import i1, i32
 Tile = dict[int, Reg]
 #: Writes an op, and returns the tiles of its results, if it has any.
 Emitter = Callable[["Context", Op], Sequence[Tile] | None]
-#: How many 64-bit dividends must have one divisor for its reciprocal to pay.
-_LEAST_SHARING = 4
 
 
 class Context:
@@ -76,21 +73,6 @@ class Context:
     def call(self, region: Block, args: Sequence[Reg]) -> list[Reg]:
         """Run a region over scalars."""
         return [tile[0] for tile in self.run(region, [{0: arg} for arg in args])]
-
-    def compute(self, op: Op, operands: Sequence[Reg]) -> Reg:
-        """One element of an elementwise op."""
-        if op.kind in DIVISIONS and self._has_reciprocal(op, operands[1]):
-            return divide(self.w, *operands)[DIVISIONS.index(op.kind)]
-        return self.w.op(op.kind, *operands, **op.attrs)
-
-    def _has_reciprocal(self, division: Op, divisor: Reg) -> bool:
-        """A chip has a short cut for small 64-bit numbers, so their reciprocal pays only if it is shared."""
-        if divisor.dtype.is_float or divisor.known is not None or not self.hardware.has_estimates:
-            return False
-        if divisor.dtype.bits != 64:
-            return divisor.dtype.bits == 32
-        dividends, divisors = (len(set(tile.values())) for tile in self.operands(division))
-        return dividends >= _LEAST_SHARING * divisors
 
     def operands(self, op: Op) -> list[Tile]:
         return [self.tiles[value] for value in op.operands]
@@ -150,10 +132,14 @@ class Context:
 
     def is_first(self, mask: int) -> Reg:
         """Whether the thread's number has none of the bits in `mask`."""
+        return self.has_bits(mask, 0)
+
+    def has_bits(self, mask: int, bits: int) -> Reg:
+        """Whether, of the bits in `mask`, the thread's number has just these."""
         if not mask:
             return constant(True, i1)
         return self.w.remember(
-            ("first", mask), lambda: self.w.op(ops.eq, self.w.op(ops.and_, self.thread, mask), 0)
+            ("bits", mask, bits), lambda: self.w.op(ops.eq, self.w.op(ops.and_, self.thread, mask), bits)
         )
 
     def lacks(self, layout: Layout, bits: int) -> Reg:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import ops as simt
@@ -35,42 +34,8 @@ def each_element(context: Context, op: Op) -> Sequence[Tile]:
         results = {regs: w.offset_pointer(*regs) for regs in distinct}
     for regs in distinct:
         if regs not in results:
-            results[regs] = context.compute(op, regs)
+            results[regs] = w.op(op.kind, *regs, **op.attrs)
     return [{k: results[regs] for k, regs in zip(offsets, inputs, strict=True)}]
-
-
-def _divide(context: Context, op: Op) -> Sequence[Tile]:
-    """Divide only the first two elements of each run that is `alike`."""
-    offsets = context.offsets(op.result)
-    if not (alike := op.notes.get("alike", 0) & offsets[-1]) or "repeats" in op.notes:
-        return each_element(context, op)
-    w, (dividends, divisors), result = context.w, context.operands(op), Tile()
-    for k in offsets:
-        model = k & ~alike | (alike & -alike if k & alike else 0)
-        if model not in result:
-            result[model] = w.op(op.kind, dividends[model], divisors[model], **op.attrs)
-        result[k] = result[model]
-        if op.kind is ops.rem and k != model:
-            result[k] = w.op(ops.add, result[k], w.op(ops.sub, dividends[k], dividends[model]))
-    return [result]
-
-
-def _addptr(context: Context, op: Op) -> Sequence[Tile]:
-    """A pointer at a known distance from another is that plus a constant, which an access takes for free."""
-    if not (steps := dict(op.notes.get("steps", ()))):
-        return each_element(context, op)
-    w, (pointers, offsets), result = context.w, context.operands(op), Tile()
-    for k in context.offsets(op.result):
-        first = k & ~sum(steps) & ~op.notes.get("repeats", 0)
-        if first not in result:
-            result[first] = w.op(ops.addptr, pointers[first], offsets[first])
-        distance = sum(step for bit, step in steps.items() if k & bit)
-        result[k] = w.remember((result[first], distance), partial(_moved, context, result[first], distance))
-    return [result]
-
-
-def _moved(context: Context, pointer: Reg, size: int) -> Reg:
-    return context.w.emit(pointer.dtype, 1, f"getelementptr i8, {pointer}, i64 {size}") if size else pointer
 
 
 def _iota(context: Context, op: Op) -> Sequence[Tile]:
@@ -123,9 +88,6 @@ EMITTERS: dict[OpKind, Emitter] = {
     ops.program_id: lambda context, op: [{0: context.w.program_id(op.attrs["axis"])}],
     ops.num_programs: lambda context, op: [{0: context.w.num_programs(op.attrs["axis"])}],
     ops.iota: _iota,
-    ops.addptr: _addptr,
-    ops.div: _divide,
-    ops.rem: _divide,
     ops.patch: _patch,
     **dict.fromkeys(VIEWS, _view),
 }

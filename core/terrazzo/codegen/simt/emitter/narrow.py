@@ -6,12 +6,14 @@ its work can be moved out to where it would hold registers.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.simt.analysis.speculation import formula_of, is_formula
+from terrazzo.codegen.simt.analysis.speculation import DIVISIONS, formula_of, is_formula
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context
+from terrazzo.codegen.simt.emitter.division import divide
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
 from terrazzo.ir import Op, Value, ops
@@ -51,7 +53,12 @@ class _Elements:
             view = view_of(op)
             first, *moved = (gf2.apply(view.matrix, bit) for bit in (first, *bits))
             return self.of(op.operands[0], tuple(moved), first | view.start)
-        return context.compute(op, [self.of(x, bits, first) for x in op.operands])
+        operands = [self.of(x, bits, first) for x in op.operands]
+        return (
+            divide(context, op.kind, *operands)
+            if op.kind in DIVISIONS
+            else w.op(op.kind, *operands, **op.attrs)
+        )
 
     def _held(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
         w, tile = self._context.w, self._context.tiles[value]
@@ -71,24 +78,28 @@ def _order(context: Context, op: Op) -> tuple[int, ...]:
 
 
 def _each_element(
-    context: Context, op: Op, words: Sequence[Reg], visit: Callable[[Reg, Reg, Reg, Reg], Reg]
+    context: Context, op: Op, words: Sequence[Reg], visit: Callable[[Reg, Reg, Reg], Reg]
 ) -> list[Reg]:
-    """Replace each element of `words` by `visit(number, pointer, mask, element)`.
+    """Replace each element of `words` by `visit(pointer, mask, element)`.
 
-    Registers cannot be indexed, so each trip takes a word from the front and puts one at the back.
+    Registers cannot be indexed, so each trip takes an element from the front and puts one at the back.
     """
     w, dtype, order = context.w, op.operands[1].dtype, _order(context, op)
-    packed = min(1 << len(op.notes["vector"]), max(4 // dtype.bytes, 1))
     taken = max(dtype.bytes // 4, 1)
 
     def trip(state: list[Reg]) -> list[Reg]:
-        first, *rest = state
-        elements = w.unpack(rest[:taken], dtype)
-        for k in range(packed):
-            at = _Elements(context, number := w.op(ops.add, first, k))
-            pointer, mask = (at.of(op.operands[n], order, 0) for n in (0, -1))
-            elements[k] = visit(number, pointer, mask, elements[k])
-        return [w.op(ops.add, first, packed), *rest[taken:], *w.pack(elements)]
+        number, *rest = state
+        at = _Elements(context, number)
+        pointer, mask = (at.of(op.operands[n], order, 0) for n in (0, -1))
+        last = w.pack([visit(pointer, mask, w.unpack(rest[:taken], dtype)[0])])
+        if last[0].dtype.bits == rest[0].dtype.bits:
+            return [w.op(ops.add, number, 1), *rest[taken:], *last]
+        shift = constant(8 * dtype.bytes, rest[0].dtype)
+        pairs = itertools.pairwise([*rest, w.cast(last[0], shift.dtype)])
+        return [
+            w.op(ops.add, number, 1),
+            *(w.intrinsic("fshr", upper, lower, shift) for lower, upper in pairs),
+        ]
 
     initial = [constant(0, i32), *words]
     return w.loop(initial, lambda state: w.op(ops.lt, state[0], 1 << len(order)), trip, rolled=True)[1:]
@@ -97,14 +108,14 @@ def _each_element(
 def load(context: Context, op: Op, others: Sequence[Reg]) -> list[Reg]:
     w = context.w
 
-    def visit(_: Reg, pointer: Reg, mask: Reg, other: Reg) -> Reg:
+    def visit(pointer: Reg, mask: Reg, other: Reg) -> Reg:
         return w.unpack(w.load_global(op, pointer, mask, w.pack([other])), other.dtype)[0]
 
     return _each_element(context, op, others, visit)
 
 
 def store(context: Context, op: Op, words: Sequence[Reg]) -> list[Reg]:
-    def visit(_: Reg, pointer: Reg, mask: Reg, value: Reg) -> Reg:
+    def visit(pointer: Reg, mask: Reg, value: Reg) -> Reg:
         context.w.store_global(op, pointer, mask, context.w.pack([value]))
         return value
 

@@ -76,6 +76,13 @@ class ThreadWriter(KernelText, abc.ABC):
         module = self.module(f"{header} !dbg {table.subprogram}" if table else header)
         return "\n".join([self.preamble, module, *(table.lines() if table else ()), ""])
 
+    def _saturate(self, value: Reg, dtype: DType) -> Reg:
+        """A chip's own cast to 32 bits saturates."""
+        if dtype.bits >= 32:
+            return super()._saturate(value, dtype)
+        whole = self.op(ops.maximum, self.cast(value, i32), dtype.lowest)
+        return self.cast(self.op(ops.minimum, whole, dtype.highest), dtype)
+
     # Threads
 
     @abc.abstractmethod
@@ -100,6 +107,11 @@ class ThreadWriter(KernelText, abc.ABC):
         """`read_lane` from this lane's number xor `mask`."""
         lane = self.op(ops.and_, self.thread_id(), self.hardware.warp_size - 1)
         return self.read_lane(word, self.op(ops.xor, lane, mask))
+
+    def shift_lanes(self, word: Reg, distance: int) -> Reg:
+        """`read_lane` from `distance` lanes below, or any word if there is no such lane."""
+        lane = self.op(ops.sub, self.thread_id(), distance)
+        return self.read_lane(word, self.op(ops.and_, lane, self.hardware.warp_size - 1))
 
     def reduce_lanes(self, kind: OpKind, value: Reg, mask: int) -> Reg | None:
         """Fold `value` by a binary op over the lanes that differ in the bits of `mask`, if there is an

@@ -33,7 +33,11 @@ def staging(
         return None
     if stays_within(source.warps, target.warps, flip):
         choices = 1 << (source.register_mask & ~target.register_mask).bit_count()
-        if (choices - 1) * len(target.offsets) <= _WASTED_SHUFFLES or choices == 2:
+        # A load brings four words where a shuffle brings one, which tells if a thread gains many copies.
+        gained = len(target.offsets) - len(source.offsets)
+        if gained <= _WASTED_SHUFFLES and (
+            (choices - 1) * len(target.offsets) <= _WASTED_SHUFFLES or choices == 2
+        ):
             return None
     common = gf2.bits(source.register_mask & target.register_mask)
     rounds, size = 0, source.size * unit
@@ -81,6 +85,11 @@ class ScanBits(NamedTuple):
         lanes, warps = ([bit for bit in bits if bit in owners] for owners in (layout.lanes, layout.warps))
         outer = [bit for bit in bits[len(inner) :] if bit & layout.register_mask]
         return ScanBits(inner, lanes, warps, outer) if inner + lanes + warps + outer == bits else None
+
+    def cost(self, layout: Layout) -> int:
+        """Roughly, the instructions that a thread spends on what other threads hold."""
+        stretches = len(layout.offsets) >> len(self.inner)
+        return stretches * (3 * len(self.lanes) + 6 * len(self.warps))
 
     def exchange(self, layout: Layout) -> tuple[Layout, Layout, tuple[int, ...]]:
         """Who writes the total of each warp's stretch, who reads it, and the bits that a reader runs over."""

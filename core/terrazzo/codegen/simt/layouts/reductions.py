@@ -6,15 +6,22 @@ the half that it keeps. Eight values over 32 lanes then take 9 shuffles instead 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from terrazzo.codegen.simt.layouts import gf2
-from terrazzo.codegen.simt.layouts.layout import Layout
+from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits
 from terrazzo.codegen.simt.layouts.views import closing_up
 from terrazzo.ir import Op
 
+if TYPE_CHECKING:
+    from terrazzo.codegen.simt.hardware import Hardware
+
 #: In arithmetic instructions. It is one instruction, but the next must wait for it.
 _SHUFFLE_COST = 4
+#: What an element of a broadcast vector usually takes to load and to work out.
+_VECTOR_COST = 3
 
 
 def folded(layout: Layout, bits: int, divided: bool) -> Layout:
@@ -56,3 +63,27 @@ def spread(layout: Layout, bits: int, divided: bool, reduction: Op) -> Layout:
     taken = dict(zip(idle, held[len(held) - steps :], strict=False))
     shared = replace(layout, lanes=tuple(taken.get(k, bit) for k, bit in enumerate(layout.lanes)))
     return shared if folded(shared, bits, divided) == folded(layout, bits, divided) else layout
+
+
+def for_free_operands(reduction: Op, vectors: Sequence[int], hardware: Hardware) -> Layout:
+    """The layout for a tile that is made of broadcast `vectors`, each given by the bits that it varies along.
+
+    A thread with a whole column needs no shuffle to sum it, but must load and work on every row's number.
+    One with 8 x 8 elements of 64 x 64 has an eighth of that work, for 24 shuffles.
+    """
+    tile, threads = reduction.operands[0], hardware.lane_bits + hardware.warp_bits
+    axis = axis_bits(tile.shape, reduction.attrs["axis"])
+    others = [bit for bit in gf2.bits(tile.type.size - 1) if bit not in axis]
+
+    def with_lanes_on_axis(count: int) -> Layout:
+        order = [*axis[len(axis) - count :], *others[max(len(others) - threads + count, 0) :]]
+        return Layout.dealt(tile.type.size, order, hardware.lane_bits, hardware.warp_bits)
+
+    def cost(layout: Layout) -> int:
+        held = layout.register_mask
+        shuffles = (sum(axis) & ~held).bit_count() << (sum(others) & held).bit_count()
+        return _SHUFFLE_COST * shuffles + sum(_VECTOR_COST << (mask & held).bit_count() for mask in vectors)
+
+    least = min(max(threads - len(others), 0), len(axis))
+    most = max(min(hardware.lane_bits, len(axis)), least)
+    return min(map(with_lanes_on_axis, range(least, most + 1)), key=cost)

@@ -8,19 +8,20 @@ is *free*. Demands flow backwards, and a free value is computed once for each la
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.analysis.broadcasts import wanted_in_copies
+from terrazzo.codegen.simt.analysis.broadcasts import broadcast_vectors, wanted_in_copies
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.hooks import DotPlan
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import ScanBits
 from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits, axis_mask
-from terrazzo.codegen.simt.layouts.reductions import folded
+from terrazzo.codegen.simt.layouts.reductions import folded, for_free_operands
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
 from terrazzo.codegen.simt.mma import MatrixPlan, plan_matrix, scalar_layout
 from terrazzo.ir import Block, Function, Op, Shape, Value, ops
@@ -32,6 +33,8 @@ _ARBITRARY, _COALESCED, _MATRIX = range(3)
 _ROUNDS = 4
 #: A free value that is wanted in more layouts than this is converted to the rest.
 _MOST_COPIES = 6
+#: In instructions: what a conversion costs beside those that move its elements.
+_BARRIER_COST = 32
 
 
 class Home(NamedTuple):
@@ -51,7 +54,9 @@ class Assignment:
             for load, layout in planner.load_layouts(function, coalescing, hardware).items()
         }
         self._in_copies = wanted_in_copies(function)
-        self._store_layouts = {coalescing.layout(op) for op in function.body.walk() if op.kind is ops.store}
+        self._vectors = broadcast_vectors(function)
+        stores = (op for op in function.body.walk() if op.kind is ops.store)
+        self._store_layouts = dict.fromkeys(map(coalescing.layout, stores))
         self._depths = _depth_bits(function)
         self._homes: dict[Value, Home] = {}
         #: By size, the last layout that an access led to. An op on free values will probably meet it.
@@ -205,10 +210,31 @@ class Assignment:
         ):
             return home
         size = (operands or op.results)[0].type.size if operands or op.results else 1
-        home = home or Home(self._latest.get(size) or self.plain(size), _ARBITRARY)
-        if kind is ops.scan and not ScanBits.of(home.layout, axis_bits(operands[0].shape, op.attrs["axis"])):
-            return Home(self.plain(size), _ARBITRARY)
-        return home
+        if kind is ops.scan:
+            return self._place_scan(op, home)
+        if kind is ops.reduce and home is None and size not in self._latest and len(operands[0].shape) > 1:
+            self._latest[size] = for_free_operands(op, self._vectors[op.operands[0].shape], self.hardware)
+        return home or Home(self._latest.get(size) or self.plain(size), _ARBITRARY)
+
+    def _place_scan(self, scan: Op, home: Home | None) -> Home:
+        """Where its operands are, unless another layout saves more than the conversions cost."""
+        tile, hardware = scan.operands[0], self.hardware
+        size, axis = tile.type.size, axis_bits(tile.shape, scan.attrs["axis"])
+        held = max(gf2.log2(size) - hardware.lane_bits - hardware.warp_bits, 0)
+        others = [bit for bit in gf2.bits(size - 1) if bit not in axis]
+        order = [*axis[held:], *others[max(held - len(axis), 0) :]]
+        in_runs = Layout.dealt(size, order, hardware.lane_bits, hardware.warp_bits)
+        current = home.layout if home else self._latest.get(size)
+        stored = [layout for layout in self._store_layouts if layout.size == size]
+
+        def cost(layout: Layout) -> float:
+            if (bits := ScanBits.of(layout, axis)) is None:
+                return math.inf
+            conversions = (layout != (current or layout)) + (layout not in (stored or [current or layout]))
+            return bits.cost(layout) + conversions * (_BARRIER_COST + len(layout.offsets))
+
+        best = min([*filter(None, [current]), *stored, in_runs], key=cost)
+        return home if home and best == current else Home(best, _ARBITRARY)
 
     def _by_vectors(self, tile: Value) -> Layout:
         hardware, bits = self.hardware, gf2.bits(tile.type.size - 1)

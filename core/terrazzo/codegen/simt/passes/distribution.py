@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.analysis.alignment import analyse, shared_quotients
+from terrazzo.codegen.simt.analysis.alignment import analyse, shared_quotients, steps_of_gap
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing, acts_once
 from terrazzo.codegen.simt.editor import copy_region
 from terrazzo.codegen.simt.hooks import DotPlan
@@ -24,11 +24,15 @@ from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import Span
 from terrazzo.ir import Block, Op, OpKind, Placement, Value, ops, unbroadcast
 from terrazzo.ir.nodes import used_values
+from terrazzo.ir.types import i32, i64
 from terrazzo.passes import ACCESSES, find_users
 from terrazzo.passes.dce import sweep_dead_code
 
 #: An operand that a loop does not change stays in registers, if with the loop's products it takes no more.
 _RESIDENT_BYTES = 512
+_COMPARISONS = (ops.lt, ops.le, ops.eq, ops.ne)
+#: The gap between the sides of a comparison costs a few instructions, which eight elements repay.
+_LEAST_STEPS = 3
 
 
 def assign_layouts(program: Program) -> None:
@@ -224,14 +228,25 @@ class _Distributor:
         is_simple = op.kind.elementwise and len(op.results) == 1 and not op.regions
         if is_simple and (repeats := self._facts[op.result].constant_bits):
             notes["repeats"] = repeats
-        steps = self._facts[op.result].proven().steps_of(layout.register_mask) if is_simple else ()
-        if op.kind is ops.addptr and steps and not self._has_promised_runs:
+        if is_simple and not self._has_promised_runs and (steps := self._steps(op, layout.register_mask)):
             notes["steps"] = steps
         if op.kind is ops.addptr and not unbroadcast(op.operands[0]).shape:
             doubtful = self._facts[op.result].usual.doubtful
             if layout.register_mask and not layout.register_mask & ~doubtful:
                 notes["scattered"] = True
         return notes
+
+    def _steps(self, op: Op, held: int) -> tuple[tuple[int, int], ...]:
+        if op.kind is ops.addptr:
+            return self._facts[op.result].proven().steps_of(held)
+        if op.kind in _COMPARISONS and op.operands[0].dtype in (i32, i64):
+            steps = steps_of_gap(
+                self._facts[op.operands[0]],
+                self._facts[op.operands[1]],
+                held & ~self._facts[op.result].constant_bits,
+            )
+            return steps if len(steps) >= _LEAST_STEPS else ()
+        return ()
 
     def _reduce(self, op: Op, tiles: Sequence[Value], layout: Layout) -> Sequence[Value]:
         """Fold within each warp. Then every warp reads what all the warps found, and folds that."""

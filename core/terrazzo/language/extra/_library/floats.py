@@ -145,9 +145,9 @@ def saturate(x: tl.tensor) -> tl.tensor:
 
 @device_function
 def round_away(x: tl.tensor) -> tl.tensor:
-    """To the nearest whole number, and ties away from zero."""
-    whole = tl.floor(tl.abs(x))
-    return signed_like(tl.where(tl.abs(x) - whole >= 0.5, whole + 1, whole), x)
+    """To the nearest whole number, and ties away from zero. Adding 0.5 would round the number below it up."""
+    below_half = 0.5 - 2.0 ** -(x.dtype.fp_mantissa_width + 2)
+    return signed_like(tl.floor(tl.abs(x) + below_half), x)
 
 
 @device_function
