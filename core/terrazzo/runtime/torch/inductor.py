@@ -129,6 +129,7 @@ def _describe_for_cache(details: Any, module: Any, *arguments: Any, **keywords: 
 
 torch.ops.terrazzo.launch_directly = storages.launch
 releases.write_calls(_LAUNCH, _call_directly)
+releases.print_choices()
 lowering.add_layout_constraint(_LAUNCH, None)
 reinplace.reinplace_inplaceable_ops_core = _reinplace_safely
 FxGraphHashDetails.__init__ = _describe_for_cache

@@ -82,6 +82,18 @@ def write_calls(operator: Any, write: Callable[[Any, Callable[[str], None]], Non
     custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = custom.CustomCodegen(write)
 
 
+def print_choices() -> None:
+    """Let Inductor write a `torch.sym_ite` as Python. 2.9 would write SymPy's `Piecewise`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    def choice(printer: Any, piecewise: Any) -> str:
+        *cases, (otherwise, _) = ([printer.doprint(part) for part in case] for case in piecewise.args)
+        return f"({''.join(f'{value} if {test} else ' for value, test in cases)}{otherwise})"
+
+    if not hasattr(PythonPrinter, "_print_Piecewise"):
+        PythonPrinter._print_Piecewise = choice
+
+
 def answer_written_tensors(wrap: ModuleType, written: Callable[..., list[str]]) -> None:
     """Have `written(kernel, arguments, descriptors)` tell PyTorch's node for a Triton kernel what it writes.
 
