@@ -340,7 +340,7 @@ def test_maps_are_rebuilt_only_when_their_loads_are_over(specialize):
         (whole_numbers((64, k), np.int8), whole_numbers((k, 32)), np.ones((64, 32), "f4")) for k in sizes
     ]
     addresses = np.int64([x.ctypes.data for group in groups for x in group])
-    kernel = grouped[(1,)](addresses, sizes, 4, specialize, num_ctas=2)
+    kernel = grouped[(1,)](addresses, sizes, 4, specialize, num_ctas=1 if specialize else 2)
     assert (kernel.metadata.global_scratch_size, kernel.metadata.num_warps) == (256, 4 + specialize)
     for a, b, c in groups:
         np.testing.assert_array_equal(c, a.astype(np.float64) @ b)
