@@ -102,8 +102,11 @@ class OpKind:
     def infer(self, op: Op) -> Sequence[Type]:
         """Check `op` against this row and return the types of its results."""
         extra = len(op.operands) - len(self.operand_names)
-        require(op, extra == 0 or (extra > 0 and self.variadic), f"takes the operands {self.operand_names}")
-        require(op, len(op.regions) == self.region_count, f"takes {self.region_count} regions")
+        # Every op comes this way, and the messages take longer to format than the checks to make.
+        if extra < 0 or (extra > 0 and not self.variadic):
+            require(op, False, f"takes the operands {self.operand_names}")
+        if len(op.regions) != self.region_count:
+            require(op, False, f"takes {self.region_count} regions")
         if tuple(op.attrs) != self.attribute_names:
             require(op, False, f"takes the attributes {self.attribute_names}, not {tuple(op.attrs)}")
         types = self._rule(op)

@@ -42,7 +42,9 @@ def common_shape(op: Op) -> Shape:
 
 
 def valid_shape(op: Op, shape: Shape) -> Shape:
-    require(op, all(type(size) is int and size > 0 for size in shape), f"{shape} is not a shape")
+    for size in shape:
+        if type(size) is not int or size <= 0:
+            require(op, False, f"{shape} is not a shape")
     return shape
 
 

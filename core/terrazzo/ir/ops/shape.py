@@ -24,10 +24,9 @@ def iota(*, size: int) -> Array:
 
 def _broadcast_type(op: Op) -> Type:
     (value,), shape = op.operands, valid_shape(op, op.attrs["shape"])
-    fits = len(value.shape) == len(shape) and all(
-        a in (1, b) for a, b in zip(value.shape, shape, strict=True)
-    )
-    require(op, fits or not value.shape, f"cannot become {shape}")
+    if value.shape:
+        fits = all(a in (1, b) for a, b in zip(value.shape, shape, strict=False))
+        require(op, fits and len(value.shape) == len(shape), f"cannot become {shape}")
     return Type(value.dtype, shape)
 
 
