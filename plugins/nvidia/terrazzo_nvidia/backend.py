@@ -17,7 +17,7 @@ from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.gpu import GPUBackend
 
 from terrazzo_nvidia import ptx, schedules, tools
-from terrazzo_nvidia.chips import WARP_SIZE, chip_for
+from terrazzo_nvidia.chips import WARP_SIZE, chip_for, most_registers
 from terrazzo_nvidia.libcuda import driver_version
 
 if TYPE_CHECKING:
@@ -214,6 +214,10 @@ class CUDABackend(GPUBackend):
             return output, resources(output.product, metadata["symbol"])
 
         output, needs = assemble(text)
+        most = most_registers(metadata["num_warps"])
+        if needs.local_bytes and needs.registers <= most // 2 and ".maxnreg" not in text:
+            # Where no number of registers avoids a spill, ptxas may settle for very few.
+            output, needs = assemble(text := ptx.with_register_limit(text, most))
         if "serialized" in output.stderr and "overlap" in metadata["applied_schedule"].split("+"):
             raise Retry(1, 0, "products in flight", "layouts", {"no_overlap": True})
         if metadata.pop("cluster_may_grow") and needs.local_bytes:

@@ -76,6 +76,11 @@ class Chip(NamedTuple):
         return capability // 10 == self.capability // 10 and capability >= self.capability
 
 
+def most_registers(warps: int) -> int:
+    """For each thread of a block of so many warps."""
+    return min(_LANE_REGISTERS // -(-warps // 4) // 8 * 8, 255)
+
+
 def _warps_in_a_quarter(registers: int) -> int:
     """A thread is given its registers in eights."""
     return _LANE_REGISTERS // (-(-registers // 8) * 8)

@@ -16,7 +16,7 @@ from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
-from terrazzo_nvidia.chips import BLOCK_REGISTERS, MAX_GRID, WARP_SIZE, Chip
+from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, Chip, most_registers
 from terrazzo_nvidia.matrix import matrix_instructions
 from terrazzo_nvidia.producer_releases import release_slots
 from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
@@ -51,7 +51,7 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
         max_grid=MAX_GRID,
         atomic_bytes=16 if chip.capability >= 90 else 4,
         async_copy_bytes=(4, 8, 16),
-        registers=min(BLOCK_REGISTERS // (num_warps * WARP_SIZE), maxnreg or 255, 255),
+        registers=min(most_registers(num_warps), maxnreg or 255),
         stores_matrices=chip.capability >= 90,
         dot_planners=(WgmmaPlanner(),) if chip.is_hopper else (),
         bulk_copies=(TMACopy(),) if has_tma else (),

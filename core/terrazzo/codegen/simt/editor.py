@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import Layout, SharedLayout
+from terrazzo.codegen.simt.layouts.views import after_views
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import Span
 from terrazzo.ir import Block, DType, Op, OpKind, Type, Value, ops
@@ -65,6 +67,18 @@ class Editor:
 
     def slot(self, ring: Value, number: Value) -> Value:
         return self.buffer(simt.slot, [ring, number], simt.buffer_layout(ring))
+
+    def viewed(self, buffer: Value, path: Iterable[Op]) -> Value:
+        """A new name for `buffer`, as these reshapes and permutations of its tile would give it."""
+        for view in path:
+            shared = after_views(simt.buffer_layout(buffer), [view])
+            buffer = self.buffer(view.kind, [buffer], shared, **view.attrs)
+        return self.buffer(ops.reshape, [buffer], simt.buffer_layout(buffer), shape=buffer.shape)
+
+    def fetch(self, buffer: Value, layout: Layout, packed: Iterable[int] = ()) -> Value:
+        """The tile in registers, with the index bits `packed` together."""
+        order = tuple(dict.fromkeys([*packed, *gf2.bits(layout.register_mask)]))
+        return self.add(simt.fetch, [buffer], layout, order=order).result
 
     def redefine(self, old: Value, new: Value) -> None:
         """Make the op that gives `new`, which nothing uses yet, give `old` instead."""

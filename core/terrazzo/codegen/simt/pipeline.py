@@ -13,6 +13,7 @@ from terrazzo.codegen.simt.passes.estimates import use_estimates
 from terrazzo.codegen.simt.passes.padding import pad
 from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
 from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
+from terrazzo.codegen.simt.passes.sharing import merge_buffers
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Function
 
@@ -47,6 +48,8 @@ PREPARATION = (
 #: After the first of these every tile has a layout, which the builder of plain IR would drop.
 DISTRIBUTION = (
     Pass("layouts", assign_layouts),
+    # Before the pipeliner, so that one ring serves all the uses of a load.
+    Pass("sharing", merge_buffers),
     # Needs the layouts, which say how wide each load is and which buffer it feeds.
     Pass("pipeline", pipeline_loops),
     # After every pass that adds a buffer, or makes one live longer.

@@ -50,6 +50,11 @@ class Program:
         return self.function.attrs["shared_bytes"]
 
     @property
+    def is_frugal(self) -> bool:
+        """Whether shared memory has run out once, so that none is to be spent on saving registers or time."""
+        return "frugal" in self.function.attrs
+
+    @property
     def cluster_size(self) -> int:
         """The blocks that run one program. The function is that of one of them."""
         return self.function.attrs.get("cluster_size", 1)

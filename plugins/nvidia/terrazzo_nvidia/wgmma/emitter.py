@@ -109,7 +109,7 @@ def _product(context: Context, op: Op) -> Sequence[Tile]:
                 partial = chain(i, j, depths[first : first + plan.exact_every], [])
                 w.perform("wgmma.commit_group.sync.aligned;")
                 pairs = zip(totals, _wait(w, partial, 0), strict=True)
-                totals[:] = [w.op(ops.add, x, y) for x, y in pairs]
+                totals[:] = [y if x.known == 0 else w.op(ops.add, x, y) for x, y in pairs]
     return [{k | x: reg for (_, _, k), sums in blocks.items() for x, reg in zip(in_c, sums, strict=True)}]
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from terrazzo.codegen.simt.program import Program
 
 #: A larger tile is converted in rounds, where the layouts allow it.
-_SCRATCH_BYTES = 16 * 1024
+SCRATCH_BYTES = 16 * 1024
 #: The most shuffles that a thread spends on throwing away words, before shared memory is cheaper.
 _WASTED_SHUFFLES = 32
 
@@ -26,7 +26,7 @@ def stays_within(source: tuple[int, ...], target: tuple[int, ...], flip: int) ->
 
 
 def staging(
-    source: Layout, target: Layout, flip: int, unit: int, hardware: Hardware, most: int = _SCRATCH_BYTES
+    source: Layout, target: Layout, flip: int, unit: int, hardware: Hardware, most: int = SCRATCH_BYTES
 ) -> SharedLayout | None:
     """The buffer that a conversion goes through, or None if registers and shuffles will do."""
     if stays_within(source.threads, target.threads, flip):
@@ -51,7 +51,7 @@ def staging_of(convert: Op, program: Program) -> SharedLayout | None:
     """The buffer of a `convert`. It is kept within the room that the kernel's other buffers take anyway."""
     source, target = program.layout(convert.operands[0]), program.layout(convert.result)
     buffers = program.function.attrs.get("buffer_bytes", 0)
-    most = buffers if _SCRATCH_BYTES // 4 <= buffers < _SCRATCH_BYTES else _SCRATCH_BYTES
+    most = buffers if SCRATCH_BYTES // 4 <= buffers < SCRATCH_BYTES else SCRATCH_BYTES
     return staging(source, target, convert.attrs["flip"], convert.result.dtype.bytes, program.hardware, most)
 
 
@@ -62,9 +62,9 @@ def stopover(source: Layout, target: Layout, unit: int, hardware: Hardware) -> L
     The stopover has such bits in common with each side.
     """
     shared = staging(source, target, 0, unit, hardware)
-    if shared is None or shared.size * unit <= 2 * _SCRATCH_BYTES:
+    if shared is None or shared.size * unit <= 2 * SCRATCH_BYTES:
         return None
-    rounds = gf2.log2(source.size * unit // _SCRATCH_BYTES)
+    rounds = gf2.log2(source.size * unit // SCRATCH_BYTES)
     ends = [gf2.bits(layout.register_mask)[::-1][:rounds] for layout in (source, target)]
     held = [bit for pair in zip(*ends, strict=False) for bit in pair]
     order = dict.fromkeys([*(bit for bit in gf2.bits(source.size - 1) if bit not in held), *reversed(held)])

@@ -151,6 +151,13 @@ def swizzled(
     return min(map(candidate, dict.fromkeys(vectors)), key=lambda pair: pair[0])[1]
 
 
+def read_cost(
+    shared: SharedLayout, layout: Layout, registers: Sequence[int], unit: int, hardware: Hardware
+) -> float:
+    transfer = read_transfer(shared.vector, layout, registers, unit, hardware)
+    return _cost(shared, transfer, tuple(registers[: gf2.log2(max(4 // unit, 1))]), unit, hardware)
+
+
 def _cost(
     shared: SharedLayout, transfer: Transfer, word: Sequence[int], unit: int, hardware: Hardware
 ) -> float:

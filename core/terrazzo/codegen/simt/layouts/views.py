@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt.layouts import gf2
-from terrazzo.codegen.simt.layouts.layout import axis_bits, axis_stride
-from terrazzo.ir import Op, Shape, ops
+from terrazzo.codegen.simt.layouts.layout import SharedLayout, axis_bits, axis_stride
+from terrazzo.ir import Op, Shape, Value, ops
 
 VIEWS = frozenset({ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.concat})
+#: The views that keep each element once, and so apply to buffers too.
+RENAMINGS = frozenset({ops.permute, ops.reshape})
 
 
 class View(NamedTuple):
@@ -43,6 +46,28 @@ def view_of(op: Op) -> View:
     elif op.kind is ops.concat:
         choice = tuple(axis_bits(shape, op.attrs["axis"])[len(axes[op.attrs["axis"]]) :])
     return View(_joined(axes, shape), start, choice)
+
+
+def renamed_from(tile: Value) -> tuple[Value, tuple[Op, ...]]:
+    """The value that `tile` is a reshape or a permutation of, and the ops that lead from there to it."""
+    path: tuple[Op, ...] = ()
+    while tile.op is not None and tile.op.kind in RENAMINGS:
+        tile, path = tile.op.operands[0], (tile.op, *path)
+    return tile, path
+
+
+def after_views(shared: SharedLayout, path: Sequence[Op]) -> SharedLayout:
+    """The same memory as `shared`, for the tile that these `RENAMINGS` end in."""
+    for view in path:
+        shared = shared.renamed(view_of(view).matrix)
+    return shared
+
+
+def before_views(shared: SharedLayout, path: Sequence[Op]) -> SharedLayout:
+    """The same memory as `shared`, for the tile that these `RENAMINGS` start from."""
+    for view in reversed(path):
+        shared = shared.renamed(view_of(view).inverse(view.result.type.size))
+    return shared
 
 
 def _joined(axes: list[list[int]], shape: Shape) -> tuple[int, ...]:

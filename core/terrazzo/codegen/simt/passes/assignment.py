@@ -33,6 +33,8 @@ _ARBITRARY, _COALESCED, _MATRIX = range(3)
 _ROUNDS = 4
 #: A free value that is wanted in more layouts than this is converted to the rest.
 _MOST_COPIES = 6
+#: Beside dots, whose barriers a conversion can share, a thread reads a small tile in at most so many loads.
+_MOST_SMALL_LOADS = 4
 #: In instructions: what a conversion costs beside those that move its elements.
 _BARRIER_COST = 32
 
@@ -120,7 +122,14 @@ class Assignment:
         """The layout of each copy of `op` that the program needs."""
         if op in self._anchored:
             return [self._anchored[op]]
-        return list(self._wanted[op.result])[:_MOST_COPIES]
+        layouts = list(self._wanted[op.result])[:_MOST_COPIES]
+        if op.kind is ops.load and self.plans and any(self._is_laborious(op, x) for x in layouts):
+            return [self._coalescing.layout(op)]
+        return layouts
+
+    def _is_laborious(self, load: Op, layout: Layout) -> bool:
+        """Whether to convert a small tile after all. The columns of a product are many to each thread."""
+        return len(layout.offsets) >> len(self._coalescing.vector(load, layout)) > _MOST_SMALL_LOADS
 
     def operand_layouts(self, op: Op, layout: Layout) -> list[Layout]:
         """Where the copy of `op` that runs in `layout` wants its operands."""

@@ -10,6 +10,7 @@ from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.aliasing import Origins
 from terrazzo.codegen.simt.analysis.footprints import Footprints
 from terrazzo.codegen.simt.editor import Editor, copy_of
+from terrazzo.codegen.simt.layouts.views import RENAMINGS
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, ops, types
 from terrazzo.ir.nodes import reachable, used_values
@@ -18,7 +19,6 @@ from terrazzo.passes.dce import must_run
 
 #: No load overtakes these: they may be what makes its address valid, or its data ready.
 _FENCES = frozenset({ops.barrier, ops.fence, ops.assert_, ops.extern, ops.inline_asm})
-_RENAMINGS = frozenset({ops.permute, ops.reshape})
 
 
 def _within(op: Op) -> Iterator[Op]:
@@ -129,7 +129,7 @@ class Loop:
     def consumers(self, value: Value, path: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
         """The ops that use a tile's elements, each with the reshapes and permutations on the way."""
         for user in self.users[value]:
-            if user.kind in _RENAMINGS:
+            if user.kind in RENAMINGS:
                 yield from self.consumers(user.result, (*path, user))
             else:
                 yield user, path

@@ -13,12 +13,13 @@ from terrazzo.codegen.simt.hooks import AsyncCopy, Channel
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
 from terrazzo.codegen.simt.layouts.swizzle import swizzled
-from terrazzo.codegen.simt.layouts.views import view_of
+from terrazzo.codegen.simt.layouts.views import before_views, view_of
 from terrazzo.codegen.simt.mma import plan_scalar
 from terrazzo.codegen.simt.passes.pipelining.loops import Lookahead, Loop, Trip
 from terrazzo.codegen.simt.passes.pipelining.refetching import refetch, refetch_sites
 from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.ir import Op, Value, ops
+from terrazzo.ir.nodes import used_values
 
 
 @dataclass
@@ -32,31 +33,29 @@ class Feed:
     shares: dict[Op, tuple[Op, ...]]
     #: The ops that use their buffers.
     readers: list[Op]
-    #: Whether the tile is also wanted in registers, as it was loaded.
-    fetched: bool
+    #: The first op that wants the tile in registers, as it was loaded.
+    fetched_for: Op | None
 
 
 def find_feeds(
     loop: Loop, loads: Sequence[Op], feeding: Collection[Op], copies: Sequence[AsyncCopy]
 ) -> list[Feed]:
-    """The loads that get rings. One that is worked on before its dot would need room twice, so gets none."""
+    """The loads that get rings. One that is also worked on in registers needs room twice."""
     program, feeds = loop.program, []
     for load in loads:
         consumers = list(loop.consumers(load.result))
         shares = {user: path for user, path in consumers if user.kind is simt.share}
-        if load.kind is ops.load and (not is_zero(load.operands[1]) if shares else load in feeding):
-            continue
+        direct = [(*path, user)[0] for user, path in consumers if user not in shares]
+        if load.kind is ops.load:
+            lacks_room = program.is_frugal and direct and load in feeding
+            if lacks_room or (shares and not is_zero(load.operands[1])):
+                continue
         readers = [reader for share in shares for reader, _ in loop.consumers(share.result)]
         offers = ((shared, each) for shared in _layouts(loop, load, shares) for each in copies)
         if taken := next((offer for offer in offers if offer[1].accepts(program, load, offer[0])), None):
-            feeds.append(Feed(load, *taken, shares, readers, len(consumers) > len(shares)))
+            first = min(direct, key=lambda op: loop.positions.get(op, 0), default=None)
+            feeds.append(Feed(load, *taken, shares, readers, load if first is loop.op else first))
     return feeds
-
-
-def _as_loaded(shared: SharedLayout, path: Sequence[Op]) -> SharedLayout:
-    for view in reversed(path):
-        shared = shared.renamed(view_of(view).inverse(view.result.type.size))
-    return shared
 
 
 def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator[SharedLayout]:
@@ -66,7 +65,7 @@ def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator
     def adapts(reader: Op) -> bool:
         return reader.kind is simt.fetch or (reader.kind is ops.dot and "plan" not in reader.notes)
 
-    wanted = {share: _as_loaded(simt.buffer_layout(share.result), path) for share, path in shares.items()}
+    wanted = {share: before_views(simt.buffer_layout(share.result), path) for share, path in shares.items()}
     if fixed := {wanted[x] for x in shares if not all(map(adapts, loop.users[x.result]))}:
         yield from fixed if len(fixed) == 1 else ()
         return
@@ -89,7 +88,7 @@ def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator
             use = plan.a if reader.operands[0] is share.result else plan.b
             target, order = use.layout, use.elements
         source = program.layout(share.operands[0])
-        yield _as_loaded(swizzled(source, target, order, unit, program.hardware, 0, vector), path)
+        yield before_views(swizzled(source, target, order, unit, program.hardware, 0, vector), path)
 
 
 @dataclass
@@ -105,11 +104,18 @@ class _Group:
     def start(self, e: Editor, trip: Trip, slot: Value) -> None:
         self.copy.start(e, self.channel, [trip.unplaced(x.load) for x in self.feeds], slot, trip.live)
 
-    def refill(self, e: Editor, trip: Trip, slot: Value, loads: Collection[Op]) -> None:
-        pairs = zip(self.feeds, self.channel.rings, strict=True)
-        if due := {feed.load: ring for feed, ring in pairs if feed.load in loads}:
-            channel = replace(self.channel, rings=[*due.values()])
-            self.copy.refill(e, channel, [*map(trip.unplaced, due)], slot, trip.live)
+
+def _refill(groups: Sequence[_Group], slot: Value, loads: Collection[Op], e: Editor, trip: Trip) -> None:
+    """The groups of a copy that `refills_alone` are refilled as one, which takes one pair of waits."""
+    batches: dict[object, tuple[_Group, dict[Op, Value]]] = {}
+    for number, group in enumerate(groups):
+        _, due = batches.setdefault(group.copy if group.copy.refills_alone else number, (group, {}))
+        pairs = zip(group.feeds, group.channel.rings, strict=True)
+        due.update((feed.load, ring) for feed, ring in pairs if feed.load in loads)
+    for group, due in batches.values():
+        if due:
+            channel = replace(group.channel, rings=[*due.values()])
+            group.copy.refill(e, channel, [*map(trip.unplaced, due)], slot, trip.live)
 
 
 def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: int) -> list[Op]:
@@ -118,7 +124,8 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
         _fill_afterwards(loop, feed)
     slots = stages - 1 + spare
     # Where a barrier follows the wait anyway, it also frees the last trip's slot, which saves a second one.
-    early = not spare and slots > 1 and all(x.copy.needs_barrier and x.shares for x in feeds)
+    has_barrier = all(x.copy.needs_barrier for x in feeds) and any(x.shares for x in feeds)
+    early = not spare and slots > 1 and has_barrier
     distance = stages - 1 - early
     ahead = Lookahead(loop, [feed.load for feed in feeds], distance)
     before, e, after = ahead.before, ahead.inside, loop.editor()
@@ -134,22 +141,23 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
     reading, writing, phase = (loop.argument(zero) for _ in range(3))
     read, written = (zero, zero) if slots == 1 else (reading, reading if distance == slots else writing)
     dropped = {op for feed in feeds for op in (feed.load, *feed.shares)}
-    old = loop.body.ops
-
-    def refill(loads: Collection[Op], e: Editor, now: Trip) -> None:
-        for group in groups:
-            group.refill(e, now, read, loads)
-
+    old, filled = loop.body.ops, dict[Op, Value]()
     for position in range(len(old) + 1):
         if position in sites:
-            e.ops.append(refetch(loop, position, functools.partial(refill, sites[position])))
+            e.ops.append(refetch(loop, position, functools.partial(_refill, groups, read, sites[position])))
         for group in (x for x in groups if x.awaited == position):
             group.copy.wait(e, group.channel, read, phase, _pending(group, groups, distance))
             for feed, ring in zip(group.feeds, group.channel.rings, strict=True):
-                _stand_in(e, feed, e.slot(ring, read))
+                filled[feed.load] = e.slot(ring, read)
+                for share, path in feed.shares.items():
+                    e.redefine(share.result, e.viewed(filled[feed.load], path))
         for group in (x for x in groups if x.started == position):
             group.start(e, trip, written)
-        e.ops += [op for op in old[position : position + 1] if op not in dropped]
+        for op in old[position : position + 1]:
+            for load in (feed.load for feed in feeds if feed.fetched_for is op):
+                layout, vector = e.program.layout(load.result), load.notes.get("vector", ())
+                e.redefine(load.result, e.fetch(filled[load], layout, vector))
+            e.ops += [op] * (op not in dropped)
 
     def turned(slot: Value) -> Value:
         return e.scalar(ops.select, e.scalar(ops.eq, slot, slots - 1), zero, e.scalar(ops.add, slot, 1))
@@ -173,6 +181,7 @@ def _fill_afterwards(loop: Loop, feed: Feed) -> None:
         filled = e.add(ops.select, [mask, feed.load.result, other], e.program.layout(other))
         e.redefine(old.result, filled.result)
         loop.body.ops[position : position + 1] = e.ops
+        feed.fetched_for = filled
         loop.refresh()
 
 
@@ -185,18 +194,20 @@ def _schedule(
     spare: int,
     sites: dict[int, list[Op]],
 ) -> list[_Group]:
-    """One group for each product and kind of copy, or if `early` for each kind, in starting order."""
+    """One group for each round of products and kind of copy, or if `early` for each kind, as they start."""
     positions = loop.positions
     products = [position for op, position in positions.items() if loop.is_product(op)]
+    # A ring's only slot must be refilled as soon as its product is done.
+    ends = [] if early else products if slots == 1 else _ends_of_rounds(loop)
 
     def uses(feed: Feed) -> list[int]:
-        return [positions[op] for op in (*feed.shares, *feed.readers, *[feed.load] * feed.fetched)]
+        return [positions[op] for op in (*feed.shares, *feed.readers, feed.fetched_for) if op]
 
     members: dict[tuple[AsyncCopy, int, int], list[Feed]] = defaultdict(list)
     site_of = {load: site for site, loads in sites.items() for load in loads}
     for feed in feeds:
-        product = 0 if early else sum(k < min(uses(feed)) for k in products)
-        members[feed.copy, product, 0 if feed.copy.refills_alone else site_of.get(feed.load, 0)].append(feed)
+        turn = sum(k < min(uses(feed)) for k in ends)
+        members[feed.copy, turn, 0 if feed.copy.refills_alone else site_of.get(feed.load, 0)].append(feed)
     groups = []
     for (copy, *_), fed in members.items():
         channel = Channel([e.ring(feed.load.result.type, feed.shared, slots) for feed in fed], slots)
@@ -212,26 +223,24 @@ def _schedule(
     return sorted(groups, key=lambda group: group.started)
 
 
+def _ends_of_rounds(loop: Loop) -> list[int]:
+    """A *round* is a run of products none of which makes another's factor. Gives where each one's last is."""
+    ends: list[int] = []
+    made: set[Value] = set()
+    for op, position in loop.positions.items():
+        if loop.is_product(op):
+            if made.isdisjoint(op.operands[:2]):
+                del ends[-1:]
+            else:
+                made.clear()
+            ends.append(position)
+        if loop.is_product(op) or not made.isdisjoint(used_values(op)):
+            made.update(op.results)
+    return ends
+
+
 def _pending(group: _Group, groups: Sequence[_Group], distance: int) -> int:
     """How many groups of the same kind of copy are started between the start of `group` and its wait."""
     alike = [other for other in groups if other.copy is group.copy]
     later = len(alike) - 1 - next(k for k, other in enumerate(alike) if other is group)
     return later + (distance - 1) * len(alike) + sum(other.started < group.awaited for other in alike)
-
-
-def _stand_in(e: Editor, feed: Feed, slot: Value) -> None:
-    """Give the results of the load and of its `share`s new ops, which take them from the slot."""
-    program, load = e.program, feed.load
-    for share, path in feed.shares.items():
-        buffer = slot
-        for view in path:
-            buffer = e.buffer(
-                view.kind, [buffer], simt.buffer_layout(buffer).renamed(view_of(view).matrix), **view.attrs
-            )
-        e.redefine(
-            share.result, e.buffer(ops.reshape, [buffer], simt.buffer_layout(buffer), shape=buffer.shape)
-        )
-    if feed.fetched:
-        layout = program.layout(load.result)
-        order = tuple(dict.fromkeys([*load.notes.get("vector", ()), *gf2.bits(layout.register_mask)]))
-        e.redefine(load.result, e.add(simt.fetch, [slot], layout, order=order).result)
