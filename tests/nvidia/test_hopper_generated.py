@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from ..simt import paper, recurrences
+from ..simt import paper, recurrences, reuses
 from .hopper_kernels import Generated
 
 
@@ -16,9 +16,10 @@ def test_a_generated_kernel(seed, tmp_path, simulate, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HOPPER_SEEDS", 3))))
-def test_a_loop_that_may_write_what_it_reads(seed, simulate, monkeypatch):
+@pytest.mark.parametrize("generator", [recurrences, reuses], ids=["recurrence", "reuse"])
+def test_a_loop_that_may_write_what_it_reads(generator, seed, simulate, monkeypatch):
     simulate("sm90")
-    code, arguments, stages = recurrences.generate(seed, size=64)
+    code, arguments, stages = generator.generate(seed, size=64)
     kernel, simulated = paper.kernel_of(code, arguments), paper.copies_of(arguments)
     assert "wgmma" in kernel[(1,)](**simulated, num_stages=stages).asm["ptx"]
     monkeypatch.setenv("TERRAZZO_INTERPRET", "1")

@@ -10,7 +10,7 @@ from terrazzo.errors import DeviceAssertionError
 from terrazzo.ir import ops
 
 from ..differential import compare, kernels, oracle
-from . import assertions, chains, divisions, loops, orders, paper, recurrences
+from . import assertions, chains, divisions, loops, orders, paper, recurrences, reuses
 
 SEEDS = int(os.environ.get("SIMT_SEEDS", "0"))
 
@@ -62,6 +62,11 @@ def test_a_pipelined_loop(seed):
 @pytest.mark.parametrize("seed", range(SEEDS or 10))
 def test_a_pipelined_loop_that_may_write_what_it_reads(seed):
     run(recurrences, seed)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS or 8))
+def test_tiles_with_several_uses(seed):
+    run(reuses, seed)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS or 60))

@@ -110,7 +110,7 @@ class GPUBackend(Backend):
         shortage = program.shared_bytes, self.max_shared_bytes, "shared memory"
         if program.roles:  # they never lend their buffers to the rest of the kernel, and are only a hint
             raise Retry(*shortage, "layouts", {"no_roles": True})
-        if not program.is_frugal:
+        if "lavish" in program.function.attrs:
             raise Retry(*shortage, "layouts", {"frugal": True})
         if program.num_stages > 1 and not any(op.kind is ring for op in program.function.body.walk()):
             # Tiles that are prefetched into registers are all shared at once.

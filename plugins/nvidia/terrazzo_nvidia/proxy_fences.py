@@ -47,11 +47,18 @@ def _thread_access(op: Op) -> str:
 
 
 class _Access(NamedTuple):
+    owner: Op
     start: int
     end: int
     writes: bool
     #: When it happens: for threads, when its outermost loop begins, and for the async proxy, at its op.
     time: int
+
+
+def _conflict(old: _Access, new: _Access) -> bool:
+    """The async proxy never reads what an earlier owner of the bytes left: its own has overwritten that."""
+    is_ordered = new.writes or (old.writes and old.owner is new.owner)
+    return is_ordered and old.start < new.end and new.start < old.end and old.time < new.time
 
 
 def insert_proxy_fences(program: Program) -> None:
@@ -67,7 +74,8 @@ def insert_proxy_fences(program: Program) -> None:
         own = [op] if "offset" in op.notes else []
         starts = [(x, x.notes["offset"]) for x in own + simt.owners(op)]
         return [
-            _Access(start, start + shared_bytes(x, program), writes or x is op, time) for x, start in starts
+            _Access(x, start, start + shared_bytes(x, program), writes or x is op, time)
+            for x, start in starts
         ]
 
     def visit(block: Block, loop_time: int | None) -> None:
@@ -86,7 +94,7 @@ def insert_proxy_fences(program: Program) -> None:
         op
         for op, touched in by_threads.items()
         for old, new in itertools.product(touched, by_proxy)
-        if (old.writes or new.writes) and old.start < new.end and new.start < old.end and old.time < new.time
+        if _conflict(old, new)
     }
     for block in all_blocks(body):
         block.ops = _with_fences(block.ops, fenced)

@@ -13,7 +13,7 @@ from terrazzo.codegen.simt.passes.estimates import use_estimates
 from terrazzo.codegen.simt.passes.padding import pad
 from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
 from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
-from terrazzo.codegen.simt.passes.sharing import merge_buffers
+from terrazzo.codegen.simt.passes.sharing import batch_shares, merge_buffers
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Function
 
@@ -52,6 +52,8 @@ DISTRIBUTION = (
     Pass("sharing", merge_buffers),
     # Needs the layouts, which say how wide each load is and which buffer it feeds.
     Pass("pipeline", pipeline_loops),
+    # After the pipeliner, which waits for each ring only where its `share` was.
+    Pass("batching", batch_shares),
     # After every pass that adds a buffer, or makes one live longer.
     Pass("allocate", allocate),
     # Needs the offsets, since two buffers that take turns in the same bytes conflict too.

@@ -54,6 +54,10 @@ class Program:
         """Whether shared memory has run out once, so that none is to be spent on saving registers or time."""
         return "frugal" in self.function.attrs
 
+    def mark_lavish(self) -> None:
+        """Record that a pass has spent shared memory so, and would not if the program were frugal."""
+        self.set_attrs(lavish=True)
+
     @property
     def cluster_size(self) -> int:
         """The blocks that run one program. The function is that of one of them."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import Layout, Packed
+from terrazzo.codegen.simt.layouts.views import RENAMINGS, after_views
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import IRError
 from terrazzo.ir import Op, Value, ops, require
@@ -23,6 +24,9 @@ def verify(program: Program) -> None:
         for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
             problem = _placement_problem(program, value)
             require(op, problem is None, f"gives a {value.type.tile} that {problem}")
+        if op.kind in RENAMINGS and simt.is_buffer(op.result):
+            renamed = after_views(simt.buffer_layout(op.operands[0]), [op])
+            require(op, simt.buffer_layout(op.result) == renamed, "gives a buffer another layout than it has")
         for values in _laid_out_alike(op):
             layouts = {program.layout(value) for value in values if not simt.is_buffer(value)}
             require(op, len(layouts) <= 1, "mixes layouts with no `simt.convert` between them")

@@ -95,11 +95,15 @@ class Coalescing:
         """The index bits that one instruction can cover, in the order of memory."""
         return self._widest[access][: layout.held_run(self._widest[access])]
 
-    def layout(self, access: Op, wanted: Sequence[int] = ()) -> Layout:
-        """The coalesced layout. If it has room, a thread also holds a vector's worth of the bits `wanted`."""
+    def layout(self, access: Op, wanted: Sequence[int] = (), alone: bool = False) -> Layout:
+        """The coalesced layout. If it has room, a thread also holds a vector's worth of the bits `wanted`.
+
+        It is also that of the other accesses that run the same way, unless it is for this one `alone`.
+        """
         order, hardware = self._orders[access], self._hardware
         room = max(len(order) - hardware.lane_bits - hardware.warp_bits, 0)
-        held, most = min(self._runs[order], room), gf2.log2(hardware.vector_bytes // _element_bytes(access))
+        held = min(len(self._widest[access]) if alone else self._runs[order], room)
+        most = gf2.log2(hardware.vector_bytes // _element_bytes(access))
         kept = wanted[: min(most, room - held)] if wanted and wanted[0] not in order[: held + 1] else ()
         dealt = [bit for bit in order[held:] if bit not in kept]
         return Layout.dealt(1 << len(order), dealt, hardware.lane_bits, hardware.warp_bits)

@@ -42,6 +42,10 @@ def formula_of(access: Op) -> Formula:
     return _formula([access.operands[0], access.operands[-1]])
 
 
+def has_short_formula(access: Op) -> bool:
+    return len(_formula([access.operands[0], access.operands[-1]], _MOST_OPS).ops) <= _MOST_OPS
+
+
 def _formula(values: Iterable[Value], most: float = float("inf")) -> Formula:
     formula, pending = Formula([], []), list(dict.fromkeys(values))
     seen = set(pending)

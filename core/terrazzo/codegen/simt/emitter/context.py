@@ -47,7 +47,8 @@ class Context:
             if op.kind in (ops.load, ops.store, simt.copy):
                 masks[0] = ~sum(op.notes.get("vector", ()))
                 masks[-1] = -1 if "ragged" in op.notes else masks[0]
-                if "speculative" in op.notes:
+                masks = [0] * len(masks) if "rolled" in op.notes else masks
+                if "speculative" in op.notes or "rolled" in op.notes:
                     needed.update(dict.fromkeys(formula_of(op).inputs, -1))
             elif op.kind in VIEWS and op.kind is not ops.concat:
                 view = view_of(op)

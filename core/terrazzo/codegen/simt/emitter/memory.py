@@ -118,6 +118,9 @@ def _load(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _copy(context: Context, op: Op) -> None:
+    if "rolled" in op.notes:
+        narrow.copy_vectors(context, op)
+        return
     w, layout, buffer = context.w, context.layout(op.operands[0]), Buffer.of(context, op.operands[1])
     address, (is_wide, is_narrow) = buffer.addresses(layout.threads), _paths(context, op)
 

@@ -123,18 +123,39 @@ def store(context: Context, op: Op, words: Sequence[Reg]) -> list[Reg]:
     return []
 
 
-def copy(context: Context, op: Op) -> list[Reg]:
-    """A `simt.copy` that goes through registers, and so is complete well before its `wait`."""
-    w, order, buffer = context.w, _order(context, op), Buffer.of(context, op.operands[1])
-    threads, zero = context.layout(op.operands[0]).threads, w.pack([constant(0, buffer.dtype)])
-    as_load = Op(ops.load, op.operands, ops.load.complete(dict(op.attrs)), (), op.span)
+def _copy_each(
+    context: Context, op: Op, bits: tuple[int, ...], move: Callable[[str, Reg, Reg], None]
+) -> None:
+    """Write `move(address, pointer, mask)` for each setting of these index bits."""
+    w, buffer = context.w, Buffer.of(context, op.operands[1])
+    threads = context.layout(op.operands[0]).threads
 
     def trip(state: list[Reg]) -> list[Reg]:
         at = _Elements(context, state[0])
-        pointer, mask = (at.of(op.operands[n], order, 0) for n in (0, -1))
-        words = w.load_global(as_load, pointer, mask, zero)
-        w.store_shared(buffer.addresses(threads, (state[0], order))(0), words)
+        pointer, mask = (at.of(op.operands[n], bits, 0) for n in (0, -1))
+        move(buffer.addresses(threads, (state[0], bits))(0), pointer, mask)
         return [w.op(ops.add, state[0], 1)]
 
-    w.loop([constant(0, i32)], lambda state: w.op(ops.lt, state[0], 1 << len(order)), trip, rolled=True)
+    w.loop([constant(0, i32)], lambda state: w.op(ops.lt, state[0], 1 << len(bits)), trip, rolled=True)
+
+
+def copy(context: Context, op: Op) -> list[Reg]:
+    """A `simt.copy` that goes through registers, and so is complete well before its `wait`."""
+    w, zero = context.w, context.w.pack([constant(0, op.operands[1].dtype)])
+    as_load = Op(ops.load, op.operands, ops.load.complete(dict(op.attrs)), (), op.span)
+
+    def move(address: str, pointer: Reg, mask: Reg) -> None:
+        w.store_shared(address, w.load_global(as_load, pointer, mask, zero))
+
+    _copy_each(context, op, _order(context, op), move)
     return []
+
+
+def copy_vectors(context: Context, op: Op) -> None:
+    """A `simt.copy` that has the note `rolled`: as wide as ever, but with one vector in each trip."""
+    width = len(op.notes["vector"])
+
+    def move(address: str, pointer: Reg, mask: Reg) -> None:
+        context.w.copy_async(op, address, pointer, op.operands[1].dtype.bytes << width, mask)
+
+    _copy_each(context, op, _order(context, op)[width:], move)

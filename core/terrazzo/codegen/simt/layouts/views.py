@@ -51,8 +51,8 @@ def view_of(op: Op) -> View:
 def renamed_from(tile: Value) -> tuple[Value, tuple[Op, ...]]:
     """The value that `tile` is a reshape or a permutation of, and the ops that lead from there to it."""
     path: tuple[Op, ...] = ()
-    while tile.op is not None and tile.op.kind in RENAMINGS:
-        tile, path = tile.op.operands[0], (tile.op, *path)
+    while (view := tile.op) is not None and view.kind in RENAMINGS:
+        tile, path = view.operands[0], (view, *path)
     return tile, path
 
 

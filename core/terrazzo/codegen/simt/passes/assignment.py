@@ -34,7 +34,7 @@ _ROUNDS = 4
 #: A free value that is wanted in more layouts than this is converted to the rest.
 _MOST_COPIES = 6
 #: Beside dots, whose barriers a conversion can share, a thread reads a small tile in at most so many loads.
-_MOST_SMALL_LOADS = 4
+_MOST_SMALL_LOADS = 2
 #: In instructions: what a conversion costs beside those that move its elements.
 _BARRIER_COST = 32
 
@@ -285,6 +285,8 @@ class Assignment:
                 return None
         elif coalescing.suits(op, home.layout):
             return home
+        elif home.strength == _MATRIX and op.kind is ops.store:
+            return Home(coalescing.layout(op, alone=True), _COALESCED)  # it is converted in any case
         # Where no instruction transposes, a thread that holds neighbours along K can do it as it writes.
         transposes = self.hardware.loads_matrices and op.operands[1].dtype.bytes > 1
         depth = self._depths.get(op.results[0], ()) if op.kind is ops.load and not transposes else ()

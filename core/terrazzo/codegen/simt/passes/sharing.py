@@ -15,14 +15,18 @@ from terrazzo.codegen.simt.editor import Editor
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import SCRATCH_BYTES, staging
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
-from terrazzo.codegen.simt.layouts.swizzle import read_cost
-from terrazzo.codegen.simt.layouts.views import after_views, before_views, renamed_from
+from terrazzo.codegen.simt.layouts.swizzle import read_cost, swizzled
+from terrazzo.codegen.simt.layouts.views import RENAMINGS, after_views, before_views, renamed_from
 from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.ir.nodes import all_blocks
 from terrazzo.passes import find_users
 from terrazzo.passes.dce import sweep_dead_code
+
+#: A thread that wants so many times the elements that it has reads them faster than it shuffles them.
+_MANY_COPIES = 8
+_READS = RENAMINGS | {simt.fetch}
 
 
 class _Move(NamedTuple):
@@ -50,7 +54,9 @@ def merge_buffers(program: Program) -> None:
         replacements: dict[Op, list[Op]] = {}
         for tile, moves in _find_moves(program, block, users).items():
             replacements |= _merged(program, tile, moves)
-        block.ops = [new for op in block.ops for new in replacements.get(op, [op])]
+        if replacements:
+            block.ops = [new for op in block.ops for new in replacements.get(op, [op])]
+            program.mark_lavish()
     sweep_dead_code(body)
 
 
@@ -63,21 +69,24 @@ def _find_moves(
             shared, readers = simt.buffer_layout(op.result), [x for x in users[op.result] if x]
             if not all(reader.kind in (ops.dot, simt.fetch) for reader in readers):
                 continue
-        elif op.kind is simt.convert and (staged := _whole_staging(program, op)):
+        elif op.kind is simt.convert and (staged := _buffer_for(program, op)):
             shared, readers = staged, [op]
         else:
             continue
         tile, path = renamed_from(op.operands[0])
-        if not (tile.op and program.hardware.bulk_copy(tile.op)):
+        if not _is_bulk_loaded(program, tile):
             moves[tile].append(_Move(op, path, before_views(shared, path), readers))
     return moves
 
 
-def _whole_staging(program: Program, convert: Op) -> SharedLayout | None:
-    """The buffer that a conversion would go through in one round."""
+def _buffer_for(program: Program, convert: Op) -> SharedLayout | None:
+    """The buffer that a conversion would go through in one round, unless a few shuffles will do."""
     source, target = program.layout(convert.operands[0]), program.layout(convert.result)
-    unit, whole = convert.result.dtype.bytes, convert.result.type.bytes
-    return None if convert.attrs["flip"] else staging(source, target, 0, unit, program.hardware, whole)
+    unit, hardware = convert.result.dtype.bytes, program.hardware
+    spreads = len(target.offsets) >= _MANY_COPIES * len(source.offsets) and hardware.async_copy_bytes
+    if convert.attrs["flip"] or not (spreads or staging(source, target, 0, unit, hardware)):
+        return None
+    return swizzled(source, target, tuple(gf2.bits(target.register_mask)), unit, hardware)
 
 
 def _merged(program: Program, tile: Value, moves: list[_Move]) -> dict[Op, list[Op]]:
@@ -113,3 +122,43 @@ def _can_use(program: Program, move: _Move, shared: SharedLayout) -> bool:
     if shared == move.shared or move.is_fixed:
         return shared == move.shared
     return all(cost(shared, reader) <= 2 * cost(move.shared, reader) for reader in move.readers)
+
+
+def batch_shares(program: Program) -> None:
+    """Each tile is shared along with the first other that is, once it has been made.
+
+    One barrier then serves them all, their products need not wait for each other's memory, and the tile's
+    registers are free meanwhile.
+    """
+    if program.is_frugal:
+        return
+    users = find_users(program.function.body)
+    for block in all_blocks(program.function.body):
+        #: The ops before which shares may go, with those that do. A tile's is the first after its own op.
+        batches: list[tuple[Op, list[Op]]] = []
+        first_batch: dict[Value, int] = defaultdict(int)
+        for op in block.ops:
+            first_batch.update(dict.fromkeys(op.results, len(batches)))
+            if op.kind is simt.share and _is_for_dots(program, op, users):
+                tile, path = renamed_from(op.operands[0])
+                if first_batch[tile] == len(batches):
+                    batches.append((op, []))
+                batches[first_batch[tile]][1].extend([*(x for x in path if x in block.ops), op])
+        placed = dict(batches)
+        order = [*dict.fromkeys(new for op in block.ops for new in placed.get(op, [op]))]
+        if order != block.ops:
+            block.ops = order
+            program.mark_lavish()
+
+
+def _is_for_dots(program: Program, share: Op, users: dict[Value, list[Op | None]]) -> bool:
+    def leads_to_dot(value: Value) -> bool:
+        readers = filter(None, users[value])
+        return any(x.kind is ops.dot or (x.kind in _READS and leads_to_dot(x.result)) for x in readers)
+
+    return leads_to_dot(share.result) and not _is_bulk_loaded(program, renamed_from(share.operands[0])[0])
+
+
+def _is_bulk_loaded(program: Program, tile: Value) -> bool:
+    """Such a tile is never in registers: its `share` only names the buffer."""
+    return tile.op is not None and program.hardware.bulk_copy(tile.op) is not None

@@ -13,7 +13,7 @@ from terrazzo.codegen.simt.hooks import AsyncCopy, Channel
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
 from terrazzo.codegen.simt.layouts.swizzle import swizzled
-from terrazzo.codegen.simt.layouts.views import before_views, view_of
+from terrazzo.codegen.simt.layouts.views import after_views, before_views, view_of
 from terrazzo.codegen.simt.mma import plan_scalar
 from terrazzo.codegen.simt.passes.pipelining.loops import Lookahead, Loop, Trip
 from terrazzo.codegen.simt.passes.pipelining.refetching import refetch, refetch_sites
@@ -46,13 +46,15 @@ def find_feeds(
         consumers = list(loop.consumers(load.result))
         shares = {user: path for user, path in consumers if user.kind is simt.share}
         direct = [(*path, user)[0] for user, path in consumers if user not in shares]
-        if load.kind is ops.load:
-            lacks_room = program.is_frugal and direct and load in feeding
-            if lacks_room or (shares and not is_zero(load.operands[1])):
-                continue
+        is_optional = load.kind is ops.load and bool(direct) and load in feeding
+        has_filling = load.kind is ops.load and not is_zero(load.operands[1])
+        if (is_optional and program.is_frugal) or (shares and has_filling):
+            continue
         readers = [reader for share in shares for reader, _ in loop.consumers(share.result)]
         offers = ((shared, each) for shared in _layouts(loop, load, shares) for each in copies)
         if taken := next((offer for offer in offers if offer[1].accepts(program, load, offer[0])), None):
+            if is_optional:
+                program.mark_lavish()
             first = min(direct, key=lambda op: loop.positions.get(op, 0), default=None)
             feeds.append(Feed(load, *taken, shares, readers, load if first is loop.op else first))
     return feeds
@@ -62,11 +64,12 @@ def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator
     """The layouts that a ring might have, best first."""
     program, unit = loop.program, load.result.dtype.bytes
 
-    def adapts(reader: Op) -> bool:
-        return reader.kind is simt.fetch or (reader.kind is ops.dot and "plan" not in reader.notes)
+    def adapts(share: Op) -> bool:
+        readers = (reader for reader, _ in loop.consumers(share.result))
+        return all(x.kind is simt.fetch or (x.kind is ops.dot and "plan" not in x.notes) for x in readers)
 
     wanted = {share: before_views(simt.buffer_layout(share.result), path) for share, path in shares.items()}
-    if fixed := {wanted[x] for x in shares if not all(map(adapts, loop.users[x.result]))}:
+    if fixed := {wanted[x] for x in shares if not adapts(x)}:
         yield from fixed if len(fixed) == 1 else ()
         return
     yield from wanted.values()
@@ -78,17 +81,17 @@ def _layouts(loop: Loop, load: Op, shares: dict[Op, tuple[Op, ...]]) -> Iterator
             yield swizzled(layout, layout, order, unit, plain, 0, vector)
     elif unit > 1:  # single bytes are better transposed as they are written
         share, path = next(iter(shares.items()))
-        for view in path:
-            vector = tuple(1 << view_of(view).matrix.index(bit) for bit in vector)
-        reader = loop.users[share.result][0]
+        reader, views = next(loop.consumers(share.result))
+        for view in (path := (*path, *views)):
+            moved = view_of(view).inverse(layout.size)
+            vector, layout = tuple(gf2.apply(moved, bit) for bit in vector), layout.mapped(moved, layout.size)
         if reader.kind is simt.fetch:
             target, order = program.layout(reader.result), reader.attrs["order"]
         else:
             plan = plan_scalar(reader, program.layout(reader.result))
-            use = plan.a if reader.operands[0] is share.result else plan.b
+            use = plan.a if reader.operands[0] is (share, *views)[-1].result else plan.b
             target, order = use.layout, use.elements
-        source = program.layout(share.operands[0])
-        yield before_views(swizzled(source, target, order, unit, program.hardware, 0, vector), path)
+        yield before_views(swizzled(layout, target, order, unit, program.hardware, 0, vector), path)
 
 
 @dataclass
@@ -149,8 +152,7 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
             group.copy.wait(e, group.channel, read, phase, _pending(group, groups, distance))
             for feed, ring in zip(group.feeds, group.channel.rings, strict=True):
                 filled[feed.load] = e.slot(ring, read)
-                for share, path in feed.shares.items():
-                    e.redefine(share.result, e.viewed(filled[feed.load], path))
+                _stand_in(loop, e, feed, filled[feed.load])
         for group in (x for x in groups if x.started == position):
             group.start(e, trip, written)
         for op in old[position : position + 1]:
@@ -244,3 +246,12 @@ def _pending(group: _Group, groups: Sequence[_Group], distance: int) -> int:
     alike = [other for other in groups if other.copy is group.copy]
     later = len(alike) - 1 - next(k for k, other in enumerate(alike) if other is group)
     return later + (distance - 1) * len(alike) + sum(other.started < group.awaited for other in alike)
+
+
+def _stand_in(loop: Loop, e: Editor, feed: Feed, slot: Value) -> None:
+    """Make the result of each `share` a view of the slot. That may change its layout, and so its views'."""
+    for share, path in feed.shares.items():
+        e.redefine(share.result, e.viewed(slot, path))
+        for view in (view for _, views in loop.consumers(share.result) for view in views):
+            shared = after_views(simt.buffer_layout(view.operands[0]), [view])
+            view.result.type = view.result.type.placed(shared)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.speculation import has_short_formula
 from terrazzo.codegen.simt.editor import Editor
 from terrazzo.codegen.simt.hooks import AsyncCopy, Channel
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Op, Value, ops
+
+#: From so many vectors for each thread on, a loop is shorter than its trips written out.
+_ROLLED_VECTORS = 8
 
 
 class ThreadCopy(AsyncCopy):
@@ -28,6 +32,8 @@ class ThreadCopy(AsyncCopy):
         for load, ring in zip(loads, channel.rings, strict=True):
             pointers, _, mask = load.operands
             hints = {name: load.attrs[name] for name in ("cache", "eviction")}
+            if not hints["cache"] and _leaves_gaps(e.program, load):
+                hints["cache"] = ".ca"
             e.span = load.span
             e.add(simt.copy, [pointers, e.slot(ring, slot), e.masked(mask, live)], notes=load.notes, **hints)
         e.add(simt.commit, ())
@@ -37,11 +43,24 @@ class ThreadCopy(AsyncCopy):
 
     def refill(self, e: Editor, channel: Channel, loads: Sequence[Op], slot: Value, live: Value) -> None:
         self.close(e, channel)  # the first `start` may still be writing its zeros
-        self.start(e, channel, loads, slot, live)
+        self.start(e, channel, [_shortened(e.program, load) for load in loads], slot, live)
         self.close(e, channel)
 
     def close(self, e: Editor, channel: Channel) -> None:
         e.add(simt.wait, channel.rings, pending=0)
+
+
+def _leaves_gaps(program: Program, load: Op) -> bool:
+    """Whether a thread's next vector follows its last, so that two instructions read each sector."""
+    vector, layout = load.notes["vector"], program.layout(load.result)
+    return bool(vector) and layout.lanes[0] != 2 * vector[-1] and bool(2 * vector[-1] & layout.register_mask)
+
+
+def _shortened(program: Program, load: Op) -> Op:
+    """A refill is seldom run, so a long one becomes a loop."""
+    vectors = len(program.layout(load.result).offsets) >> len(load.notes["vector"])
+    rolls = vectors >= _ROLLED_VECTORS and "speculative" not in load.notes and has_short_formula(load)
+    return load.noted(rolled=True) if rolls else load
 
 
 def is_zero(tile: Value) -> bool:
