@@ -11,7 +11,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from terrazzo.runtime.torch.bases import span, stand_in
-from terrazzo.runtime.torch.releases import is_dense
+from terrazzo.runtime.torch.releases import allow_backward_effects, is_dense
 
 _functionalize: Any = import_module("torch._higher_order_ops.auto_functionalize")
 _wrappers: Any = import_module("torch._functorch._aot_autograd.runtime_wrappers")
@@ -97,3 +97,4 @@ def mend() -> None:
     _wrappers.create_synthetic_base_metadata = _keep_tokens
     _partitioners._extract_fwd_bwd_modules = _save_old_inputs
     _capture.maybe_to_fresh_input = _follow_fresh_input
+    allow_backward_effects(_partitioners)

@@ -62,6 +62,13 @@ def register_ordered_effect(operator: Any) -> None:
     torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)
 
 
+def allow_backward_effects(partitioners: Any) -> None:
+    """2.10 confines to the forward pass each effect with no tag, like those of a custom backward function."""
+    if not hasattr(partitioners, "force_save_effectful_ops"):
+        is_effect = partitioners.is_with_effects
+        partitioners.is_with_effects = lambda node: is_effect(node) and "partitioner_tag" in node.meta
+
+
 def keep_from_dead_code(node_kind: Any) -> None:
     """Mark a higher-order operator as having a side effect. 2.10 and 2.11 ignore the public mark on those."""
     torch.fx.node.has_side_effect(node_kind)
