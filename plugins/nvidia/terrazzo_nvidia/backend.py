@@ -101,13 +101,16 @@ class CUDABackend(GPUBackend):
         return lowering.with_last_passes(passes, self.hardware(options))
 
     def check_shared_memory(self, program: Program) -> None:
-        """TMA's rings may be larger than those that they replace."""
+        """Rings that early loads fill are lent to no epilogue, and TMA's may be larger than others."""
+        from terrazzo_nvidia.persistent import early_loads
         from terrazzo_nvidia.tma.whole_tiles import NO_ROOM
 
+        attrs, limit = program.function.attrs, self.max_shared_bytes
+        if program.shared_bytes > limit and early_loads.KEEPS_RINGS in attrs:
+            raise Retry(program.shared_bytes, limit, "shared memory", "layouts", {early_loads.NO_ROOM: True})
         try:
             super().check_shared_memory(program)
         except OutOfResources as error:
-            attrs = program.function.attrs
             if isinstance(error, Retry) or "tma" not in attrs.get("applied", ()) or NO_ROOM in attrs:
                 raise
             raise Retry(error.required, error.limit, error.name, "tma_whole_tiles", {NO_ROOM: True}) from None

@@ -18,6 +18,9 @@ from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, Chip, most_registers
 from terrazzo_nvidia.matrix import matrix_instructions
+from terrazzo_nvidia.persistent.early_loads import start_loads_early
+from terrazzo_nvidia.persistent.meetings import meet_on_overlap
+from terrazzo_nvidia.persistent.store_waits import defer_store_waits
 from terrazzo_nvidia.producer_releases import release_slots
 from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
@@ -78,6 +81,13 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
     # After both, so that the trips that it peels off find their tiles in the same rings.
     if "overlap" in schedule:
         passes = inserted(passes, "allocate", Pass("overlap", _overlap))
+    if "persistent" in schedule:
+        # Before the producer is sliced out, since it must make the same tests.
+        passes = inserted(passes, "warp_specialize", Pass("meet_on_overlap", meet_on_overlap))
+        # After `overlap`, which looks for a loop's first copies right before it.
+        passes = inserted(passes, "allocate", Pass("early_loads", start_loads_early))
+        # Needs the offsets, which say when a buffer's memory is used again.
+        passes = inserted(passes, "barriers", Pass("store_waits", defer_store_waits))
     passes = inserted(
         passes,
         "allocate",

@@ -13,6 +13,7 @@ SCHEDULES: dict[str, tuple[str, ...]] = {
     "longest_first": (),
     "multicast": (),
     "overlap": (),
+    "persistent": (),
     "producer": (),
     "tma": (),
     "pingpong": ("overlap", "producer"),

@@ -20,6 +20,7 @@ from terrazzo.plugin.gpu.report_writer import ReportWriter
 from terrazzo_nvidia import clusters, memory, multicast, producer_queues, proxy_fences
 from terrazzo_nvidia.assembly import COLLECTIVE, AssemblyWriter, constraint, operand_list
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
+from terrazzo_nvidia.persistent import store_waits
 from terrazzo_nvidia.ptx import symbol_for
 from terrazzo_nvidia.tensor_maps import MAP_BYTES, put_map
 from terrazzo_nvidia.tma import emitter as tma_emitter
@@ -41,6 +42,7 @@ _EMITTING = (
     multicast,
     producer_queues,
     proxy_fences,
+    store_waits,
     tma_emitter,
     turns,
     wgmma_emitter,

@@ -201,6 +201,7 @@ class _Store:
     group: int
     #: The chunks that it is still reading.
     chunks: Array
+    map: int | None
     write: Callable[[], None]
 
 
@@ -237,7 +238,10 @@ class _Stores:
                 memory.write(threads[turn], pointers, reinterpret(new, np.uint8))
             races.complete(access)
 
-        self._stores.append(_Store(thread, self.committed[thread], region.chunks[needed], write))
+        self._stores.append(_Store(thread, self.committed[thread], region.chunks[needed], region.map, write))
+
+    def is_reading_through(self, map: int) -> bool:
+        return any(store.map == map and len(store.chunks) for store in self._stores)
 
     def wait(self, pending: int, only_reads: bool) -> None:
         block, stores, self._stores = self._block, self._stores, []
@@ -339,6 +343,8 @@ def _publish(instruction: Instruction) -> Meaning:
             loads = block.state.pop((_load, address), {}).items()
             if not all(block.own(AsyncSharedMemory).has_landed(thread, *load) for load in loads):
                 raise RaceError("a tensor map is overwritten before the wait for a load through it")
+            if block.own(_Stores).is_reading_through(address):
+                raise RaceError("a tensor map is overwritten before the wait for a store through it")
 
     return Meaning(publish, (RAW,) * 3, has_result=False)
 

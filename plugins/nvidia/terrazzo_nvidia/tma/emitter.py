@@ -79,7 +79,10 @@ def _store(context: Context, op: Op) -> None:
             # TMA clips a box at the end of an axis, but faults on one before its start.
             with w.when(context.all_of(w.op(ops.le, 0, x) for x in at)):
                 _write_box(w, Buffer.of(context, buffer).address(offset), context.tiles[map][0], at, update)
-        await_stores(w, complete=False)
+        if "deferred" in op.notes:
+            w.perform("cp.async.bulk.commit_group;")
+        else:
+            await_stores(w, complete=False)
 
 
 def _order(context: Context, op: Op) -> None:

@@ -11,11 +11,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from terrazzo.ir import Block, Builder, Expr, Op, Value, ops
+from terrazzo.ir import Block, Builder, Expr, Op, Value, constant_of, ops
 from terrazzo.ir.types import i1, i64, u32
 from terrazzo.passes import ACCESSES
 
 from terrazzo_nvidia.tma import ops as tma
+from terrazzo_nvidia.tma.pointer_walks import LONGEST
 
 #: An earlier access and a later one.
 Conflict = tuple[Op, Op]
@@ -38,6 +39,10 @@ class Timeline:
             for region in op.regions:
                 self._visit(region, loops if op.kind is ops.if_ else (*loops, op))
 
+    def may_precede(self, one: Op, other: Op) -> bool:
+        shares_loop = any(loop in self._loops[other] for loop in self._loops[one])
+        return self.times[one] < self.times[other] or shares_loop
+
     def before(self, pairs: Iterable[Conflict]) -> dict[Op, list[Conflict]]:
         """The pairs that may run in their order, by the op to wait before: the later one, or a loop."""
         return self._by_site(pairs, 1)
@@ -49,9 +54,8 @@ class Timeline:
     def _by_site(self, pairs: Iterable[Conflict], side: int) -> dict[Op, list[Conflict]]:
         found = defaultdict(list)
         for pair in pairs:
-            loops = self._loops[pair[side]]
-            own = [loop for loop in loops if loop not in self._loops[pair[1 - side]]]
-            if self.times[pair[0]] < self.times[pair[1]] or len(own) < len(loops):
+            if self.may_precede(*pair):
+                own = [loop for loop in self._loops[pair[side]] if loop not in self._loops[pair[1 - side]]]
                 found[own[0] if own else pair[side]].append(pair)
         return found
 
@@ -84,7 +88,8 @@ def reach_of(b: Builder, box: Op) -> tuple[Expr, Expr, Expr] | None:
     fallbacks = filter(None, (value.defined_by(tma.fallback) for value in box.operands))
     if (map := box.operands[0].op) is None or not all(op.attrs["in_tensor"] for op in fallbacks):
         return None
-    return _extent(b, map.operands[map.kind is tma.build_tensor_map :])
+    fields = map.operands[map.kind is tma.build_tensor_map :]
+    return None if constant_of(fields[2]) == LONGEST else _extent(b, fields)
 
 
 def _extent(b: Builder, fields: Sequence[Value]) -> tuple[Expr, Expr, Expr]:

@@ -17,6 +17,7 @@ from terrazzo.codegen.simt.analysis.aliasing import Origins, Roots
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layouts.views import VIEWS
 from terrazzo.ir import Block, Builder, Expr, Op, Value, constant_of, ops, types
+from terrazzo.ir.nodes import all_blocks
 from terrazzo.ir.types import i1, i32, i64, u32, u64
 
 #: The test fails unless factors and results stay below these, so its own arithmetic cannot overflow.
@@ -47,10 +48,10 @@ class Footprints:
         self._loop, self._body, self._block = loop, loop.regions[0], Block()
         self._b = Builder(self._block, loop.span)
         self._zero = Expr(self._b, self._b.const(0, i64))
-        inside = list(self._body.walk())
-        self._local = {*self._body.args, *(value for op in inside for value in op.results)}
+        #: The values that a test cannot name, since they are not in scope before the loop.
+        self._local = _defined_within(loop)
         self._accesses: dict[Roots, list[Op]] = defaultdict(list)
-        for op in filter(hardware.accesses_memory, inside):
+        for op in filter(hardware.accesses_memory, self._body.walk()):
             if "unwritten" not in op.notes:
                 self._accesses[origins.roots(op.operands[0])].append(op)
         self._ranges: dict[Value, _Range | None] = {}
@@ -245,9 +246,18 @@ class Footprints:
             return self._sum(self._added(start, op.operands[0], depth + 1), self._term(op, depth))
         if (start, value) not in self._choices:
             self._choices[start, value] = self._either(
-                self._added(start, x, depth + 1) for x in _options(value)
+                self._added(start, x, depth + 1) for x in self._options(value)
             )
         return self._choices[start, value]
+
+    def _options(self, value: Value) -> Sequence[Value]:
+        """The two values that a `select` or a branch chooses between."""
+        if choice := value.defined_by(ops.select):
+            return choice.operands[1:]
+        if branch := value.defined_by(ops.if_):
+            self._local |= _defined_within(branch)  # it may stand before the loop
+            return [region.results[branch.results.index(value)] for region in branch.regions]
+        raise _Unbounded
 
     def _either(self, ranges: Iterable[_Range]) -> _Range:
         (low, high), (least, most) = map(self._extremes, ranges)
@@ -258,7 +268,7 @@ class Footprints:
         if op.kind is ops.and_ and (mask := constant_of(op.operands[1])) is not None and mask >= 0:
             return self._between(self._zero, self._zero + int(mask))
         if op.kind not in (ops.minimum, ops.maximum, ops.div, ops.rem):
-            return self._either(self._unwrapped(x, depth) for x in _options(value))
+            return self._either(self._unwrapped(x, depth) for x in self._options(value))
         (low, high), (least, most) = (self._extremes(self._unwrapped(x, depth)) for x in op.operands)
         if op.kind in (ops.minimum, ops.maximum):
             return self._between(low.apply(op.kind, least), high.apply(op.kind, most))
@@ -314,13 +324,9 @@ class ModularFootprints(Footprints):
 _SUMS = (ops.add, ops.sub, ops.addptr)
 
 
-def _options(value: Value) -> Sequence[Value]:
-    """The two values that a `select` or a branch chooses between."""
-    if choice := value.defined_by(ops.select):
-        return choice.operands[1:]
-    if branch := value.defined_by(ops.if_):
-        return [region.results[branch.results.index(value)] for region in branch.regions]
-    raise _Unbounded
+def _defined_within(op: Op) -> set[Value]:
+    blocks = [block for region in op.regions for block in all_blocks(region)]
+    return {x for block in blocks for group in (block.args, *(y.results for y in block.ops)) for x in group}
 
 
 def _is_scalar(range_: _Range) -> bool:

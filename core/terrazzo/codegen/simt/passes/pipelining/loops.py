@@ -27,6 +27,15 @@ def _within(op: Op) -> Iterator[Op]:
         yield from region.walk()
 
 
+def is_fence(op: Op) -> bool:
+    """Whether no load may overtake `op`."""
+    if op.kind is ops.atomic_rmw or op.kind is ops.atomic_cas:
+        return op.result.type.size == 1
+    if op.kind is ops.load:
+        return op.attrs["volatile"] or op.attrs["cache"] == ".cv"
+    return op.kind is ops.while_ or (op.kind in _FENCES and must_run(op))
+
+
 class Loop:
     """A `for` in `parent`. The pipeliner edits its body, and calls `refresh` after that."""
 
@@ -34,7 +43,7 @@ class Loop:
         self.program, self.parent, self.op, self.body = program, parent, op, op.regions[0]
         self._origins = origins
         inside = list(self.body.walk())
-        self._fenced = any(map(self._is_fence, inside))
+        self._fenced = any(each.kind is ops.for_ or is_fence(each) for each in inside)
         self._stored = [x for each in inside if each.kind.writes for x in _addresses(each)]
         writes = (each for each in inside if program.hardware.accesses_memory(each) and each.kind.writes)
         self._written = dict.fromkeys(origins.roots(each.operands[0]) for each in writes)
@@ -52,13 +61,6 @@ class Loop:
         for op in self.body.ops:
             for value in dict.fromkeys(used_values(op)):
                 self.users[value].append(op)
-
-    def _is_fence(self, op: Op) -> bool:
-        if op.kind is ops.atomic_rmw or op.kind is ops.atomic_cas:
-            return op.result.type.size == 1
-        if op.kind is ops.load:
-            return op.attrs["volatile"] or op.attrs["cache"] == ".cv"
-        return op.kind is ops.for_ or op.kind is ops.while_ or (op.kind in _FENCES and must_run(op))
 
     def is_product(self, op: Op) -> bool:
         return op.kind is ops.dot
