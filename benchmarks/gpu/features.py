@@ -79,6 +79,27 @@ def chained_products(scale, schedule):
     return out, terms[::2].sum(0) - terms[1::2].sum(0)
 
 
+def tiles_in_turn(scale, function, **options):
+    """Each program has several tiles, even in a small grid."""
+    return looped_product(scale, partial(function, programs=scale**2 // 4), (64, 64, 64), **options)
+
+
+@terrazzo.jit
+def running_totals(x, out):
+    """Each block of a row is added to the later ones, so the last program of a row is the longest."""
+    block, i = tl.program_id(0), tl.program_id(1) * tl.num_programs(0) * 128 + tl.arange(0, 128)
+    total = tl.zeros((128,), tl.int32)
+    for earlier in range(block + 1):
+        total += tl.load(x + earlier * 128 + i)
+    tl.atomic_add(out + block * 128 + i, total)
+
+
+def uneven_programs(scale, schedule):
+    x = whole(scale + 1, scale, 128, dtype=torch.int32)
+    running_totals[scale, scale + 1](x, out := torch.zeros_like(x), schedule=schedule)
+    return out, x.cumsum(1)
+
+
 @terrazzo.jit
 def move_box(source, target, rows, HOW: tl.constexpr):
     """Each side is a pointer, or a descriptor."""
@@ -161,7 +182,7 @@ WGMMA, LOAD, STORE = (
 )
 SQUARE = (128, 128, 64)
 
-#: A check, and a pattern for the PTX that shows it to have taken the path. Later ones build on earlier ones.
+#: A check, and a pattern for the `evidence` that it has taken the path. Later ones build on earlier ones.
 FEATURES = {
     "mma.sync": (partial(product, tile=(32, 32, 32)), r"mma\.sync"),
     "cp.async": (partial(looped_product, function=pointer_matmul, tile=(32, 32, 32)), r"cp\.async\.c"),
@@ -212,6 +233,19 @@ FEATURES = {
     "schedule overlap": (partial(chained_products, schedule="overlap"), r"wgmma\.wait_group\S+ 1"),
     "schedule producer": (partial(chained_products, schedule="producer"), "setmaxnreg"),
     "schedule pingpong": (partial(chained_products, schedule="pingpong"), r"\bbar(rier)?\.arrive"),
+    "schedule longest_first": (partial(uneven_programs, schedule="longest_first"), "applied longest_first"),
+    "schedule persistent, pointers": (
+        partial(tiles_in_turn, function=products.persistent_pointer_matmul, schedule="persistent"),
+        "applied persistent",
+    ),
+    "schedule persistent, descriptors": (
+        partial(tiles_in_turn, function=products.persistent_matmul, schedule="persistent"),
+        "applied persistent",
+    ),
+    "schedule persistent, producer": (
+        partial(tiles_in_turn, function=products.persistent_matmul, schedule="persistent+producer"),
+        r"applied persistent\+producer",
+    ),
     "cluster, a dot by rows": (partial(product, tile=(128, 64, 64), num_ctas=2), "explicitcluster"),
     "cluster, a reduction": (partial(long_rows, width=4096, num_ctas=4), "mapa"),
     "cluster of 16": (partial(long_rows, width=4096, num_ctas=16), "mapa"),
@@ -231,6 +265,10 @@ FEATURES = {
 }
 
 
+def evidence(kernel):
+    return f"applied {getattr(kernel.metadata, 'applied_schedule', '')}\n{kernel.asm.get('ptx', '')}"
+
+
 def check(launch, pattern, small):
     kernels, run = [], terrazzo.JITFunction.run
 
@@ -242,7 +280,7 @@ def check(launch, pattern, small):
         for _ in range(1 if small else 5):
             actual, expected = launch(2 if small else 24)
             torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=0, equal_nan=True)
-    return {"is_used": not pattern or any(re.search(pattern, x.asm.get("ptx", "")) for x in kernels)}
+    return {"is_used": not pattern or any(re.search(pattern, evidence(x)) for x in kernels)}
 
 
 def main():

@@ -50,6 +50,28 @@ def persistent_matmul(a, b, out, tile, programs, specialize=False, **options):
 
 
 @terrazzo.jit
+def persistent_pointer_kernel(
+    a, b, c, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr
+):
+    down, depths = tl.cdiv(M, TILE_M), tl.arange(0, TILE_K)[None, :]
+    for tile in tl.range(tl.program_id(0), down * tl.cdiv(N, TILE_N), tl.num_programs(0), flatten=True):
+        rows = (tile % down * TILE_M + tl.arange(0, TILE_M))[:, None]
+        columns = (tile // down * TILE_N + tl.arange(0, TILE_N))[:, None]
+        total = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for done in range(0, K, TILE_K):
+            left = tl.load(a + rows * K + done + depths, (rows < M) & (depths < K - done))
+            right = tl.load(b + columns * K + done + depths, (columns < N) & (depths < K - done))
+            total = tl.dot(left, right.T, total)
+        tl.store(c + rows * N + columns.T, total, (rows < M) & (columns.T < N))
+
+
+def persistent_pointer_matmul(a, b, out, tile, programs, **options):
+    """`a @ b.T`, of contiguous matrices."""
+    persistent_pointer_kernel[(programs,)](a, b, out, *out.shape, a.shape[1], *tile, **options)
+    return out
+
+
+@terrazzo.jit
 def key_gradients(
     q, k, v, d_out, log_mass, overlap, dk, dv, length, scale,
     WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "examples")]
+# Ahead of the installed packages, since one that comes with `transformers` is called `kernels` too.
+sys.path[1:1] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "examples")]
 
 
 def parser(description):

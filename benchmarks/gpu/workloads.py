@@ -31,15 +31,23 @@ def pointer_matmul(a, b, out, tile, **options):
     return out
 
 
-def persistent_matmul(a, b, out, tile, **options):
+def multiprocessors():
     driver = terrazzo.runtime.driver.active
-    programs = driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
-    return products.persistent_matmul(a, b, out, tile, programs, **options)
+    return driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"]
 
 
-def gemm_case(side, function, dtype, tile, b_by_rows=False, **options):
-    """`b` has K as its contiguous dimension, unless `b_by_rows`."""
-    a, b, one = normal(side, side, dtype=dtype), normal(side, side, dtype=dtype), torch.ones(())
+def persistent_matmul(a, b, out, tile, **options):
+    return products.persistent_matmul(a, b, out, tile, multiprocessors(), **options)
+
+
+def persistent_pointer_matmul(a, b, out, tile, **options):
+    return products.persistent_pointer_matmul(a, b, out, tile, multiprocessors(), **options)
+
+
+def gemm_case(side, function, dtype, tile, b_by_rows=False, depth=None, **options):
+    """`b` has K as its contiguous dimension, unless `b_by_rows`. K is `depth`, or else `side`."""
+    depth = depth or side
+    a, b, one = normal(side, depth, dtype=dtype), normal(side, depth, dtype=dtype), torch.ones(())
     # Hopper sums products of fp8 in fewer bits than fp32 has, so those results get bf16's tolerance.
     result = BF16 if dtype is FP8 else dtype
 
@@ -54,7 +62,12 @@ def gemm_case(side, function, dtype, tile, b_by_rows=False, **options):
 
     inputs = a, b.T if b_by_rows else b
     return Case(
-        "", inputs, ours, scaled if dtype is FP8 else reference, flops=2 * side**3, reference=reference
+        "",
+        inputs,
+        ours,
+        scaled if dtype is FP8 else reference,
+        flops=2 * side**2 * depth,
+        reference=reference,
     )
 
 
@@ -114,6 +127,11 @@ def kernel_cases(small):
     long_rows = partial(long_softmax_case, rows // 4, 16 * width)
     large, square = (128, 256, 64), (128, 128, 64)
     paired = partial(gemm, products.descriptor_matmul, FP16, (256, 256, 64), num_warps=8, num_ctas=2)
+    # The shorter the loop, the more of a tile's time is its epilogue.
+    shallow, shallow_pointers = (
+        partial(gemm, function, FP16, large, depth=side // 8, num_warps=8)
+        for function in (persistent_matmul, persistent_pointer_matmul)
+    )
     wide = partial(forward, 128, False, (128, 128), num_warps=8, num_stages=2)
     return {
         "vector add fp32": partial(cases.add_case, 4 * rows * width),
@@ -146,10 +164,19 @@ def kernel_cases(small):
         "GEMM fp8, descriptors": partial(gemm, products.descriptor_matmul, FP8, (128, 128, 128)),
         "GEMM fp16, persistent": partial(gemm, persistent_matmul, FP16, large, num_warps=8),
         "GEMM fp16, specialised warps": partial(gemm, persistent_matmul, FP16, square, specialize=True),
+        "GEMM fp16, short K": shallow,
+        "GEMM fp16, short K, persistent": partial(shallow, **scheduled("persistent")),
+        "GEMM fp16, short K, producer": partial(shallow, **scheduled("producer")),
+        "GEMM fp16, short K, persistent+producer": partial(shallow, **scheduled("persistent+producer")),
+        "GEMM fp16, short K, pointers": shallow_pointers,
+        "GEMM fp16, short K, pointers, persistent": partial(shallow_pointers, **scheduled("persistent")),
         "attention forward, causal, 64 wide": partial(forward, 64, True, (64, 64)),
         "attention forward, 128 wide": partial(forward, 128, False, (128, 64), num_warps=8),
         "attention forward, causal, 64 wide, overlap": partial(
             forward, 64, True, (64, 64), **scheduled("overlap")
+        ),
+        "attention forward, causal, 64 wide, longest_first": partial(
+            forward, 64, True, (64, 64), **scheduled("longest_first")
         ),
         "attention forward, 128x128": wide,
         "attention forward, 128x128, overlap": partial(wide, **scheduled("overlap")),
@@ -159,6 +186,9 @@ def kernel_cases(small):
         "attention backward, causal, 64 wide": partial(backward, 64, (128, 32)),
         "attention backward, causal, 64 wide, pingpong": partial(
             backward, 64, (128, 32), **scheduled("pingpong")
+        ),
+        "attention backward, causal, 64 wide, longest_first": partial(
+            backward, 64, (128, 32), **scheduled("longest_first")
         ),
         "attention backward, causal, 128 wide": partial(backward, 128, (128, 32), num_warps=8),
     }

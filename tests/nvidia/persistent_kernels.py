@@ -12,7 +12,16 @@ from .chained_kernels import indented
 ROWS, COLUMNS = 640, 192
 #: Each case is the rows of `a`, its columns, and how many rows `c` starts after it.
 APART, FEEDS_NEXT, IN_PLACE = (200, 176, 320), (200, 48, 64), (192, 96, 0)
-CASES = (APART, FEEDS_NEXT, IN_PLACE, (130, 16, 320), (150, 0, 320), (0, 64, 320), (256, 64, 128))
+CASES = (
+    APART,
+    FEEDS_NEXT,
+    IN_PLACE,
+    (130, 48, 320),
+    (130, 16, 64),
+    (150, 0, 320),
+    (0, 64, 320),
+    (256, 64, 128),
+)
 HEADER = f"""\
 import terrazzo
 import terrazzo.language as tl
@@ -39,6 +48,7 @@ LEFT = {
     "clamped": f"tl.load(a + tl.where(rows < m, rows, 0) * {COLUMNS} + i + across, across < k - i, 0)",
     "host": "host_a.load([t * 64, i])",
     "own": "own_a.load([t * 64, i])",
+    "misaligned": "own_a.load([t * 64, i + (m & 2)])",
     # The next tile's loads of these cannot start early.
     "looked up": "own_a.load([tl.load(table + t) * 64, i])",
     "remade": "remade_a.load([0, i])",
@@ -54,6 +64,7 @@ STORES = {
     "atomic": f"tl.atomic_add(c + rows * {COLUMNS} + across, small(acc), rows < m)",
     "host": "host_c.store([t * 64, 0], small(acc))",
     "own": "own_c.store([t * 64, 0], small(acc))",
+    "misaligned": "own_c.store([t * 64, m & 2], small(acc))",
     "beside": "own_c.store([t * 64, 32], small(acc + 1))",
     "add": "host_c.atomic_add([t * 64, 0], small(acc))",
     "remade": "remade_c.atomic_add([0, 0], small(acc))",

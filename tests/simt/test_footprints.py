@@ -91,3 +91,16 @@ def test_a_test_that_passes_is_right(first, kind):
             for address in {f(set().union(*trips)) for f in (min, max)} if trips else ():
                 assert not holds(apart, values | {probe: np.uint64(address)}), seed
     assert passed > 200 and advanced > 10
+
+
+@pytest.mark.parametrize("step", ["n * n", "tl.load(X)"])
+def test_offsets_may_come_from_a_branch_before_the_loop(step):
+    code = f"""
+        i = offsets = tl.arange(0, 64)
+        if n > 2:
+            offsets = i * ({step})
+        for k in range(n):
+            tl.store(Y + k * 64 + i, tl.load(X + offsets + k))"""
+    paper.check(
+        paper.chip("narrow"), code, X=np.arange(2, 700, dtype=np.int32), Y=np.zeros(192, np.int32), n=3
+    )
