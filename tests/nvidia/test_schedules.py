@@ -100,7 +100,7 @@ def test_other_chips_accept_it(check, simulate):
 
 @pytest.mark.parametrize("schedule", ["fastest", "overlap,producer", 1, ["overlap"]])
 def test_an_unknown_schedule_is_refused(schedule, check):
-    with pytest.raises(OptionError, match=r"schedule must be one of .*'overlap', 'producer'"):
+    with pytest.raises(OptionError, match=r"schedule must be one of .*'overlap', .*'producer'"):
         check(schedule=schedule)
 
 
