@@ -72,6 +72,40 @@ def persistent_pointer_matmul(a, b, out, tile, programs, **options):
 
 
 @terrazzo.jit
+def scaled_matmul_kernel(
+    a, a_scale, b, b_scale, c, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * TILE_M + tl.arange(0, TILE_M)[:, None]
+    columns = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)[:, None]
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for step in range(K // TILE_K):
+        left = _strip(a, rows, M, K, step, TILE_K, 2 if A_FORMAT == "e2m1" else 1)
+        right = _strip(b, columns, N, K, step, TILE_K, 2 if B_FORMAT == "e2m1" else 1)
+        left_scale = _strip(a_scale, rows, M, K, step, TILE_K, GROUP)
+        right_scale = _strip(b_scale, columns, N, K, step, TILE_K, GROUP)
+        total = tl.dot_scaled(left, left_scale, A_FORMAT, right.T, right_scale, B_FORMAT, total)
+    tl.store(c + rows * N + columns.T, total, (rows < M) & (columns.T < N))
+
+
+@terrazzo.jit
+def _strip(x, rows, count, K, step, TILE_K: tl.constexpr, SHARING: tl.constexpr):
+    """A step's part of some rows, in which `SHARING` neighbours along K have one element."""
+    width: tl.constexpr = TILE_K // SHARING
+    starts = tl.multiple_of(rows * (K // SHARING), (width, width))
+    return tl.load(x + starts + step * width + tl.arange(0, width)[None, :], rows < count, 0.0)
+
+
+def scaled_matmul(a, a_scale, b, b_scale, out, formats, tile, **options):
+    """`a @ b.T` of block-scaled rows. The tile's K divides theirs."""
+    depth = a.shape[1] * (2 if formats[0] == "e2m1" else 1)
+    grid = terrazzo.cdiv(out.shape[0], tile[0]), terrazzo.cdiv(out.shape[1], tile[1])
+    sizes = *out.shape, depth, *tile, *formats, depth // a_scale.shape[1]
+    scaled_matmul_kernel[grid](a, a_scale, b, b_scale, out, *sizes, **options)
+    return out
+
+
+@terrazzo.jit
 def key_gradients(
     q, k, v, d_out, log_mass, overlap, dk, dv, length, scale,
     WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,

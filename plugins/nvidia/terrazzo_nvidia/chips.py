@@ -14,6 +14,8 @@ BLOCK_REGISTERS, _LANE_REGISTERS = 1 << 16, 512
 #: The shared memory that the driver adds to each block's.
 _RESERVED_BYTES = 1024
 MAX_THREADS, MAX_GRID = 1024, (2**31 - 1, 65535, 65535)
+#: The size of a multiprocessor's tensor memory. Each column of a lane has 32 bits.
+TENSOR_LANES, TENSOR_COLUMNS = 128, 512
 #: A kernel has to ask for clusters of more blocks than this.
 PORTABLE_CLUSTER_SIZE = 8
 

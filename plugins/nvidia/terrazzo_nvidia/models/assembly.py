@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from terrazzo.ptx.constraints import split_constraints
-from terrazzo.ptx.syntax import Name, Operand, Program, PTXError, Statement, Vector, elements, parse
+from terrazzo.ptx.syntax import Name, Operand, Program, PTXError, Statement, elements, parse
 from terrazzo.simulator import (
     Array,
     Block,
@@ -31,6 +31,7 @@ from terrazzo_nvidia.models import (  # noqa: F401
     matrices,
     mbarriers,
     memory,
+    tcgen05,
     tma,
     warps,
     wgmma,
@@ -59,9 +60,7 @@ class _Step:
         self.meaning, self.waits = None, False
         if self.target is not None:
             return
-        instruction = Instruction(
-            name, [len(x.elements) if isinstance(x, Vector) else None for x in operands]
-        )
+        instruction = Instruction(name, operands)
         self.meaning = meaning = DEFINITIONS[instruction.opcode](instruction)
         if instruction.unread:
             raise ValueError(instruction.unread)

@@ -1,4 +1,4 @@
-"""Shared memory as TMA and `wgmma` access it: through the async proxy, in chunks of 16 bytes.
+"""Shared memory as TMA and the tensor cores access it: through the async proxy, in chunks of 16 bytes.
 
 An async read lasts until its warps have waited for it. An async write is ordered before a warp only once that
 warp has acquired the write's mbarrier. Both see an ordinary write only through `fence.proxy.async`. All this
@@ -8,7 +8,8 @@ is kept in more columns of a warp's row of `SharedMemory.ordered`, so that barri
     [warps, 2 * warps)      the time up to which that warp's writes come before this one's async accesses
     [2 * warps, 3 * warps)  the same, for that warp's writes to global memory
     [3 * warps, 4 * warps)  the time up to which that warp's reads are over, as a relaxed arrival shows
-    the rest                the time up to which the writes on that mbarrier are known to have landed
+    the rest                the time up to which the writes on that mbarrier are known to have landed,
+                            or the work in that thread's queue of `tcgen05` products to have ended
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ class _Chunks:
     def __init__(self, warps: int, count: int) -> None:
         self.written_at, self.column = np.zeros((2, count), np.int32)
         self.reading, self.read_at = np.zeros((2, warps, count), np.int32)
+        #: The last read by a `tcgen05` product, and the column of its queue.
+        self.queued_at, self.queue = np.zeros((2, count), np.int32)
         self.write_site, self.read_site = np.full((2, count), "", object)
 
 
@@ -49,6 +52,17 @@ class AsyncSharedMemory(SharedMemory):
         if mbarrier not in self._columns and len(self._columns) == self._most_mbarriers:
             raise UnsupportedError(f"the simulator follows at most {_MAX_MBARRIERS} mbarriers a block")
         return self._columns.setdefault(mbarrier, 4 * self.warps + len(self._columns))
+
+    def queue_of(self, thread: int) -> int:
+        """The column for the `tcgen05` work that this thread starts."""
+        return self._column(~thread)
+
+    def drained(self, thread: int) -> Array:
+        """What a warp acquires when it learns that the thread's work so far has ended."""
+        clock = self.landed(~thread)
+        awaited = slice(4 * self.warps, None)
+        clock[awaited] = np.maximum(clock[awaited], self.ordered[thread // self.warp_size, awaited])
+        return clock
 
     def _tables(self) -> _Chunks:
         if self._chunks is None:
@@ -123,16 +137,26 @@ class AsyncSharedMemory(SharedMemory):
 
     def start_read(self, threads: Array, offsets: Array) -> Array:
         """The chunks at `offsets`. `threads` has one of each warp that reads them all until `end_read`."""
+        chunks, data = self._read_chunks(threads, offsets, CHUNK_BYTES)
+        self._tables().reading[threads[:, None] // self.warp_size, chunks] += 1
+        return data
+
+    def read_in_queue(self, thread: int, offsets: Array, width: int) -> Array:
+        """The first bytes of these chunks, which no warp may write before it acquires `drained`."""
+        tables, (chunks, data) = self._tables(), self._read_chunks(np.array([thread]), offsets, width)
+        tables.queued_at[chunks], tables.queue[chunks] = self.time, self.queue_of(thread)
+        return data
+
+    def _read_chunks(self, threads: Array, offsets: Array, width: int) -> tuple[Array, Array]:
         offsets = self._in_own_block(threads[0] // self.warp_size, offsets)
-        tables, chunks, warps = self._tables(), offsets // CHUNK_BYTES, threads // self.warp_size
-        access = self.begin(np.broadcast_to(threads[0], offsets.shape), offsets, CHUNK_BYTES)
+        tables, chunks = self._tables(), offsets // CHUNK_BYTES
+        access = self.begin(np.broadcast_to(threads[0], offsets.shape), offsets, width)
         self._check_landed(threads[:, None], chunks, "reads")
-        times = self.written_at.gather(access.offsets, CHUNK_BYTES)
+        times = self.written_at.gather(access.offsets, width)
         self.check_initialized(access, times)
         self._check_fenced(threads, access.offsets, times, "reads")
-        tables.reading[warps[:, None], chunks] += 1
         tables.read_site[chunks] = access.site
-        return self.data.gather(access.offsets, CHUNK_BYTES)
+        return chunks, self.data.gather(access.offsets, width)
 
     def end_read(self, warps: Array, offsets: Array) -> None:
         tables, index = self._tables(), (warps[:, None], self._in_own_block(warps[0], offsets) // CHUNK_BYTES)
@@ -183,7 +207,9 @@ class AsyncSharedMemory(SharedMemory):
                 continue
             warps, readers = threads // self.warp_size, np.arange(self.warps)[:, None]
             unordered = (tables.read_at[:, chunks] > self._reads_known(warps, readers)) & (warps != readers)
+            is_queued = tables.queued_at[chunks] > self.ordered[warps, tables.queue[chunks]]
             for clashes, problem in (
+                (is_queued[None], "before the commit and the wait for the product that reads it{1}"),
                 (tables.reading[:, chunks], "before warp {}'s wait for the asynchronous read of it{}"),
                 (unordered, "with no barrier after warp {}'s wait for the asynchronous read of it{}"),
             ):
@@ -216,7 +242,7 @@ class AsyncSharedMemory(SharedMemory):
         if times.max() <= fenced.min():
             return
         self.check_no_copy(np.broadcast_to(threads[0], offsets.shape), offsets, times, verb)
-        writers = self.writer.gather(offsets, CHUNK_BYTES)
+        writers = self.writer.gather(offsets, times.shape[1])
         if (unfenced := times > fenced.min(axis=0)[writers // self.warp_size]).any():
             row, byte = np.argwhere(unfenced)[0]
             writer, time = writers[row, byte], times[row, byte]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from terrazzo.ptx.syntax import Address, Operand, Vector
 from terrazzo.simulator import GENERIC, GLOBAL, LOCAL, SHARED, Array, reinterpret, unsigned
 
 _SCALARS = {
@@ -36,15 +37,15 @@ RAW = "raw"
 
 
 class Instruction:
-    """`shapes` has the length of each operand that is a vector, and None for the others."""
-
-    def __init__(self, name: str, shapes: Sequence[int | None]) -> None:
+    def __init__(self, name: str, operands: Sequence[Operand]) -> None:
         words = name.split(".")
         length = next((n for n in range(len(words), 1, -1) if ".".join(words[:n]) in DEFINITIONS), 1)
         #: The longest start of the name that has a definition.
         self.opcode, words = ".".join(words[:length]), words[length:]
         self.types = [word for word in words if word in _TYPES]
-        self.shapes = shapes
+        #: For each operand: its length if it is a vector, and whether it is in brackets.
+        self.shapes = [len(x.elements) if isinstance(x, Vector) else None for x in operands]
+        self.addresses = [isinstance(x, Address) for x in operands]
         #: The modifiers that the meaning has not asked about. It does not hold if any remain.
         self.unread = [word for word in words if word not in _TYPES]
 

@@ -63,7 +63,7 @@ def find(block: Block, threads: Array, offset: int) -> MBarrier:
     return block.state[MBarrier, offset]
 
 
-def _named(block: Block, space: int, pointers: Array) -> list[tuple[MBarrier, Array]]:
+def named(block: Block, space: int, pointers: Array) -> list[tuple[MBarrier, Array]]:
     """Each barrier that active threads point at, with those threads."""
     threads, offsets = np.flatnonzero(block.active), _offsets(block, space, pointers)
     groups = {offset: threads[offsets == offset] for offset in set(offsets.tolist())}
@@ -101,7 +101,7 @@ def _invalidate(instruction: Instruction) -> Meaning:
     space = _space(instruction)
 
     def invalidate(block: Block, pointers: Array) -> None:
-        for barrier, _ in _named(block, space, pointers):
+        for barrier, _ in named(block, space, pointers):
             del block.state[MBarrier, barrier.offset]
         block.store(space, pointers, block.uniform(0, np.uint64))
 
@@ -115,7 +115,7 @@ def _arrive(instruction: Instruction) -> Meaning:
 
     def arrive(block: Block, pointers: Array, amounts: Array = None) -> Array:
         phases = block.uniform(0, np.uint64)
-        for barrier, threads in _named(block, space, pointers):
+        for barrier, threads in named(block, space, pointers):
             if releases:
                 _release(block, barrier, threads)
             for thread in threads.tolist():
@@ -135,7 +135,7 @@ def _count_bytes(instruction: Instruction) -> Meaning:
     space, sign = _space(instruction), 1 if "expect" in instruction.opcode else -1
 
     def count(block: Block, pointers: Array, amounts: Array) -> None:
-        for barrier, threads in _named(block, space, pointers):
+        for barrier, threads in named(block, space, pointers):
             barrier.update(block, bytes=sign * int(amounts[threads].sum()))
 
     return Meaning(count, (RAW, "u32"), has_result=False)
@@ -147,7 +147,7 @@ def _arrive_after_copies(instruction: Instruction) -> Meaning:
 
     def arrive(block: Block, pointers: Array) -> None:
         block.shared.wait_for_copies(block.active, -1)  # uncommitted ones too
-        for barrier, threads in _named(block, space, pointers):
+        for barrier, threads in named(block, space, pointers):
             _release(block, barrier, threads)
             barrier.update(block, len(threads) * counts)
 
@@ -167,7 +167,7 @@ def _wait(instruction: Instruction) -> Meaning:
             block.shared.acquire(warps, barrier.released)
 
     def wait(block: Block, pointers: Array, phases: Array, patience: Array = None) -> Waiting:
-        for barrier, threads in _named(block, space, pointers):
+        for barrier, threads in named(block, space, pointers):
             for parity in set((phases[threads] & 1).tolist()):
                 warps = np.unique(threads[phases[threads] & 1 == parity] // block.warp_size)
                 yield from wait_for(block, barrier, parity, warps)

@@ -104,6 +104,7 @@ _SPELLINGS: dict[str, Callable[..., str]] = {
         f"cp.async.mbarrier.arrive{noinc}{space}.b64 [{{0}}]"
     ),
     r"((?:wgmma|setmaxnreg)\.\w+\.sync\.aligned(?:\.u32)?)": lambda name: f"{name} {{all}}",
+    r"tcgen05\.wait\.(ld|st)": lambda access: f"tcgen05.wait::{access}.sync.aligned",
     r"fence\.proxy\.async(\.\w+)?": lambda space: f"fence.proxy.async{space.replace('_', '::')}",
     r"fence\.proxy\.tensormap_generic\.acquire\.\w+": lambda: "fence.proxy.tensormap::generic.acquire {all}",
     r"((?:membar|fence)\.[\w.]+)": lambda name: name,

@@ -29,8 +29,8 @@ from terrazzo.simulator import (
 from terrazzo_nvidia.models import mbarriers
 from terrazzo_nvidia.models.async_proxy import CHUNK_BYTES, AsyncSharedMemory
 from terrazzo_nvidia.models.instruction import DTYPES, RAW, Instruction, Meaning, define, is_float
+from terrazzo_nvidia.models.matrix_descriptors import swizzled
 from terrazzo_nvidia.models.tma_races import Access, TMARaces
-from terrazzo_nvidia.models.wgmma import swizzled
 from terrazzo_nvidia.tensor_maps import MAP_BYTES, MapParameter, Tensor
 
 #: NVIDIA does not publish a tensor map's layout. These fields are named as in `tensormap.replace`.

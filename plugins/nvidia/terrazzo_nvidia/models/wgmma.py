@@ -2,58 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from terrazzo.simulator import Array, Block, DivergenceError, RaceError, UnsupportedError, floats
+from terrazzo.simulator import Array, Block, DivergenceError, RaceError, floats
 
 from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
-from terrazzo_nvidia.models.conversions import decode
 from terrazzo_nvidia.models.in_flight import InFlight
-from terrazzo_nvidia.models.instruction import DTYPES, NARROW, RAW, Instruction, Meaning, define
+from terrazzo_nvidia.models.instruction import DTYPES, RAW, Instruction, Meaning, define
 from terrazzo_nvidia.models.matrices import fragment_elements, fragment_matrix
-
-_DEPTH_BYTES = 32
-#: The bytes in a row of the swizzle's pattern, by a descriptor's top bits. 16 is no swizzle.
-_ROW_BYTES = (16, 128, 64, 32)
-
-
-def swizzled(offsets: Array, row_bytes: int) -> Array:
-    """The bits of an address that choose a chunk in a row are flipped by those from bit 7 up.
-
-    With rows of 128 bytes, bits 4-6 are flipped by bits 7-9: offset 0x190, chunk 1 of row 3, goes to 0x1A0.
-    """
-    return offsets ^ offsets >> 3 & row_bytes - 16
-
-
-@functools.lru_cache(maxsize=4096)
-def _chunks(descriptor: int, rows: int, transposed: bool) -> Array:
-    """The offsets of an operand's 16-byte chunks: by row and then K, or by K and then row if transposed."""
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    width = _ROW_BYTES[descriptor >> 62]
-    if descriptor >> 49 & 7 and width > 16:
-        raise UnsupportedError("the simulator has no model of a matrix descriptor with a base offset")
-    if not transposed:
-        row, half = np.ogrid[:rows, :2]
-        offsets = row % 8 * width + row // 8 * stride + half * (leading if width == 16 else 16)
-    else:
-        k, chunk = np.ogrid[:16, : rows // 8]
-        along_k, along_rows = (leading, stride) if width == 16 else (stride, leading)
-        offsets = k % 8 * width + k // 8 * along_k + chunk * 16 % width + chunk * 16 // width * along_rows
-    return swizzled(start + offsets.ravel(), width)
-
-
-def _operand(chunks: Array, type: str, rows: int, transposed: bool) -> Array:
-    """`(rows, K)`, as f64."""
-    if type in NARROW:
-        return decode(chunks, type).reshape(rows, -1)
-    if type == "tf32":
-        chunks = chunks.view(np.uint32) & np.uint32(0xFFFFE000)
-    numbers = chunks.view(DTYPES[type]).astype(np.float64)
-    return numbers.reshape(-1, rows).T if transposed else numbers.reshape(rows, -1)
+from terrazzo_nvidia.models.matrix_descriptors import DEPTH_BYTES, chunks_of, element_bytes, factor_in
 
 
 class _Queue:
@@ -133,9 +93,8 @@ def _multiply(instruction: Instruction) -> Meaning:
     d_type, a_type, b_type = instruction.types
     saturates, in_registers = instruction.has("satfinite"), instruction.shapes[1] is not None
     instruction.ignore("sync", "aligned", shape)
-    accumulator = DTYPES[d_type]
-    element_bytes = DTYPES[a_type].itemsize if a_type in DTYPES else 1
-    if k * element_bytes != _DEPTH_BYTES or 8 * (instruction.shapes[0] or 0) != n * accumulator.itemsize:
+    accumulator, unit = DTYPES[d_type], element_bytes(a_type)
+    if k * unit != DEPTH_BYTES or 8 * (instruction.shapes[0] or 0) != n * accumulator.itemsize:
         raise ValueError(shape)
 
     def products(block: Block, a: Any, b: Array, flags: list[int], warps: Array) -> Array:
@@ -143,7 +102,9 @@ def _multiply(instruction: Instruction) -> Meaning:
         queue = block.own(_Queue)
         a_transposed, b_transposed = (False, False, *map(bool, flags[2:]))[-2:]
         descriptors = [_uniform(block, x, warps) for x in ([b] if in_registers else [b, a])]
-        offsets = np.concatenate([*map(_chunks, descriptors, (n, 64), (b_transposed, a_transposed))])
+        offsets = np.concatenate(
+            [*map(chunks_of, descriptors, (n, 64), (b_transposed, a_transposed), [unit] * 2)]
+        )
         data = block.own(AsyncSharedMemory).start_read(warps * 32, offsets)
         queue.reads.append((warps, queue.committed[warps] + 1, offsets))
         for warp in warps.tolist():
@@ -151,8 +112,8 @@ def _multiply(instruction: Instruction) -> Meaning:
         if in_registers:
             lhs = a[warps]
         else:
-            lhs = _operand(data[2 * n :], a_type, 64, a_transposed).reshape(4, 16, k)[warps % 4]
-        return lhs @ _operand(data[: 2 * n], b_type, n, b_transposed).T * np.prod(flags[:2])
+            lhs = factor_in(data[2 * n :], a_type, 64, a_transposed).reshape(4, 16, k)[warps % 4]
+        return lhs @ factor_in(data[: 2 * n], b_type, n, b_transposed).T * np.prod(flags[:2])
 
     def multiply(block: Block, d: list[Any], a: Any, b: Array, adds: Array, *immediates: Array) -> list[Any]:
         queue, warps = block.own(_Queue), block.require_whole_warps("wgmma")

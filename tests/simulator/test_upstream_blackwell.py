@@ -1,0 +1,96 @@
+"""The models of Blackwell's instructions, held against code that another compiler wrote for the real chip."""
+
+import microscaled
+import numpy as np
+import pytest
+from terrazzo import simulator
+from upstream_products import BF16, E4M3, E5M2, multiply, removing, replacing, whole, wide
+
+pytestmark = pytest.mark.peer
+pytest.importorskip("terrazzo_nvidia")
+
+
+@pytest.fixture(autouse=True)
+def on_blackwell(simulate):
+    simulate("sm100")
+
+
+@pytest.fixture
+def products(example):
+    return example("../benchmarks/gpu/products")
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "warps", "orders", "dtype"),
+    [
+        (64, 16, 16, 4, "FC", np.float16),
+        (64, 32, 32, 8, "CC", BF16),
+        (256, 64, 64, 8, "FF", np.float16),
+        (128, 32, 32, 4, "CF", np.float32),
+        (128, 64, 64, 4, "FC", E4M3),
+        (64, 256, 32, 4, "CC", E5M2),
+    ],
+)
+def test_every_shape_type_and_transposition(peer, m, n, k, warps, orders, dtype):
+    a, b = (np.asarray(x, dtype, order) for x, order in zip((whole(m, k), whole(k, n)), orders, strict=True))
+    np.testing.assert_array_equal(multiply(peer, a, b, num_warps=warps)[0], wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize(("dtype", "result"), [(np.float16, np.float16), (np.int8, np.int32)])
+def test_other_sums(peer, dtype, result):
+    a, b = whole(128, 64, dtype=dtype), whole(32, 64, dtype=dtype).T
+    np.testing.assert_array_equal(multiply(peer, a, b, result)[0], wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize(("m", "dtype"), [(64, np.float16), (128, np.float16), (128, E4M3)])
+def test_a_left_factor_in_tensor_memory(peer, m, dtype):
+    a, b = whole(m, 64, dtype=dtype), whole(32, 64, dtype=dtype).T
+    out, llir = multiply(peer, a, b, negate=True)
+    assert "], [" in llir
+    np.testing.assert_array_equal(out, -wide(a) @ wide(b))
+
+
+def attend(peer, example, edit=None):
+    q, k, v = inputs = np.random.default_rng(0).standard_normal((3, 1, 208, 64)).astype(np.float16)
+    with peer.compiling(edit) as launched:
+        out = example("attention").attention(q, k, v, np.zeros_like(q))
+    assert "tcgen05.mma" in launched[0].llir
+    np.testing.assert_allclose(out, example("attention").numpy_attention(*wide(inputs)), atol=2e-3)
+
+
+def test_attention(peer, example):
+    attend(peer, example)
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_a_persistent_product(peer, products, specialize):
+    a, b, out = whole(200, 328), whole(136, 328), np.zeros((200, 136), np.float16)
+    with peer.compiling():
+        products.persistent_matmul(a, b, out, (128, 128, 64), 2, specialize)
+    np.testing.assert_array_equal(out, wide(a) @ wide(b).T)
+
+
+@pytest.mark.parametrize("kind", microscaled.KINDS, ids=str)
+def test_block_scaling(peer, products, kind):
+    tile = (128, 256, 256) if kind[0] == "e2m1" else (128, 128, 128)
+    with peer.compiling() as launched:
+        microscaled.check_product(products.scaled_matmul, (128, 256, 512), kind, tile, num_stages=2)
+    assert "block_scale" in launched[0].llir
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (removing("tcgen05.commit"), "for ever at the mbarrier"),
+        (removing("try_wait"), "before the commit and the wait for the product"),
+        (removing("tcgen05.wait.st"), "tcgen05.wait for its access"),
+        (removing("tcgen05.wait.ld"), "tcgen05.wait for its access"),
+        (removing("tcgen05.dealloc"), "never freed"),
+        (removing("fence.proxy.async"), "no proxy fence"),
+        (replacing(r"(tcgen05.alloc.*\]), \d+", r"\1, 32"), "tensor memory"),
+        (replacing(r"(tcgen05.ld.*\[\$\d+ \+) 0", r"\1 2097152"), "reaches only"),
+    ],
+)
+def test_each_fault_is_reported(peer, example, edit, message):
+    with pytest.raises(simulator.SimulationError, match=message):
+        attend(peer, example, edit)
