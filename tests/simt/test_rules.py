@@ -204,7 +204,7 @@ RULES = {
         "live if self._loop.apart is None else",
         "live if True else",
         RECURRENCES,
-        15,
+        87,
     ),
     "a refetch follows the last write": (
         "passes.pipelining.refetching",
