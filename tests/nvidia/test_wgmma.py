@@ -288,3 +288,57 @@ def test_every_depth_of_pipeline(dtype, stages, warps):
     for orders, k in itertools.product(("CC", "CF"), (0, 16, 80, 336, 333)):
         multiply((128, 64, 64), k, dtype, orders, num_stages=stages, num_warps=warps)
     test_one_product_feeds_the_next_from_registers(128, dtype, stages, warps)
+
+
+@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E4M3)])
+def test_warps_multiply_fp8_as_f16(dtypes):
+    a, b = (whole_numbers((32, 32), dtype, seed) for seed, dtype in enumerate(dtypes))
+    c = np.ones((32, 32), np.float32)
+    kernel = matmul[(1, 1)](a, b, c, 32, 32, 32, *steps(a), *steps(b), 32, 32, 32)
+    np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
+    assert "m16n8k16.row.col.f32.f16" in kernel.asm["ptx"] and "m16n8k32" not in kernel.asm["ptx"]
+
+
+@terrazzo.jit
+def crowded(a, b, out, n, ROWS: tl.constexpr):
+    """Two totals and two passing products, as in attention's backward pass."""
+    i = tl.arange(0, 64)
+    rows = tl.arange(0, ROWS)[:, None] * 64 + i[None, :]
+    left, first, second = (
+        tl.load(a + rows),
+        tl.zeros((ROWS, 64), tl.float32),
+        tl.zeros((ROWS, 64), tl.float32),
+    )
+    for k in range(n):
+        right = tl.load(b + k * 4096 + i[:, None] * 64 + i[None, :])
+        x = tl.dot(left, right)
+        first = tl.dot(x.to(tl.float16), right, first)
+        second = tl.dot((tl.dot(left, right.T) - x).to(tl.float16), right, second)
+    tl.store(out + rows, first - second)
+
+
+@pytest.mark.parametrize(("rows", "groups"), [(64, 4), (128, 6)])
+def test_products_go_piecemeal_where_registers_run_out(rows, groups):
+    a, b = whole_numbers((rows, 64), np.float16), whole_numbers((2, 64, 64), np.float16)
+    out = np.ones((rows, 64), np.float32)
+    kernel = crowded[(1,)](a, b, out, 2, rows)
+    np.testing.assert_array_equal(out, sum(a @ (2 * x - x.T) @ x for x in b.astype(np.float64)))
+    assert kernel.asm["ptx"].count("wgmma.commit_group") == groups
+
+
+@terrazzo.jit
+def narrowed(a, b, out, n):
+    i = tl.arange(0, 128)
+    square, total = i[:, None] * 128 + i[None, :], tl.zeros((128, 128), tl.float32)
+    for k in range(n):
+        total = tl.dot(tl.load(a + k * 16384 + square).to(tl.float16), tl.load(b + k * 16384 + square), total)
+    tl.store(out + square, total)
+
+
+@pytest.mark.parametrize(("stages", "shared"), [(2, 224 << 10), (3, 128 << 10)])
+def test_a_ring_that_only_saves_registers_is_given_up_for_room(stages, shared):
+    a, b = whole_numbers((2, 128, 128), np.float32), whole_numbers((2, 128, 128), np.float16, 1)
+    out = np.ones((128, 128), np.float32)
+    kernel = narrowed[(1,)](a, b, out, 2, num_stages=stages, num_warps=8)
+    np.testing.assert_array_equal(out, (a @ b).sum(0))
+    assert kernel.metadata.shared == shared

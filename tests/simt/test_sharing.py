@@ -39,7 +39,7 @@ def test_tiles_that_are_ready_are_shared_before_one_barrier():
 
 
 def test_a_load_that_is_worked_on_before_its_dot_has_a_ring():
-    outcome = product(NARROW, 3, 96, step="a = a * 2")
+    outcome = product(paper.chip("narrow", 2), 3, 96, step="a = a * 2")
     assert len(outcome.ops(simt.ring)) == 2 and not in_loop(outcome, ops.load)
 
 
@@ -78,3 +78,17 @@ def test_a_long_refetch_is_a_loop(shift):
     memory = data(8 * 4096)
     outcome = check(code, paper.chip("narrow", 2), stages=3, A=memory[: 3 * 4096], H=memory[shift:])
     assert [op.kind for op in outcome.noted("rolled")] == [simt.copy] * 2
+
+
+def test_a_tile_that_joins_a_product_is_converted_before_it_is_widened():
+    code = """
+        total = tl.dot(tl.load(A + rows), tl.load(B + rows))
+        tl.store(A + rows, total + tl.load(B + 4096 + rows).to(tl.float32) * n)
+    """
+    assert {op.result.dtype.bits for op in check(code, n=-3).ops(simt.fetch)} == {16}
+    assert {op.result.dtype.bits for op in check(code, n=0).ops(simt.convert)} == {16}
+
+
+@pytest.mark.parametrize(("k", "rolled"), [(96, False), (256, True)])
+def test_only_a_short_pipelined_loop_may_be_unrolled(k, rolled):
+    assert bool(product(NARROW, 3, k, f"range(0, {k}, 32)").noted("rolled")) == rolled

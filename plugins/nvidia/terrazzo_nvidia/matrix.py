@@ -24,7 +24,7 @@ def _fragment(run: int, *repeats: tuple[int, int]) -> Fragment:
     return Fragment((*neighbours, *repeats), ((0, run), (0, 2 * run), (1, 0), (2, 0), (4, 0)))
 
 
-def _mma(a: DType, b: DType, c: DType) -> MatrixInstruction:
+def mma(a: DType, b: DType, c: DType) -> MatrixInstruction:
     if a is f64:
         m, k, fragments = 8, 4, (_fragment(1), _fragment(1).transposed(), _fragment(2))
     else:
@@ -43,7 +43,7 @@ def matrix_instructions(chip: Chip) -> tuple[MatrixInstruction, ...]:
     types += itertools.product((i8, u8), (i8, u8), [i32])
     if chip.has_fp8:
         types += itertools.product((f8e4nv, f8e5), (f8e4nv, f8e5), [f32])
-    return tuple(itertools.starmap(_mma, types))
+    return tuple(itertools.starmap(mma, types))
 
 
 def wgmma_name(mma: MatrixInstruction, n: int) -> str:

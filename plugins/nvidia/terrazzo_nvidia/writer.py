@@ -20,6 +20,7 @@ from terrazzo.plugin.gpu.report_writer import ReportWriter
 from terrazzo_nvidia import clusters, memory, multicast, producer_queues, proxy_fences
 from terrazzo_nvidia.assembly import COLLECTIVE, AssemblyWriter, constraint, operand_list
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
+from terrazzo_nvidia.matrix import mma
 from terrazzo_nvidia.persistent import store_waits
 from terrazzo_nvidia.ptx import symbol_for
 from terrazzo_nvidia.tensor_maps import MAP_BYTES, put_map
@@ -202,6 +203,8 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     def multiply(
         self, instruction: MatrixInstruction, a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]
     ) -> list[Reg]:
+        if self.chip.is_hopper and instruction.a_dtype in _FP8_FORMATS:
+            return self._multiply_as_f16(a, b, c)
         a, b = (fragment if fragment[0].dtype.bytes == 8 else self.pack(fragment) for fragment in (a, b))
         is_packed = instruction.c_dtype is f16
         c = self.pack(c) if is_packed else c
@@ -212,6 +215,19 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         text = f"{instruction.name} {sums}, {factors}, {sums};"
         results = self.assemble(text, ",".join(letters), [reg.dtype for reg in c], [*c, *a, *b], COLLECTIVE)
         return self.unpack(results, f16) if is_packed else results
+
+    def _multiply_as_f16(self, a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> list[Reg]:
+        """Hopper's `mma.sync` has no fp8. ptxas would widen it too, but sum apart and add that to `c`.
+
+        Each four neighbours along K become the two pairs that a lane has of a row of f16.
+        """
+        pairs = zip([*a[::2], *b[::2]], [*a[1::2], *b[1::2]], strict=True)
+        wide = [element for pair in pairs for element in self._convert_pair(pair, f16)]
+        a, b = wide[: len(a)], wide[len(a) :]
+        for half in (0, 1):
+            rows = [a[8 * half + k] for k in (0, 1, 4, 5, 2, 3, 6, 7)]
+            c = self.multiply(mma(f16, f16, f32), rows, b[4 * half : 4 * half + 4], c)
+        return list(c)
 
     def op(self, kind: OpKind, *operands: Reg | Number, **attrs: Any) -> Reg:
         first = operands[0]

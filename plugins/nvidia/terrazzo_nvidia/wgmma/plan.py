@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing
 from terrazzo.codegen.simt.hardware import Fragment, Hardware, MatrixInstruction
@@ -137,6 +137,10 @@ class WgmmaPlan(DotPlan):
     @property
     def is_asynchronous(self) -> bool:
         return self.exact_every is None
+
+    def piecemeal(self) -> WgmmaPlan:
+        """Each instruction's sums are awaited before the next starts, so work on them can free registers."""
+        return replace(self, exact_every=self.exact_every or 1 << len(self.steps))
 
     def register_layout(self, which: int) -> Layout | None:
         operand = (self.a, None, self.c)[which]

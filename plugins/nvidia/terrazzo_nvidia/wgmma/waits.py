@@ -7,15 +7,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.analysis.pressure import words_at_dots
 from terrazzo.codegen.simt.passes.allocation import shared_bytes
+from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Trait, Value, define, ops
 from terrazzo.ir.nodes import all_blocks, reachable, used_values
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
+from terrazzo.ir.types import f32
 
 from terrazzo_nvidia.proxy_fences import AsyncEffect
 from terrazzo_nvidia.wgmma.plan import WgmmaPlan
+
+#: What a thread needs beside its tiles, for addresses and for the work between products.
+_WORKING_REGISTERS = 60
 
 
 @define(
@@ -51,6 +57,7 @@ def place_waits(program: Program) -> None:
     body = program.function.body
     if not any(map(_has_plan, body.walk())):
         return
+    _relieve_pressure(program)
     for block in all_blocks(body):
         own = {*block.args, *(value for op in block.ops for value in op.results)}
         uses = Counter([*block.results, *(value for op in block.ops for value in used_values(op))])
@@ -63,6 +70,22 @@ def place_waits(program: Program) -> None:
 
 def _has_plan(op: Op) -> bool:
     return isinstance(op.notes.get("plan"), WgmmaPlan)
+
+
+def _relieve_pressure(program: Program) -> None:
+    """In a block that would spill, the products that start from zero go piecemeal."""
+    if "overlap" in program.function.attrs.get("applied", ()):
+        return  # which is undone if it does not fit
+    pressure, room = words_at_dots(program), program.hardware.registers - _WORKING_REGISTERS
+    for block in all_blocks(program.function.body):
+        if any(pressure.get(op, 0) > room for op in block.ops):
+            block.ops = [_piecemeal(op) if _has_plan(op) else op for op in block.ops]
+
+
+def _piecemeal(dot: Op) -> Op:
+    plan = dot.notes["plan"]
+    suits = plan.repeats and dot.result.dtype is f32 and is_zero(dot.operands[2])
+    return dot.noted(plan=plan.piecemeal()) if suits else dot
 
 
 class _Waits:

@@ -146,7 +146,7 @@ def swizzled(
             writer.size, kept, vector, [_served_together(x, hardware) for x in (write, read)], banks
         )
         cost = _cost(shared, write, written[:word], unit, hardware)
-        return cost + _cost(shared, read, registers[:word], unit, hardware), shared
+        return cost + _cost(shared, read, registers, unit, hardware), shared
 
     return min(map(candidate, dict.fromkeys(vectors)), key=lambda pair: pair[0])[1]
 
@@ -155,15 +155,21 @@ def read_cost(
     shared: SharedLayout, layout: Layout, registers: Sequence[int], unit: int, hardware: Hardware
 ) -> float:
     transfer = read_transfer(shared.vector, layout, registers, unit, hardware)
-    return _cost(shared, transfer, tuple(registers[: gf2.log2(max(4 // unit, 1))]), unit, hardware)
+    return _cost(shared, transfer, registers, unit, hardware)
 
 
 def _cost(
-    shared: SharedLayout, transfer: Transfer, word: Sequence[int], unit: int, hardware: Hardware
+    shared: SharedLayout, transfer: Transfer, order: Sequence[int], unit: int, hardware: Hardware
 ) -> float:
-    """The cost of a transfer in passes through the banks, plus a little for instructions and repacking."""
-    passes = max(unit << len(transfer.vector), 4) // 4
-    repacking = 0 if transfer.vector[: len(word)] == tuple(word) else passes / 2
+    """The cost of a transfer in passes through the banks, plus a little for instructions and repacking.
+
+    `order` has the index bits that should lie in one word, and then those of neighbouring registers.
+    """
+    passes, word = max(unit << len(transfer.vector), 4) // 4, gf2.log2(max(4 // unit, 1))
+    if transfer.vector[:word] != tuple(order[:word]):
+        repacking = passes / 2
+    else:
+        repacking = passes / 4 if any(x != y for x, y in zip(transfer.vector, order, strict=False)) else 0
     return (passes * conflicts(shared, transfer, unit, hardware) ** 3 + repacking + 1) * (
         1 << len(transfer.repeats)
     )

@@ -24,9 +24,9 @@ from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits, axis_mask
 from terrazzo.codegen.simt.layouts.reductions import folded, for_free_operands
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
 from terrazzo.codegen.simt.mma import MatrixPlan, plan_matrix, scalar_layout
-from terrazzo.ir import Block, Function, Op, Shape, Value, ops
+from terrazzo.ir import Block, Function, Op, Shape, Value, is_pure, ops
 from terrazzo.ir.nodes import used_values
-from terrazzo.passes import ACCESSES
+from terrazzo.passes import ACCESSES, find_users
 
 _ARBITRARY, _COALESCED, _MATRIX = range(3)
 #: Layouts go round loops this many times at most. Any that have not settled by then cost a conversion.
@@ -76,6 +76,7 @@ class Assignment:
             self._flow(function.body)
             if self._settled:
                 break
+        self._widened = self._find_widened(function.body) if self.plans else set()
         joins = [op for op in function.body.walk() if op.kind in simt.CONTROL]
         if any(x.type.size > 1 and x not in self._joins for op in joins for x in op.results):
             self._demand(function.body, ())
@@ -312,6 +313,24 @@ class Assignment:
             if layout is not None:
                 self._wanted[value][layout] = None
 
+    def _follow_product(self, op: Op) -> None:
+        """Work on a widened tile moves to the product that it is for, so the narrow tile is converted."""
+        if op in self._widened and op.result in self._homes and len(self._wanted[op.result]) == 1:
+            (wanted,), home = self._wanted[op.result], self._homes[op.result]
+            is_product = any(self._anchored[dot] == wanted for dot in self.plans)
+            if is_product and home.strength != _MATRIX and len(wanted.offsets) <= len(home.layout.offsets):
+                self._anchored[op] = wanted
+
+    def _find_widened(self, body: Block) -> set[Op]:
+        """The casts to a wider type, and the ops that go on from one alone, with only free values."""
+        users, found = find_users(body), set()
+        for op in (x for x in self._anchored if x.kind.elementwise and is_pure(x) and len(x.results) == 1):
+            source, *others = [x for x in op.operands if x in self._homes] or [op.result]
+            widens = op.kind is ops.cast and 8 <= source.dtype.bits < op.result.dtype.bits
+            if widens or (source.op in found and not others and len(users[source]) == 1):
+                found.add(op)
+        return found
+
     def _demand(self, block: Block, yields: Sequence[Layout | None]) -> None:
         self._want(block.results, yields)
         scalar = self.plain(1)
@@ -325,6 +344,7 @@ class Assignment:
                 controls = 1 if op.kind is ops.if_ else len(op.operands) - len(carried)
                 self._want(op.operands, [*[scalar] * controls, *carried])
                 continue
+            self._follow_product(op)
             for layout in self.runs_in(op):
                 self._want(op.operands, self.operand_layouts(op, layout))
             # The op's regions work on scalars, and may take some from outside.

@@ -12,7 +12,7 @@ from terrazzo.codegen.simt.analysis.footprints import Footprints
 from terrazzo.codegen.simt.editor import Editor, copy_of
 from terrazzo.codegen.simt.layouts.views import RENAMINGS
 from terrazzo.codegen.simt.program import Program
-from terrazzo.ir import Block, Op, Value, ops, types
+from terrazzo.ir import Block, Op, Value, constant_of, ops, types
 from terrazzo.ir.nodes import reachable, used_values
 from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run
@@ -149,10 +149,19 @@ class Loop:
         self, initial: Value, argument: Value, following: Value, packing: Sequence[int] | None = None
     ) -> None:
         old, result = self.op, Value(initial.type.placed(self.program.layout(initial).placement(packing)))
-        self.op = old.replaced(operands=(*old.operands, initial), results=(*old.results, result))
-        self.parent.ops[self.parent.ops.index(old)] = self.op
+        self._become(old.replaced(operands=(*old.operands, initial), results=(*old.results, result)))
         self.body.args.append(argument)
         self.body.results.append(following)
+
+    def keep_rolled(self, most: int) -> None:
+        """Unless it has at most so many trips. Unrolling a pipelined loop hides no more latency."""
+        start, stop, step = map(constant_of, self.op.operands[:3])
+        if start is None or stop is None or step is None or abs(stop - start) > most * abs(step):
+            self._become(self.op.noted(rolled=True))
+
+    def _become(self, op: Op) -> None:
+        self.parent.ops[self.parent.ops.index(self.op)] = op
+        self.op = op
 
     def surround(self, before: Sequence[Op], after: Sequence[Op] = ()) -> None:
         position = self.parent.ops.index(self.op)

@@ -21,6 +21,9 @@ from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.ir import Op, Value, ops
 from terrazzo.ir.nodes import used_values
 
+#: A thread's part of a tile that only registers want is prefetched into those, if it is no larger than this.
+_PREFETCHED_BYTES = 32
+
 
 @dataclass
 class Feed:
@@ -48,7 +51,8 @@ def find_feeds(
         direct = [(*path, user)[0] for user, path in consumers if user not in shares]
         is_optional = load.kind is ops.load and bool(direct) and load in feeding
         has_filling = load.kind is ops.load and not is_zero(load.operands[1])
-        if (is_optional and program.is_frugal) or (shares and has_filling):
+        is_small = not shares and load.result.type.bytes <= _PREFETCHED_BYTES * program.hardware.threads
+        if (is_optional and (program.is_frugal or is_small)) or (shares and has_filling):
             continue
         readers = [reader for share in shares for reader, _ in loop.consumers(share.result)]
         offers = ((shared, each) for shared in _layouts(loop, load, shares) for each in copies)
@@ -171,6 +175,7 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
     for group in groups:
         group.copy.close(after, group.channel)
     ahead.finish(trip, after.ops)
+    loop.keep_rolled(stages)
     return trip.lookups
 
 
