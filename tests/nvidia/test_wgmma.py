@@ -301,28 +301,23 @@ def test_warps_multiply_fp8_as_f16(dtypes):
 
 @terrazzo.jit
 def crowded(a, b, out, n, ROWS: tl.constexpr):
-    """Two totals and two passing products, as in attention's backward pass."""
+    """Two passing products beside a total, as in attention's backward pass."""
     i = tl.arange(0, 64)
     rows = tl.arange(0, ROWS)[:, None] * 64 + i[None, :]
-    left, first, second = (
-        tl.load(a + rows),
-        tl.zeros((ROWS, 64), tl.float32),
-        tl.zeros((ROWS, 64), tl.float32),
-    )
+    left, total = tl.load(a + rows), tl.zeros((ROWS, 64), tl.float32)
     for k in range(n):
         right = tl.load(b + k * 4096 + i[:, None] * 64 + i[None, :])
-        x = tl.dot(left, right)
-        first = tl.dot(x.to(tl.float16), right, first)
-        second = tl.dot((tl.dot(left, right.T) - x).to(tl.float16), right, second)
-    tl.store(out + rows, first - second)
+        weights = tl.maximum(tl.dot(left, right), tl.dot(left, right.T)) + left
+        total = tl.dot(weights.to(tl.float16), right, total)
+    tl.store(out + rows, total)
 
 
-@pytest.mark.parametrize(("rows", "groups"), [(64, 4), (128, 6)])
+@pytest.mark.parametrize(("rows", "groups"), [(64, 3), (128, 5)])
 def test_products_go_piecemeal_where_registers_run_out(rows, groups):
     a, b = whole_numbers((rows, 64), np.float16), whole_numbers((2, 64, 64), np.float16)
     out = np.ones((rows, 64), np.float32)
     kernel = crowded[(1,)](a, b, out, 2, rows)
-    np.testing.assert_array_equal(out, sum(a @ (2 * x - x.T) @ x for x in b.astype(np.float64)))
+    np.testing.assert_array_equal(out, sum((np.maximum(a @ x, a @ x.T) + a) @ x for x in b.astype(float)))
     assert kernel.asm["ptx"].count("wgmma.commit_group") == groups
 
 
