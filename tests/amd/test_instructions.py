@@ -102,6 +102,20 @@ def test_exp2_keeps_denormals_unless_asked_not_to(mode):
     assert out.tolist() == [2.0**-140, 0]
 
 
+@pytest.mark.archs("gfx942")
+def test_exp2_of_pairs_keeps_denormals_too(mode):
+    @terrazzo.jit
+    def powers(x, out):
+        tl.store(out + tl.arange(0, 512), tl.exp2(tl.load(x + tl.arange(0, 512))))
+
+    edge = np.nextafter(np.float32(-126), np.float32([-200, 0]))
+    x = np.float32([*edge, np.nan, np.inf, -np.inf, 3e38, -3e38, -0.0, *np.arange(-378, 126) / 2])
+    out = np.ones_like(x)
+    assert "v_cmp_gt_f32" not in powers[(1,)](x, out, num_warps=1).asm["amdgcn"]
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(out, np.exp2(x.astype(float)), rtol=2.0**-22, atol=2.0**-149)
+
+
 @pytest.mark.parametrize(("scope", "suffix"), [("cta", "SE"), ("gpu", "DEV"), ("sys", "SYS")])
 def test_atomics_have_their_scope(compile_for, scope, suffix):
     x = np.zeros(512, np.int32)

@@ -92,3 +92,13 @@ def test_a_tile_that_joins_a_product_is_converted_before_it_is_widened():
 @pytest.mark.parametrize(("k", "rolled"), [(96, False), (256, True)])
 def test_only_a_short_pipelined_loop_may_be_unrolled(k, rolled):
     assert bool(product(NARROW, 3, k, f"range(0, {k}, 32)").noted("rolled")) == rolled
+
+
+def test_loads_of_two_types_that_make_one_factor_have_one_layout():
+    code = """
+        across = i[:, None] + i[None, :] * 64
+        a = tl.load(A + across) * tl.load(C + across)
+        tl.store(C + rows, tl.dot(a.to(tl.float16), tl.load(B + rows)))
+    """
+    outcome = check(code, paper.chip("wide", 1))
+    assert all(op.operands[0].defined_by(ops.dot) for op in outcome.ops(simt.convert))

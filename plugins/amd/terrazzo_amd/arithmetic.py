@@ -48,7 +48,12 @@ class ArithmeticInstructions(HalfArithmetic):
         return super().op(kind, *operands, **attrs)
 
     def op_on_pairs(self, op: Op) -> bool:
-        return self._makes_float8(op) or self._packs_singles(op) or super().op_on_pairs(op)
+        is_own = self._makes_float8(op) or self._packs_singles(op) or self._scales_powers(op)
+        return is_own or super().op_on_pairs(op)
+
+    def _scales_powers(self, op: Op) -> bool:
+        keeps_denormals = op.kind is ops.exp or (op.kind is ops.exp2 and not self.options.allow_flush_denorm)
+        return self.chip.is_cdna and keeps_denormals and op.result.dtype is f32
 
     def _packs_singles(self, op: Op) -> bool:
         return self.chip.is_cdna and op.kind in _PACKED and op.result.dtype is f32
@@ -61,7 +66,22 @@ class ArithmeticInstructions(HalfArithmetic):
             return self._to_float8(operands[0], op.result.dtype)
         if self._packs_singles(op):
             return self.elements(self.op(op.kind, *map(self.vector, operands), **op.attrs))
+        if self._scales_powers(op):
+            return self._powers(operands[0], math.log2(math.e) if op.kind is ops.exp else 1.0)
         return super().emit_pair(op, operands)
+
+    def _powers(self, pair: Sequence[Reg], factor: float) -> list[Reg]:
+        """`exp2(x * factor)`. An exponent below -126 is raised by 24, and its power scaled back.
+
+        LLVM's `exp2` does the like by a comparison and selects, which have no packed forms.
+        """
+        exponents = self.op(ops.mul, self.vector(pair), factor)
+        # Exactly 0 or 1, since floats near 126 are 2^-17 apart. The chip limits a result to [0, 1] for free.
+        gaps = (self.op(ops.fma, x, -(2.0**17), -126 * 2.0**17) for x in self.elements(exponents))
+        is_low = self.vector([self.op(ops.minimum, self.op(ops.maximum, x, 0.0), 1.0) for x in gaps])
+        raised = self.elements(self.op(ops.fma, is_low, 24.0, exponents))
+        powers = self.vector([self._op_exp2_ftz(x) for x in raised])
+        return self.elements(self.op(ops.mul, powers, self.op(ops.fma, is_low, 2.0**-24 - 1, 1.0)))
 
     def _op_cast(self, value: Reg, dtype: DType, rounding: str = "rtne") -> Reg:
         if dtype.name in self.chip.float8:

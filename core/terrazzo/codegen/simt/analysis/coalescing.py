@@ -35,7 +35,9 @@ class Coalescing:
         self._widest = {op: self._widest_vector(op, usual=op.kind in _SPECULATING) for op in accesses}
         # Accesses that run the same way get one layout, whatever their types, so that none needs converting.
         self._runs: dict[tuple[int, ...], int] = {}
+        self._narrowest: dict[tuple[int, ...], int] = {}
         for op, order in self._orders.items():
+            self._narrowest[order] = min(self._narrowest.get(order, 8), _element_bytes(op))
             self._runs[order] = max(self._runs.get(order, 0), len(self._widest[op]))
 
     def neighbours(self, access: Op) -> list[int]:
@@ -103,7 +105,7 @@ class Coalescing:
         order, hardware = self._orders[access], self._hardware
         room = max(len(order) - hardware.lane_bits - hardware.warp_bits, 0)
         held = min(len(self._widest[access]) if alone else self._runs[order], room)
-        most = gf2.log2(hardware.vector_bytes // _element_bytes(access))
+        most = gf2.log2(hardware.vector_bytes // self._narrowest[order])
         kept = wanted[: min(most, room - held)] if wanted and wanted[0] not in order[: held + 1] else ()
         dealt = [bit for bit in order[held:] if bit not in kept]
         return Layout.dealt(1 << len(order), dealt, hardware.lane_bits, hardware.warp_bits)
