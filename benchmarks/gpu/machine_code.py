@@ -97,6 +97,7 @@ MULTIPROCESSORS = {
     "sm80": Multiprocessor(512, 16, 164 * 1024, 1024, 128),
     "sm90": Multiprocessor(512, 16, 228 * 1024, 1024, 128),
     "gfx942": Multiprocessor(512, 8, 64 * 1024, 0, 512),
+    "gfx950": Multiprocessor(512, 8, 160 * 1024, 0, 1280),
 }
 
 
