@@ -17,7 +17,7 @@ from terrazzo_amd.chips import chip_for
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
-    from terrazzo.codegen.simt import Hardware
+    from terrazzo.codegen.simt import Hardware, Pass
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
 
@@ -60,22 +60,14 @@ class HIPBackend(GPUBackend):
         return f"{self._chip.name} {llvmlite.__version__} {lld and lld.version}"
 
     def hardware(self, options: HIPOptions) -> Hardware:
-        from terrazzo.codegen.simt import Hardware
+        from terrazzo_amd import lowering
 
-        from terrazzo_amd.matrix import matrix_instructions
+        return lowering.hardware(self._chip, options)
 
-        chip = self._chip
-        instructions = matrix_instructions(chip, options.matrix_instr_nonkdim)
-        # A program's waves share four SIMDs, and on CDNA a SIMD has 512 registers for each lane.
-        registers = min(2048 // options.num_warps, 256) if chip.is_cdna else 256
-        return Hardware(
-            chip.warp_size,
-            options.num_warps,
-            instructions,
-            shared_banks=chip.shared_banks,
-            registers=registers,
-            has_estimates=True,
-        )
+    def passes(self, options: HIPOptions) -> list[Pass]:
+        from terrazzo_amd import lowering
+
+        return lowering.with_own_passes(super().passes(options), self._chip, options)
 
     def rules(self) -> Mapping[OpKind, Rule]:
         from terrazzo_amd.arithmetic import rules

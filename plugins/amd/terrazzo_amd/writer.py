@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.simt import Hardware, MatrixInstruction
 from terrazzo.errors import CompilationError
-from terrazzo.ir import DType, Function, Op, ops
-from terrazzo.ir.types import bf16, f16, i1, i32, i64, pointer_to
+from terrazzo.ir import Function, Op, ops
+from terrazzo.ir.types import bf16, f16, i1, i32, i64
 from terrazzo.plugin.gpu.report_writer import ReportWriter
 
 from terrazzo_amd.arithmetic import ArithmeticInstructions
 from terrazzo_amd.chips import Chip
+from terrazzo_amd.lds import emitter as direct_copies
 from terrazzo_amd.matrix import Intrinsic
+from terrazzo_amd.memory import MemoryInstructions
 
 if TYPE_CHECKING:
     from terrazzo_amd.backend import HIPOptions
 
 #: The oldest that has the grid's size among the hidden arguments. Every release of HIP 6 loads it.
 _CODE_OBJECT_VERSION = 500
-_ZEROS = "@.zeros"
-_ARITHMETIC_MAY_CROSS = 0b111
 _TRUE, _FALSE = constant(True, i1), constant(False, i1)
 
 #: For a mask, the DPP control with which a lane reads lane `lane ^ mask` of its row of 16, on every chip.
@@ -58,16 +58,16 @@ def symbol_for(name: str) -> str:
     return f"kernel_{plain}" if re.fullmatch(r"|\d.*|shared_memory|__.*|_DYNAMIC", plain) else plain
 
 
-class GCNWriter(ArithmeticInstructions, ReportWriter):
+class GCNWriter(ArithmeticInstructions, MemoryInstructions, ReportWriter):
     """Only intrinsics are used, since the LLVM at hand cannot parse assembly."""
 
     report_buffer = "ptr addrspace(1) %reports"
     sync_scopes = {"cta": "workgroup", "gpu": "agent", "sys": ""}  # noqa: RUF012
+    emitters = direct_copies.EMITTERS
 
     def __init__(self, hardware: Hardware, chip: Chip, options: HIPOptions, line_info: bool) -> None:
         super().__init__(hardware, options.enable_fp_fusion, line_info)
         self.chip, self.options = chip, options
-        self._has_just_shared = False
 
     def begin(self, function: Function) -> list[Reg]:
         self._asserts = any(op.kind is ops.assert_ for op in function.body.walk())
@@ -92,10 +92,6 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         self.define("!llvm.module.flags = !{!1}")
         return super().finish(function)
 
-    def _gcn(self, name: str, dtype: DType, *args: Reg | int) -> Reg:
-        operands = (arg if isinstance(arg, Reg) else constant(arg, i32) for arg in args)
-        return self.call(f"llvm.amdgcn.{name}", dtype, 1, *operands)
-
     def thread_id(self) -> Reg:
         return self._gcn("workitem.id.x", i32)
 
@@ -112,10 +108,7 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
         return self.emit(i32, 1, f"load i32, {type} {address}, align 4")
 
     def barrier(self) -> None:
-        self._has_just_shared = False
-        self.do('fence syncscope("workgroup") release')
-        self.call_void("llvm.amdgcn.s.barrier")
-        self.do('fence syncscope("workgroup") acquire')
+        super().barrier()
         if self._asserts:  # a barrier does not wait for a wave that has failed, so the others must end too
             with self.when(self.has_buffer()), self.when(self.has_failed(), likely=False):
                 self.call_void("llvm.amdgcn.endpgm")
@@ -154,30 +147,6 @@ class GCNWriter(ArithmeticInstructions, ReportWriter):
     def _dpp(self, word: Reg, control: int) -> Reg:
         """With nothing to keep of the destination, LLVM can fold this into the instruction that uses it."""
         return self._gcn("update.dpp.i32", word.dtype, self.zero(), word, control, 15, 15, _TRUE)
-
-    def load_global(self, op: Op, pointer: Reg, mask: Reg, other: Sequence[Reg]) -> list[Reg]:
-        """A masked lane reads zeros instead. LLVM cannot schedule loads that are behind branches."""
-        if self._has_just_shared:  # the load can then reuse the registers that were stored
-            self.call_void("llvm.amdgcn.sched.barrier", constant(_ARITHMETIC_MAY_CROSS, i32))
-            self._has_just_shared = False
-        if mask.known is not None:
-            return super().load_global(op, pointer, mask, other)
-        source = self.op(ops.select, mask, pointer, self.remember(_ZEROS, self._zeros))
-        words = super().load_global(op, source, _TRUE, other)
-        pairs = zip(words, other, strict=True)
-        return [word if fill.known == 0 else self.op(ops.select, mask, word, fill) for word, fill in pairs]
-
-    def store_shared(self, address: str, words: Sequence[Reg]) -> None:
-        super().store_shared(address, words)
-        self._has_just_shared = True
-
-    def _zeros(self) -> Reg:
-        """The address differs between lanes, or LLVM would compute it again in each trip of a loop."""
-        storage = "externally_initialized constant [32 x i8] zeroinitializer, align 16"
-        self.define(f"{_ZEROS} = internal addrspace(1) {storage}")
-        half = self.op(ops.and_, self.thread_id(), 16)
-        address = self.raw(f"getelementptr inbounds i8, ptr addrspace(1) {_ZEROS}, {half}")
-        return self.emit(pointer_to(i32), 1, f"addrspacecast ptr addrspace(1) {address} to ptr")
 
     def atomic_width(self, op: Op) -> int:
         return 2 if op.attrs["update"] == "add" and op.result.dtype in (f16, bf16) else 1

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.ir import DType, Op, record
 from terrazzo.passes import ACCESSES
 
 if TYPE_CHECKING:
-    from terrazzo.codegen.simt.hooks import BulkCopy, DotPlanner
+    from terrazzo.codegen.simt.hooks import AsyncCopy, BulkCopy, DotPlanner
 
 #: A step in a matrix, as (rows, columns). One of the two is a power of two, or both are zero.
 Step = tuple[int, int]
@@ -65,6 +65,18 @@ class WarpRole:
     warps: int
 
 
+class TransposingRead(NamedTuple):
+    """A read of shared memory in which each group of `lanes` lanes reads a matrix of that many columns.
+
+    The lanes give the addresses of its rows, piece by piece, and each gets one column. AMD calls it
+    `ds_read_tr`. A piece and a column both have `size` bytes.
+    """
+
+    element_bytes: int
+    lanes: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Hardware:
     """One chip, and the number of warps that run a program on it."""
@@ -99,6 +111,16 @@ class Hardware:
     shifts_lanes: bool = False
     #: The most programs along each axis of a grid.
     max_grid: tuple[int, int, int] = ANY_GRID
+    #: The reads that `ThreadWriter.load_transposed` makes.
+    transposing_reads: tuple[TransposingRead, ...] = ()
+    #: In place of `ThreadCopy`, where the threads' own copies are not like `cp.async`.
+    thread_copy: AsyncCopy | None = None
+
+    def transposes(self, element_bytes: int) -> bool:
+        """Whether shared memory has a read that transposes such elements."""
+        if self.loads_matrices:
+            return element_bytes > 1
+        return any(read.element_bytes == element_bytes for read in self.transposing_reads)
 
     def bulk_copy(self, op: Op) -> BulkCopy | None:
         """The unit whose load or store `op` is, if there is one."""

@@ -78,6 +78,8 @@ class AsyncCopy(abc.ABC):
     needs_barrier = False
     #: Whether `refill` does its own waiting, and so may be given some of a channel's rings at any time.
     refills_alone = False
+    #: The slots that its rings have beyond `num_stages - 1`. Each lets it run one more trip ahead.
+    extra_slots = 0
 
     @abc.abstractmethod
     def accepts(self, program: Program, load: Op, shared: SharedLayout) -> bool:

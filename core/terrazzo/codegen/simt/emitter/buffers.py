@@ -101,6 +101,8 @@ class Buffer(NamedTuple):
         for group in gf2.span(transfer.repeats):
             if transfer.transposed is None:
                 words = w.load_shared(address(group ^ flip), transfer.size)
+            elif context.hardware.transposing_reads:
+                words = w.load_transposed(address(group ^ flip), self.dtype.bytes)
             else:
                 words = w.load_matrices(
                     address(group ^ flip), len(within) * self.dtype.bytes // 4, transfer.transposed

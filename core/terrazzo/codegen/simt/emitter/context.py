@@ -47,8 +47,9 @@ class Context:
             if op.kind in (ops.load, ops.store, simt.copy):
                 masks[0] = ~sum(op.notes.get("vector", ()))
                 masks[-1] = -1 if "ragged" in op.notes else masks[0]
-                masks = [0] * len(masks) if "rolled" in op.notes else masks
-                if "speculative" in op.notes or "rolled" in op.notes:
+                by_formula = "rolled" in op.notes or "swizzled" in op.notes
+                masks = [0] * len(masks) if by_formula else masks
+                if "speculative" in op.notes or by_formula:
                     needed.update(dict.fromkeys(formula_of(op).inputs, -1))
             elif op.kind in VIEWS and op.kind is not ops.concat:
                 view = view_of(op)

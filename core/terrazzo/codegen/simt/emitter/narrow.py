@@ -30,7 +30,7 @@ def is_usual(context: Context, access: Op) -> Reg:
     return context.all_of(tests)
 
 
-class _Elements:
+class Elements:
     """One element of any tile of a formula. Each bit of `counter` sets an index bit, as `bits` says."""
 
     def __init__(self, context: Context, counter: Reg) -> None:
@@ -47,8 +47,7 @@ class _Elements:
         if op is None or not is_formula(op):
             return self._held(value, bits, first)
         if op.kind is ops.iota:
-            start = w.op(ops.add, context.of_thread(context.layout(value).threads), first)
-            return w.op(ops.add, start, context.linear(bits, self._counter))
+            return self._index(value, bits, first)
         if op.kind in VIEWS:
             view = view_of(op)
             first, *moved = (gf2.apply(view.matrix, bit) for bit in (first, *bits))
@@ -59,6 +58,11 @@ class _Elements:
             if op.kind in DIVISIONS
             else w.op(op.kind, *operands, **op.attrs)
         )
+
+    def _index(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
+        context, w = self._context, self._context.w
+        start = w.op(ops.add, context.of_thread(context.layout(value).threads), first)
+        return w.op(ops.add, start, context.linear(bits, self._counter))
 
     def _held(self, value: Value, bits: tuple[int, ...], first: int) -> Reg:
         w, tile = self._context.w, self._context.tiles[value]
@@ -89,7 +93,7 @@ def _each_element(
 
     def trip(state: list[Reg]) -> list[Reg]:
         number, *rest = state
-        at = _Elements(context, number)
+        at = Elements(context, number)
         pointer, mask = (at.of(op.operands[n], order, 0) for n in (0, -1))
         last = w.pack([visit(pointer, mask, w.unpack(rest[:taken], dtype)[0])])
         if last[0].dtype.bits == rest[0].dtype.bits:
@@ -131,7 +135,7 @@ def _copy_each(
     threads = context.layout(op.operands[0]).threads
 
     def trip(state: list[Reg]) -> list[Reg]:
-        at = _Elements(context, state[0])
+        at = Elements(context, state[0])
         pointer, mask = (at.of(op.operands[n], bits, 0) for n in (0, -1))
         move(buffer.addresses(threads, (state[0], bits))(0), pointer, mask)
         return [w.op(ops.add, state[0], 1)]

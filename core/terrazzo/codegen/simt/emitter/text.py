@@ -179,10 +179,12 @@ class KernelText(ArithmeticWriter):
     def elements(self, vector: Reg) -> list[Reg]:
         return [self.lane(vector, k) for k in range(vector.lanes)]
 
-    def load_words(self, address: str, size: int, volatile: bool = False) -> list[Reg]:
+    def load_words(self, address: str, size: int, volatile: bool = False, metadata: str = "") -> list[Reg]:
         dtype, count = types.integer(8 * min(size, 4)), max(size // 4, 1)
         type = type_name(dtype, count)
-        words = self.emit(dtype, count, f"load {'volatile ' * volatile}{type}, {address}, align {size}")
+        words = self.emit(
+            dtype, count, f"load {'volatile ' * volatile}{type}, {address}, align {size}{metadata}"
+        )
         # LLVM splits a load whose only uses take it apart, and does not always join it up again.
         return self.elements(self.emit(dtype, count, f"freeze {words}") if count > 1 else words)
 

@@ -33,6 +33,8 @@ class ThreadWriter(KernelText, abc.ABC):
     preamble = ""
     #: The name of LLVM's `syncscope` for each of the IR's scopes: "cta", "gpu" and "sys".
     sync_scopes: dict[str, str]
+    #: What follows each load and store of shared memory, from its comma on, such as alias scopes.
+    shared_metadata = ""
     #: For ops on whole tiles, the plugin's own or in place of the core's: `(context, op)` to the results.
     emitters: Mapping[OpKind, Callable[..., Any]] = {}
 
@@ -200,10 +202,10 @@ class ThreadWriter(KernelText, abc.ABC):
 
     def load_shared(self, address: str, size: int) -> list[Reg]:
         """The words in `size` bytes."""
-        return self.load_words(address, size)
+        return self.load_words(address, size, metadata=self.shared_metadata)
 
     def store_shared(self, address: str, words: Sequence[Reg]) -> None:
-        self.do(f"store {self.vector(words)}, {address}, align {_size(words)}")
+        self.do(f"store {self.vector(words)}, {address}, align {_size(words)}{self.shared_metadata}")
 
     def add_shared(self, address: str, value: Reg) -> None:
         """Add an i32 atomically."""
@@ -219,6 +221,10 @@ class ThreadWriter(KernelText, abc.ABC):
 
     def store_matrices(self, address: str, words: Sequence[Reg], transposed: bool) -> None:
         """The reverse of `load_matrices`, if `Hardware.stores_matrices`. This is NVIDIA's `stmatrix`."""
+        raise NotImplementedError
+
+    def load_transposed(self, address: str, element_bytes: int) -> list[Reg]:
+        """The words of this lane's column, by one of `Hardware.transposing_reads`."""
         raise NotImplementedError
 
     # Asynchronous copies (NVIDIA's `cp.async`), if `Hardware.async_copy_bytes`. Each thread awaits its own.

@@ -32,7 +32,7 @@ class Transfer(NamedTuple):
     repeats: tuple[int, ...]
     #: How many bytes lie at each address.
     size: int
-    #: For `load_matrices` and `store_matrices` (`ldmatrix`, `stmatrix`), whether it transposes. Else None.
+    #: For `ldmatrix`, `stmatrix` and a `TransposingRead`, whether it transposes. Else None.
     transposed: bool | None = None
 
 
@@ -46,6 +46,13 @@ def plain_transfer(vector: Sequence[int], layout: Layout, registers: Sequence[in
 def read_transfer(
     vector: Sequence[int], layout: Layout, registers: Sequence[int], unit: int, hardware: Hardware
 ) -> Transfer:
+    for read in hardware.transposing_reads:
+        piece, columns = gf2.log2(read.size // read.element_bytes), gf2.log2(read.lanes)
+        is_across = tuple(vector[:piece]) == layout.lanes[:piece] and len(registers) >= piece
+        if read.element_bytes == unit and is_across:
+            # The lanes of a group step along a row from piece to piece, and then down the rows.
+            lanes = (*layout.lanes[piece:columns], *registers[:piece], *layout.lanes[columns:])
+            return Transfer(tuple(registers[:piece]), lanes, tuple(registers[piece:]), read.size, True)
     return _transfer(vector, layout, registers, unit, hardware.loads_matrices)
 
 
@@ -87,14 +94,15 @@ def _matrix_rows(
             yield layout.lanes[2:], True
 
 
-def _served_together(transfer: Transfer, hardware: Hardware) -> list[int]:
+def served_together(transfer: Transfer, hardware: Hardware) -> list[int]:
+    """The index bits that tell apart the lanes of one pass through the banks."""
     count = gf2.log2(4 * hardware.shared_banks // max(transfer.size, 4))
     return [bit for bit in transfer.lanes[:count] if bit]
 
 
 def conflicts(shared: SharedLayout, transfer: Transfer, unit: int, hardware: Hardware) -> int:
     """The degree of the bank conflict: how many turns the lanes that could be served together take."""
-    words = [shared.position(bit) * unit // 4 for bit in _served_together(transfer, hardware)]
+    words = [shared.position(bit) * unit // 4 for bit in served_together(transfer, hardware)]
     return 1 << len(gf2.independent(words)) - len(gf2.independent(x % hardware.shared_banks for x in words))
 
 
@@ -143,7 +151,7 @@ def swizzled(
         read = read_transfer(vector, reader, registers, unit, hardware)
         banks = max(gf2.log2(4 * hardware.shared_banks // unit) - len(vector), 0)
         shared = _arranged(
-            writer.size, kept, vector, [_served_together(x, hardware) for x in (write, read)], banks
+            writer.size, kept, vector, [served_together(x, hardware) for x in (write, read)], banks
         )
         cost = _cost(shared, write, written[:word], unit, hardware)
         return cost + _cost(shared, read, registers, unit, hardware), shared

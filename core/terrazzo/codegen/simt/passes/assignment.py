@@ -289,7 +289,7 @@ class Assignment:
         elif home.strength == _MATRIX and op.kind is ops.store:
             return Home(coalescing.layout(op, alone=True), _COALESCED)  # it is converted in any case
         # Where no instruction transposes, a thread that holds neighbours along K can do it as it writes.
-        transposes = self.hardware.loads_matrices and op.operands[1].dtype.bytes > 1
+        transposes = self.hardware.transposes(op.operands[1].dtype.bytes)
         depth = self._depths.get(op.results[0], ()) if op.kind is ops.load and not transposes else ()
         return Home(coalescing.layout(op, depth), _COALESCED)
 

@@ -29,7 +29,8 @@ def pipeline_loops(program: Program) -> None:
     loops = [(block, op) for block in all_blocks(body) for op in block.ops if _stages_of(op, stages) > 1]
     if not loops:
         return
-    origins, copies = Origins(program.function), (ThreadCopy(), *program.hardware.bulk_copies)
+    origins, hardware = Origins(program.function), program.hardware
+    copies = (hardware.thread_copy or ThreadCopy(), *hardware.bulk_copies)
     for block, op in loops:
         _pipeline_loop(Loop(program, origins, block, op), _stages_of(op, stages), copies)
     sweep_dead_code(body)
@@ -49,7 +50,7 @@ def _pipeline_loop(loop: Loop, stages: int, copies: Sequence[AsyncCopy]) -> None
     if feeds:
         plans = (reader.notes.get("plan") for feed in feeds for reader in feed.readers)
         spare = max((plan.trips_in_flight for plan in plans if isinstance(plan, DotPlan)), default=0)
-        loads += feed_through_rings(loop, feeds, stages, spare)
+        loads += feed_through_rings(loop, feeds, stages + max(feed.copy.extra_slots for feed in feeds), spare)
     for _ in range(_MOST_INDIRECTIONS):
         if loads := loop.outermost([op for op in loads if op.kind is ops.load and loop.can_advance(op)]):
             loads = prefetch(loop, loads)
