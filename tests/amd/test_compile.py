@@ -59,7 +59,7 @@ def test_unknown_chips(compile_for, arch):
 
 
 def test_waves_per_eu_limits_registers_and_spills_are_counted(compile_for):
-    free, tight = (compile_for("gfx942", square, X, 128, 32, waves_per_eu=waves) for waves in (0, 8))
+    free, tight = (compile_for("gfx942", square, X, 256, 32, waves_per_eu=waves) for waves in (0, 8))
     assert tight.n_regs <= 64 < free.n_regs
     assert tight.n_spills > free.n_spills == 0
 

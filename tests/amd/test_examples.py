@@ -37,7 +37,7 @@ def test_no_spills_wide_accesses_and_matrix_cores(example, monkeypatch, arch, na
     (kernel,) = compiled
     assembly = kernel.asm["amdgcn"]
     assert kernel.n_spills == 0
-    accesses = re.findall(r"\b(?:global|flat)_(load|store)_(\w+)", assembly)
+    accesses = re.findall(r"\b(?:global|flat|buffer)_(load|store)_(?:lds_)?(\w+)", assembly)
     wide = [kind for kind, width in accesses if width in ("dwordx4", "b128")]
     assert {*wide} == {"load", "store"}
     if name == "matmul":
