@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from terrazzo.codegen.simt.layouts.layout import Layout
 from terrazzo.ir import DType, Op, record
@@ -65,7 +65,8 @@ class WarpRole:
     warps: int
 
 
-class TransposingRead(NamedTuple):
+@dataclass(frozen=True)
+class TransposingRead:
     """A read of shared memory in which each group of `lanes` lanes reads a matrix of that many columns.
 
     The lanes give the addresses of its rows, piece by piece, and each gets one column. AMD calls it
@@ -99,6 +100,10 @@ class Hardware:
     registers: int = 255
     #: Whether `ThreadWriter.store_matrices` exists, which NVIDIA calls `stmatrix`.
     stores_matrices: bool = False
+    #: The reads that `ThreadWriter.load_transposed` makes.
+    transposing_reads: tuple[TransposingRead, ...] = ()
+    #: In place of `ThreadCopy`, where the threads' own copies are not like `cp.async`.
+    thread_copy: AsyncCopy | None = None
     #: Each dot is offered to these before `matrix_instructions`.
     dot_planners: tuple[DotPlanner, ...] = ()
     #: The units that move whole tiles between global and shared memory.
@@ -111,16 +116,6 @@ class Hardware:
     shifts_lanes: bool = False
     #: The most programs along each axis of a grid.
     max_grid: tuple[int, int, int] = ANY_GRID
-    #: The reads that `ThreadWriter.load_transposed` makes.
-    transposing_reads: tuple[TransposingRead, ...] = ()
-    #: In place of `ThreadCopy`, where the threads' own copies are not like `cp.async`.
-    thread_copy: AsyncCopy | None = None
-
-    def transposes(self, element_bytes: int) -> bool:
-        """Whether shared memory has a read that transposes such elements."""
-        if self.loads_matrices:
-            return element_bytes > 1
-        return any(read.element_bytes == element_bytes for read in self.transposing_reads)
 
     def bulk_copy(self, op: Op) -> BulkCopy | None:
         """The unit whose load or store `op` is, if there is one."""
@@ -129,6 +124,12 @@ class Hardware:
     def accesses_memory(self, op: Op) -> bool:
         """Whether `op` reads or writes global memory, at a place that its first operand gives."""
         return op.kind in ACCESSES or self.bulk_copy(op) is not None
+
+    def transposes(self, element_bytes: int) -> bool:
+        """Whether shared memory has a read that transposes such elements."""
+        if self.loads_matrices:
+            return element_bytes > 1
+        return any(read.element_bytes == element_bytes for read in self.transposing_reads)
 
     @functools.cached_property
     def scalar_layout(self) -> Layout:
