@@ -12,6 +12,7 @@ from terrazzo_amd.chips import Chip
 from terrazzo_amd.lds.copies import DirectCopy, count_copies
 from terrazzo_amd.lds.swizzles import swizzle_rings
 from terrazzo_amd.matrix import matrix_instructions
+from terrazzo_amd.windows import find_windows
 
 if TYPE_CHECKING:
     from terrazzo_amd.backend import HIPOptions
@@ -40,4 +41,4 @@ def with_own_passes(passes: list[Pass], chip: Chip, options: HIPOptions) -> list
     if chip.isa == "gfx950":
         copies = Pass("swizzle_rings", swizzle_rings), Pass("count_copies", count_copies)
         passes = inserted(passes, "allocate", *copies)
-    return passes
+    return inserted(passes, "allocate", Pass("windows", find_windows)) if chip.is_cdna else passes

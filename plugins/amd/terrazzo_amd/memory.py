@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.llvm import Reg, constant, type_name
 from terrazzo.codegen.simt import ThreadWriter
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.ir import DType, Function, Op, ops
-from terrazzo.ir.types import i1, i16, i32, i64, pointer_to
+from terrazzo.ir.types import i1, i16, i32, i64, integer, pointer_to
 
 _ZEROS = "@.zeros"
 _ARITHMETIC_MAY_CROSS = 0b111
@@ -27,17 +28,33 @@ _SCOPES = (
 _OF_COPIES, _OF_OTHERS = ", !alias.scope !5", ", !alias.scope !6, !noalias !5"
 _GLOBAL_ONLY = ", !mmra !7"
 
+#: A buffer's size, and the last word of its descriptor: raw 32-bit data, with no stride and no swizzle.
+_BUFFER_BYTES, _BUFFER_FLAGS = 2**31 - 2, 0x27000
+_OUT_OF_RANGE = constant(-(2**31), i32)
+#: An instruction's own offset has twelve bits.
+_IMMEDIATE_BYTES = 4096
+
+
+class BufferAddress(NamedTuple):
+    #: The descriptor, with its type.
+    resource: str
+    #: The bytes from its base: the lane's own, and a constant. Neither is negative.
+    offset: Reg
+    further: int
+
 
 class MemoryInstructions(ThreadWriter):
     #: The number of the wave's first thread, in a scalar register.
     wave: Reg
+    #: For the pointers of the current access that a buffer instruction can reach, how it does.
+    in_buffers: dict[Reg, BufferAddress]
     _copies_directly = _has_just_shared = False
 
     def begin(self, function: Function) -> list[Reg]:
         arguments = super().begin(function)
+        self.wave, self.in_buffers = self.of_first_lane(self.thread_id()), {}
         if any(op.kind is simt.copy for op in function.body.walk()):
             self._copies_directly, self.shared_metadata = True, _OF_OTHERS
-            self.wave = self._gcn("readfirstlane.i32", i32, self.thread_id())
             for node in _SCOPES:
                 self.define(node)
         return arguments
@@ -45,6 +62,9 @@ class MemoryInstructions(ThreadWriter):
     def _gcn(self, name: str, dtype: DType, *args: Reg | int) -> Reg:
         operands = (arg if isinstance(arg, Reg) else constant(arg, i32) for arg in args)
         return self.call(f"llvm.amdgcn.{name}", dtype, 1, *operands)
+
+    def of_first_lane(self, value: Reg) -> Reg:
+        return self.emit(value.dtype, 1, f"call {value.type} @llvm.amdgcn.readfirstlane({value})")
 
     def in_all_lanes(self, condition: Reg) -> Reg:
         return self.op(ops.eq, self._gcn("ballot.i64", i64, self.op(ops.xor, condition, _TRUE)), 0)
@@ -73,17 +93,61 @@ class MemoryInstructions(ThreadWriter):
         if self._has_just_shared:  # the load can then reuse the registers that were stored
             self.call_void("llvm.amdgcn.sched.barrier", constant(_ARITHMETIC_MAY_CROSS, i32))
             self._has_just_shared = False
-        if mask.known is not None:
+        if address := self.in_buffers.get(pointer):
+            dtype, operands = integer(other[0].dtype.bits), self._buffer_operands(address, mask)
+            call = f"call {type_name(dtype, len(other))} @llvm.amdgcn.raw.ptr.buffer.load({operands})"
+            words = self.elements(self.emit(dtype, len(other), call))
+        elif mask.known is None:
+            words = super().load_global(op, self._or_zeros(pointer, mask), _TRUE, other)
+        else:
             return super().load_global(op, pointer, mask, other)
-        words = super().load_global(op, self._or_zeros(pointer, mask), _TRUE, other)
         pairs = zip(words, other, strict=True)
         return [word if fill.known == 0 else self.op(ops.select, mask, word, fill) for word, fill in pairs]
 
-    def copy_to_lds(self, address: str, pointer: Reg, size: int, mask: Reg) -> None:
-        """Start to copy `size` bytes of each lane, or zeros. `address` is that of the first lane's."""
-        source = self.in_global_space(self._or_zeros(pointer, mask))
-        operands = f"{source}, {address}, i32 {size}, i32 0, i32 0"
-        self.do(f"call void @llvm.amdgcn.global.load.lds({operands}){_OF_COPIES}")
+    def store_global(self, op: Op, pointer: Reg, mask: Reg, words: Sequence[Reg]) -> None:
+        if address := self.in_buffers.get(pointer):
+            operands = f"{self.vector(words)}, {self._buffer_operands(address, mask)}"
+            self.do(f"call void @llvm.amdgcn.raw.ptr.buffer.store({operands})")
+        else:
+            super().store_global(op, pointer, mask, words)
+
+    def copy_to_lds(self, target: str, source: Reg | BufferAddress, size: int, mask: Reg) -> None:
+        """Start to copy `size` bytes of each lane, or zeros. `target` is where the first lane's go."""
+        if isinstance(source, BufferAddress):  # an immediate offset would move the target too
+            offsets = f"{self._or_out_of_range(source.offset, mask)}, i32 {source.further}"
+            call = (
+                f"raw.ptr.buffer.load.lds({source.resource}, {target}, i32 {size}, {offsets}, i32 0, i32 0)"
+            )
+        else:
+            pointer = self.in_global_space(self._or_zeros(source, mask))
+            call = f"global.load.lds({pointer}, {target}, i32 {size}, i32 0, i32 0)"
+        self.do(f"call void @llvm.amdgcn.{call}{_OF_COPIES}")
+
+    def buffer_resource(self, pointer: Reg, plus: int) -> str:
+        """For a buffer from `plus` bytes after `pointer`, which is the same in all lanes."""
+        start = self.raw(f"getelementptr i8, {self.in_global_space(pointer)}, i64 {plus}")
+        # If the base were in vector registers, LLVM would write a loop over its values round each access.
+        base = self.raw(f"call ptr addrspace(1) @llvm.amdgcn.readfirstlane(ptr addrspace(1) {start})")
+        operands = f"ptr addrspace(1) {base}, i16 0, i64 {_BUFFER_BYTES}, i32 {_BUFFER_FLAGS}"
+        return (
+            f"ptr addrspace(8) {self.raw(f'call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc({operands})')}"
+        )
+
+    def _buffer_operands(self, address: BufferAddress, mask: Reg) -> str:
+        immediate = address.further % _IMMEDIATE_BYTES
+        offset = self.op(ops.add, self._or_out_of_range(address.offset, mask), immediate)
+        return f"{address.resource}, {offset}, i32 {address.further - immediate}, i32 0"
+
+    def _or_out_of_range(self, offset: Reg, mask: Reg) -> Reg:
+        return self.op(ops.select, mask, offset, _OUT_OF_RANGE)
+
+    def _op_addptr(self, pointer: Reg, offset: Reg) -> Reg:
+        """The elements of a vector that its mask cuts are in the vector's buffer."""
+        moved = super()._op_addptr(pointer, offset)
+        if (address := self.in_buffers.get(pointer)) and pointer.dtype.pointee and offset.known is not None:
+            further = address.further + int(offset.known) * pointer.dtype.pointee.bytes
+            self.in_buffers[moved] = address._replace(further=further)
+        return moved
 
     def _or_zeros(self, pointer: Reg, mask: Reg) -> Reg:
         return self.op(ops.select, mask, pointer, self.remember(_ZEROS, self._zeros))

@@ -14,6 +14,7 @@ from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.ir import Op, OpKind, Value, ops
 
 from terrazzo_amd.memory import MemoryInstructions
+from terrazzo_amd.windows import Windows
 
 
 class _SwizzledElements(narrow.Elements):
@@ -66,8 +67,11 @@ def _copy(context: Context, op: Op) -> None:
     sources += [gf2.apply(indices, start_of(bit)) for bit in layout.warps]
     flips = tuple(own ^ source for own, source in zip(layout.threads, sources, strict=True))
     starts = [start_of(k) for k in gf2.span(gf2.bits(layout.register_mask & ~sum(vector)))]
-    at = _SwizzledElements(context)
-    vectors = [[at.of(x, flips, gf2.apply(indices, start)) for x in (pointers, masks)] for start in starts]
+    at, windows = _SwizzledElements(context), Windows(context, op) if "window" in op.notes else None
+    vectors = [
+        (windows.address(k, sources) if windows else at.of(pointers, flips, k), at.of(masks, flips, k))
+        for k in (gf2.apply(indices, start) for start in starts)
+    ]
     own = context.linear([0] * len(layout.lanes) + [start_of(bit) * unit for bit in layout.warps], w.wave)
     own = w.op(ops.add, own, buffer.moved or 0)
 
