@@ -113,7 +113,7 @@ def calling(x, SYMBOL: tl.constexpr):
     ("symbol", "message"),
     [
         ("absent", "no library defines 'absent'"),
-        ("llvm.amdgcn.workitem.id.x", "incorrect return type"),
+        ("llvm.amdgcn.workitem.id.y", "incorrect return type"),
         ("llvm.nvvm.ex2.approx.f", "Cannot select"),
         ("llvm.amdgcn.absent", "llvm.amdgcn.absent"),
     ],

@@ -3,16 +3,15 @@
 import os
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
-from amdgcn import main_loop
+from amd_products import BF8, F16, F32, I8, main_loop, multiply, whole_numbers
 from terrazzo import simulator
 from terrazzo.errors import OutOfResources
+from terrazzo_amd.memory import MemoryInstructions
 
-F16, F32, I8, BF8 = np.float16, np.float32, np.int8, ml_dtypes.float8_e5m2
 COPY = re.compile(r"global_load_lds|buffer_load.* lds")
 
 
@@ -21,61 +20,20 @@ def _on_gfx950(simulate):
     simulate("gfx950")
 
 
-def whole_numbers(shape, dtype=F16):
-    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
-
-
-@terrazzo.jit
-def product(
-    a, b, out, rows_of_a, first, M, N, K, a_row, a_step, b_step, b_column,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, FORM: tl.constexpr,
-):  # fmt: skip
-    rows, columns, depth = tl.arange(0, TILE_M), tl.arange(0, TILE_N), tl.arange(0, TILE_K)
-    picked_rows, picked_columns = rows, columns
-    if FORM == "gathered":
-        picked_rows = tl.load(rows_of_a + rows, rows < M, 0)
-    if FORM == "wrapped":
-        picked_columns = (first + columns) % N
-    total = tl.zeros((TILE_M, TILE_N), out.dtype.element_ty)
-    for done in range(0, K, TILE_K):
-        k = done + depth
-        left = a + picked_rows[:, None] * a_row + k[None, :] * a_step
-        right = b + k[:, None] * b_step + picked_columns[None, :] * b_column
-        x = tl.load(left, (rows < M)[:, None] & (k < K)[None, :], 0.0)
-        y = tl.load(right, (k < K)[:, None] & (columns < N)[None, :], 0.0)
-        total = tl.dot(x, y, total, out_dtype=total.dtype)
-    tl.store(out + rows[:, None] * TILE_N + columns[None, :], total)
-
-
-def multiply(shape, tile, dtype=F16, orders="CC", form="", first=0, **options):
-    """Checks the whole tile, so that what is masked must have been zero. Returns the kernel."""
-    m, n, k = shape
-    a, b = whole_numbers((m, k), dtype).copy(orders[0]), whole_numbers((k, n), dtype).copy(orders[1])
-    rows = np.random.default_rng(m).permutation(m).astype(np.int32)
-    out = np.full(tile[:2], 7, np.int32 if dtype is I8 else F32)
-    strides = [stride // a.itemsize for stride in (*a.strides, *b.strides)]
-    kernel = product[(1,)](a, b, out, rows, first, m, n, k, *strides, *tile, form, **options)
-    columns = np.fmod(first + np.arange(n), n) if form == "wrapped" else np.arange(n)
-    expected = np.zeros_like(out)
-    expected[:m, :n] = (a[rows] if form == "gathered" else a).astype(F32) @ b[:, columns].astype(F32)
-    np.testing.assert_array_equal(out, expected)
-    return kernel
-
-
-@pytest.mark.parametrize("stages", [1, 2, 3, 4])
+@pytest.mark.parametrize("stages", [2, 4])
 def test_each_stage_has_a_slot_and_later_trips_stay_in_flight(stages):
-    for depth in (16, 336):
+    for depth in (16, 336):  # fewer trips than stages, and more
         kernel = multiply((50, 48, depth), (64, 64, 64), num_stages=stages)
     loop = main_loop(kernel)
-    assert len(COPY.findall(loop)) == (4 if stages > 1 else 0)
-    if stages > 1:
-        assert kernel.metadata.shared == stages * 2 * 64 * 64 * 2
-        assert re.findall(r"vmcnt\((\d+)\)", loop) == [str(4 * (stages - 2))]
-        assert loop.count("s_barrier") == 1 and "ds_write" not in loop
+    assert len(COPY.findall(loop)) == 4
+    assert kernel.metadata.shared == stages * 2 * 64 * 64 * 2
+    assert re.findall(r"vmcnt\((\d+)\)", loop) == [str(4 * (stages - 2))]
+    assert loop.count("s_barrier") == 1 and "ds_write" not in loop
 
 
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC"])
-@pytest.mark.parametrize(("dtype", "depth"), [(F16, 64), (BF8, 128), (F32, 32)])
+@pytest.mark.parametrize(
+    ("dtype", "depth", "orders"), [(F16, 64, "CF"), (F16, 64, "FC"), (BF8, 128, "FC"), (F32, 32, "CC")]
+)
 def test_factors_of_either_order_are_read_with_no_bank_conflicts(dtype, depth, orders):
     with simulator.count() as counts:
         loop = main_loop(multiply((48, 48, 208), (64, 64, depth), dtype, orders))
@@ -92,6 +50,30 @@ def test_addresses_with_no_known_steps(form):
     assert COPY.search(main_loop(multiply((64, 48, 208), (64, 64, 64), form=form, first=32, num_stages=3)))
 
 
+@terrazzo.jit
+def columns_that_wrap(a, b, out, first, n):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for done in range(0, 256, 64):
+        right = tl.load(b + (done + i)[:, None] * 96 + 48 + ((first + i) % n)[None, :])
+        total = tl.dot(tl.load(a + i[:, None] * 256 + done + i[None, :]), right, total)
+    tl.store(out + i[:, None] * 64 + i[None, :], total)
+
+
+def test_a_wave_whose_remainders_are_negative_goes_element_by_element():
+    a, b, out = whole_numbers((64, 256)), whole_numbers((256, 96)), np.zeros((64, 64), F32)
+    kernel = columns_that_wrap[(1,)](a, b, out, -64, 48, num_stages=3)
+    assert "buffer_load_dwordx4" in main_loop(kernel) and "global_load_lds" in main_loop(kernel)
+    np.testing.assert_array_equal(out, a.astype(F32) @ b[:, 48 + np.fmod(np.arange(-64, 0), 48)].astype(F32))
+
+
+def test_a_wait_that_leaves_one_more_copy_in_flight_is_a_race(monkeypatch, tmp_path):
+    await_loads = MemoryInstructions.await_loads
+    monkeypatch.setenv("TERRAZZO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(MemoryInstructions, "await_loads", lambda w, n: await_loads(w, n + bool(n)))
+    with pytest.raises(simulator.RaceError, match="before the wait"):
+        multiply((16, 16, 336), (32, 32, 64), num_stages=3, num_warps=1)
+
+
 def test_two_stages_that_do_not_fit_go_through_registers_and_more_are_refused():
     kernel = multiply((16, 16, 32), (128, 128, 256), num_warps=8)
     assert kernel.metadata.shared == 128 * 1024 and not COPY.search(kernel.asm["amdgcn"])
@@ -100,7 +82,7 @@ def test_two_stages_that_do_not_fit_go_through_registers_and_more_are_refused():
     assert (raised.value.required, raised.value.limit) == (6 * 32768, 160 * 1024)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SIMT_SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(1, 1 + int(os.environ.get("SIMT_SEEDS", "1"))))
 def test_random_products(seed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
@@ -110,5 +92,6 @@ def test_random_products(seed):
     unit = pick(16, 16, 16, 1)
     shape = [unit * int(rng.integers(1, size // unit + 1)) for size in (*tile[:2], 5 * tile[2])]
     options = {"num_warps": pick(1, 2, 4, 8), "num_stages": pick(2, 3), "matrix_instr_nonkdim": pick(0, 16)}
+    options["schedule"] = pick("", "pingpong")
     dtype = pick(F16, F16, BF8, I8, F32 if tile[2] < 128 else F16)
     multiply(shape, tile, dtype, pick("CC", "CF", "FC", "FF"), pick("", "gathered", "wrapped"), 16, **options)

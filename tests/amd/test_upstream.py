@@ -4,10 +4,12 @@ import base64
 import io
 import re
 
+import microscaled
 import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from amd_products import BF8, F16, multiply, whole_numbers
 from elftools.elf.elffile import ELFFile
 from terrazzo import simulator
 from terrazzo_amd.chips import CHIPS
@@ -89,12 +91,73 @@ def test_float8_conversions(peer, simulate, name):
 def test_without_its_barriers_the_code_has_a_race(peer, example, arch):
     a = normal((64, 64), np.float16)
     with (
-        peer.compiling(
-            lambda llir: re.sub(r"^.* call void @llvm.amdgcn.s.barrier.*\n", "", llir, flags=re.M)
-        ),
+        peer.compiling(without(r"s\.barrier(?:\.\w+)?")),
         pytest.raises((simulator.RaceError, simulator.UninitializedReadError)),
     ):
         example("matmul").matmul(a, a, a.copy(), tile=(64, 64, 32))
+
+
+def without(intrinsic):
+    return lambda llir: re.sub(rf"^.* call void @llvm\.amdgcn\.{intrinsic}\(.*\n", "", llir, flags=re.M)
+
+
+@pytest.mark.parametrize(("dtype", "buffers"), [(F16, False), (F16, True), (BF8, True)])
+def test_direct_copies_transposing_reads_and_buffers(peer, simulate, dtype, buffers):
+    simulate("gfx950")
+    with peer.compiling(buffers=buffers) as launched:
+        multiply((48, 48, 400), (64, 64, 128), dtype, num_stages=3)
+    names = ["buffer.load.async.lds", "buffer.store"] if buffers else ["global.load.async.lds"]
+    assert all(
+        name in launched[0].llir for name in (*names, "ds.read.tr8" if dtype is BF8 else "ds.read.tr16")
+    )
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        without(r"wait\.asyncmark"),
+        without("asyncmark"),
+        without(r"s\.barrier"),
+        lambda llir: re.sub(r"(?<=wait\.asyncmark\(i16 )\d+", lambda n: str(int(n[0]) + 1), llir),
+    ],
+    ids=["wait", "mark", "barrier", "count"],
+)
+def test_direct_copies_need_each_kind_of_wait(peer, simulate, edit):
+    simulate("gfx950")
+    with peer.compiling(edit, buffers=True), pytest.raises(simulator.RaceError):
+        multiply((48, 48, 400), (64, 64, 128), num_stages=3)
+
+
+@terrazzo.jit
+def unmasked_product(a, b, out, K):
+    rows, columns, depth = tl.arange(0, 256)[:, None], tl.arange(0, 128)[None, :], tl.arange(0, 64)
+    a, b = a + rows * K + depth[None, :], b + columns * K + depth[:, None]
+    total = tl.zeros((256, 128), tl.float32)
+    for _ in range(0, K, 64):
+        total = tl.dot(tl.load(a), tl.load(b), total)
+        a, b = a + 64, b + 64
+    tl.store(out + rows * 128 + columns, total)
+
+
+@pytest.mark.parametrize(("arch", "stages"), [("gfx942", 2), ("gfx950", 3)], indirect=["arch"])
+def test_waves_that_take_turns(peer, arch, stages):
+    a, b, out = whole_numbers((256, 320)), whole_numbers((128, 320)), np.zeros((256, 128), np.float32)
+    with peer.compiling(buffers=True) as launched:
+        unmasked_product[(1,)](a, b, out, 320, num_warps=8, num_stages=stages)
+    assert re.search(r"preds = .*\n.*amdgcn\.s\.barrier.*\n +br ", launched[0].llir)  # of half the waves
+    np.testing.assert_array_equal(out, a.astype(np.float32) @ b.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("rows", [16, 32])
+@pytest.mark.parametrize("kind", [kind for kind in microscaled.KINDS if kind[2] == 32], ids=str)
+def test_scaled_products(peer, simulate, example, kind, rows):
+    products = example("../benchmarks/gpu/products")
+    simulate("gfx950")
+    with peer.compiling(buffers=True) as launched:
+        microscaled.check_product(
+            products.scaled_matmul, (50, 64, 512), kind, (64, 64, 256), matrix_instr_nonkdim=rows
+        )
+    assert f"mfma.scale.f32.{rows}x{rows}" in launched[0].llir
 
 
 def test_kernels_for_gfx1250_start_with_the_same_machine_code(peer, simulate, copy):

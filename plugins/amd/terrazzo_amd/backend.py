@@ -33,12 +33,16 @@ class HIPOptions(GPUOptions):
     kpack: int = 1
     allow_flush_denorm: bool = False
     unsafe_atomics: bool = False
+    #: Names joined by `+`. Those of other vendors' schedules have no effect.
+    schedule: str = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_integer("waves_per_eu", range(17))
         self.require_integer("matrix_instr_nonkdim", range(65))
         self.require_integer("kpack", range(1, 17), power_of_two=True)
+        if not isinstance(self.schedule, str):
+            raise OptionError(f"schedule must be a name such as 'pingpong', not {self.schedule!r}")
         if self.matrix_instr_nonkdim not in (0, 16, 32):
             raise OptionError(f"matrix_instr_nonkdim must be 0, 16 or 32, not {self.matrix_instr_nonkdim}")
 
@@ -47,12 +51,13 @@ class HIPBackend(GPUBackend):
     options_class = HIPOptions
     ignored_options = frozenset(
         {"num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz", "max_num_imprecise_acc_default"}
-        | {"schedule", "schedule_hint", "wgp_cu_mode", "llvm_fn_attrs"}
+        | {"schedule_hint", "wgp_cu_mode", "llvm_fn_attrs"}
     )
 
     def __init__(self, target: Target) -> None:
         self._chip = chip = chip_for(target.arch)
         self.max_shared_bytes = chip.shared_bytes
+        self.schedules = ("pingpong",) if chip.is_cdna else ()
         super().__init__(Target("hip", chip.name, chip.warp_size))
 
     def hash(self) -> str:
@@ -87,7 +92,8 @@ class HIPBackend(GPUBackend):
     def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
         from terrazzo_amd.writer import symbol_for
 
-        return {"symbol": symbol_for(function.name), **writer.reports_metadata}
+        applied = "+".join(function.attrs.get("applied", ()))
+        return {"symbol": symbol_for(function.name), "applied_schedule": applied, **writer.reports_metadata}
 
     def binary_stages(self, options: HIPOptions) -> list[Stage]:
         return [Stage("hsaco", self._code_object, kept=True)]

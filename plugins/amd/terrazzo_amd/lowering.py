@@ -12,6 +12,7 @@ from terrazzo_amd.chips import Chip
 from terrazzo_amd.lds.copies import DirectCopy, count_copies
 from terrazzo_amd.lds.swizzles import swizzle_rings
 from terrazzo_amd.matrix import matrix_instructions
+from terrazzo_amd.pingpong import take_turns
 from terrazzo_amd.windows import find_windows
 
 if TYPE_CHECKING:
@@ -38,7 +39,9 @@ def hardware(chip: Chip, options: HIPOptions) -> Hardware:
 
 
 def with_own_passes(passes: list[Pass], chip: Chip, options: HIPOptions) -> list[Pass]:
-    if chip.isa == "gfx950":
-        copies = Pass("swizzle_rings", swizzle_rings), Pass("count_copies", count_copies)
-        passes = inserted(passes, "allocate", *copies)
-    return inserted(passes, "allocate", Pass("windows", find_windows)) if chip.is_cdna else passes
+    if not chip.is_cdna:
+        return passes
+    copies = [Pass("swizzle_rings", swizzle_rings), Pass("count_copies", count_copies)]
+    own = [*copies * (chip.isa == "gfx950"), Pass("windows", find_windows)]
+    turns = [Pass("pingpong", take_turns)] if "pingpong" in options.schedule.split("+") else []
+    return [*inserted(passes, "allocate", *own), *turns]

@@ -31,8 +31,8 @@ _GLOBAL_ONLY = ", !mmra !7"
 #: A buffer's size, and the last word of its descriptor: raw 32-bit data, with no stride and no swizzle.
 _BUFFER_BYTES, _BUFFER_FLAGS = 2**31 - 2, 0x27000
 _OUT_OF_RANGE = constant(-(2**31), i32)
-#: An instruction's own offset has twelve bits.
-_IMMEDIATE_BYTES = 4096
+#: An instruction's own offset has 12 bits for a buffer, and 16 for LDS.
+_IMMEDIATE_BYTES, _LDS_IMMEDIATE_BYTES = 1 << 12, 1 << 16
 
 
 class BufferAddress(NamedTuple):
@@ -159,6 +159,18 @@ class MemoryInstructions(ThreadWriter):
         half = self.op(ops.and_, self.thread_id(), 16)
         address = self.raw(f"getelementptr inbounds i8, ptr addrspace(1) {_ZEROS}, {half}")
         return self.emit(pointer_to(i32), 1, f"addrspacecast ptr addrspace(1) {address} to ptr")
+
+    def shared_address(self, offset: Reg, plus: int = 0) -> str:
+        """What an instruction's own offset has no room for is hidden from LLVM, behind a shift by zero.
+
+        It is then added once, and not again for each access.
+        """
+        if far := plus - plus % _LDS_IMMEDIATE_BYTES:
+            hidden = self.remember(
+                ("far", far), lambda: self.op(ops.shr, far, self.op(ops.and_, self.wave, 1))
+            )
+            offset = self.op(ops.add, offset, hidden)
+        return super().shared_address(offset, plus - far)
 
     def store_shared(self, address: str, words: Sequence[Reg]) -> None:
         super().store_shared(address, words)

@@ -22,7 +22,7 @@ from terrazzo.codegen.simt.analysis.speculation import has_short_formula
 from terrazzo.codegen.simt.emitter import memory, narrow
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.layouts import gf2
-from terrazzo.ir import Op, OpKind, Value, ops
+from terrazzo.ir import Op, OpKind, Value, constant_of, ops
 from terrazzo.ir.nodes import all_blocks
 from terrazzo.ir.types import i32
 
@@ -30,6 +30,8 @@ from terrazzo_amd.memory import BufferAddress, MemoryInstructions
 
 #: The most bytes in a window. The offset of a masked lane is beyond twice this, and stays so in any sum.
 _WIDEST = 1 << 30
+#: Each window takes four scalar registers, of a hundred.
+_MOST_WINDOWS = 4
 
 
 def find_windows(program: Program) -> None:
@@ -51,8 +53,11 @@ def _window(program: Program, access: Op, pointers: Facts) -> tuple[tuple[int, i
     lanes, known = sum(layout.lanes), pointers.bits_with(lambda _: True)
     if lanes & ~known or not pointers.steps_of(lanes) or "speculative" in access.notes:
         return ()
-    bits = gf2.bits(lanes | layout.register_mask & known & ~sum(access.notes["vector"]))
-    window = tuple((bit, pointers.steps[gf2.log2(bit)] or 0) for bit in bits)
+    vectors = layout.register_mask & ~sum(access.notes["vector"])
+    gains = vectors & known or not constant_of(access.operands[-1])  # fewer addresses, or a cheaper mask
+    if not gains or 1 << (vectors & ~known).bit_count() > _MOST_WINDOWS:
+        return ()
+    window = tuple((bit, pointers.steps[gf2.log2(bit)] or 0) for bit in gf2.bits(lanes | vectors & known))
     return window if sum(abs(step) for _, step in window) < _WIDEST and has_short_formula(access) else ()
 
 

@@ -19,18 +19,20 @@ _TYPES = {
     "f64": np.float64,
     "i8": np.int8,
 }
+#: By the number that stands for a factor's format in the scaled instructions.
+_SCALED_TYPES = {0: ml_dtypes.float8_e4m3fn, 1: ml_dtypes.float8_e5m2, 4: ml_dtypes.float4_e2m1fn}
 #: A lane and an item, for each element of a matrix.
 _Places = tuple[Array, Array]
 
 
-def _factor_places(chip: Chip, size: int, depth: int, element_bytes: int) -> _Places:
+def _factor_places(chip: Chip, size: int, depth: int, element_bits: int) -> _Places:
     """Of A[i][k], and likewise of B[k][j] with j for i."""
     i, k = np.indices((size, depth))
     if chip.isa == "gfx1100":
         return i, k
     # The lanes of a row take turns with runs of K, which are as long as their share or as their limit.
     groups = chip.warp_size // size
-    run = min(depth // groups, (8 if chip.isa == "gfx1201" else 16) // element_bytes)
+    run = min(depth // groups, (64 if chip.isa == "gfx1201" else 128) // element_bits)
     return i + size * (k // run % groups), k // (run * groups) * run + k % run
 
 
@@ -49,7 +51,8 @@ def _sum_places(chip: Chip, size: int, is_f64: bool) -> _Places:
 
 
 def _product(chip: Chip, size: int, depth: int, types: list[Any], is_f64: bool = False) -> Model:
-    factor_places = _factor_places(chip, size, depth, np.dtype(types[0]).itemsize)
+    widths = {type: 4 if type is ml_dtypes.float4_e2m1fn else 8 * np.dtype(type).itemsize for type in types}
+    places = {type: (slice(None), *_factor_places(chip, size, depth, bits)) for type, bits in widths.items()}
     sum_places = (slice(None), *_sum_places(chip, size, is_f64))
 
     def factor(block: Block, value: Array, type: Any, waves: Array) -> Array:
@@ -57,16 +60,26 @@ def _product(chip: Chip, size: int, depth: int, types: list[Any], is_f64: bool =
             data = block.by_warp(reinterpret(value, np.uint8))[waves]
             if (data[:, :16] != data[:, 16:]).any():
                 raise SimulationError("the two halves of a wave give WMMA different operands")
-        return block.by_warp(reinterpret(value, type))[(slice(None), *factor_places)].astype(np.float64)
+        if widths[type] == 4:  # the first of a pair is the low half of its byte
+            pairs = reinterpret(value, np.uint8)
+            value = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+        return block.by_warp(reinterpret(value, type))[places[type]].astype(np.float64)
 
-    def model(block: Block, a: Array, b: Array, c: Array) -> Array:
+    def model(block: Block, a: Array, b: Array, c: Array, a_scales: Any = 1, b_scales: Any = 1) -> Array:
         waves = block.require_whole_warps("a matrix instruction")
-        products = factor(block, a, types[0], waves) @ factor(block, b, types[1], waves).transpose(0, 2, 1)
+        rows, columns = factor(block, a, types[0], waves), factor(block, b, types[1], waves)
+        products = (rows * a_scales) @ (columns * b_scales).transpose(0, 2, 1)
         sums = block.by_warp(c.copy())
         sums[sum_places] = sums[sum_places] + (products if c.dtype.kind == "f" else products.astype(np.int64))
         return sums.reshape(c.shape)
 
     return model
+
+
+def _scales(block: Block, words: Array, byte: int, size: int) -> Array:
+    """The e8m0 scale of each wave's A[i][k], which is a byte of the word of lane `i + size * (k // 32)`."""
+    codes = (words >> 8 * byte).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    return codes.astype(np.float64).reshape(-1, 64 // size, size).transpose(0, 2, 1).repeat(32, axis=2)
 
 
 def _truncated(value: Array) -> Array:
@@ -89,12 +102,20 @@ def register(models: Models, chip: Chip) -> None:
         return lambda block, a, b, c, *_: product(block, a, b, c)
 
     @models.factory(r"llvm\.amdgcn\.mfma\.scale\.f32\.(16|32)x\1x(\d+)\.f8f6f4.*")
-    def unscaled_mfma(call: Call, size: str, depth: str) -> Model | None:
-        formats, scales = call.constants[3:5], call.constants[5:]
-        if max(formats) > 1 or scales != (0, 0, 0, 0):
+    def scaled_mfma(call: Call, size: str, depth: str) -> Model | None:
+        formats, bytes, words = call.constants[3:5], call.constants[5::2], call.constants[6::2]
+        if chip.isa != "gfx950" or not set(formats) <= _SCALED_TYPES.keys():
             return None
-        product = _product(chip, int(size), int(depth), types_of(*(("fp8", "bf8")[k] for k in formats)))
-        return lambda block, a, b, c, *_: product(block, a, b, c)
+        product = _product(chip, int(size), int(depth), [_SCALED_TYPES[k] for k in formats])
+
+        def model(block: Block, a: Array, b: Array, c: Array, *rest: Array) -> Array:
+            if words == (0, 0):  # LLVM then selects the instruction that has no scales
+                return product(block, a, b, c)
+            return product(
+                block, a, b, c, *(_scales(block, *x, int(size)) for x in zip(rest[3::2], bytes, strict=True))
+            )
+
+        return model
 
     @models.factory(
         r"llvm\.amdgcn\.wmma\.[fi]32\.16x16x(\d+)\.(b?f16|f32|iu8|fp8|bf8)(?:\.(fp8|bf8))?(?:\.v.*)?"

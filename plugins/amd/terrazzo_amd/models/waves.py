@@ -41,8 +41,11 @@ def register(models: Models, chip: Chip) -> None:
 
     @models.model(r"llvm\.amdgcn\.s\.barrier(?:\.wait)?")
     def barrier(block: Block, *number: Array) -> Waiting:
-        """Where signalling and waiting are apart, a wave is taken to arrive when it waits."""
-        yield from block.barrier()
+        """Where signalling and waiting are apart, a wave is taken to arrive when it waits.
+
+        The chip only counts arrivals, so waves may meet at different instructions.
+        """
+        yield from block.barrier(aligned=False)
 
     @models.model(r"llvm\.amdgcn\.wave\.barrier")
     def wave_barrier(block: Block) -> None:
