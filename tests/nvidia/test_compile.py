@@ -86,6 +86,17 @@ def test_the_counts_are_those_that_ptxas_reports(compile_for, monkeypatch, capsy
         assert compiled.metadata.shared >= 64 * 64 * 2
 
 
+def test_a_kernel_that_must_spill_has_all_the_registers(compile_for):
+    @terrazzo.jit
+    def decayed(x, n):
+        i, total = tl.arange(0, 16384), tl.zeros((16384,), tl.float32)
+        for row in range(n):
+            total = total * 0.5 + tl.load(x + row * 16384 + i)
+        tl.store(x + i, total)
+
+    assert compile_for(80, decayed, np.float32, 5, num_warps=1).n_regs == 255
+
+
 def test_too_much_shared_memory_for_the_chip(compile_for):
     with pytest.raises(OutOfResources, match=f"shared memory.* the limit is {99 * 1024}"):
         compile_for(86, squared, np.float32, 256, num_warps=32)

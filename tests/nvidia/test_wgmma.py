@@ -337,3 +337,8 @@ def test_a_ring_that_only_saves_registers_is_given_up_for_room(stages, shared):
     kernel = narrowed[(1,)](a, b, out, 2, num_stages=stages, num_warps=8)
     np.testing.assert_array_equal(out, (a @ b).sum(0))
     assert kernel.metadata.shared == shared
+
+
+def test_a_thread_with_many_masked_copies_gives_their_sizes():
+    ptx = multiply((64, 16, 64), 80, num_warps=1)
+    assert set(re.findall(r"cp\.async\.cg.*, 16, %([pr])", ptx)) == {"p", "r"}

@@ -16,6 +16,9 @@ from terrazzo.ir.types import bf16, f16, f32, i1, i32, i64, u16
 
 from terrazzo_nvidia.assembly import AssemblyWriter, constraint, operand_list
 
+#: A thread has seven predicates. Beyond about twice as many masks, keeping each in a register is cheaper.
+_MANY_MASKS = 16
+
 
 def _access(
     w: AssemblyWriter, text: str, results: Sequence[Reg], pointer: Reg, values: Sequence[Reg], mask: Reg
@@ -63,9 +66,13 @@ def store_global(w: AssemblyWriter, op: Op, pointer: Reg, mask: Reg, words: Sequ
 def copy_async(w: AssemblyWriter, op: Op, address: str, pointer: Reg, size: int, mask: Reg) -> None:
     """Only a copy of 16 bytes can go round the L1 cache, which a tile that is read once should."""
     level = "cg" if size == 16 and op.attrs["cache"] != ".ca" else "ca"
-    skipped = w.op(ops.xor, mask, True)
     text = f"cp.async.{level}.shared.global [$0], [$1], {size}, $2;"
-    w.assemble(text, "r,l,b", [], [address, w.in_global_space(pointer), skipped], "")
+    # The last operand is whether to read nothing, or else how many bytes to read.
+    if op.operands[1].type.bytes < _MANY_MASKS * size * w.hardware.threads:
+        last = w.op(ops.xor, mask, True)
+    else:
+        last = w.op(ops.select, mask, constant(size, i32), constant(0, i32))
+    w.assemble(text, f"r,l,{constraint(last.dtype)}", [], [address, w.in_global_space(pointer), last], "")
 
 
 def commit_copies(w: AssemblyWriter) -> None:

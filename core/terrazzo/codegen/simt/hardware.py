@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from terrazzo.codegen.simt.layouts.layout import Layout
-from terrazzo.ir import DType, Op, record
+from terrazzo.ir import DType, Op, Value, record
 from terrazzo.passes import ACCESSES
 
 if TYPE_CHECKING:
@@ -120,6 +120,10 @@ class Hardware:
     def bulk_copy(self, op: Op) -> BulkCopy | None:
         """The unit whose load or store `op` is, if there is one."""
         return next((each for each in self.bulk_copies if op.kind in (each.load, each.store)), None)
+
+    def is_bulk_loaded(self, tile: Value) -> bool:
+        """Such a tile is never in registers: its `share` only names its buffer."""
+        return tile.op is not None and self.bulk_copy(tile.op) is not None
 
     def accesses_memory(self, op: Op) -> bool:
         """Whether `op` reads or writes global memory, at a place that its first operand gives."""

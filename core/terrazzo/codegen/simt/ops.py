@@ -151,3 +151,11 @@ def owner(buffer: Value) -> Op:
 def owners(op: Op) -> list[Op]:
     """The owners of the buffers among the operands of `op`."""
     return [owner(value) for value in op.operands if is_buffer(value)]
+
+
+def is_zero(tile: Value) -> bool:
+    """Whether every bit of every element is known to be zero."""
+    while tile.op is not None and tile.op.kind in (ops.broadcast, ops.reshape, convert):
+        tile = tile.op.operands[0]
+    const = tile.defined_by(ops.const)
+    return const is not None and repr(float(const.attrs["value"])) == "0.0"

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.passes.allocation import allocate
 from terrazzo.codegen.simt.passes.barriers import insert_barriers
+from terrazzo.codegen.simt.passes.batching import batch_shares
 from terrazzo.codegen.simt.passes.distribution import assign_layouts
 from terrazzo.codegen.simt.passes.estimates import use_estimates
 from terrazzo.codegen.simt.passes.padding import pad
 from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
 from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
-from terrazzo.codegen.simt.passes.sharing import batch_shares, merge_buffers
+from terrazzo.codegen.simt.passes.sharing import merge_buffers
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Function
 

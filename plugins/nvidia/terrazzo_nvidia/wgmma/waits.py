@@ -9,7 +9,6 @@ from typing import NamedTuple
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.pressure import words_at_dots
 from terrazzo.codegen.simt.passes.allocation import shared_bytes
-from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Trait, Value, define, ops
 from terrazzo.ir.nodes import all_blocks, reachable, used_values
@@ -84,7 +83,7 @@ def _relieve_pressure(program: Program) -> None:
 
 def _piecemeal(dot: Op) -> Op:
     plan = dot.notes["plan"]
-    suits = plan.repeats and dot.result.dtype is f32 and is_zero(dot.operands[2])
+    suits = plan.repeats and dot.result.dtype is f32 and simt.is_zero(dot.operands[2])
     return dot.noted(plan=plan.piecemeal()) if suits else dot
 
 

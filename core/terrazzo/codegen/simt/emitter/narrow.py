@@ -1,6 +1,6 @@
-"""The general path of a speculative access: see `speculation`.
+"""Accesses that seldom run: the general path of a speculative one (see `speculation`), and a long refetch.
 
-It is a rolled loop that works out each address from the number of its trip. So it is short, and none of
+Each is a rolled loop that works out each address from the number of its trip. So it is short, and none of
 its work can be moved out to where it would hold registers.
 """
 

@@ -16,8 +16,7 @@ from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import SCRATCH_BYTES, staging
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
 from terrazzo.codegen.simt.layouts.swizzle import read_cost, swizzled
-from terrazzo.codegen.simt.layouts.views import RENAMINGS, after_views, before_views, renamed_from
-from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
+from terrazzo.codegen.simt.layouts.views import after_views, before_views, renamed_from
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.ir.nodes import all_blocks
@@ -26,7 +25,6 @@ from terrazzo.passes.dce import sweep_dead_code
 
 #: A thread that wants so many times the elements that it has reads them faster than it shuffles them.
 _MANY_COPIES = 8
-_READS = RENAMINGS | {simt.fetch}
 
 
 class _Move(NamedTuple):
@@ -74,7 +72,7 @@ def _find_moves(
         else:
             continue
         tile, path = renamed_from(op.operands[0])
-        if not _is_bulk_loaded(program, tile):
+        if not program.hardware.is_bulk_loaded(tile):
             moves[tile].append(_Move(op, path, before_views(shared, path), readers))
     return moves
 
@@ -108,7 +106,7 @@ def _merged(program: Program, tile: Value, moves: list[_Move]) -> dict[Op, list[
 def _may_go_by_ring(tile: Value) -> bool:
     """The pipeliner can copy such a load straight to its buffer, if that is an op and not scratch space."""
     load = tile.defined_by(ops.load)
-    return load is not None and is_zero(load.operands[1]) and tile.type.bytes <= SCRATCH_BYTES
+    return load is not None and simt.is_zero(load.operands[1]) and tile.type.bytes <= SCRATCH_BYTES
 
 
 def _can_use(program: Program, move: _Move, shared: SharedLayout) -> bool:
@@ -122,43 +120,3 @@ def _can_use(program: Program, move: _Move, shared: SharedLayout) -> bool:
     if shared == move.shared or move.is_fixed:
         return shared == move.shared
     return all(cost(shared, reader) <= 2 * cost(move.shared, reader) for reader in move.readers)
-
-
-def batch_shares(program: Program) -> None:
-    """Each tile is shared along with the first other that is, once it has been made.
-
-    One barrier then serves them all, their products need not wait for each other's memory, and the tile's
-    registers are free meanwhile.
-    """
-    if program.is_frugal:
-        return
-    users = find_users(program.function.body)
-    for block in all_blocks(program.function.body):
-        #: The ops before which shares may go, with those that do. A tile's is the first after its own op.
-        batches: list[tuple[Op, list[Op]]] = []
-        first_batch: dict[Value, int] = defaultdict(int)
-        for op in block.ops:
-            first_batch.update(dict.fromkeys(op.results, len(batches)))
-            if op.kind is simt.share and _is_for_dots(program, op, users):
-                tile, path = renamed_from(op.operands[0])
-                if first_batch[tile] == len(batches):
-                    batches.append((op, []))
-                batches[first_batch[tile]][1].extend([*(x for x in path if x in block.ops), op])
-        placed = dict(batches)
-        order = [*dict.fromkeys(new for op in block.ops for new in placed.get(op, [op]))]
-        if order != block.ops:
-            block.ops = order
-            program.mark_lavish()
-
-
-def _is_for_dots(program: Program, share: Op, users: dict[Value, list[Op | None]]) -> bool:
-    def leads_to_dot(value: Value) -> bool:
-        readers = filter(None, users[value])
-        return any(x.kind is ops.dot or (x.kind in _READS and leads_to_dot(x.result)) for x in readers)
-
-    return leads_to_dot(share.result) and not _is_bulk_loaded(program, renamed_from(share.operands[0])[0])
-
-
-def _is_bulk_loaded(program: Program, tile: Value) -> bool:
-    """Such a tile is never in registers: its `share` only names the buffer."""
-    return tile.op is not None and program.hardware.bulk_copy(tile.op) is not None

@@ -17,7 +17,6 @@ from terrazzo.codegen.simt.layouts.views import after_views, before_views, view_
 from terrazzo.codegen.simt.mma import plan_scalar
 from terrazzo.codegen.simt.passes.pipelining.loops import Lookahead, Loop, Trip
 from terrazzo.codegen.simt.passes.pipelining.refetching import refetch, refetch_sites
-from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.ir import Op, Value, ops
 from terrazzo.ir.nodes import used_values
 
@@ -50,7 +49,7 @@ def find_feeds(
         shares = {user: path for user, path in consumers if user.kind is simt.share}
         direct = [(*path, user)[0] for user, path in consumers if user not in shares]
         is_optional = load.kind is ops.load and bool(direct) and load in feeding
-        has_filling = load.kind is ops.load and not is_zero(load.operands[1])
+        has_filling = load.kind is ops.load and not simt.is_zero(load.operands[1])
         is_small = not shares and load.result.type.bytes <= _PREFETCHED_BYTES * program.hardware.threads
         if (is_optional and (program.is_frugal or is_small)) or (shares and has_filling):
             continue
@@ -182,7 +181,7 @@ def feed_through_rings(loop: Loop, feeds: Sequence[Feed], stages: int, spare: in
 def _fill_afterwards(loop: Loop, feed: Feed) -> None:
     """An `AsyncCopy` leaves zeros where the mask is false. A `select` puts in any other `other`."""
     old = feed.load
-    if old.kind is ops.load and not is_zero(old.operands[1]):
+    if old.kind is ops.load and not simt.is_zero(old.operands[1]):
         e, (pointers, other, mask), position = loop.editor(), old.operands, loop.positions[old]
         feed.load = e.clone(old, [pointers, e.spread(e.const(0, other.dtype), other), mask], {})
         filled = e.add(ops.select, [mask, feed.load.result, other], e.program.layout(other))

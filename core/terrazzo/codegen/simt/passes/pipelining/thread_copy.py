@@ -61,11 +61,3 @@ def _shortened(program: Program, load: Op) -> Op:
     vectors = len(program.layout(load.result).offsets) >> len(load.notes["vector"])
     rolls = vectors >= _ROLLED_VECTORS and "speculative" not in load.notes and has_short_formula(load)
     return load.noted(rolled=True) if rolls else load
-
-
-def is_zero(tile: Value) -> bool:
-    """Whether every bit of every element is known to be zero."""
-    while tile.op is not None and tile.op.kind in (ops.broadcast, ops.reshape, simt.convert):
-        tile = tile.op.operands[0]
-    const = tile.defined_by(ops.const)
-    return const is not None and repr(float(const.attrs["value"])) == "0.0"
