@@ -31,7 +31,8 @@ def product(a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
         (np.float64, np.float64, np.float64, "m8n8k4.row.col.f64"),
         (np.int8, np.int8, np.int32, "m16n8k32.row.col.s32.s8.s8"),
         (np.uint8, np.uint8, np.int32, "m16n8k32.row.col.s32.u8.u8"),
-        (E4M3, E5M2, np.float32, "m16n8k32.row.col.f32.e4m3.e5m2"),
+        (E4M3, E5M2, np.float32, "m16n8k16.row.col.f32.f16.f16"),
+        (E5M2, E4M3, np.float32, "m16n8k16.row.col.f32.f16.f16"),
     ],
 )
 def test_dot_runs_on_tensor_cores(mode, left, right, result, instruction):
@@ -41,6 +42,11 @@ def test_dot_runs_on_tensor_cores(mode, left, right, result, instruction):
     np.testing.assert_array_equal(out, a.astype(np.float64) @ b.astype(np.float64) + c)
     assert f"mma.sync.aligned.{instruction}" in compiled.asm["ptx"]
     assert "ldmatrix" in compiled.asm["ptx"] or left is np.float64
+
+
+@pytest.mark.archs("sm89")
+def test_ada_multiplies_fp8_as_it_is(mode):
+    test_dot_runs_on_tensor_cores(mode, E4M3, E5M2, np.float32, "m16n8k32.row.col.f32.e4m3.e5m2")
 
 
 @terrazzo.jit

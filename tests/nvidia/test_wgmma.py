@@ -290,15 +290,6 @@ def test_every_depth_of_pipeline(dtype, stages, warps):
     test_one_product_feeds_the_next_from_registers(128, dtype, stages, warps)
 
 
-@pytest.mark.parametrize("dtypes", [(E4M3, E5M2), (E5M2, E4M3)])
-def test_warps_multiply_fp8_as_f16(dtypes):
-    a, b = (whole_numbers((32, 32), dtype, seed) for seed, dtype in enumerate(dtypes))
-    c = np.ones((32, 32), np.float32)
-    kernel = matmul[(1, 1)](a, b, c, 32, 32, 32, *steps(a), *steps(b), 32, 32, 32)
-    np.testing.assert_array_equal(c, a.astype(np.float64) @ b.astype(np.float64))
-    assert "m16n8k16.row.col.f32.f16" in kernel.asm["ptx"] and "m16n8k32" not in kernel.asm["ptx"]
-
-
 @terrazzo.jit
 def crowded(a, b, out, n, ROWS: tl.constexpr):
     """Two passing products beside a total, as in attention's backward pass."""
