@@ -143,6 +143,14 @@ def long_rows(scale, width, **options):
     return x, expected.flip(1)
 
 
+def masked_sum(scale):
+    """The mask ends within a vector, and before the tensors do."""
+    x, y, out = whole(3, 1024 * scale**2, dtype=torch.float32)
+    expected = torch.cat([(x + y)[:-5], out[-5:]])
+    vector_add.add(x[:-5], y[:-5], out[:-5])
+    return out, expected
+
+
 def native_launches(scale):
     """On a stream of their own, between torch's operations on it."""
     total, one, count = torch.zeros(1024), torch.ones(1024), LAUNCHES_PER_RECORDING + 9
@@ -183,7 +191,7 @@ WGMMA, LOAD, STORE = (
 SQUARE = (128, 128, 64)
 
 #: A check, and a pattern for the `evidence` that it has taken the path. Later ones build on earlier ones.
-FEATURES = {
+NVIDIA_FEATURES = {
     "mma.sync": (partial(product, tile=(32, 32, 32)), r"mma\.sync"),
     "cp.async": (partial(looped_product, function=pointer_matmul, tile=(32, 32, 32)), r"cp\.async\.c"),
     "wgmma, 128-byte swizzle": (product, WGMMA),
@@ -254,6 +262,34 @@ FEATURES = {
         partial(looped_product, function=persistent_matmul, tile=SQUARE, num_ctas=2, schedule="multicast"),
         "multicast::cluster",
     ),
+}
+DIRECT = "global_load_lds_dword"
+AMD_FEATURES = {
+    "buffer loads and stores": (masked_sum, r"buffer_load(?s:.*)buffer_store"),
+    "MFMA or WMMA": (product, "v_mfma|v_wmma"),
+    "transposing reads, 16 bits": (partial(product, flip="ab"), "ds_read_b64_tr_b16"),
+    "transposing reads, 8 bits": (partial(product, dtype=FP8, flip="ab"), "ds_read_b64_tr_b8"),
+    "direct copies": (partial(looped_product, function=pointer_matmul, tile=(64, 64, 64)), DIRECT),
+    "direct copies in flight": (
+        partial(looped_product, function=pointer_matmul, tile=SQUARE, num_stages=4),
+        DIRECT + r"(?s:.*)vmcnt\(16\)",
+    ),
+    "direct copies, persistent": (partial(looped_product, function=persistent_matmul, tile=SQUARE), DIRECT),
+    "direct copies from buffers": (partial(chained_products, schedule=""), r"buffer_load.* lds"),
+    "schedule pingpong, priorities": (partial(chained_products, schedule="pingpong"), "s_setprio"),
+    "schedule pingpong, turns": (
+        partial(
+            looped_product,
+            function=pointer_matmul,
+            tile=SQUARE,
+            num_warps=8,
+            num_stages=3,
+            schedule="pingpong",
+        ),
+        r"s_barrier\s[^v]*s_setprio 1",
+    ),
+}
+LAUNCHES = {
     "native launches": (native_launches, None),
     "native launches, descriptors": (partial(native_products, function=products.descriptor_matmul), None),
     "native launches, scratch": (partial(native_products, function=persistent_matmul), None),
@@ -266,7 +302,8 @@ FEATURES = {
 
 
 def evidence(kernel):
-    return f"applied {getattr(kernel.metadata, 'applied_schedule', '')}\n{kernel.asm.get('ptx', '')}"
+    code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn", "")
+    return f"applied {getattr(kernel.metadata, 'applied_schedule', '')}\n{code}"
 
 
 def check(launch, pattern, small):
@@ -285,7 +322,9 @@ def check(launch, pattern, small):
 
 def main():
     options = steps.parser(__doc__).parse_args()
-    checks = {name: partial(check, *feature, options.small) for name, feature in FEATURES.items()}
+    is_amd = terrazzo.runtime.driver.active.get_current_target().backend == "hip"
+    features = (AMD_FEATURES if is_amd else NVIDIA_FEATURES) | LAUNCHES
+    checks = {name: partial(check, *feature, options.small) for name, feature in features.items()}
     if not torch.cuda.is_available():
         del checks["graph capture"]
     return steps.run(checks, options)

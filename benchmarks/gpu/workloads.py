@@ -126,6 +126,7 @@ def kernel_cases(small):
     )
     long_rows = partial(long_softmax_case, rows // 4, 16 * width)
     large, square = (128, 256, 64), (128, 128, 64)
+    staged = partial(gemm, pointer_matmul, FP16, large, True, num_warps=8, num_stages=3)
     paired = partial(gemm, products.descriptor_matmul, FP16, (256, 256, 64), num_warps=8, num_ctas=2)
     # The shorter the loop, the more of a tile's time is its epilogue.
     shallow, shallow_pointers = (
@@ -156,6 +157,8 @@ def kernel_cases(small):
         "GEMM fp16, 128x256x64, tma+producer": partial(
             gemm, pointer_matmul, FP16, large, True, num_warps=8, **scheduled("tma+producer")
         ),
+        "GEMM fp16, 128x256x64, 3 stages": staged,
+        "GEMM fp16, 128x256x64, 3 stages, pingpong": partial(staged, **scheduled("pingpong")),
         "GEMM bf16, 128x128x64": partial(gemm, pointer_matmul, BF16, square),
         "GEMM fp8, 128x256x128": partial(gemm, pointer_matmul, FP8, (128, 256, 128), num_warps=8),
         "GEMM fp16, descriptors": partial(gemm, products.descriptor_matmul, FP16, large, num_warps=8),

@@ -12,7 +12,8 @@ from terrazzo.ir import DType, Function, Op, ops
 from terrazzo.ir.types import i1, i16, i32, i64, integer, pointer_to
 
 _ZEROS = "@.zeros"
-_ARITHMETIC_MAY_CROSS = 0b111
+#: For `sched.barrier`: the kinds of instruction that the scheduler may still move across it.
+_ARITHMETIC_MAY_CROSS, _ALL_BUT_GLOBAL_MAY_CROSS = 0b111, 0b111_1000_1111
 _TRUE = constant(True, i1)
 
 #: LLVM awaits all direct copies before any access to LDS, unless alias scopes tell the two apart. That is
@@ -78,6 +79,10 @@ class MemoryInstructions(ThreadWriter):
             self.do('fence syncscope("workgroup") release')
         self.call_void("llvm.amdgcn.s.barrier")
         self.do('fence syncscope("workgroup") acquire')
+
+    def commit_copies(self) -> None:
+        """A wait counts instructions, so those of one group must not change places with the next's."""
+        self.call_void("llvm.amdgcn.sched.barrier", constant(_ALL_BUT_GLOBAL_MAY_CROSS, i32))
 
     def await_loads(self, pending: int) -> None:
         """Wait until at most so many of the wave's instructions for global memory are in flight."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from terrazzo.codegen.simt.layouts.layout import Layout
@@ -101,9 +101,9 @@ class Hardware:
     #: Whether `ThreadWriter.store_matrices` exists, which NVIDIA calls `stmatrix`.
     stores_matrices: bool = False
     #: The reads that `ThreadWriter.load_transposed` makes.
-    transposing_reads: tuple[TransposingRead, ...] = ()
+    transposing_reads: tuple[TransposingRead, ...] = field(default=(), kw_only=True)
     #: In place of `ThreadCopy`, where the threads' own copies are not like `cp.async`.
-    thread_copy: AsyncCopy | None = None
+    thread_copy: AsyncCopy | None = field(default=None, kw_only=True)
     #: Each dot is offered to these before `matrix_instructions`.
     dot_planners: tuple[DotPlanner, ...] = ()
     #: The units that move whole tiles between global and shared memory.

@@ -102,4 +102,4 @@ def _wait(context: Context, op: Op) -> None:
     cast(MemoryInstructions, context.w).await_loads(op.notes["vmcnt"])
 
 
-EMITTERS: dict[OpKind, Emitter] = {simt.copy: _copy, simt.commit: lambda context, op: None, simt.wait: _wait}
+EMITTERS: dict[OpKind, Emitter] = {simt.copy: _copy, simt.wait: _wait}
