@@ -26,6 +26,7 @@ from peer import Peer
 
 COLUMNS = ("instructions", "loop", "wgmma", "registers", "spills", "shared", "occupancy", "compile")
 MOST_INSTRUCTIONS = 1.3
+MOST_THREADS = 1024
 
 
 def ratio(column, ours, theirs):
@@ -50,6 +51,8 @@ def measure(file, target, peer, options):
     """Both sides' figures. A side that cannot compile the kernel, or fit it on the chip, has none."""
     launch = runpy.run_path(str(file), run_name=file.stem.replace(".", "_"))
     variant = SimpleNamespace(src=launch["SOURCE"], options=launch["OPTIONS"], target=current_target())
+    if variant.options.get("num_warps", 4) * variant.target.warp_size > MOST_THREADS:
+        return {}, {}  # Triton refuses it only when it is launched
 
     def side(name, code):
         dump = options.dump and options.dump / f"{file.stem}.{target}.{name}"
