@@ -277,6 +277,10 @@ AMD_FEATURES = {
     "direct copies, persistent": (partial(looped_product, function=persistent_matmul, tile=SQUARE), DIRECT),
     "direct copies from buffers": (partial(chained_products, schedule=""), r"buffer_load.* lds"),
     "schedule pingpong, priorities": (partial(chained_products, schedule="pingpong"), "s_setprio"),
+    "schedule pingpong, half products": (
+        partial(looped_product, function=pointer_matmul, tile=(64, 64, 32), num_warps=8, schedule="pingpong"),
+        r"ds_write(?s:.*)(s_setprio 1(?s:.*)){2}",
+    ),
     "schedule pingpong, turns": (
         partial(
             looped_product,

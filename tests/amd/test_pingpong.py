@@ -6,12 +6,14 @@ import pytest
 from amd_products import main_loop, multiply
 from terrazzo import simulator
 from terrazzo.plugin import OptionError
-from terrazzo_amd import pingpong
+from terrazzo_amd.pingpong.schedule import take_turns
+
+TURN = ["s_barrier", "s_setprio 1", "v_mfma", "s_setprio 0", "s_barrier"]
 
 
 def outline(kernel):
     """The loop's barriers and priorities, and its runs of products and of reads."""
-    words = re.findall(r"^(s_barrier|s_setprio \d|v_mfma|ds_read)", main_loop(kernel), re.M)
+    words = re.findall(r"^(s_barrier|s_setprio \d|v_mfma|ds_read|ds_write)", main_loop(kernel), re.M)
     return [word for word, last in zip(words, [None, *words], strict=False) if word != last]
 
 
@@ -20,7 +22,14 @@ def test_eight_waves_take_turns(simulate):
     for depth in (0, 16, 336):
         kernel = multiply((100, 48, depth), (128, 64, 64), num_warps=8, num_stages=3, schedule="pingpong")
     assert kernel.metadata.applied_schedule == "pingpong"
-    assert outline(kernel) == ["ds_read", "s_barrier", "s_setprio 1", "v_mfma", "s_setprio 0", "s_barrier"]
+    assert outline(kernel) == ["ds_read", *TURN]
+
+
+def test_with_one_buffer_they_take_two_turns_in_a_trip(simulate):
+    simulate("gfx942")
+    for depth in (0, 16, 336):
+        kernel = multiply((100, 48, depth), (128, 64, 64), num_warps=8, schedule="pingpong")
+    assert outline(kernel) == ["ds_write", *TURN, "ds_read", *TURN]
 
 
 def test_turns_need_both_barriers_between_a_wait_and_the_reads(simulate, monkeypatch, tmp_path):
@@ -30,7 +39,6 @@ def test_turns_need_both_barriers_between_a_wait_and_the_reads(simulate, monkeyp
         body.insert(-1, body.pop([op.kind.name for op in body].index("simt.wait")))
 
     simulate("gfx950")
-    take_turns = pingpong.take_turns
     monkeypatch.setenv("TERRAZZO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("terrazzo_amd.lowering.take_turns", wait_late)
     with pytest.raises(simulator.RaceError):

@@ -12,7 +12,7 @@ from terrazzo_amd.chips import Chip
 from terrazzo_amd.lds.copies import DirectCopy, count_copies
 from terrazzo_amd.lds.swizzles import swizzle_rings
 from terrazzo_amd.matrix import matrix_instructions
-from terrazzo_amd.pingpong import take_turns
+from terrazzo_amd.pingpong.schedule import take_turns
 from terrazzo_amd.windows import find_windows
 
 if TYPE_CHECKING:

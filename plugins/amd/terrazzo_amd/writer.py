@@ -13,12 +13,13 @@ from terrazzo.ir import Function, Op, ops
 from terrazzo.ir.types import bf16, f16, i1, i32, i64
 from terrazzo.plugin.gpu.report_writer import ReportWriter
 
-from terrazzo_amd import pingpong, windows
+from terrazzo_amd import windows
 from terrazzo_amd.arithmetic import ArithmeticInstructions
 from terrazzo_amd.chips import Chip
 from terrazzo_amd.lds import emitter as direct_copies
 from terrazzo_amd.matrix import Intrinsic
 from terrazzo_amd.memory import MemoryInstructions
+from terrazzo_amd.pingpong import turns
 
 if TYPE_CHECKING:
     from terrazzo_amd.backend import HIPOptions
@@ -64,7 +65,7 @@ class GCNWriter(ArithmeticInstructions, MemoryInstructions, ReportWriter):
 
     report_buffer = "ptr addrspace(1) %reports"
     sync_scopes = {"cta": "workgroup", "gpu": "agent", "sys": ""}  # noqa: RUF012
-    emitters = direct_copies.EMITTERS | pingpong.EMITTERS | windows.EMITTERS
+    emitters = direct_copies.EMITTERS | turns.EMITTERS | windows.EMITTERS
 
     def __init__(self, hardware: Hardware, chip: Chip, options: HIPOptions, line_info: bool) -> None:
         super().__init__(hardware, options.enable_fp_fusion, line_info)
