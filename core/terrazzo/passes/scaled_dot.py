@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 
 from terrazzo.ir import Builder, Expr, Op, Value, ops
-from terrazzo.ir.ops.microscaling import factor_dtype, packed_axes, scale_of_each, unpacked_shape
+from terrazzo.ir.ops.microscaling import factor_dtype, is_nvfp4, packed_axes, scale_of_each, unpacked_shape
 from terrazzo.ir.types import DType, f16, f32, i32, u8, u16
 
 
 def scale_then_dot(b: Builder, op: Op) -> Value:
     lhs, rhs, acc, *scales = op.operands
     dtype, (lhs_axis, rhs_axis) = factor_dtype([lhs.dtype, rhs.dtype]), packed_axes(op.attrs["k_packed"])
+    if is_nvfp4(op.operands):
+        scales = [b.emit(ops.abs_, b.cast(scale, f32)) for scale in scales]
     lhs_scale, rhs_scale = scale_of_each(scales, op.attrs["scaled"])
-    rows, columns = _decode(b, lhs, lhs_axis), _transpose(b, _decode(b, rhs, rhs_axis))
+    rows, columns = decode(b, lhs, lhs_axis), _transpose(b, decode(b, rhs, rhs_axis))
     rows, columns = _apply_scale(b, rows, lhs_scale, dtype), _apply_scale(b, columns, rhs_scale, dtype)
     return b.emit(ops.dot, rows, _transpose(b, columns), acc)
 
@@ -23,7 +25,7 @@ def _transpose(b: Builder, tile: Value) -> Value:
     return b.emit(ops.permute, tile, order=(*batch, columns, rows))
 
 
-def _decode(b: Builder, tile: Value, packed_axis: int) -> Value:
+def decode(b: Builder, tile: Value, packed_axis: int) -> Value:
     """The elements as f32, before scaling."""
     if tile.dtype is not u8:
         return b.cast(tile, f32)

@@ -66,7 +66,9 @@ class CUDABackend(GPUBackend):
         self._chip = chip_for(target.arch)
         self._ptxas = tools.Ptxas(self._chip)
         self.max_shared_bytes = self._chip.shared_bytes
-        self.schedules = tuple(schedules.SCHEDULES) if self._chip.is_hopper else ()
+        self.schedules = schedules.offered(self._chip)
+        if self._chip.scales_blocks:
+            self.capabilities = replace(self.capabilities, optional_ops=frozenset({"dot_scaled"}))
         if self._chip.max_cluster_size == 1:
             self.ignored_options |= {"num_ctas"}
         super().__init__(Target("cuda", self._chip.capability, WARP_SIZE))
@@ -76,16 +78,18 @@ class CUDABackend(GPUBackend):
         return f"{self._chip.name} {versions}"
 
     def semantic_class(self) -> type[Semantic]:
-        if not self._chip.is_hopper:
+        if not self._chip.has_tma:
             return super().semantic_class()
-        from terrazzo_nvidia.semantic import HopperSemantic
+        from terrazzo_nvidia.semantic import HopperSemantic, TMASemantic
 
-        return HopperSemantic
+        return HopperSemantic if self._chip.is_hopper else TMASemantic
 
     def hardware(self, options: CUDAOptions) -> Hardware:
         from terrazzo_nvidia import lowering
 
-        return lowering.hardware(self._chip, options.num_warps, options.maxnreg, self._has_maps())
+        return lowering.hardware(
+            self._chip, options.num_warps, options.maxnreg, self._has_maps(), options.launch_cooperative_grid
+        )
 
     def _has_maps(self) -> bool:
         """Older releases of ptxas read the strides of a tensor map in another unit."""
@@ -95,8 +99,9 @@ class CUDABackend(GPUBackend):
         from terrazzo_nvidia import clusters, lowering
 
         passes, schedule = super().passes(options), schedules.parse(options.schedule)
-        if self._chip.is_hopper:
-            passes = lowering.with_hopper_passes(passes, self.hardware(options), schedule)
+        if self._chip.has_tma:
+            offered = schedule.intersection(self.schedules)
+            passes = lowering.with_asynchronous_passes(passes, self._chip, self.hardware(options), offered)
         passes = clusters.with_cluster_passes(passes, self._chip, options, schedule)
         return lowering.with_last_passes(passes, self.hardware(options))
 
@@ -155,6 +160,7 @@ class CUDABackend(GPUBackend):
             "profile_scratch_size": 0,
             "applied_schedule": "+".join(function.attrs.get("applied", ())),
             "cluster_may_grow": "may_grow" in function.attrs,
+            "tmem_size": function.attrs.get("tensor_columns", 0),
             "traded_registers": writer.traded_registers,
             **writer.reports_metadata,
         }

@@ -41,8 +41,21 @@ class Chip(NamedTuple):
 
     @property
     def is_hopper(self) -> bool:
-        """Whether code for it has `wgmma` and tensor maps."""
+        """Whether it has `wgmma`."""
         return self.capability == 90
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether it has `tcgen05`, as Blackwell's chips for data centres do."""
+        return self.capability // 10 == 10
+
+    @property
+    def scales_blocks(self) -> bool:
+        return self.capability >= 100
 
     @property
     def max_cluster_size(self) -> int:

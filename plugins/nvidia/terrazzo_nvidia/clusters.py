@@ -14,6 +14,7 @@ from terrazzo.codegen.simt.pipeline import Pass, inserted
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import OutOfResources
 from terrazzo.ir.types import i32
+from terrazzo.passes import decompose_optional_ops
 from terrazzo.plugin import Retry
 
 from terrazzo_nvidia.assembly import AssemblyWriter
@@ -44,6 +45,8 @@ def with_cluster_passes(
 
 
 def _divide(chip: Chip, num_ctas: int, program: Program) -> None:
+    if num_ctas > 1:  # only a plain dot is divided among blocks
+        program.function = decompose_optional_ops(program.function)
     if num_ctas > chip.max_cluster_size:
         raise OutOfResources(
             num_ctas, chip.max_cluster_size, "blocks in a cluster", "Use a smaller num_ctas."

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from terrazzo.codegen.simt import Hardware
 from terrazzo.codegen.simt.hardware import WarpRole
+from terrazzo.codegen.simt.hooks import DotPlanner
 from terrazzo.codegen.simt.native import gpu_rules
 from terrazzo.codegen.simt.passes.longest_first import start_longest_first
 from terrazzo.codegen.simt.passes.pipelining.chains import overlap_chains
@@ -17,13 +18,18 @@ from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule
 
 from terrazzo_nvidia.chips import MAX_GRID, WARP_SIZE, Chip, most_registers
-from terrazzo_nvidia.matrix import matrix_instructions
+from terrazzo_nvidia.matrix import matrix_instructions, scaled_instructions
 from terrazzo_nvidia.persistent.early_loads import start_loads_early
 from terrazzo_nvidia.persistent.meetings import meet_on_overlap
 from terrazzo_nvidia.persistent.store_waits import defer_store_waits
 from terrazzo_nvidia.producer_releases import release_slots
 from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
+from terrazzo_nvidia.tcgen05 import waits as tcgen05_waits
+from terrazzo_nvidia.tcgen05.allocation import allocate_columns
+from terrazzo_nvidia.tcgen05.layouts import TensorLayout
+from terrazzo_nvidia.tcgen05.plan import Tcgen05Planner
+from terrazzo_nvidia.tcgen05.residency import use_tensor_memory
 from terrazzo_nvidia.tma.host_maps import leave_to_host
 from terrazzo_nvidia.tma.lowering import TMACopy, lower_copies
 from terrazzo_nvidia.tma.pointer_walks import find_windows
@@ -39,10 +45,25 @@ from terrazzo_nvidia.wgmma.waits import place_waits
 _PRODUCER_WARPS = {1: 1, 2: 1, 4: 1, 8: 4, 16: 4}
 #: How much of an H100's 50 MiB of L2 cache the programs that run together may fill with what they share.
 _CACHED_BYTES = 32 << 20
+_TCGEN05 = (
+    Pass("tensor_memory", use_tensor_memory),
+    Pass("tcgen05_waits", tcgen05_waits.place_waits),
+    # A region is live until the wait for the last product that uses it.
+    Pass("tensor_columns", allocate_columns),
+)
 
 
-def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) -> Hardware:
-    has_tma = chip.is_hopper and has_maps
+def _planners(chip: Chip, is_cooperative: bool) -> tuple[DotPlanner, ...]:
+    """The driver fits a cooperative grid with no thought of tensor memory, so blocks could wait for ever."""
+    if chip.has_tensor_memory and not is_cooperative:
+        return (Tcgen05Planner(has_integers=chip.capability == 100),)
+    return (WgmmaPlanner(),) if chip.is_hopper else ()
+
+
+def hardware(
+    chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool, is_cooperative: bool = False
+) -> Hardware:
+    has_tma = chip.has_tma and has_maps
     producer_warps = _PRODUCER_WARPS.get(num_warps) if has_tma else None
     return Hardware(
         WARP_SIZE,
@@ -56,13 +77,18 @@ def hardware(chip: Chip, num_warps: int, maxnreg: int | None, has_maps: bool) ->
         async_copy_bytes=(4, 8, 16),
         registers=min(most_registers(num_warps), maxnreg or 255),
         stores_matrices=chip.capability >= 90,
-        dot_planners=(WgmmaPlanner(),) if chip.is_hopper else (),
+        dot_planners=_planners(chip, is_cooperative),
+        scaled_instructions=scaled_instructions(chip),
+        memory_spaces=(TensorLayout.space,) if chip.has_tensor_memory else (),
         bulk_copies=(TMACopy(),) if has_tma else (),
         roles=(WarpRole("producer", producer_warps),) if producer_warps else (),
     )
 
 
-def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collection[str]) -> list[Pass]:
+def with_asynchronous_passes(
+    passes: list[Pass], chip: Chip, hardware: Hardware, schedule: Collection[str]
+) -> list[Pass]:
+    """Those for TMA, and for the products that run in the background."""
     if "longest_first" in schedule:
         passes = inserted(passes, "regularize", Pass("longest_first", _longest_first))
     if hardware.roles and "producer" in schedule:
@@ -75,7 +101,8 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
         passes = inserted(passes, "regularize", Pass.rewriting("tma_pointer_walks", find_windows))
     if hardware.bulk_copies:
         passes = inserted(passes, "regularize", Pass.rewriting("tma_select", select_copies))
-    passes = inserted(passes, "layouts", Pass("split_tiles", split_tiles))
+    if chip.is_hopper:
+        passes = inserted(passes, "layouts", Pass("split_tiles", split_tiles))
     # The producer has the first pick of the TMA loads, and the pipeliner takes what it leaves.
     passes = inserted(passes, "pipeline", Pass("warp_specialize", specialize))
     # After both, so that the trips that it peels off find their tiles in the same rings.
@@ -94,7 +121,7 @@ def with_hopper_passes(passes: list[Pass], hardware: Hardware, schedule: Collect
         # The loads that neither took get buffers of their own.
         Pass("tma_lower", lower_copies),
         # After every buffer is made, since a product must end before its buffer is refilled.
-        Pass("wgmma_waits", place_waits),
+        *(_TCGEN05 if chip.has_tensor_memory else [Pass("wgmma_waits", place_waits)]),
         # A slot's last reader ends at its wait.
         Pass("release_slots", release_slots),
     )

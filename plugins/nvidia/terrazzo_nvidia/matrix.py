@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+from dataclasses import replace
 
-from terrazzo.codegen.simt import Fragment, MatrixInstruction
+from terrazzo.codegen.simt import Fragment, MatrixInstruction, Scaling
 from terrazzo.ir import DType
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, f64, i8, i32, u8
 
@@ -44,6 +45,25 @@ def matrix_instructions(chip: Chip) -> tuple[MatrixInstruction, ...]:
     if chip.has_fp8:
         types += itertools.product((f8e4nv, f8e5), (f8e4nv, f8e5), [f32])
     return tuple(itertools.starmap(mma, types))
+
+
+def _scaled(a: DType, b: DType, kind: str, scale: DType, groups: int) -> MatrixInstruction:
+    """Of each four lanes, the first two give the scales of a row of `a`, and the first a column's of `b`."""
+    in_groups, rows = tuple((0, 1 << k) for k in range(groups.bit_length() - 1)), ((1, 0), (2, 0), (4, 0))
+    fragments = (Fragment(in_groups, (first, (0, 0), *rows)) for first in ((8, 0), (0, 0)))
+    depth, types = (64, "e2m1.e2m1") if a is u8 else (32, f"{_OPERAND_TYPES[a]}.{_OPERAND_TYPES[b]}")
+    name = f"mma.sync.aligned.m16n8k{depth}.row.col.kind::{kind}.block_scale.scale_vec::{groups}X"
+    name += f".f32.{types}.f32.{'ue8m0' if scale is u8 else 'ue4m3'}"
+    return replace(mma(a, b, f32), name=name, scaling=Scaling(scale, groups, *fragments))
+
+
+@functools.cache
+def scaled_instructions(chip: Chip) -> tuple[MatrixInstruction, ...]:
+    """The chips that have tensor memory scale only there."""
+    if not chip.scales_blocks or chip.has_tensor_memory:
+        return ()
+    mxfp8 = (_scaled(a, b, "mxf8f6f4", u8, 1) for a, b in itertools.product((f8e4nv, f8e5), repeat=2))
+    return *mxfp8, _scaled(u8, u8, "mxf4", u8, 2), _scaled(u8, u8, "mxf4nvf4", f8e4nv, 4)
 
 
 def wgmma_name(mma: MatrixInstruction, n: int) -> str:

@@ -10,8 +10,10 @@ from terrazzo.ir import Block, Op, Value
 from terrazzo.ir.nodes import all_blocks, used_values
 
 from terrazzo_nvidia.producer_queues import fork, hold, mbarriers_of, peek, receive, release
+from terrazzo_nvidia.tcgen05 import ops as tcgen05
 from terrazzo_nvidia.wgmma.waits import wait_group
 
+_WAITS = (wait_group, tcgen05.wait)
 #: For each ring of `full` mbarriers, the queues that share it.
 _Batches = dict[Value, tuple[Value, ...]]
 
@@ -46,7 +48,7 @@ def _release_in(block: Block, after: Op | None, batches: _Batches) -> list[Op]:
     for op, successor in zip(block.ops, [*block.ops[1:], None], strict=False):
         for region in op.regions:
             following[successor or op] += _release_in(region, successor, batches)
-    awaited_after = after.operands if after is not None and after.kind is wait_group else ()
+    awaited_after = after.operands if after is not None and after.kind in _WAITS else ()
     for ticket, (queue, last) in _last_readers(block).items():
         batch = batches[mbarriers_of(queue)]
         rings = {simt.owner(each).result for each in batch}

@@ -35,7 +35,7 @@ class _Hinter(Copier):
 
 
 def _dots(block: Block) -> Iterator[Op]:
-    return (op for op in block.walk() if op.kind is ops.dot)
+    return (op for op in block.walk() if op.kind in simt.PRODUCTS)
 
 
 def split_tiles(program: Program) -> None:

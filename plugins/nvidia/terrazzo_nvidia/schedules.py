@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from terrazzo.plugin import OptionError
 
+from terrazzo_nvidia.chips import Chip
+
 #: Each name, with the others that it builds on.
 SCHEDULES: dict[str, tuple[str, ...]] = {
     "cluster": (),
@@ -18,6 +20,12 @@ SCHEDULES: dict[str, tuple[str, ...]] = {
     "tma": (),
     "pingpong": ("overlap", "producer"),
 }
+
+
+def offered(chip: Chip) -> tuple[str, ...]:
+    """Those that can change a kernel on this chip."""
+    names = (name for name in SCHEDULES if chip.is_hopper or name not in ("overlap", "pingpong", "multicast"))
+    return tuple(names) if chip.has_tma else ()
 
 
 def parse(schedule: object) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""The layouts in shared memory that `wgmma` and TMA address: PTX's 32-, 64- and 128-byte swizzle modes."""
+"""PTX's 32-, 64- and 128-byte swizzle modes, in which the tensor cores and TMA address shared memory."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
 
-_CHUNK_BYTES, _LINE_BYTES = 16, 128
+CHUNK_BYTES, _LINE_BYTES = 16, 128
 #: The swizzle repeats after this many rows.
 PERIOD = 8
 
@@ -46,7 +46,7 @@ class Panels(NamedTuple):
     def shared(self) -> SharedLayout:
         def position(bit: int) -> int:
             offset = self.offset(bit)
-            return (offset ^ offset // _LINE_BYTES * _CHUNK_BYTES % self.row_bytes) // self.unit
+            return (offset ^ offset // _LINE_BYTES * CHUNK_BYTES % self.row_bytes) // self.unit
 
-        vector = self.order[: gf2.log2(_CHUNK_BYTES // self.unit)]
+        vector = self.order[: gf2.log2(CHUNK_BYTES // self.unit)]
         return SharedLayout(tuple(map(position, sorted(self.order))), vector, PERIOD * self.row_bytes)

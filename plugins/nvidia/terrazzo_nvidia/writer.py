@@ -23,6 +23,7 @@ from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
 from terrazzo_nvidia.matrix import mma
 from terrazzo_nvidia.persistent import store_waits
 from terrazzo_nvidia.ptx import symbol_for
+from terrazzo_nvidia.tcgen05 import emitter as tcgen05_emitter
 from terrazzo_nvidia.tensor_maps import MAP_BYTES, put_map
 from terrazzo_nvidia.tma import emitter as tma_emitter
 from terrazzo_nvidia.tma import map_emitter, mbarrier
@@ -44,6 +45,7 @@ _EMITTING = (
     producer_queues,
     proxy_fences,
     store_waits,
+    tcgen05_emitter,
     tma_emitter,
     turns,
     wgmma_emitter,
@@ -64,7 +66,7 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
 
     def begin(self, function: Function) -> list[Reg]:
         self.passed_maps = map_emitter.passed_maps(function)
-        #: For the queues of a producer, by their `full` mbarriers, the counters by name.
+        #: The counters, by name, that say where a ring of mbarriers has got to.
         self.queue_state: dict[Value, dict[str, Variable]] = {}
         self._extra_warps = Program(function, self.hardware).extra_warps
         self.cluster_size = Program(function, self.hardware).cluster_size
@@ -206,14 +208,50 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         if self.chip.is_hopper and instruction.a_dtype in _FP8_FORMATS:
             return self._multiply_as_f16(a, b, c)
         a, b = (fragment if fragment[0].dtype.bytes == 8 else self.pack(fragment) for fragment in (a, b))
+        return self._mma(instruction, a, b, c)
+
+    def multiply_scaled(
+        self,
+        instruction: MatrixInstruction,
+        a: Sequence[Reg],
+        b: Sequence[Reg],
+        c: Sequence[Reg],
+        scales: Sequence[Sequence[Reg]],
+    ) -> list[Reg]:
+        """Each factor's scales are bytes of a word, which the first lanes of each four supply."""
+        words = []
+        for fragment in scales:
+            word, byte = self.places.get(fragment[0].ref, (fragment[0], 0))
+            places = [self.places.get(x.ref) for x in fragment]
+            if byte % len(fragment) or places != [(word, byte + k) for k in range(len(fragment))]:
+                word, byte = self.pack(fragment)[0], 0
+            words.append((self.scale_word(word, fragment[0].dtype), byte))
+        return self._mma(instruction, self.pack(a), self.pack(b), c, words)
+
+    def scale_word(self, word: Reg, dtype: DType) -> Reg:
+        """PTX wants the top bit of an e4m3 scale clear."""
+        return self.op(ops.and_, self.cast(word, i32), 0x7F7F7F7F if dtype is f8e4nv else -1)
+
+    def _mma(
+        self,
+        instruction: MatrixInstruction,
+        a: Sequence[Reg],
+        b: Sequence[Reg],
+        c: Sequence[Reg],
+        scales: Sequence[tuple[Reg, int]] = (),
+    ) -> list[Reg]:
         is_packed = instruction.c_dtype is f16
         c = self.pack(c) if is_packed else c
         sums = operand_list(0, len(c))
         factors = f"{operand_list(2 * len(c), len(a))}, {operand_list(2 * len(c) + len(a), len(b))}"
         letters = [f"={constraint(reg.dtype)}" for reg in c] + [str(k) for k in range(len(c))]
-        letters += [constraint(reg.dtype) for reg in (*a, *b)]
-        text = f"{instruction.name} {sums}, {factors}, {sums};"
-        results = self.assemble(text, ",".join(letters), [reg.dtype for reg in c], [*c, *a, *b], COLLECTIVE)
+        scaling = (
+            f", ${k}, {{{byte}, 0}}" for k, (_, byte) in enumerate(scales, len(letters) + len(a) + len(b))
+        )
+        text = f"{instruction.name} {sums}, {factors}, {sums}{''.join(scaling)};"
+        inputs = [*a, *b, *(word for word, _ in scales)]
+        letters += [constraint(reg.dtype) for reg in inputs]
+        results = self.assemble(text, ",".join(letters), [reg.dtype for reg in c], [*c, *inputs], COLLECTIVE)
         return self.unpack(results, f16) if is_packed else results
 
     def _multiply_as_f16(self, a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]) -> list[Reg]:

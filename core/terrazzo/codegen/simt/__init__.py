@@ -2,7 +2,7 @@
 
 from terrazzo.codegen.simt.emitter import emit
 from terrazzo.codegen.simt.emitter.writer import ThreadWriter
-from terrazzo.codegen.simt.hardware import Fragment, Hardware, MatrixInstruction, WarpRole
+from terrazzo.codegen.simt.hardware import Fragment, Hardware, MatrixInstruction, Scaling, WarpRole
 from terrazzo.codegen.simt.layouts.layout import Layout, SharedLayout
 from terrazzo.codegen.simt.pipeline import Pass, distribute, prepare
 from terrazzo.codegen.simt.program import Program
@@ -14,6 +14,7 @@ __all__ = [
     "MatrixInstruction",
     "Pass",
     "Program",
+    "Scaling",
     "SharedLayout",
     "ThreadWriter",
     "WarpRole",

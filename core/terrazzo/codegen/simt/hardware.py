@@ -35,6 +35,20 @@ class Fragment:
         return Fragment(tuple((c, r) for r, c in self.elements), tuple((c, r) for r, c in self.lanes))
 
 
+@record("scaling")
+@dataclass(frozen=True)
+class Scaling:
+    """The scales of an instruction's factors: `groups` of them along K, for each row of `a` or column of `b`.
+
+    Both fragments have their steps as (rows or columns, groups).
+    """
+
+    dtype: DType
+    groups: int
+    a: Fragment
+    b: Fragment
+
+
 @record("instruction")
 @dataclass(frozen=True)
 class MatrixInstruction:
@@ -54,6 +68,8 @@ class MatrixInstruction:
     b: Fragment
     c: Fragment
     precision: str = "ieee"
+    #: For a `dot_scaled`. A factor of u8 is then e2m1, and `k` counts its bytes.
+    scaling: Scaling | None = field(default=None, kw_only=True)
 
 
 @record("role")
@@ -116,6 +132,10 @@ class Hardware:
     shifts_lanes: bool = False
     #: The most programs along each axis of a grid.
     max_grid: tuple[int, int, int] = ANY_GRID
+    #: Those that have a `scaling`, for `ThreadWriter.multiply_scaled`.
+    scaled_instructions: tuple[MatrixInstruction, ...] = ()
+    #: The memory spaces, beside registers and shared memory, that a plugin's passes put tiles in.
+    memory_spaces: tuple[str, ...] = ()
 
     def bulk_copy(self, op: Op) -> BulkCopy | None:
         """The unit whose load or store `op` is, if there is one."""

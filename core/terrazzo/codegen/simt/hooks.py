@@ -34,7 +34,7 @@ class DotPlan(abc.ABC):
 
     @abc.abstractmethod
     def register_layout(self, which: int) -> Layout | None:
-        """The layout of a factor, or None if it is to be in a buffer. 2 asks for that of the result."""
+        """The layout of a factor, or None for a buffer. 2 is the result, and 3 and 4 are any scales."""
 
     @abc.abstractmethod
     def buffer_layout(self, dot: Op, which: int, writer: Layout) -> SharedLayout:
@@ -53,6 +53,10 @@ class DotPlanner(abc.ABC):
     @abc.abstractmethod
     def plan(self, dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | None) -> DotPlan | None:
         """None declines. A `chained` dot feeds or is fed by another, which leaves `a` in `a_layout`."""
+
+    def takes_scaled(self, dot: Op, hardware: Hardware) -> bool:
+        """Whether it will plan this `dot_scaled`, which is in the form that `passes/scaling` describes."""
+        return False
 
     def load_layouts(
         self, function: Function, coalescing: Coalescing, hardware: Hardware

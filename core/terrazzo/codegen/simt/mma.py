@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from terrazzo.codegen.simt.hardware import Fragment, Hardware, MatrixInstruction, Step
 from terrazzo.codegen.simt.layouts import gf2
@@ -65,14 +65,16 @@ class MatrixPlan:
     c: Operand
     #: The bits along which the instruction is repeated, each as its bit of (a, b, c). K comes last.
     repeats: tuple[tuple[int, int, int], ...]
+    #: For a `dot_scaled`, the scales of `a` and of `b`.
+    scales: tuple[Operand, ...] = ()
 
 
 class Axes:
     """The bits of the batch, m, n and k, each as its bit in the index of (a, b, c)."""
 
     def __init__(self, dot: Op) -> None:
-        a, b, c = (value.shape for value in dot.operands)
-        self.sizes = [value.type.size for value in dot.operands]
+        a, b, c = (value.shape for value in dot.operands[:3])
+        self.sizes = [value.type.size for value in dot.operands[:3]]
         self.m = [(x, 0, z) for x, z in zip(axis_bits(a, -2), axis_bits(c, -2), strict=True)]
         self.n = [(0, y, z) for y, z in zip(axis_bits(b, -1), axis_bits(c, -1), strict=True)]
         self.k = [(x, y, 0) for x, y in zip(axis_bits(a, -1), axis_bits(b, -2), strict=True)]
@@ -97,8 +99,8 @@ def plan_matrix(
     If `a` comes from such a product, K is ordered so that it is already in place in `a_layout`.
     `stored_bytes` is the size in shared memory of the narrower factor's elements.
     """
-    a, b, c = dot.operands
-    sizes, precision = (*c.shape[-2:], a.shape[-1]), dot.attrs["precision"]
+    a, b, c, *scales = dot.operands
+    sizes, precision = (*c.shape[-2:], a.shape[-1]), dot.attrs.get("precision", "ieee")
     instruction = choose_instruction(hardware, (a.dtype, b.dtype, c.dtype), precision, sizes, by_rows)
     if instruction is None:
         return None
@@ -115,6 +117,7 @@ def plan_matrix(
     axes = Axes(dot)
     as_matrices = hardware.loads_matrices and stored_bytes == a.dtype.bytes
     k = _order_k(axes, fragments[0], instruction.k, a_layout, 0 if as_matrices else stored_bytes)
+    k = axes.k if scales else k  # a scale is for neighbours
     batch, rows, columns = axes.batch[:], axes.m[gf2.log2(m) :], axes.n[gf2.log2(n) :]
     warps = []
     for _ in range(hardware.warp_bits):
@@ -131,6 +134,40 @@ def plan_matrix(
     return MatrixPlan(
         instruction, swapped, *operands, (*columns, *rows, *batch, *k[gf2.log2(instruction.k) :])
     )
+
+
+def plan_scaled(dot: Op, hardware: Hardware, by_rows: bool = False) -> MatrixPlan | None:
+    """`plan_matrix` for a `dot_scaled`. Each warp holds the scales of the rows and columns that it has."""
+    (a, _, _, scale, _), axes = dot.operands, Axes(dot)
+    usable = tuple(
+        each
+        for each in hardware.scaled_instructions
+        if each.scaling and each.scaling.dtype is scale.dtype
+        if each.k * scale.shape[-1] == each.scaling.groups * a.shape[-1]
+    )
+    plan = plan_matrix(dot, replace(hardware, matrix_instructions=usable), by_rows, None, 1)
+    if plan is None or (scaling := plan.instruction.scaling) is None:
+        return None
+
+    def operand(which: int, fragment: Fragment) -> Operand:
+        matrix, groups = scale_bits(dot, which), axes.k[len(axes.k) - gf2.log2(scale.shape[-1]) :]
+        lanes, elements = (
+            tuple(gf2.apply(matrix, bit_at(step, (axes.m, axes.n)[which], groups)[which]) for step in steps)
+            for steps in (fragment.lanes, fragment.elements)
+        )
+        warps = tuple(gf2.apply(matrix, bit) for bit in (plan.a, plan.b)[which].layout.warps)
+        return Operand(Layout(dot.operands[3 + which].type.size, lanes, warps), elements)
+
+    fragments = (scaling.b, scaling.a) if plan.swapped else (scaling.a, scaling.b)
+    return replace(plan, scales=tuple(map(operand, (0, 1), fragments)))
+
+
+def scale_bits(dot: Op, which: int) -> list[int]:
+    """For each index bit of a factor, the bit that it sets in the index of its scale, or zero."""
+    axes, scales = Axes(dot), dot.operands[3 + which]
+    groups = axes.k[len(axes.k) - gf2.log2(scales.shape[-1]) :]
+    places = {bit[which]: 1 << k for k, bit in enumerate([*groups, *(axes.m, axes.n)[which], *axes.batch])}
+    return [places.get(bit, 0) for bit in gf2.bits(axes.sizes[which] - 1)]
 
 
 def _order_k(

@@ -5,6 +5,8 @@ A *buffer* is a value in shared memory. Its *owner* is the `share` or `ring` op 
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
+
 import numpy as np
 
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
@@ -25,6 +27,8 @@ from terrazzo.ir.ops.rules import no_results
 
 LOOPS = frozenset({ops.for_, ops.while_})
 CONTROL = LOOPS | {ops.if_}
+#: Their operands are two factors, the sums, and any scales. See `passes/scaling`.
+PRODUCTS = frozenset({ops.dot, ops.dot_scaled})
 
 
 def first_type(op: Op) -> Type:
@@ -132,6 +136,11 @@ def wait(*rings: Array, pending: int) -> None:
     """Wait until all groups but the last `pending` have arrived, which fills some slots of `rings`."""
 
 
+def inputs_of(product: Op) -> tuple[Value, ...]:
+    """Its factors and their scales."""
+    return *product.operands[:2], *product.operands[3:]
+
+
 def is_buffer(value: Value) -> bool:
     return isinstance(value.type.placement, SharedLayout)
 
@@ -146,6 +155,11 @@ def owner(buffer: Value) -> Op:
     """The `share` or the `ring` whose memory a buffer is, or is a slot or a view of."""
     assert buffer.op is not None
     return buffer.op if buffer.op.kind in (share, ring) else owner(buffer.op.operands[0])
+
+
+def has_spare_slots(buffers: Iterable[Value], local: Container[Op]) -> bool:
+    """Whether each is a slot of a ring that has more, or is not written by a loop of `local` ops at all."""
+    return not any(x in local or x.attrs.get("slots") == 1 for x in map(owner, buffers))
 
 
 def owners(op: Op) -> list[Op]:

@@ -14,6 +14,7 @@ from terrazzo.codegen.simt.passes.estimates import use_estimates
 from terrazzo.codegen.simt.passes.padding import pad
 from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
 from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
+from terrazzo.codegen.simt.passes.scaling import prepare_scaled_dots
 from terrazzo.codegen.simt.passes.sharing import merge_buffers
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Function
@@ -35,7 +36,9 @@ class Pass(NamedTuple):
 
 #: These work on plain tile IR. The plugin's arithmetic rules follow them, as the pass `legalize`.
 PREPARATION = (
-    # First, since every later pass takes the ops that are left to be maps between index bits.
+    # First, since it may add any of the ops that `regularize` expands.
+    Pass.rewriting("scaling", prepare_scaled_dots),
+    # Every later pass takes the ops that are left to be maps between index bits.
     Pass.rewriting("regularize", regularize),
     # Before padding, whose masks would hide what a divisor is made of.
     Pass.rewriting("estimates", use_estimates),

@@ -36,7 +36,7 @@ def _placement_problem(program: Program, value: Value) -> str | None:
     placement, hardware = value.type.placement, program.hardware
     if placement is None:
         return "has no layout" if value.type.size > 1 else None
-    if simt.is_buffer(value):
+    if simt.is_buffer(value) or placement.space in hardware.memory_spaces:
         return None
     if not isinstance(placement, Layout | Packed):
         return f"is in the memory space {placement.space!r}, which no pass supports"

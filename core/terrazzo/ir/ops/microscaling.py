@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from terrazzo.ir import numerics
-from terrazzo.ir.nodes import Op
+from terrazzo.ir.nodes import Op, Value
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.table import define, require
 from terrazzo.ir.types import DType, Shape, Type, bf16, f8e4nv, f8e5, f16, f32, f64, u8
@@ -37,6 +37,13 @@ def scale_shapes(rows: Shape, k: int) -> list[Shape]:
 def factor_dtype(operands: Iterable[DType]) -> DType:
     """What the scaled elements are rounded to before they are multiplied."""
     return f16 if f16 in operands else bf16
+
+
+def is_nvfp4(operands: Sequence[Value]) -> bool:
+    """Whether these operands of a `dot_scaled` are NVIDIA's fp4: e2m1, with an e4m3 scale for each 16."""
+    a, b, _, *scales = operands
+    has_types = a.dtype is b.dtype is u8 and [x.dtype for x in scales] == [f8e4nv, f8e4nv]
+    return has_types and all(2 * x.type.size == 16 * y.type.size for x, y in zip((a, b), scales, strict=True))
 
 
 def scale_of_each(scales: Sequence[T], scaled: Sequence[bool]) -> list[T | None]:
@@ -77,11 +84,13 @@ def dot_scaled(
     `scaled` says which of `a` and `b` have one of `scales`, of shape [M, groups] and [N, groups].
     A u8 operand holds two e2m1 elements in a byte, the first one low: along K, or else along M or N.
     A u8 scale is e8m0: 2 ** (scale - 127), with 255 for NaN. `fast_math` lets a target ignore that NaN.
+    The scales of NVIDIA's fp4 have no sign, so that bit is ignored.
     A target may skip the rounding of the scaled elements to `factor_dtype`.
     """
     dtypes = [value.dtype for value in op.operands]
     a, b = map(_elements, (a, b), dtypes, packed_axes(k_packed))
-    by_operand = scale_of_each(list(map(_scale, scales, dtypes[3:])), scaled)
+    numbers = map(_scale, scales, dtypes[3:])
+    by_operand = scale_of_each(list(map(np.abs, numbers) if is_nvfp4(op.operands) else numbers), scaled)
     factors, narrow = [], factor_dtype(dtypes[:2])
     for rows, scale in zip((a, b.swapaxes(-1, -2)), by_operand, strict=True):
         if scale is not None:

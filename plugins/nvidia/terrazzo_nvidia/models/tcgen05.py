@@ -31,7 +31,7 @@ _FACTORS = {
 }
 _TRANSPOSABLE = {"f16", "bf16", "e4m3", "e5m2", "u8", "s8"}
 _SUMS = {"f16": ("f16", "f32"), "tf32": ("", "f32"), "f8f6f4": ("f16", "f32"), "i8": ("", "", "s32")}
-_BLOCKS = {"block32": 32, "block16": 16}
+_BLOCKS = {"block32": 32, "block16": 16, "scale_vec::1X": 32, "scale_vec::2X": 32, "scale_vec::4X": 16}
 
 
 class _Product(NamedTuple):
@@ -124,7 +124,7 @@ class _Issuer:
         codes = words[..., None].view(np.uint8)[..., first : first + count]
         if first % count or (codes != codes[0]).any():
             raise SimulationError("the scales of a tcgen05.mma are misaligned, or differ between the warps")
-        return decode(codes[0] & 0x7F if product.scale_type == "ue4m3" else codes[0], product.scale_type)
+        return decode(codes[0], product.scale_type)
 
     def accumulate(self, product: _Product, address: int, total: Array, adds: bool) -> None:
         """A 16-bit sum has the low half of its column."""

@@ -102,7 +102,9 @@ def _read_box(
     w: PTXWriter, address: str, map: Reg, corner: Sequence[Reg], arrival: str, sender: int | None
 ) -> None:
     """With a `sender`, the block of that rank reads the box for all."""
-    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # For sm_120, ptxas makes a call of a copy that might go to another block.
+    space = "cluster" if w.chip.is_hopper or sender is not None else "cta"
+    name = f"cp.async.bulk.tensor.{len(corner)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands, is_own = f"[$0], [$1, {operand_list(3, len(corner))}], [$2]", constant(True, i1)
     if sender is not None:
         name, operands = f"{name}.multicast::cluster", f"{operands}, {(1 << w.cluster_size) - 1}"

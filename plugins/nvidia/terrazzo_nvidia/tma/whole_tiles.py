@@ -57,7 +57,7 @@ def _factors(loop: Op, stages: int) -> list[Op]:
     if any(must_run(op) or op.kind in simt.LOOPS for op in body.walk()):
         return []
     factors = reachable(
-        (value for op in body.ops if op.kind is ops.dot for value in op.operands[:2]),
+        (value for op in body.ops if op.kind in simt.PRODUCTS for value in op.operands[:2]),
         lambda x: x.op.operands if x.op and x.op.kind in _ON_THE_WAY else (),
     )
     return [op for op in body.ops if op.kind is ops.load and op.result in factors]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.llvm import Reg
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
@@ -13,31 +13,16 @@ from terrazzo.codegen.simt.emitter.control import emit_for
 from terrazzo.codegen.simt.emitter.products import steps
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.ir import DType, Op, OpKind, Value, ops
-from terrazzo.ir.types import f16, i32, i64, u32
+from terrazzo.ir.types import f16
 
 from terrazzo_nvidia.assembly import constraint, operand_list, writer_of
+from terrazzo_nvidia.factors import SharedMatrix
 from terrazzo_nvidia.matrix import wgmma_name
-from terrazzo_nvidia.wgmma.plan import WARPGROUP_WARPS, Factor, WgmmaPlan, can_transpose
+from terrazzo_nvidia.wgmma.plan import WARPGROUP_WARPS, WgmmaPlan, can_transpose
 from terrazzo_nvidia.wgmma.waits import mma_async, wait_group
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.writer import PTXWriter
-
-#: A matrix descriptor's code for the swizzle of rows of so many bytes.
-_SWIZZLES = {128: 1, 64: 2, 32: 3}
-
-
-class _SharedMatrix(NamedTuple):
-    """One instruction's part of a factor that is laid out as `Panels`."""
-
-    #: Its first byte before the swizzle is `offset + plus`. All the lanes of a warp have the same offset.
-    offset: Reg
-    plus: int
-    row_bytes: int
-    #: The distance to the next panel, or zero if the instruction stays within one.
-    panel_bytes: int
-    #: Whether K runs down the panels, and not along their rows.
-    transposed: bool
 
 
 def _packed(context: Context, elements: Sequence[Reg]) -> list[Reg]:
@@ -48,22 +33,15 @@ def _unpacked(context: Context, regs: Sequence[Reg], dtype: DType) -> list[Reg]:
     return context.w.unpack(regs, dtype) if dtype.bytes < 4 else list(regs)
 
 
-def _shared_factor(context: Context, op: Op, plan: WgmmaPlan, which: int) -> Callable[[int], _SharedMatrix]:
+def _shared_factor(context: Context, op: Op, plan: WgmmaPlan, which: int) -> Callable[[int], SharedMatrix]:
     """For each index into a factor, the part of it that starts there."""
-    w, factor = writer_of(context), Factor.of(op, which)
-    buffer = Buffer.of(context, op.operands[which])
-    panels = factor.panels_in(buffer.shared, plan.mma)
+    w, factor, buffer = writer_of(context), plan.factor(op, which), Buffer.of(context, op.operands[which])
+    panels = factor.panels_in(buffer.shared)
     assert panels is not None
-    offset = buffer.moved or w.zero()
     if any(by_group := [panels.offset(bit[which]) for bit in plan.warpgroups]):
-        matrix = [0] * gf2.log2(WARPGROUP_WARPS) + by_group
-        offset = w.op(ops.add, offset, context.linear(matrix, w.warp_number()))
-    transposed = panels.row[0] in factor.breadth
-    covered = factor.breadth[: gf2.log2(plan.n if which else plan.mma.m * WARPGROUP_WARPS)]
-    panel = panels.offset(covered[len(panels.row)]) if transposed and len(covered) > len(panels.row) else 0
-    return lambda k: _SharedMatrix(
-        offset, buffer.start + panels.offset(k), panels.row_bytes, panel, transposed
-    )
+        own = context.linear([0] * gf2.log2(WARPGROUP_WARPS) + by_group, w.warp_number())
+        buffer = buffer._replace(moved=w.op(ops.add, buffer.moved or w.zero(), own))
+    return factor.parts(buffer, plan.n if which else plan.mma.m * WARPGROUP_WARPS)
 
 
 def _through(step: Callable[[list[Reg]], list[Reg]], parts: Sequence[list[Reg]]) -> None:
@@ -163,18 +141,18 @@ def _wait(w: PTXWriter, sums: Sequence[Reg], pending: int) -> list[Reg]:
 
 
 def _multiply(
-    w: PTXWriter, plan: WgmmaPlan, a: Sequence[Reg] | _SharedMatrix, b: _SharedMatrix, c: Sequence[Reg]
+    w: PTXWriter, plan: WgmmaPlan, a: Sequence[Reg] | SharedMatrix, b: SharedMatrix, c: Sequence[Reg]
 ) -> list[Reg]:
     """The registers that will hold `a @ b + c`. Narrow elements are packed in words. An empty `c` is zero."""
     dtype, n = plan.mma.c_dtype, plan.n
     sums = c or ([w.zero()] * (n // 4) if dtype is f16 else [w.zero(dtype)] * (n // 2))
     letters = _updated(sums)[: None if c else len(sums)]
-    matrices = [x for x in (a, b) if isinstance(x, _SharedMatrix)]
-    factors = [*(() if isinstance(a, _SharedMatrix) else a), *(_descriptor(w, x) for x in matrices)]
+    matrices = [x for x in (a, b) if isinstance(x, SharedMatrix)]
+    factors = [*(() if isinstance(a, SharedMatrix) else a), *(x.descriptor(w) for x in matrices)]
     first, last = len(letters), len(letters) + len(factors) - 1
     fields = [
         operand_list(0, len(sums)),
-        f"${first}" if isinstance(a, _SharedMatrix) else operand_list(first, len(a)),
+        f"${first}" if isinstance(a, SharedMatrix) else operand_list(first, len(a)),
         f"${last}",
         "1" if c else "0",
         *["1", "1"] * dtype.is_float,  # the signs of a and b
@@ -183,25 +161,6 @@ def _multiply(
     text = f"{wgmma_name(plan.mma, n)} {', '.join(fields)};"
     letters += [constraint(reg.dtype) for reg in factors]
     return w.assemble(text, ",".join(letters), [x.dtype for x in sums], [*c, *factors], "")
-
-
-def _descriptor(w: PTXWriter, matrix: _SharedMatrix) -> Reg:
-    """A matrix descriptor. In units of 16 bytes it has the address, at bit 16 the step to the next panel,
-    and at bit 32 the step to the next eight rows. The swizzle is at bit 62.
-
-    For one panel of 128-byte rows at address 0x2000, the low word is 0x200 and the high one 0x40000040.
-    """
-
-    def start() -> Reg:
-        address = w.emit(i32, 1, f"ptrtoint {w.shared_address(matrix.offset)} to i32")
-        return w.op(ops.and_, w.instruction("lshr", address, constant(4, i32)), 0x3FFF)
-
-    low = w.remember(("descriptor", matrix.offset), start)
-    low = w.op(ops.add, low, matrix.plus >> 4 | matrix.panel_bytes >> 4 << 16)
-    high = 8 * matrix.row_bytes >> 4 | _SWIZZLES[matrix.row_bytes] << 30
-    # Left to LLVM, this becomes sums of 64 bits, which take two instructions each.
-    text = f"mov.b64 $0, {{$1, {high:#x}}};"
-    return w.assemble(text, "=l,r", [i64], [Reg(u32, 1, low.ref)], "")[0]
 
 
 def _updated(regs: Sequence[Reg]) -> list[str]:

@@ -16,12 +16,11 @@ from terrazzo.codegen.simt.hooks import DotPlan, DotPlanner
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.conversion import staging
 from terrazzo.codegen.simt.layouts.layout import Layout, SharedLayout
-from terrazzo.codegen.simt.layouts.views import view_of
 from terrazzo.codegen.simt.mma import NO_BIT, Axes, Bit, Operand, bit_at
-from terrazzo.ir import Function, Kind, Op, ops, record
+from terrazzo.ir import Function, Kind, Op, record
 from terrazzo.ir.types import f64
 
-from terrazzo_nvidia.swizzle_modes import Panels
+from terrazzo_nvidia.factors import Factor, transposing_loads
 
 WARPGROUP_WARPS, WARPGROUP_ROWS = 4, 64
 _MOST_COLUMNS = 256
@@ -63,58 +62,6 @@ def choose_mma(dot: Op, hardware: Hardware) -> MatrixInstruction | None:
     return None
 
 
-@dataclass(frozen=True)
-class Factor:
-    """The index bits of `a` or `b`: along K, and along its other axis."""
-
-    depth: tuple[int, ...]
-    breadth: tuple[int, ...]
-    unit: int
-
-    @staticmethod
-    def of(dot: Op, which: int) -> Factor:
-        axes = Axes(dot)
-        depth, breadth = (tuple(bit[which] for bit in axis) for axis in (axes.k, (axes.m, axes.n)[which]))
-        return Factor(depth, breadth, dot.operands[which].dtype.bytes)
-
-    def choices(self, mma: MatrixInstruction) -> list[Panels]:
-        """The layouts in which `wgmma` can read the factor. The first has its rows along K."""
-        found = [Panels.of(self.depth, self.breadth, self.unit)]
-        if can_transpose(mma) and self.unit << len(self.breadth) >= 32:
-            found.append(Panels.of(self.breadth, self.depth, self.unit))
-        return found
-
-    def panels_for(self, writer: Layout, mma: MatrixInstruction) -> Panels:
-        """The choice whose rows run the way that neighbouring lanes of `writer` do."""
-        choices = self.choices(mma)
-        return choices[-1 if writer.lanes[0] in self.breadth else 0]
-
-    def panels_in(self, shared: SharedLayout, mma: MatrixInstruction) -> Panels | None:
-        return next((each for each in self.choices(mma) if each.shared == shared), None)
-
-    def transposing_layout(self, hardware: Hardware) -> Layout:
-        """For a factor that is contiguous across K in memory, where `wgmma` needs rows along K.
-
-        Threads must read whole 32-byte sectors along n, and write along k without bank conflicts. `order`
-        gives index bits to the five lane bits, then to the warps; what is left stays in registers. Writing
-        n0 for bit 0 of n, a tile of bytes with 128 along both axes, on four warps, gets:
-
-            registers  n0 n1        four neighbours along n: one word, which is read at once
-                       k0 k1 k2 k3  16 neighbours along k: one chunk, which is written at once
-            lanes      n2 k4 k5     the eight lanes that are served together write eight different chunks
-                       n3 n4        with n0 to n2, the warp reads 32 neighbours along n: a whole sector
-            warps      k6 n5        then n6, for more warps, and only as a last resort k3 and k2
-
-        With 4-byte elements, the lanes n0 n1 n2 read a sector, and k0 k1 fill a chunk.
-        """
-        k, n = self.depth, self.breadth
-        if self.unit == 4:
-            order = [*n[:3], *k, *n[3:]]
-        else:
-            order = [*n[2:3], *k[4:6], *n[3:5], *k[6:], *n[5:], *k[3:1:-1]]
-        return Layout.dealt(1 << len(k) + len(n), order, hardware.lane_bits, hardware.warp_bits)
-
-
 @record("nvidia.wgmma")
 @dataclass(frozen=True)
 class WgmmaPlan(DotPlan):
@@ -142,18 +89,21 @@ class WgmmaPlan(DotPlan):
         """Each instruction's sums are awaited before the next starts, so work on them can free registers."""
         return replace(self, exact_every=self.exact_every or 1 << len(self.steps))
 
+    def factor(self, dot: Op, which: int) -> Factor:
+        return Factor.of(dot, which, can_transpose(self.mma))
+
     def register_layout(self, which: int) -> Layout | None:
         operand = (self.a, None, self.c)[which]
         return operand.layout if operand else None
 
     def buffer_layout(self, dot: Op, which: int, writer: Layout) -> SharedLayout:
-        return Factor.of(dot, which).panels_for(writer, self.mma).shared
+        return self.factor(dot, which).panels_for(writer).shared
 
     def can_read(self, dot: Op, which: int, shared: SharedLayout) -> bool:
-        return Factor.of(dot, which).panels_in(shared, self.mma) is not None
+        return self.factor(dot, which).panels_in(shared) is not None
 
     def staging_layout(self, dot: Op, which: int, hardware: Hardware) -> Layout | None:
-        return None if can_transpose(self.mma) else Factor.of(dot, which).transposing_layout(hardware)
+        return None if can_transpose(self.mma) else self.factor(dot, which).transposing_layout(hardware)
 
 
 @dataclass(frozen=True)
@@ -195,17 +145,7 @@ class WgmmaPlanner(DotPlanner):
     def load_layouts(
         self, function: Function, coalescing: Coalescing, hardware: Hardware
     ) -> dict[Op, Layout]:
-        """A load that runs across K, for a product that can only read along it, transposes as it goes."""
-        layouts = {}
-        for dot in function.body.walk():
-            mma = choose_mma(dot, hardware) if dot.kind is ops.dot else None
-            for which in (0, 1) if mma and not can_transpose(mma) else ():
-                factor, source = Factor.of(dot, which), dot.operands[which].op
-                layout, across = factor.transposing_layout(hardware), factor.breadth[0]
-                while source is not None and source.kind in (ops.permute, ops.reshape):
-                    matrix = view_of(source).matrix
-                    layout, across = layout.mapped(matrix, layout.size), gf2.apply(matrix, across)
-                    source = source.operands[0].op
-                if source and source.kind is ops.load and coalescing.neighbours(source)[:1] == [across]:
-                    layouts[source] = layout
-        return layouts
+        def reads_along_k(dot: Op) -> bool:
+            return (mma := choose_mma(dot, hardware)) is not None and not can_transpose(mma)
+
+        return transposing_loads(function, coalescing, hardware, reads_along_k)

@@ -150,7 +150,7 @@ class _Waits:
 
     def _may_outlast(self, old: _Product, body: Block, local: set[Op], awaited_first: bool) -> bool:
         """Whether `old` may run into the next trip: its sum is only carried, and its factors stay intact."""
-        if not _has_spare_slots(old.buffers, local):
+        if not simt.has_spare_slots(old.buffers, local):
             return False
         a = old.dot.operands[0]
         if not (simt.is_buffer(a) or awaited_first or _follows_product(a, local)):
@@ -221,11 +221,6 @@ def _only_computes(op: Op, program: Program) -> bool:
     """Whether `op` is a branch that has nothing to do with shared memory, and so starts no product."""
     inside = (each for region in op.regions for each in region.walk())
     return op.kind is ops.if_ and not any(simt.owners(x) or shared_bytes(x, program) for x in inside)
-
-
-def _has_spare_slots(buffers: Sequence[Value], local: set[Op]) -> bool:
-    """Whether each buffer is a slot of a ring that has more, or is not written in the loop at all."""
-    return not any(x in local or x.attrs.get("slots") == 1 for x in map(simt.owner, buffers))
 
 
 def _sources(value: Value, local: set[Op]) -> set[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from terrazzo.codegen.simt.ops import PRODUCTS
 from terrazzo.codegen.simt.passes.padding import padded_size
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import ops
@@ -18,7 +19,7 @@ def sizes_for_rows(program: Program, most: int) -> list[int]:
     to run at once, and a device holds fewer clusters than blocks.
     """
     hardware, found = program.hardware, list(program.function.body.walk())
-    if any(op.kind is ops.dot or may_wait(op) for op in found):
+    if any(op.kind in PRODUCTS or may_wait(op) for op in found):
         return [1]
     reduced = (op.operands[0].type for op in found if op.kind is ops.reduce)
     words = max((tile.size * -(-tile.dtype.bytes // 4) for tile in reduced), default=1)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, constant
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.buffers import Buffer
 from terrazzo.codegen.simt.emitter.context import Context, Emitter, Tile
 from terrazzo.codegen.simt.layouts import gf2
-from terrazzo.codegen.simt.mma import MatrixPlan, plan_scalar
+from terrazzo.codegen.simt.mma import MatrixPlan, plan_scalar, scale_bits
 from terrazzo.ir import Op, OpKind, ops
 from terrazzo.ir.types import i32
 
@@ -19,14 +20,23 @@ def steps(repeats: Sequence[tuple[int, int, int]]) -> Iterator[tuple[int, ...]]:
 
 
 def _by_matrices(context: Context, op: Op, plan: MatrixPlan) -> Tile:
-    a, b, acc = context.operands(op)
+    a, b, acc, *scales = context.operands(op)
+    matrices = [scale_bits(op, which) for which in range(len(scales))]
     in_a, in_b, in_c = (gf2.span(operand.elements) for operand in (plan.a, plan.b, plan.c))
     # A fragment that is larger than the tile holds copies, and carries each from one step to the next.
     sums: dict[int, list[Reg]] = {}
     for i, j, k in steps(plan.repeats):
         factors = [a[i | x] for x in in_a], [b[j | x] for x in in_b]
         lhs, rhs = reversed(factors) if plan.swapped else factors
-        sums[k] = context.w.multiply(plan.instruction, lhs, rhs, sums.get(k) or [acc[k | x] for x in in_c])
+        old = sums.get(k) or [acc[k | x] for x in in_c]
+        if scales:
+            parts = zip(scales, map(gf2.apply, matrices, (i, j)), plan.scales, strict=True)
+            own = [[tile[first | x] for x in gf2.span(operand.elements)] for tile, first, operand in parts]
+            sums[k] = context.w.multiply_scaled(
+                plan.instruction, lhs, rhs, old, own[:: -1 if plan.swapped else 1]
+            )
+        else:
+            sums[k] = context.w.multiply(plan.instruction, lhs, rhs, old)
     return {k | x: reg for k, fragment in sums.items() for x, reg in zip(in_c, fragment, strict=True)}
 
 
@@ -59,4 +69,4 @@ def _dot(context: Context, op: Op) -> Sequence[Tile]:
     return [_by_matrices(context, op, plan) if isinstance(plan, MatrixPlan) else _by_scalars(context, op)]
 
 
-EMITTERS: dict[OpKind, Emitter] = {ops.dot: _dot}
+EMITTERS: dict[OpKind, Emitter] = dict.fromkeys(simt.PRODUCTS, _dot)

@@ -273,6 +273,17 @@ class ThreadWriter(KernelText, abc.ABC):
         """The new `c`. Each operand is its fragment's elements, in order; `pack` makes words of them."""
         raise NotImplementedError
 
+    def multiply_scaled(
+        self,
+        instruction: MatrixInstruction,
+        a: Sequence[Reg],
+        b: Sequence[Reg],
+        c: Sequence[Reg],
+        scales: Sequence[Sequence[Reg]],
+    ) -> list[Reg]:
+        """`multiply`, with the fragments of the scales of `a` and of `b`."""
+        raise NotImplementedError
+
     # Calls out of the language
 
     @abc.abstractmethod

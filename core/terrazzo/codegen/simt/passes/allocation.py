@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.layouts.conversion import ScanBits, aligned, staging_of
@@ -15,6 +18,11 @@ from terrazzo.ir import Block, Op, ops
 _AMPLE_BYTES = 32 * 1024
 #: How many later buffers of its block a buffer is then kept apart from.
 _NEIGHBOURS = 2
+
+
+class Demand(NamedTuple):
+    size: int
+    alignment: int
 
 
 @dataclass
@@ -56,46 +64,54 @@ def allocate(program: Program) -> None:
     body = program.function.body
     owners = (op for op in body.walk() if op.kind in (simt.share, simt.ring))
     program.set_attrs(buffer_bytes=sum(shared_bytes(op, program) for op in owners))
-    ranges = _live_ranges(program)
-    tight = _packed(ranges)
+    ranges = live_ranges(body, functools.partial(_demand, program), simt.owners)
+    tight = packed(ranges)
     siblings: dict[Block, list[_Range]] = {}
     for each in (x for x in ranges if x.op.kind is not simt.ring):
         for earlier in siblings.setdefault(each.block, [])[-_NEIGHBOURS:]:
             earlier.end = max(earlier.end, each.start)
         siblings[each.block].append(each)
-    roomy = _packed(ranges)
+    roomy = packed(ranges)
     offsets, total = roomy if roomy[1] <= max(tight[1], _AMPLE_BYTES) else tight
     for block in {each.block for each in ranges}:
         block.ops = [op.noted(offset=offsets[op]) if op in offsets else op for op in block.ops]
     program.set_attrs(shared_bytes=total)
 
 
-def _live_ranges(program: Program) -> list[_Range]:
+def _demand(program: Program, op: Op) -> Demand | None:
+    if not (size := shared_bytes(op, program)):
+        return None
+    alignments = [simt.buffer_layout(x).alignment for x in op.results if simt.is_buffer(x)]
+    return Demand(aligned(size), max([128 if size >= 128 else 16, *alignments]))
+
+
+def live_ranges(
+    body: Block, demand_of: Callable[[Op], Demand | None], owners: Callable[[Op], Iterable[Op]]
+) -> list[_Range]:
+    """For any kind of memory. `owners` gives the ops that reserved what an op uses."""
     ranges: dict[Op, _Range] = {}
     clock = itertools.count()
 
     def visit(block: Block, loops: list[list[_Range]]) -> None:
         for op in block.ops:
             now = next(clock)
-            for buffer in (ranges[owner] for owner in simt.owners(op)):
+            for buffer in (ranges[owner] for owner in owners(op)):
                 buffer.end = now
                 if buffer.depth < len(loops):
                     loops[buffer.depth].append(buffer)
-            if size := shared_bytes(op, program):
-                demands = [simt.buffer_layout(x).alignment for x in op.results if simt.is_buffer(x)]
-                alignment = max([128 if size >= 128 else 16, *demands])
-                ranges[op] = _Range(op, aligned(size), alignment, block, len(loops), now, now)
+            if demand := demand_of(op):
+                ranges[op] = _Range(op, *demand, block, len(loops), now, now)
             needed_again: list[_Range] = []
             for region in op.regions:
                 visit(region, [*loops, needed_again] if op.kind in simt.LOOPS else loops)
             for buffer in needed_again:
                 buffer.end = next(clock)
 
-    visit(program.function.body, [])
+    visit(body, [])
     return list(ranges.values())
 
 
-def _packed(ranges: list[_Range]) -> tuple[dict[Op, int], int]:
+def packed(ranges: list[_Range]) -> tuple[dict[Op, int], int]:
     """Put each range at the lowest free offset. Returns the offsets, and the total size."""
     offsets: dict[Op, int] = {}
     live: list[_Range] = []

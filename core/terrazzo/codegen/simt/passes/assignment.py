@@ -23,7 +23,7 @@ from terrazzo.codegen.simt.layouts.conversion import ScanBits
 from terrazzo.codegen.simt.layouts.layout import Layout, axis_bits, axis_mask
 from terrazzo.codegen.simt.layouts.reductions import folded, for_free_operands
 from terrazzo.codegen.simt.layouts.views import VIEWS, view_of
-from terrazzo.codegen.simt.mma import MatrixPlan, plan_matrix, scalar_layout
+from terrazzo.codegen.simt.mma import MatrixPlan, plan_matrix, plan_scaled, scalar_layout
 from terrazzo.ir import Block, Function, Op, Shape, Value, is_pure, ops
 from terrazzo.ir.nodes import used_values
 from terrazzo.passes import ACCESSES, find_users
@@ -136,12 +136,13 @@ class Assignment:
         """Where the copy of `op` that runs in `layout` wants its operands."""
         if op.kind in VIEWS:
             return [layout.mapped(view_of(op).matrix, op.operands[0].type.size)] * len(op.operands)
-        if op.kind is ops.dot:
+        if op.kind in simt.PRODUCTS:
             plan, homes = self.plans.get(op), map(self.home, op.operands[:2])
             if isinstance(plan, MatrixPlan):
-                return [plan.a.layout, plan.b.layout, layout]
+                return [plan.a.layout, plan.b.layout, layout, *(each.layout for each in plan.scales)]
             wanted = map(plan.register_layout, (0, 1)) if plan else (None, None)
-            return [*(x or home for x, home in zip(wanted, homes, strict=True)), layout]
+            scales = filter(None, map(plan.register_layout, range(3, len(op.operands)))) if plan else ()
+            return [*(x or home for x, home in zip(wanted, homes, strict=True)), layout, *scales]
         if op.kind is ops.gather:
             return [self.home(op.operands[0]), layout]
         if op.kind is ops.print_ or op.kind is simt.print_corner:
@@ -204,7 +205,7 @@ class Assignment:
             return self._place_view(op)
         if kind in ACCESSES:
             return self._place_access(op)
-        if kind is ops.dot:
+        if kind in simt.PRODUCTS:
             return self._place_dot(op)
         unit = self.hardware.bulk_copy(op)
         if unit and kind is unit.load:
@@ -301,7 +302,8 @@ class Assignment:
             if (own := planner.plan(*facts)) and (layout := own.register_layout(2)):
                 self.plans[op] = own
                 return Home(layout, _MATRIX)
-        if plan := plan_matrix(*facts, min(x.dtype.bytes for x in self.stored_factors(op))):
+        stored_bytes = min(x.dtype.bytes for x in self.stored_factors(op))
+        if plan := plan_matrix(*facts, stored_bytes) if op.kind is ops.dot else plan_scaled(*facts[:3]):
             self.plans[op] = plan
             return Home(plan.c.layout, _MATRIX)
         return Home(scalar_layout(op, self.hardware), _MATRIX)
@@ -355,7 +357,7 @@ def _depth_bits(function: Function) -> dict[Value, Sequence[int]]:
     """For the tiles that a factor of a dot is made from, element by element, the index bits that become K."""
     depths: dict[Value, Sequence[int]] = {}
     for op in reversed(list(function.body.walk())):
-        if op.kind is ops.dot:
+        if op.kind in simt.PRODUCTS:
             depths.update((x, axis_bits(x.shape, -1 - which)) for which, x in enumerate(op.operands[:2]))
         elif len(op.results) == 1 and (bits := depths.get(op.result)):
             if op.kind is ops.permute or op.kind is ops.reshape:
@@ -370,7 +372,7 @@ def _chained_shapes(function: Function) -> set[Shape]:
     sources: dict[Value, frozenset[Shape]] = {}
     chained: set[Shape] = set()
     for op in function.body.walk():
-        if op.kind is ops.dot:
+        if op.kind in simt.PRODUCTS:
             if feeding := sources.get(op.operands[0]):
                 chained |= feeding | {op.result.shape}
             sources[op.result] = frozenset([op.result.shape])

@@ -11,7 +11,7 @@ from collections import defaultdict
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.layouts.views import RENAMINGS, renamed_from
 from terrazzo.codegen.simt.program import Program
-from terrazzo.ir import Block, Op, Value, ops
+from terrazzo.ir import Block, Op, Value
 from terrazzo.ir.nodes import all_blocks, reachable
 
 _READS = RENAMINGS | {simt.fetch}
@@ -19,7 +19,7 @@ _READS = RENAMINGS | {simt.fetch}
 
 def batch_shares(program: Program) -> None:
     body = program.function.body
-    factors = [value for op in body.walk() if op.kind is ops.dot for value in op.operands[:2]]
+    factors = [value for op in body.walk() if op.kind in simt.PRODUCTS for value in op.operands[:2]]
     if program.is_frugal or not factors:
         return
     sources = reachable(factors, lambda x: x.op.operands if x.op and x.op.kind in _READS else ())

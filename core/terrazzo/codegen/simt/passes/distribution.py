@@ -182,7 +182,7 @@ class _Distributor:
         self._bind(op.results, new.results)
 
     def _copy(self, op: Op, layout: Layout) -> Sequence[Value]:
-        if op.kind is ops.dot:
+        if op.kind in simt.PRODUCTS:
             return self._dot(op, layout)
         if op.kind in (ops.permute, ops.reshape) and (buffer := self._loaded.get(op.operands[0])):
             shared = simt.buffer_layout(buffer).renamed(view_of(op).matrix)
@@ -267,7 +267,7 @@ class _Distributor:
         return fold(tiles, layout, axis, last=True)
 
     def _dot(self, op: Op, layout: Layout) -> Sequence[Value]:
-        (a, b, _), acc = op.operands, self._get(op.operands[2], layout)
+        (a, b, *_), acc = op.operands, self._get(op.operands[2], layout)
         if (plan := self._assignment.plans.get(op)) is None:
             scalar = plan_scalar(op, layout)
             pairs = zip((a, b), (scalar.a, scalar.b), strict=True)
@@ -279,8 +279,9 @@ class _Distributor:
             operands = [self._planned_factor(op, plan, which) for which in (0, 1)]
         else:
             operands = self._fragments(op, (plan.a, plan.b))
+        scales = map(self._get, op.operands[3:], self._assignment.operand_layouts(op, layout)[3:])
         return self._add(
-            ops.dot, [*operands, acc], [layout], notes={"plan": plan} if plan else {}, **op.attrs
+            op.kind, [*operands, acc, *scales], [layout], notes={"plan": plan} if plan else {}, **op.attrs
         ).results
 
     def _planned_factor(self, dot: Op, plan: DotPlan, which: int) -> Value:

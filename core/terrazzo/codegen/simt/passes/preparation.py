@@ -35,7 +35,7 @@ def prepare_loops(function: Function, _: Hardware) -> Function:
 
 def prepare_dots(function: Function, hardware: Hardware) -> Function:
     """Give each dot types that the hardware multiplies."""
-    if not any(op.kind is ops.dot for op in function.body.walk()):
+    if not any(op.kind in simt.PRODUCTS for op in function.body.walk()):
         return function
     # Without hoisting, an operand that a loop only transposes would be shared again in each trip.
     function = passes.fuse_dot_sums(passes.hoist_invariants(function))

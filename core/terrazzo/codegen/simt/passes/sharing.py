@@ -40,12 +40,12 @@ class _Move(NamedTuple):
 
     @property
     def is_fixed(self) -> bool:
-        return any(reader.kind is ops.dot for reader in self.readers)
+        return any(reader.kind in simt.PRODUCTS for reader in self.readers)
 
 
 def merge_buffers(program: Program) -> None:
     body = program.function.body
-    if program.is_frugal or not any(op.kind is ops.dot for op in body.walk()):
+    if program.is_frugal or not any(op.kind in simt.PRODUCTS for op in body.walk()):
         return
     users = find_users(body)
     for block in all_blocks(body):
@@ -65,7 +65,7 @@ def _find_moves(
     for op in block.ops:
         if op.kind is simt.share:
             shared, readers = simt.buffer_layout(op.result), [x for x in users[op.result] if x]
-            if not all(reader.kind in (ops.dot, simt.fetch) for reader in readers):
+            if not all(reader.kind in (*simt.PRODUCTS, simt.fetch) for reader in readers):
                 continue
         elif op.kind is simt.convert and (staged := _buffer_for(program, op)):
             shared, readers = staged, [op]

@@ -63,7 +63,7 @@ class Loop:
                 self.users[value].append(op)
 
     def is_product(self, op: Op) -> bool:
-        return op.kind is ops.dot
+        return op.kind in simt.PRODUCTS
 
     def sources(self, values: Iterable[Value]) -> tuple[set[Op], set[Value]]:
         """The ops of the body and the carried values that `values` depend on, over any number of trips."""
@@ -76,7 +76,7 @@ class Loop:
 
     def feeding_products(self) -> set[Op]:
         products = (op for op in self.body.ops if self.is_product(op))
-        return self.sources(factor for op in products for factor in op.operands[:2])[0]
+        return self.sources(value for op in products for value in simt.inputs_of(op))[0]
 
     def can_advance(self, op: Op) -> bool:
         """Whether `op` is a load that may run, with all that it depends on, before earlier trips end."""

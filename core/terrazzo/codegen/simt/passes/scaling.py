@@ -1,0 +1,57 @@
+"""`dot_scaled`: left to a matrix unit that scales blocks by itself, or else turned into a plain `dot`.
+
+The later passes see it in one form. Both factors are 8-bit floats, or both are e2m1 in pairs along K; both
+have scales of one type and group size; and every size is a power of two.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from terrazzo import passes
+from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.mma import plan_scaled
+from terrazzo.codegen.simt.passes.padding import padded
+from terrazzo.ir import Builder, Function, Op, Value, ops
+from terrazzo.ir.ops.microscaling import is_nvfp4, packed_axes, scale_of_each
+from terrazzo.ir.types import f8e4nv, u8
+from terrazzo.passes.scaled_dot import decode, scale_then_dot
+
+#: The e8m0 code of a scale of one.
+_ONE = 127
+
+
+def prepare_scaled_dots(function: Function, hardware: Hardware) -> Function:
+    if not any(op.kind is ops.dot_scaled for op in function.body.walk()):
+        return function
+    rules = {ops.dot_scaled: functools.partial(_prepare, hardware)}
+    return passes.remove_dead_code(passes.rewrite(function, rules))
+
+
+def _prepare(hardware: Hardware, b: Builder, op: Op) -> Value:
+    if operands := _regular_operands(b, op):
+        attrs = ops.dot_scaled.complete({"scaled": (True, True)})
+        dot = Op(ops.dot_scaled, operands, attrs)
+        if any(x.takes_scaled(dot, hardware) for x in hardware.dot_planners) or plan_scaled(dot, hardware):
+            return b.emit(ops.dot_scaled, *operands, **attrs)
+    return scale_then_dot(b, op)
+
+
+def _regular_operands(b: Builder, op: Op) -> tuple[Value, ...] | None:
+    (*factors, acc), scales = op.operands[:3], op.operands[3:]
+    is_narrow = all(x.dtype.bytes == 1 for x in factors)
+    if not scales or not is_narrow or any(x.shape != padded(x.shape) for x in op.operands):
+        return None
+    if is_nvfp4(op.operands) and all(op.attrs["k_packed"]):
+        return op.operands
+    if any(scale.dtype is not u8 or scale.shape[-1] != scales[0].shape[-1] for scale in scales):
+        return None
+    if not (factors[0].dtype is factors[1].dtype is u8 and all(op.attrs["k_packed"])):
+        axes = packed_axes(op.attrs["k_packed"])
+        factors = [
+            b.cast(decode(b, x, axis), f8e4nv) if x.dtype is u8 else x
+            for x, axis in zip(factors, axes, strict=True)
+        ]
+    shapes = [(*acc.shape[:-2], rows, scales[0].shape[-1]) for rows in acc.shape[-2:]]
+    given = zip(scale_of_each(scales, op.attrs["scaled"]), shapes, strict=True)
+    return *factors, acc, *(scale or b.const(_ONE, u8, shape) for scale, shape in given)
