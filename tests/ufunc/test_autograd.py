@@ -115,7 +115,7 @@ def test_kinks_and_extremes_are_torchs(mode):
     references = (
         x.abs(),
         torch.maximum(x, torch.zeros(())),
-        x.clamp(0, 1),
+        torch.where(x == x.clamp(0, 1), x, x.clamp(0, 1)),  # from 2.14 on, `clamp` has no slope at its bounds
         x.sigmoid(),
         (x - 0.5).relu().sqrt(),
     )

@@ -1,6 +1,7 @@
 """A compiled function leaves in memory what it leaves in eager mode, with the alias on or off."""
 
 import collections
+import contextlib
 import importlib.util
 
 import pytest
@@ -324,13 +325,17 @@ def test_inference_mode(function, backend):
         assert_same(function, compiled(function, backend))
 
 
-def test_a_branch_cannot_write_its_operand():
+def test_a_branch_that_writes_its_operand_loses_no_write():
     def launching(y):
         add[(1,)](y, y, 4)
         return y + 1
 
-    with torch.no_grad(), pytest.raises(Exception, match=r"write a clone instead|modifying the input"):
-        compiled(lambda x: torch.cond(x.sum() > 0, launching, torch.neg, [x + 1]), "aot_eager")(ramp(4))
+    def branching(x):
+        return torch.cond(x.sum() > 0, launching, torch.neg, [x[1]])
+
+    refusal = pytest.raises(Exception, match=r"write a clone instead|modifying the input")
+    with torch.no_grad(), refusal if torch.__version__ < "2.14" else contextlib.nullcontext():
+        assert_same(lambda x: launching(x[1]), compiled(branching, "aot_eager"))
 
 
 def test_a_clone_of_a_written_input_is_not_the_input(backend):
