@@ -10,6 +10,9 @@ import terrazzo
 from machine_code import BARRIER, MATRIX, MULTIPROCESSORS, kernel_and_main_loop, multiplications
 from terrazzo import knobs
 
+#: `wgmma`, and its successor `tcgen05.mma`.
+_ASYNCHRONOUS = re.compile("GMMA|UTC.MMA")
+
 
 def our_code(variant):
     heard = {}
@@ -43,7 +46,7 @@ def figures(code, target, dump):
     stages = {"front end": front_end, **dict(stages), "storing": storing}
     return {
         "instructions": len(whole),
-        "wgmma": sum("GMMA" in line for line in whole),
+        "wgmma": sum(bool(_ASYNCHRONOUS.search(line)) for line in whole),
         "loop": len(loop),
         "work": sum(map(multiplications, loop)),
         "products": sum(bool(MATRIX.search(line)) for line in loop),

@@ -11,7 +11,7 @@ _SASS = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;")
 _AMDGCN = re.compile(r"\t([a-z]+_[^;]*)")
 _BRANCH = re.compile(r"(?:@\S+ )?(?:BRA|BRX|CALL\.REL|s_c?branch)")
 _UNCONDITIONAL = re.compile(r"BRA `|BRX|EXIT|RET|s_branch|s_endpgm")
-MATRIX = re.compile(r"\b(?:[HIQD]G?MMA\b|v_mfma|v_wmma)")
+MATRIX = re.compile(r"\b(?:(?:UTC)?[HIQDO]G?MMA\b|v_mfma|v_wmma)")
 _SHAPE = re.compile(r"(\d+)x(\d+)x(\d+)|MMA\.(16|8)(8)(\d+)")
 BARRIER = re.compile(r"\b(?:BAR\.|s_barrier\b)")
 
@@ -96,6 +96,8 @@ class Multiprocessor(NamedTuple):
 MULTIPROCESSORS = {
     "sm80": Multiprocessor(512, 16, 164 * 1024, 1024, 128),
     "sm90": Multiprocessor(512, 16, 228 * 1024, 1024, 128),
+    "sm100": Multiprocessor(512, 16, 228 * 1024, 1024, 128),
+    "sm120": Multiprocessor(512, 12, 100 * 1024, 1024, 128),
     "gfx942": Multiprocessor(512, 8, 64 * 1024, 0, 512),
     "gfx950": Multiprocessor(512, 8, 160 * 1024, 0, 1280),
 }

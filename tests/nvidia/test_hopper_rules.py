@@ -133,7 +133,7 @@ RULES = {
     "await a sum before its use": (3, answering(waits._Waits, "_takes_sum", False)),
     "await before control flow": (49, altering(waits._Waits, "_needs", unless_control)),
     "await before a slot is refilled": (7, answering(waits._Waits, "_refills_buffer", False)),
-    "await before a buffer is rewritten": (32, answering(waits, "_has_spare_slots", True)),
+    "await before a buffer is rewritten": (32, answering(waits.simt, "has_spare_slots", True)),
     "await before a left operand is remade": (509, answering(waits, "_follows_product", True)),
     "await before a sum is restarted": (26, answering(waits, "_starts_from", True)),
     "barrier before a product": (5, with_no_barrier(waits.mma_async)),
@@ -192,8 +192,13 @@ RULES = {
 
 
 @pytest.fixture
-def fails(tmp_path, simulate, monkeypatch):
-    simulate("sm90")
+def chip():
+    return "sm90"
+
+
+@pytest.fixture
+def fails(tmp_path, simulate, monkeypatch, chip):
+    simulate(chip)
 
     def fails(seed, switch_off=lambda patch: None):
         with monkeypatch.context() as patch:
