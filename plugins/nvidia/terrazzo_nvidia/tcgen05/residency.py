@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.editor import Editor
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
-from terrazzo.codegen.simt.passes.pipelining.thread_copy import is_zero
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Type, Value, ops
 from terrazzo.ir.nodes import used_values
@@ -134,7 +133,7 @@ class _Lowering:
         return chain.region
 
     def _product(self, dot: Op, plan: Tcgen05Plan) -> None:
-        operands, adds = list(dot.operands), not is_zero(dot.operands[2])
+        operands, adds = list(dot.operands), not simt.is_zero(dot.operands[2])
         for which, layout in enumerate(plan.operands):
             if layout and which != 2:
                 operands[which] = self._fill(_Chain(layout), operands[which])
