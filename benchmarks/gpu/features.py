@@ -143,6 +143,18 @@ def long_rows(scale, width, **options):
     return x, expected.flip(1)
 
 
+def block_scaled(scale, format, **options):
+    """The scales are 1, 2 and 4. The e2m1 code of 0, 1 or 2 is twice that, and 8 is the sign."""
+    numbers, exponents = whole(2, 64 * scale - 3, 384), torch.randint(3, (2, 64 * scale - 3, 12))
+    nibbles = (2 * numbers.abs() + 8 * (numbers < 0)).to(torch.uint8)
+    codes = nibbles[..., ::2] | nibbles[..., 1::2] << 4 if format == "e2m1" else numbers.to(FP8)
+    (a, b), (a_scale, b_scale) = (map(torch.clone, x) for x in (codes, (127 + exponents).to(torch.uint8)))
+    out = torch.full((len(a), len(b)), 99.0)
+    products.scaled_matmul(a, a_scale, b, b_scale, out, (format, format), (64, 64, 128), **options)
+    left, right = numbers.double() * 2.0 ** exponents.repeat_interleave(32, 2)
+    return out, left @ right.T
+
+
 def masked_sum(scale):
     """The mask ends within a vector, and before the tensors do."""
     x, y, out = whole(3, 1024 * scale**2, dtype=torch.float32)
@@ -278,7 +290,7 @@ AMD_FEATURES = {
     "direct copies from buffers": (partial(chained_products, schedule=""), r"buffer_load.* lds"),
     "schedule pingpong, priorities": (partial(chained_products, schedule="pingpong"), "s_setprio"),
     "schedule pingpong, half products": (
-        partial(looped_product, function=pointer_matmul, tile=(64, 64, 32), num_warps=8, schedule="pingpong"),
+        partial(looped_product, function=pointer_matmul, tile=SQUARE, num_warps=8, schedule="pingpong"),
         r"ds_write(?s:.*)(s_setprio 1(?s:.*)){2}",
     ),
     "schedule pingpong, turns": (
@@ -291,6 +303,12 @@ AMD_FEATURES = {
             schedule="pingpong",
         ),
         r"s_barrier\s[^v]*s_setprio 1",
+    ),
+    "scaled MFMA, mxfp8": (partial(block_scaled, format="e4m3"), "v_mfma_scale_f32_32x32"),
+    "scaled MFMA, mxfp4": (partial(block_scaled, format="e2m1"), "v_mfma_scale_f32_32x32"),
+    "scaled MFMA, 16 rows": (
+        partial(block_scaled, format="e4m3", matrix_instr_nonkdim=16),
+        "scale_f32_16x16",
     ),
 }
 LAUNCHES = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
@@ -57,6 +57,8 @@ class HIPBackend(GPUBackend):
     def __init__(self, target: Target) -> None:
         self._chip = chip = chip_for(target.arch)
         self.max_shared_bytes = chip.shared_bytes
+        if chip.isa == "gfx950":
+            self.capabilities = replace(self.capabilities, optional_ops=frozenset({"dot_scaled"}))
         self.schedules = ("pingpong",) if chip.is_cdna else ()
         super().__init__(Target("hip", chip.name, chip.warp_size))
 

@@ -10,8 +10,9 @@ from terrazzo.codegen.simt.pipeline import inserted
 
 from terrazzo_amd.chips import Chip
 from terrazzo_amd.lds.copies import DirectCopy, count_copies
+from terrazzo_amd.lds.retyping import retype_loads
 from terrazzo_amd.lds.swizzles import swizzle_rings
-from terrazzo_amd.matrix import matrix_instructions
+from terrazzo_amd.matrix import matrix_instructions, scaled_instructions
 from terrazzo_amd.pingpong.schedule import take_turns
 from terrazzo_amd.windows import find_windows
 
@@ -33,6 +34,7 @@ def hardware(chip: Chip, options: HIPOptions) -> Hardware:
         registers=min(2048 // options.num_warps, 256) if chip.is_cdna else 256,
         has_estimates=True,
         async_copy_bytes=(4, 16) if is_cdna4 else (),
+        scaled_instructions=scaled_instructions(options.matrix_instr_nonkdim) if is_cdna4 else (),
         thread_copy=DirectCopy(),
         transposing_reads=_TRANSPOSING_READS if is_cdna4 else (),
     )
@@ -41,7 +43,9 @@ def hardware(chip: Chip, options: HIPOptions) -> Hardware:
 def with_own_passes(passes: list[Pass], chip: Chip, options: HIPOptions) -> list[Pass]:
     if not chip.is_cdna:
         return passes
-    copies = [Pass("swizzle_rings", swizzle_rings), Pass("count_copies", count_copies)]
-    own = [*copies * (chip.isa == "gfx950"), Pass("windows", find_windows)]
-    turns = [Pass("pingpong", take_turns)] if "pingpong" in options.schedule.split("+") else []
-    return [*inserted(passes, "allocate", *own), *turns]
+    if chip.isa == "gfx950":
+        passes = inserted(passes, "layouts", Pass.rewriting("retype_loads", retype_loads))
+        copies = Pass("swizzle_rings", swizzle_rings), Pass("count_copies", count_copies)
+        passes = inserted(passes, "allocate", *copies)
+    passes = inserted(passes, "allocate", Pass("windows", find_windows))
+    return [*passes, Pass("pingpong", take_turns)] if "pingpong" in options.schedule.split("+") else passes

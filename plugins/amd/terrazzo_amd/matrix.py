@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from terrazzo.codegen.simt import Fragment, MatrixInstruction
+from terrazzo.codegen.simt import Fragment, MatrixInstruction, Scaling
 from terrazzo.ir import DType, record
-from terrazzo.ir.types import bf16, f16, f32, f64, i8, i32, i64, u8
+from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, f64, i8, i32, i64, u8
 
 from terrazzo_amd.chips import Chip
+
+#: How the `f8f6f4` instructions name the format of a factor. u8 is a pair of e2m1.
+_FORMATS = {f8e4nv: 0, f8e5: 1, u8: 4}
 
 
 @record("amd.intrinsic")
@@ -79,8 +82,7 @@ def _mfma(chip: Chip, size: int) -> Iterator[Intrinsic]:
         yield mfma("f32.{}.bf16", 16, bf16, bf16, None)
         yield mfma("i32.{}.i8", 32, i8, i8, i32)
         for _, a, b in _float8_pairs(chip):  # scales of zero select the instruction that has none
-            formats = chip.float8.index(a.name), chip.float8.index(b.name)
-            yield mfma("scale.f32.{}.f8f6f4", 64, a, b, i32, *formats, 0, 0, 0, 0)
+            yield mfma("scale.f32.{}.f8f6f4", 64, a, b, i32, _FORMATS[a], _FORMATS[b], 0, 0, 0, 0)
     yield mfma("f32.{}f16", 8, f16, f16, None)
     yield mfma("f32.{}bf16.1k", 8, bf16, bf16, bf16)
     yield mfma("i32.{}i8", 8, i8, i8, i32) if chip.isa == "gfx90a" else mfma("i32.{}.i8", 16, i8, i8, i64)
@@ -91,6 +93,28 @@ def _mfma(chip: Chip, size: int) -> Iterator[Intrinsic]:
     yield mfma("f32.{}f32", 2, f32, f32, f32)
     if size == 16:
         yield mfma("f64.{}f64", 2, f64, f64, f64)
+
+
+def _scaled_mfma(size: int, a: DType, b: DType) -> Intrinsic:
+    """A lane gives one scale, for 32 elements along K. With fp8 those are not all its own.
+
+    It has 16 bytes from each half of K: of 64 elements, lane 0 has 0-15 and 32-47, and the scale of 0-31.
+    """
+    groups, depth = 64 // size, 2048 // size
+    halves = 1 if a is u8 else 2
+    run = _factor(size, 16 * groups, 64, repeated=False)
+    factor = replace(run, elements=(*run.elements, *[(0, 16 * groups)] * (halves - 1)))
+    scale = _factor(size, groups, 64, repeated=False)
+    shape, fragments = (size, size, 16 * groups * halves), (factor, factor.transposed(), _sums(size, 64, 4))
+    return Intrinsic(
+        f"mfma.scale.f32.{size}x{size}x{depth}.f8f6f4",
+        *shape,
+        *(a, b, f32),
+        *fragments,
+        operands=(*"abc", f"i32 {_FORMATS[a]}", f"i32 {_FORMATS[b]}"),
+        carrier=i32,
+        scaling=Scaling(u8, groups, scale, scale),
+    )
 
 
 def _wmma(chip: Chip) -> Iterator[Intrinsic]:
@@ -124,3 +148,10 @@ def matrix_instructions(chip: Chip, only_size: int = 0) -> tuple[Intrinsic, ...]
         return tuple(_wmma(chip))
     every = (instruction for size in (32, 16) for instruction in _mfma(chip, size))
     return tuple(each for each in every if only_size in (0, each.m) or each.c_dtype is f64)
+
+
+@functools.cache
+def scaled_instructions(only_size: int = 0) -> tuple[Intrinsic, ...]:
+    """gfx950's, for mxfp8 and mxfp4."""
+    types = (*itertools.product((f8e4nv, f8e5), repeat=2), (u8, u8))
+    return tuple(_scaled_mfma(size, *pair) for size in (32, 16) if only_size in (0, size) for pair in types)

@@ -163,13 +163,33 @@ class GCNWriter(ArithmeticInstructions, MemoryInstructions, ReportWriter):
     def multiply(
         self, instruction: MatrixInstruction, a: Sequence[Reg], b: Sequence[Reg], c: Sequence[Reg]
     ) -> list[Reg]:
+        return self.multiply_scaled(instruction, a, b, c, ())
+
+    def multiply_scaled(
+        self,
+        instruction: MatrixInstruction,
+        a: Sequence[Reg],
+        b: Sequence[Reg],
+        c: Sequence[Reg],
+        scales: Sequence[Sequence[Reg]],
+    ) -> list[Reg]:
         assert isinstance(instruction, Intrinsic)
         sums = self.vector(c)
         matrices = {"a": self._factor(a, instruction), "b": self._factor(b, instruction), "c": str(sums)}
         operands = [matrices.get(operand, operand) for operand in instruction.operands]
+        operands += [self._scale(scale) for (scale,) in scales]
         # LLVM declares an intrinsic itself, and works out its overloads from the call.
         call = f"call {sums.type} @llvm.amdgcn.{instruction.name}({', '.join(operands)})"
         return self.elements(self.emit(sums.dtype, sums.lanes, call))
+
+    def _scale(self, code: Reg) -> str:
+        """Which byte of a word it is, and that word."""
+        word, byte = self.places.get(code.ref, (code, 0))
+        word = self.cast(word, i32)
+        # LLVM takes a constant zero to mean no scale, and not 2^-127. So such a word gets another byte set.
+        is_constant = self.call("llvm.is.constant.i32", i1, 1, word)
+        marked = self.op(ops.or_, word, 1 << 8 * (byte ^ 1))
+        return f"i32 {byte}, {self.op(ops.select, is_constant, marked, word)}"
 
     def _factor(self, elements: Sequence[Reg], instruction: Intrinsic) -> str:
         dtype = elements[0].dtype
