@@ -10,6 +10,7 @@ from functools import partial
 from unittest import mock
 
 import steps  # isort: skip
+import microscaled
 import products
 import terrazzo
 import terrazzo.language as tl
@@ -77,6 +78,14 @@ def chained_products(scale, schedule):
     scores = q.double() @ k.double().mT
     terms = (scores - scores.amax(2, keepdim=True)) @ v.double()
     return out, terms[::2].sum(0) - terms[1::2].sum(0)
+
+
+def scaled_product(scale, kind):
+    *formats, group = kind
+    (*a, left), (*b, right) = (microscaled.matrix(128 * scale - 8, 512, each, group) for each in formats)
+    tensors = (torch.tensor(x.view("u1")).view(torch.uint8 if x.dtype == "u1" else FP8) for x in (*a, *b))
+    out = products.scaled_matmul(*tensors, torch.zeros(len(left), len(right)), formats, (128, 128, 128))
+    return out, torch.tensor(left @ right.T)
 
 
 def tiles_in_turn(scale, function, **options):
@@ -200,12 +209,15 @@ WGMMA, LOAD, STORE = (
     r"cp\.async\.bulk\.tensor\S+shared\S+global",
     r"bulk\.tensor\S+global\.shared",
 )
+TCGEN05 = r"tcgen05\.mma"
 SQUARE = (128, 128, 64)
 
 #: A check, and a pattern for the `evidence` that it has taken the path. Later ones build on earlier ones.
-NVIDIA_FEATURES = {
+WARP_FEATURES = {
     "mma.sync": (partial(product, tile=(32, 32, 32)), r"mma\.sync"),
     "cp.async": (partial(looped_product, function=pointer_matmul, tile=(32, 32, 32)), r"cp\.async\.c"),
+}
+WGMMA_FEATURES = {
     "wgmma, 128-byte swizzle": (product, WGMMA),
     "wgmma, 64-byte swizzle": (partial(product, tile=(64, 64, 32)), WGMMA),
     "wgmma, 32-byte swizzle": (partial(product, tile=(64, 64, 16)), WGMMA),
@@ -221,6 +233,28 @@ NVIDIA_FEATURES = {
     "wgmma, int8": (partial(product, dtype=torch.int8, result=torch.int32), WGMMA),
     "stmatrix": (partial(product, result=FP16), "stmatrix"),
     "wgmma in flight": (partial(looped_product, function=pointer_matmul, tile=SQUARE), r"wait_group\S+ 1"),
+}
+TCGEN05_FEATURES = {
+    "tcgen05, 128 rows": (partial(product, tile=(128, 64, 64)), TCGEN05),
+    **{
+        name.replace("wgmma", "tcgen05"): (launch, TCGEN05)
+        for name, (launch, pattern) in WGMMA_FEATURES.items()
+        if pattern == WGMMA
+    },
+    "tcgen05, transposed fp8": (partial(product, dtype=FP8, flip="ab"), TCGEN05),
+    "tcgen05, 256 rows": (partial(product, tile=(256, 64, 64)), TCGEN05),
+    "tcgen05, A in tensor memory": (partial(product, twice=True), TCGEN05 + r"\S+ \S+, \["),
+    "tcgen05 in flight": (partial(looped_product, function=pointer_matmul, tile=SQUARE), TCGEN05),
+    "tcgen05, chained in a loop": (partial(chained_products, schedule=""), TCGEN05),
+}
+SCALING_FEATURES = {
+    "block scaling, {} by {} in groups of {}".format(*kind): (
+        partial(scaled_product, kind=kind),
+        "block_scale",
+    )
+    for kind in microscaled.KINDS
+}
+TMA_FEATURES = {
     "TMA load": (partial(box, how="load"), LOAD),
     "TMA load, NaN padding": (partial(box, how="load", padding="nan"), LOAD),
     "TMA store": (partial(box, how="store"), STORE),
@@ -251,7 +285,7 @@ NVIDIA_FEATURES = {
         LOAD,
     ),
     "schedule overlap": (partial(chained_products, schedule="overlap"), r"wgmma\.wait_group\S+ 1"),
-    "schedule producer": (partial(chained_products, schedule="producer"), "setmaxnreg"),
+    "schedule producer": (partial(chained_products, schedule="producer"), "applied producer"),
     "schedule pingpong": (partial(chained_products, schedule="pingpong"), r"\bbar(rier)?\.arrive"),
     "schedule longest_first": (partial(uneven_programs, schedule="longest_first"), "applied longest_first"),
     "schedule persistent, pointers": (
@@ -323,6 +357,16 @@ LAUNCHES = {
 }
 
 
+def nvidia_features(capability):
+    large = {9: WGMMA_FEATURES, 10: TCGEN05_FEATURES | SCALING_FEATURES, 12: SCALING_FEATURES}
+    features = WARP_FEATURES | large.get(capability // 10, {}) | TMA_FEATURES
+    absent = (
+        () if capability == 90 else ("producer warps, split tile", "schedule overlap", "schedule pingpong")
+    )
+    absent += ("cluster of 16",) * (capability >= 120)
+    return {name: feature for name, feature in features.items() if name not in absent}
+
+
 def evidence(kernel):
     code = kernel.asm.get("ptx") or kernel.asm.get("amdgcn", "")
     return f"applied {getattr(kernel.metadata, 'applied_schedule', '')}\n{code}"
@@ -344,8 +388,8 @@ def check(launch, pattern, small):
 
 def main():
     options = steps.parser(__doc__).parse_args()
-    is_amd = terrazzo.runtime.driver.active.get_current_target().backend == "hip"
-    features = (AMD_FEATURES if is_amd else NVIDIA_FEATURES) | LAUNCHES
+    target = terrazzo.runtime.driver.active.get_current_target()
+    features = (AMD_FEATURES if target.backend == "hip" else nvidia_features(target.arch)) | LAUNCHES
     checks = {name: partial(check, *feature, options.small) for name, feature in features.items()}
     if not torch.cuda.is_available():
         del checks["graph capture"]

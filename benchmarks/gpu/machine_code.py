@@ -56,6 +56,11 @@ def _loops(instructions, labels):
     return set(predecessors), loops
 
 
+def _only_waits(loop):
+    """Whether it spins on an mbarrier."""
+    return len(loop) < 16 and any("TRYWAIT" in text for text in loop)
+
+
 def kernel_and_main_loop(text):
     """The instructions that can be reached, and those of the main loop.
 
@@ -63,6 +68,7 @@ def kernel_and_main_loop(text):
     """
     instructions, labels = _instructions(text)
     everything, loops = _loops(instructions, labels)
+    loops = [loop for loop in loops if not _only_waits([instructions[at] for at in loop])]
     products = {at for at in everything if MATRIX.search(instructions[at])}
     busy = [loop for loop in loops if loop & products]
     innermost = [loop for loop in busy if not any(other < loop for other in busy)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 # Ahead of the installed packages, since one that comes with `transformers` is called `kernels` too.
-sys.path[1:1] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "examples")]
+sys.path[1:1] = [str(Path(__file__).parents[2] / x) for x in ("benchmarks", "examples", "tests/support")]
 
 
 def parser(description):

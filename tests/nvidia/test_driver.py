@@ -293,17 +293,18 @@ def test_code_for_an_older_chip_goes_as_ptx_that_the_driver_reads(cuda, copy, mo
         copy[(1,)](Tensor(), Tensor())
 
 
-def test_a_later_device_refuses_only_what_hopper_alone_runs(cuda, copy, monkeypatch):
+@pytest.mark.parametrize(("chip", "device"), [(90, 100), (100, 120)])
+def test_a_later_device_refuses_only_what_one_chip_alone_runs(cuda, copy, monkeypatch, chip, device):
     @terrazzo.jit
     def square(x):
         tile = x + tl.arange(0, 4096).reshape(64, 64)
         tl.store(tile, tl.dot(tl.load(tile), tl.load(tile)))
 
-    cuda["capabilities"] = 100
-    monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", "sm90")
+    cuda["capabilities"] = device
+    monkeypatch.setenv("TERRAZZO_OVERRIDE_ARCH", f"sm{chip}")
     copy[(1,)](Tensor(), Tensor())
-    assert re.search(rb"\.target sm_90\s", cuda.text("image"))
-    with pytest.raises(TargetError, match=r"sm90 cannot run on cuda:0 \(Stand-in, sm100"):
+    assert re.search(rb"\.target sm_%d\s" % chip, cuda.text("image"))
+    with pytest.raises(TargetError, match=rf"sm{chip} cannot run on cuda:0 \(Stand-in, sm{device}"):
         square[(1,)](Tensor())
 
 

@@ -50,7 +50,9 @@ def _in_octal(escape: re.Match[str]) -> str:
 
 def is_portable(ptx: str) -> bool:
     """Whether it has none of the instructions that only the chip it was made for has."""
-    return not re.search(r"^\s*(wgmma\.|setmaxnreg\.|tensormap\.replace)", ptx, re.M)
+    return not re.search(
+        r"^\s*(wgmma\.|tcgen05\.|mma\S+block_scale|setmaxnreg\.|tensormap\.replace)", ptx, re.M
+    )
 
 
 def version_of(ptx: str) -> int:

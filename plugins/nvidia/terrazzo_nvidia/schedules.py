@@ -24,7 +24,7 @@ SCHEDULES: dict[str, tuple[str, ...]] = {
 
 def offered(chip: Chip) -> tuple[str, ...]:
     """Those that can change a kernel on this chip."""
-    names = (name for name in SCHEDULES if chip.is_hopper or name not in ("overlap", "pingpong", "multicast"))
+    names = (name for name in SCHEDULES if chip.is_hopper or name not in ("overlap", "pingpong"))
     return tuple(names) if chip.has_tma else ()
 
 
