@@ -3,8 +3,12 @@
 from unittest import mock
 
 import microscaled
+import ml_dtypes
 import numpy as np
 import pytest
+import terrazzo
+import terrazzo.language as tl
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 pytestmark = pytest.mark.parametrize("chip", ["sm100", "sm120"])
 
@@ -67,3 +71,51 @@ def test_the_scales_of_nvfp4_have_no_sign_on_any_target(scaled_matmul, example, 
     for interpret in "01":
         monkeypatch.setenv("TERRAZZO_INTERPRET", interpret)
         check(example("../benchmarks/gpu/products").scaled_matmul)
+
+
+@terrazzo.jit
+def through_descriptors(a, a_scale, b, b_scale, out, steps, SPECIALIZE: tl.constexpr):
+    """The scales come in the blocks of 32 x 4 x 4 that NVIDIA's libraries use."""
+    total = tl.zeros((128, 128), tl.float32)
+    for step in tl.range(steps, warp_specialize=SPECIALIZE):
+        left = a_scale.load([step, 0, 0]).reshape(32, 4, 4).permute(1, 0, 2).reshape(128, 4)
+        right = b_scale.load([step, 0, 0]).reshape(32, 4, 4).permute(1, 0, 2).reshape(128, 4)
+        rows, columns = a.load([0, step * 128]), b.load([0, step * 128])
+        total = tl.dot_scaled(rows, left, "e4m3", columns.T, right, "e5m2", total)
+    tl.store(out + tl.arange(0, 128 * 128).reshape(128, 128), total)
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_factors_and_scales_by_tma(simulate, chip, specialize):
+    simulate(chip)
+    descriptors, numbers, out = [], [], np.zeros((128, 128), np.float32)
+    for format in ("e4m3", "e5m2"):
+        codes, scales, values = microscaled.matrix(128, 512, format, 32)
+        blocks = scales.reshape(4, 32, 4, 4).transpose(2, 1, 0, 3).reshape(4, 2, 256)
+        descriptors += map(TensorDescriptor.from_tensor, (codes, blocks), ([128, 128], [1, 2, 256]))
+        numbers.append(values)
+    ptx = through_descriptors[(1,)](*descriptors, out, 4, specialize, num_stages=2).asm["ptx"]
+    assert "block_scale" in ptx and "cp.async.bulk.tensor.3d" in ptx
+    np.testing.assert_array_equal(out, numbers[0] @ numbers[1].T)
+
+
+@terrazzo.jit
+def one_scaled(a, scale, b, out, ALONG_K: tl.constexpr):
+    """`a` is 128 x 64 of e2m1, and `b` has no scales."""
+    i = tl.arange(0, 4096)
+    rows = tl.load(a + i).reshape(128, 32) if ALONG_K else tl.load(a + i).reshape(64, 64)
+    scales, columns = tl.load(scale + tl.arange(0, 256)).reshape(128, 2), tl.load(b + i).reshape(64, 64)
+    total = tl.dot_scaled(rows, scales, "e2m1", columns, None, "e4m3", lhs_k_pack=ALONG_K)
+    tl.store(out + tl.arange(0, 8192), total.reshape(8192))
+
+
+@pytest.mark.parametrize("along_k", [True, False])
+def test_a_missing_scale_and_pairs_along_rows(simulate, chip, along_k):
+    simulate(chip)
+    codes, scales, left = microscaled.matrix(128, 64, "e2m1", 32)
+    singles = np.stack([codes & 15, codes >> 4], -1).reshape(128, 64)
+    right, out = np.random.default_rng(0).integers(-2, 3, (64, 64)), np.zeros((128, 64), np.float32)
+    packed = codes if along_k else singles[::2] | singles[1::2] << 4
+    kernel = one_scaled[(1,)](packed, scales, right.astype(ml_dtypes.float8_e4m3fn), out, along_k)
+    assert "block_scale" in kernel.asm["ptx"]
+    np.testing.assert_array_equal(out, left @ right)

@@ -85,6 +85,20 @@ def test_attention_keeps_its_weights_in_tensor_memory(example):
     np.testing.assert_allclose(out, expected, atol=2e-3)
 
 
+@pytest.mark.parametrize("warps", [4, 8])
+def test_the_gradients_of_attention(products, monkeypatch, warps):
+    inputs = np.random.default_rng(0).standard_normal((5, 1, 256, 64)).astype(np.float16)
+
+    def gradients():
+        logs, results = np.full((2, 1, 256), 6, np.float32), np.zeros((3, 1, 256, 64), np.float32)
+        products.attention_backward(*inputs, *logs, *results, num_warps=warps)
+        return results
+
+    simulated = gradients()
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "1")
+    np.testing.assert_allclose(simulated, gradients(), atol=1e-3)
+
+
 @terrazzo.jit
 def many_products(x, out, COUNT: tl.constexpr, CARRIED: tl.constexpr, trips):
     i = tl.arange(0, 128)[:, None] * 256 + tl.arange(0, 256)[None, :]

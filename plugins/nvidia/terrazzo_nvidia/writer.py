@@ -37,6 +37,7 @@ _WARP_FOLDS = {ops.add: "add", ops.and_: "and", ops.or_: "or", ops.xor: "xor"} |
 }
 _BYTES = types.pointer_to(types.u8)
 _HALVES = (f16, bf16)
+_PAIRED = (ops.add, ops.sub, ops.mul, ops.fma)
 _FP8_FORMATS = {f8e4nv: "e4m3x2", f8e5: "e5m2x2"}
 _EMITTING = (
     map_emitter,
@@ -73,6 +74,7 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
         # Consumers that overlap their dots hold two tiles of scores, and need every register there is.
         self._producer_registers = 24 if "overlap" in function.attrs.get("applied", ()) else 40
         self._has_forked, self._leading_warp = False, 0
+        self._has_tensor_memory = "tensor_columns" in function.attrs
         self._strings: dict[bytes, str] = {}
         arguments = super().begin(function)
         self.map_arguments: dict[Op, Reg] = {each.op: each.take(self, arguments) for each in self.passed_maps}
@@ -276,11 +278,21 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     def op_on_pairs(self, op: Op) -> bool:
         if op.kind is ops.cast and _converts_pairs(op.operands[0].dtype, op.result.dtype):
             return op.attrs["rounding"] == "rtne"
-        return super().op_on_pairs(op)
+        return self._is_f32x2(op) or super().op_on_pairs(op)
+
+    def _is_f32x2(self, op: Op) -> bool:
+        """Its operands are pairs of neighbouring registers, as sums from tensor memory already are.
+
+        It is left out where nothing may be fused, since only scalars are known to be kept apart by ptxas.
+        """
+        is_allowed = self._has_tensor_memory and self.options.enable_fp_fusion
+        return is_allowed and op.kind in _PAIRED and op.result.dtype is f32
 
     def emit_pair(self, op: Op, operands: Sequence[Sequence[Reg]]) -> list[Reg]:
         if op.kind is ops.cast and _converts_pairs(op.operands[0].dtype, op.result.dtype):
             return self._convert_pair(operands[0], op.result.dtype)
+        if self._is_f32x2(op):
+            return self.elements(self.op(op.kind, *map(self.vector, operands)))
         return super().emit_pair(op, operands)
 
     def _convert_pair(self, pair: Sequence[Reg], dtype: DType) -> list[Reg]:
