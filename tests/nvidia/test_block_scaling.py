@@ -25,6 +25,7 @@ def scaled_matmul(example, simulate, chip):
         with mock.patch.object(kernel, "run", lambda *x, run=kernel.run, **y: launched.append(run(*x, **y))):
             out = products.scaled_matmul(*arguments, **options)
         assert "block_scale" in launched[0].asm["ptx"]
+        scaled_matmul.ptx = launched[0].asm["ptx"]
         return out
 
     return scaled_matmul
@@ -48,6 +49,16 @@ def test_each_shape(scaled_matmul, kind, tile, warps, stages):
     shape = tile[0] - 3, tile[1], 3 * tile[2]
     microscaled.check_product(
         scaled_matmul, shape, microscaled.KINDS[kind], tile, num_warps=warps, num_stages=stages
+    )
+
+
+def test_factors_that_come_as_bytes_go_straight_to_shared_memory(scaled_matmul):
+    microscaled.check_product(
+        scaled_matmul, (128, 128, 256), microscaled.KINDS[0], (128, 128, 128), num_stages=2
+    )
+    assert (
+        "ld.global.v4" not in scaled_matmul.ptx
+        and "ld.shared.v4" not in scaled_matmul.ptx.split("block_scale")[0]
     )
 
 

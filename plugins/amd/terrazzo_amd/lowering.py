@@ -10,7 +10,6 @@ from terrazzo.codegen.simt.pipeline import inserted
 
 from terrazzo_amd.chips import Chip
 from terrazzo_amd.lds.copies import DirectCopy, count_copies
-from terrazzo_amd.lds.retyping import retype_loads
 from terrazzo_amd.lds.swizzles import swizzle_rings
 from terrazzo_amd.matrix import matrix_instructions, scaled_instructions
 from terrazzo_amd.pingpong.schedule import take_turns
@@ -44,7 +43,6 @@ def with_own_passes(passes: list[Pass], chip: Chip, options: HIPOptions) -> list
     if not chip.is_cdna:
         return passes
     if chip.isa == "gfx950":
-        passes = inserted(passes, "layouts", Pass.rewriting("retype_loads", retype_loads))
         copies = Pass("swizzle_rings", swizzle_rings), Pass("count_copies", count_copies)
         passes = inserted(passes, "allocate", *copies)
     passes = inserted(passes, "allocate", Pass("windows", find_windows))

@@ -14,6 +14,7 @@ from terrazzo.codegen.simt.passes.estimates import use_estimates
 from terrazzo.codegen.simt.passes.padding import pad
 from terrazzo.codegen.simt.passes.pipelining import pipeline_loops
 from terrazzo.codegen.simt.passes.preparation import prepare_dots, prepare_loops, regularize
+from terrazzo.codegen.simt.passes.retyping import retype_loads
 from terrazzo.codegen.simt.passes.scaling import prepare_scaled_dots
 from terrazzo.codegen.simt.passes.sharing import merge_buffers
 from terrazzo.codegen.simt.program import Program
@@ -47,6 +48,8 @@ PREPARATION = (
     Pass.rewriting("pad", lambda function, _: pad(function)),
     # After padding, since the padded sizes decide which matrix instructions fit.
     Pass.rewriting("dots", prepare_dots),
+    # After `loops`, which would not know the cast pointers for ones that move as a whole.
+    Pass.rewriting("retyping", retype_loads),
 )
 
 #: After the first of these every tile has a layout, which the builder of plain IR would drop.

@@ -1,4 +1,4 @@
-"""Bytes that are loaded only to be reinterpreted are loaded in their new type, to allow a direct copy.
+"""Bytes that are loaded only to be reinterpreted are loaded in their new type, and so can use a ring.
 
 `dot_scaled` does that to each factor of 8-bit floats that it is given as bytes.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from terrazzo.codegen.simt import Hardware
+from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layouts.views import renamed_from
 from terrazzo.codegen.simt.ops import is_zero
 from terrazzo.ir import Builder, DType, Function, Op, Value, ops
