@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from terrazzo import simulator
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
 pytestmark = pytest.mark.parametrize("chip", ["sm100", "sm120"])
@@ -25,7 +26,6 @@ def scaled_matmul(example, simulate, chip):
         with mock.patch.object(kernel, "run", lambda *x, run=kernel.run, **y: launched.append(run(*x, **y))):
             out = products.scaled_matmul(*arguments, **options)
         assert "block_scale" in launched[0].asm["ptx"]
-        scaled_matmul.ptx = launched[0].asm["ptx"]
         return out
 
     return scaled_matmul
@@ -52,14 +52,13 @@ def test_each_shape(scaled_matmul, kind, tile, warps, stages):
     )
 
 
-def test_factors_that_come_as_bytes_go_straight_to_shared_memory(scaled_matmul):
-    microscaled.check_product(
-        scaled_matmul, (128, 128, 256), microscaled.KINDS[0], (128, 128, 128), num_stages=2
-    )
-    assert (
-        "ld.global.v4" not in scaled_matmul.ptx
-        and "ld.shared.v4" not in scaled_matmul.ptx.split("block_scale")[0]
-    )
+def test_factors_that_come_as_bytes_cost_no_more_than_floats(scaled_matmul):
+    (codes, scales, _), requests = microscaled.matrix(128, 256, "e4m3", 32), []
+    for x in (codes, codes.view(ml_dtypes.float8_e4m3fn)):
+        with simulator.count() as counts:
+            scaled_matmul(x, scales, x, scales, np.zeros((128, 128), "f4"), ["e4m3"] * 2, (128, 128, 64))
+        requests.append(counts.shared_requests)
+    assert requests[0] == requests[1]
 
 
 def test_the_spelling_of_older_assemblers(scaled_matmul):
