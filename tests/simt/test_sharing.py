@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import terrazzo
+import terrazzo.language as tl
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.ir import ops
 
@@ -102,3 +104,21 @@ def test_loads_of_two_types_that_make_one_factor_have_one_layout():
     """
     outcome = check(code, paper.chip("wide", 1))
     assert all(op.operands[0].defined_by(ops.dot) for op in outcome.ops(simt.convert))
+
+
+def test_tiles_are_shared_anew_where_they_cannot_all_be_kept(simulate):
+    """Each tile takes 32 KiB and is used twice, and the chip has 99."""
+
+    @terrazzo.jit
+    def products(x, out):
+        i = tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :]
+        a, b, c, d = tl.load(x + i), tl.load(x + 16384 + i), tl.load(x + 32768 + i), tl.load(x + 49152 + i)
+        total = tl.dot(c, d, tl.dot(a, b))
+        tl.store(out + i, tl.dot(c, b, tl.dot(a, d, total)))
+
+    pytest.importorskip("terrazzo_nvidia")
+    simulate("sm86")
+    x, out = np.random.default_rng(0).integers(-2, 3, (4, 128, 128)), np.zeros((128, 128), np.float32)
+    kernel = products[(1,)](x.astype(np.float16), out, num_warps=8)
+    assert kernel.metadata.shared == 65536
+    np.testing.assert_array_equal(out, (x[0] + x[2]) @ (x[1] + x[3]))

@@ -112,9 +112,12 @@ class GPUBackend(Backend):
             raise Retry(*shortage, "layouts", {"no_roles": True})
         if "lavish" in program.function.attrs:
             raise Retry(*shortage, "layouts", {"frugal": True})
-        if program.num_stages > 1 and not any(op.kind is ring for op in program.function.body.walk()):
+        has_rings = any(op.kind is ring for op in program.function.body.walk())
+        if program.num_stages > 1 and not has_rings:
             # Tiles that are prefetched into registers are all shared at once.
             raise Retry(*shortage, "layouts", {"no_prefetch": True})
+        if not has_rings and "short_buffers" not in program.function.attrs:
+            raise Retry(*shortage, "layouts", {"short_buffers": True, "frugal": True})
         if program.cluster_size > 1:  # its blocks may each hold a tile both whole and in part
             raise Retry(*shortage, "cluster", {"one_block": True})
         raise OutOfResources(*shortage)

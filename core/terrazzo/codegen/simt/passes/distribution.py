@@ -54,6 +54,7 @@ class _Distributor:
         #: Kernels promise runs that `% n` breaks, which does no harm as long as only vectors rely on them.
         self._has_promised_runs = any(op.attrs.get("fact") == "contiguity" for op in function.body.walk())
         self._users = find_users(function.body)
+        self._has_short_buffers = "short_buffers" in function.attrs
         #: For each old value, its new ones by layout. The first was computed, and is what others convert.
         self._copies: dict[Value, dict[Layout, Value]] = {}
         self._buffers: dict[tuple[Value, SharedLayout], Value] = {}
@@ -117,6 +118,9 @@ class _Distributor:
         return self._add(simt.fetch, [buffer], [layout], (), self._blocks[buffer], order=order).result
 
     def _share(self, tile: Value, shared: SharedLayout) -> Value:
+        """One buffer serves all of a tile's uses, unless there is no room to keep it between them."""
+        if self._has_short_buffers:
+            return self._add(simt.share, [tile], [shared]).result
         if (tile, shared) not in self._buffers:
             self._buffers[tile, shared] = self._add(
                 simt.share, [tile], [shared], (), self._blocks[tile]
@@ -326,7 +330,7 @@ class _Distributor:
             self._assignment.home(op.result) for op in self._source.ops if op in self._assignment.plans
         ]
         held = len(use.layout.offsets) * value.dtype.bytes + sum(4 * len(each.offsets) for each in products)
-        resident = held <= _RESIDENT_BYTES
+        resident = held <= _RESIDENT_BYTES and not self._has_short_buffers
         block = self._blocks[staged] if resident else self._block
         fetch = self._add(simt.fetch, [staged], [use.layout], (), block, order=use.registers)
         if resident:
