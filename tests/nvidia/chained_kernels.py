@@ -122,14 +122,17 @@ class Chained:
 
     def check(self, folder, monkeypatch, lengths=LENGTHS):
         """The simulator must have been chosen, and must agree with the interpreter. Returns the kernel."""
-        kernel = self.load_kernel(folder)
-        options = {name: getattr(self, name) for name in ("schedule", "num_stages", "num_warps", "num_ctas")}
-        for n in lengths:
-            simulated, compiled = self.run(kernel, n, options)
-            with monkeypatch.context() as patch:
-                patch.setenv("TERRAZZO_INTERPRET", "1")
-                np.testing.assert_array_equal(simulated, self.run(kernel, n, {})[0])
-        return compiled
+        return check_against_interpreter(self, self.load_kernel(folder), lengths, monkeypatch)
+
+
+def check_against_interpreter(generated, kernel, cases, monkeypatch):
+    options = {name: getattr(generated, name) for name in ("schedule", "num_stages", "num_warps", "num_ctas")}
+    for case in cases:
+        simulated, compiled = generated.run(kernel, case, options)
+        with monkeypatch.context() as patch:
+            patch.setenv("TERRAZZO_INTERPRET", "1")
+            np.testing.assert_array_equal(simulated, generated.run(kernel, case, {})[0])
+    return compiled
 
 
 def indented(lines):

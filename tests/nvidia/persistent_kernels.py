@@ -6,7 +6,7 @@ import runpy
 import numpy as np
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 
-from .chained_kernels import indented
+from .chained_kernels import check_against_interpreter, indented
 
 #: Of the memory that holds `a` and `c`. A tile has 64 rows, and a trip 32 columns.
 ROWS, COLUMNS = 640, 192
@@ -154,10 +154,4 @@ class Persistent:
         """The simulator must have been chosen, and must agree with the interpreter. Returns the kernel."""
         (path := folder / f"persistent{self.seed}.py").write_text(self.source, encoding="utf-8")
         kernel = runpy.run_path(str(path))["kernel"]
-        options = {name: getattr(self, name) for name in ("schedule", "num_stages", "num_warps", "num_ctas")}
-        for case in cases:
-            simulated, compiled = self.run(kernel, case, options)
-            with monkeypatch.context() as patch:
-                patch.setenv("TERRAZZO_INTERPRET", "1")
-                np.testing.assert_array_equal(simulated, self.run(kernel, case, {})[0])
-        return compiled
+        return check_against_interpreter(self, kernel, cases, monkeypatch)

@@ -136,14 +136,14 @@ def test_a_knob_has_the_autotuner_try_those_that_apply(
     assert (out == generated.run(kernel, 64, {})[0]).all()
 
 
-def unless_inherited(found, running, count):
+def unless_inherited(found, _, running, count):
     return [] if any(x.inherited and x.sum for x in running) else found
 
 
 RULES = {
     "recount the groups of copies": (POINTERS | {"v": None}, answering(skewing, "_recount_waits", None)),
     "refill after the last reader": ({"v": None}, answering(chains, "_fills", False)),
-    "await the last trip's product": ({}, altering(waits, "_wait_for", unless_inherited)),
+    "await the last trip's product": ({}, altering(waits._Waits, "_wait_for", unless_inherited)),
     "await this trip's product": ({}, answering(waits._Waits, "_takes_sum", False)),
     "barrier before a product": (
         POINTERS | {"rows": 128, "num_warps": 8, "v": None},

@@ -103,16 +103,26 @@ class Block:
         self.results: list[Value] = []
 
     def walk(self) -> Iterator[Op]:
-        """Every op in program order, each before those in its regions."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        return all_ops(self.ops)
+
+
+def all_ops(ops: Iterable[Op]) -> Iterator[Op]:
+    """`ops` in program order, each before those in its regions."""
+    for op in ops:
+        yield op
+        for region in op.regions:
+            yield from all_ops(region.ops)
 
 
 def all_blocks(block: Block) -> list[Block]:
     """`block` and every region within it, outermost first."""
     return [block, *(region for op in block.walk() for region in op.regions)]
+
+
+def defined_within(op: Op) -> set[Value]:
+    """The values that the regions of `op` define, at any depth."""
+    blocks = [block for region in op.regions for block in all_blocks(region)]
+    return {x for block in blocks for group in (block.args, *(y.results for y in block.ops)) for x in group}
 
 
 def used_values(op: Op) -> Iterator[Value]:

@@ -20,23 +20,23 @@ from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.views import closing_up
 from terrazzo.codegen.simt.mma import Axes, MatrixPlan, Operand
 from terrazzo.ir import Block, Op, Value, ops
-from terrazzo.ir.nodes import used_values
+from terrazzo.ir.nodes import all_ops, used_values
 from terrazzo.passes.dce import must_run
 
-from terrazzo_amd.pingpong.turns import is_matrix_product, staggered, touches_memory, turn, within
+from terrazzo_amd.pingpong.turns import is_matrix_product, staggered, touches_memory, turn
 
 
 def with_two_turns(program: Program, loop: Op) -> list[Op] | None:
     """What replaces the loop, if it has one dot, and no effects but two barriers."""
     (body,) = loop.regions
     barriers = [
-        op for op in within(body.ops) if must_run(op) or ("offset" in op.notes and op.kind is not simt.share)
+        op for op in body.walk() if must_run(op) or ("offset" in op.notes and op.kind is not simt.share)
     ]
-    dot, *others = filter(is_matrix_product, within(body.ops))
+    dot, *others = filter(is_matrix_product, body.walk())
     if others or [op.kind for op in barriers] != [ops.barrier] * 2 or not set(barriers) <= set(body.ops):
         return None
     first, second = map(body.ops.index, barriers)
-    if any(map(touches_memory, within(body.ops[:first]))) or not _only_accumulates(dot, body):
+    if any(map(touches_memory, all_ops(body.ops[:first]))) or not _only_accumulates(dot, body):
         return None
     if (plan := _halved(dot)) is None:
         return None

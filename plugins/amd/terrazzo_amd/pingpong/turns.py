@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from terrazzo.codegen.llvm import constant
@@ -45,10 +44,6 @@ def staggered(loop: Op) -> list[Op]:
 
 def is_matrix_product(op: Op) -> bool:
     return isinstance(op.notes.get("plan"), MatrixPlan)
-
-
-def within(some: Sequence[Op]) -> Iterator[Op]:
-    return (x for op in some for x in itertools.chain([op], *(region.walk() for region in op.regions)))
 
 
 def touches_memory(op: Op) -> bool:

@@ -10,7 +10,7 @@ from terrazzo.codegen.simt.emitter.context import Emitter
 from terrazzo.codegen.simt.passes.allocation import shared_bytes
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, OpKind, Trait, define, ops
-from terrazzo.ir.nodes import all_blocks
+from terrazzo.ir.nodes import all_blocks, all_ops
 from terrazzo.ir.ops.rules import no_results
 
 from terrazzo_nvidia.assembly import writer_of
@@ -61,7 +61,7 @@ def _with_waits(block: Block, sites: Mapping[Op, list[Conflict]], stores: Collec
         if not awaited.issuperset(store for store, _ in sites.get(op, ())):
             result += [Op(kind, (), {}, (), op.span) for kind in (wait, ops.barrier)]
             awaited = set(stores)
-        awaited.difference_update([op], *(region.walk() for region in op.regions))
+        awaited.difference_update(all_ops([op]))
         result.append(op.noted(deferred=True) if op in stores else op)
     return result
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
-from terrazzo.codegen.simt.passes.allocation import shared_bytes
 from terrazzo.codegen.simt.program import Program
-from terrazzo.ir import Block, Op, Value, ops
+from terrazzo.ir import Block, Op, Value
 from terrazzo.ir.nodes import used_values
 
+from terrazzo_nvidia.product_waits import ProductWaits
 from terrazzo_nvidia.tcgen05 import ops as tcgen05
 from terrazzo_nvidia.tcgen05.layouts import is_in_tensor_memory
 
@@ -37,25 +37,10 @@ def place_waits(program: Program) -> None:
         _Waits(program, *base.operands).settle(body)
 
 
-class _Waits:
+class _Waits(ProductWaits[_Product]):
     def __init__(self, program: Program, token: Value, mbarriers: Value) -> None:
-        self._program, self._token, self._mbarriers = program, token, mbarriers
-
-    def settle(self, block: Block) -> None:
-        """Leave nothing running at the end of `block`."""
-        self._visit_regions(block)
-        block.ops, running = self._scheduled(block, [])
-        block.ops += self._wait_for(running, len(running))
-
-    def _visit_regions(self, block: Block) -> None:
-        original, block.ops = block.ops, []
-        for op in original:
-            if op.kind is ops.for_:
-                block.ops += self._overlap_trips(op)
-                continue
-            block.ops.append(op)
-            for region in op.regions if op.kind in simt.CONTROL else ():
-                self.settle(region)
+        super().__init__(program)
+        self._token, self._mbarriers = token, mbarriers
 
     def _overlap_trips(self, loop: Op) -> list[Op]:
         """Returns the loop, between the regions of the products that outlast their trips and a last wait."""
@@ -87,21 +72,16 @@ class _Waits:
         return scheduled, running
 
     def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
-        """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
+        """Whether `op` must wait for `old`."""
         if op.kind in simt.CONTROL:
             return any(self._needs(x, old, spent) or x.kind is tcgen05.mma for y in op.regions for x in y.ops)
         if op.kind is tcgen05.load:
             return op.operands[0] is old.mma.operands[2]
         if op.kind is tcgen05.store:
             return op.operands[0] in old.regions
-        if old.inherited:
-            fills = op.kind.buffers is not None and op.kind.buffers.starts == "write"
-            return fills and any(owner.result in old.buffers for owner in simt.owners(op))
-        # A trip fills other slots than it reads, and `old` keeps its buffers alive: wait only for room.
-        return not spent.isdisjoint(map(simt.owner, old.buffers)) and shared_bytes(op, self._program) > 0
+        return self._needs_memory(op, old, spent)
 
     def _wait_for(self, running: Sequence[_Product], count: int) -> list[Op]:
-        """The wait for the first `count` of the products."""
         if count <= 0:
             return []
         used = dict.fromkeys(x for product in running[:count] for x in (*product.buffers, *product.regions))

@@ -16,6 +16,7 @@ from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import f32
 
+from terrazzo_nvidia.product_waits import ProductWaits
 from terrazzo_nvidia.proxy_fences import AsyncEffect
 from terrazzo_nvidia.wgmma.plan import WgmmaPlan
 
@@ -87,28 +88,12 @@ def _piecemeal(dot: Op) -> Op:
     return dot.noted(plan=plan.piecemeal()) if suits else dot
 
 
-class _Waits:
+class _Waits(ProductWaits[_Product]):
     def __init__(self, program: Program) -> None:
-        self._program = program
+        super().__init__(program)
         trips = (op.regions[0] for op in program.function.body.walk() if "skewed" in op.notes)
         #: The branches that products run past. Only an overlap is undone if ptxas then serialises them.
         self._passed = {op for trip in trips for op in trip.ops if _only_computes(op, program)}
-
-    def settle(self, block: Block) -> None:
-        """Leave nothing running at the end of `block`."""
-        self._visit_regions(block)
-        block.ops, running = self._scheduled(block, [])
-        block.ops += _wait_for(running, len(running))
-
-    def _visit_regions(self, block: Block) -> None:
-        original, block.ops = block.ops, []
-        for op in original:
-            if op.kind is ops.for_:
-                block.ops += self._overlap_trips(op)
-                continue
-            block.ops.append(op)
-            for region in op.regions if op.kind in simt.CONTROL else ():
-                self.settle(region)
 
     def _overlap_trips(self, loop: Op) -> list[Op]:
         """Returns the loop, and the wait that must follow it if products outlast their trips."""
@@ -133,20 +118,20 @@ class _Waits:
 
         if skewed:
             # At the end of the trip, ptxas would hoist the wait above the work that is to run under it.
-            overlapped, left = [*_wait_for(renamed(body.args[1:]), count), *plain], running
+            overlapped, left = [*self._wait_for(renamed(body.args[1:]), count), *plain], running
         else:
             overlapped, left = self._scheduled(body, renamed(body.args[1:]))
         # Otherwise, a product that the next trip would finish before it starts another has gained nothing.
         first = next((op for op in overlapped if op.kind in (wait_group, mma_async)), None)
         if not kept or first is None or (first.kind is wait_group and not skewed):
-            body.ops = plain + _wait_for(running, len(running))
+            body.ops = plain + self._wait_for(running, len(running))
             return [loop]
-        body.ops = overlapped + _wait_for(left, len(left) - count)
+        body.ops = overlapped + self._wait_for(left, len(left) - count)
         # If sums in flight met those of a loop of no trips in a phi, ptxas would copy them. So the loop
         # itself waits for these results after its last trip, and the wait that follows names only buffers.
         last = renamed(loop.results)
         in_flight = tuple(loop.results.index(x.sum) for x in last if x.sum)
-        return [loop.noted(in_flight=in_flight), *_wait_for([x._replace(sum=None) for x in last], count)]
+        return [loop.noted(in_flight=in_flight), *self._wait_for([x._replace(sum=None) for x in last], count)]
 
     def _may_outlast(self, old: _Product, body: Block, local: set[Op], awaited_first: bool) -> bool:
         """Whether `old` may run into the next trip: its sum is only carried, and its factors stay intact."""
@@ -167,20 +152,19 @@ class _Waits:
         return _has_plan(op) and not op.notes["plan"].is_asynchronous
 
     def _scheduled(self, block: Block, running: list[_Product]) -> tuple[list[Op], list[_Product]]:
-        """The ops of `block` with waits among them, and the products that still run after the last."""
         scheduled: list[Op] = []
         last_uses, spent = self._last_uses(block), set[Op]()
         for op in block.ops:
             count = max((k + 1 for k, x in enumerate(running) if self._needs(op, x, spent)), default=0)
             spent.update(last_uses[op])
-            scheduled += [*_wait_for(running, count), op]
+            scheduled += [*self._wait_for(running, count), op]
             running = running[count:]
             if op.kind is mma_async:
                 running = [x._replace(sum=None) if x.sum is op.operands[2] else x for x in running]
                 buffers = tuple(x for x in op.operands if simt.is_buffer(x))
                 running.append(_Product(op, op.result, buffers))
                 if self._waits_itself(op):
-                    scheduled += _wait_for(running, 1)
+                    scheduled += self._wait_for(running, 1)
                     running = []
         return scheduled, running
 
@@ -193,17 +177,14 @@ class _Waits:
         return found
 
     def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
-        """Whether `op` must wait for `old`. The memory of `spent` buffers is kept only for products."""
+        """Whether `op` must wait for `old`."""
         if op in self._passed:
             return any(value is old.sum for value in used_values(op))
         if op.kind in simt.CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
         if old.dot.operands[0].op is None:
             return True  # ptxas would put a carried `a` and the next one in the same registers.
-        if old.inherited:
-            return self._refills_buffer(op, old)
-        # A trip fills other slots than it reads, and `old` keeps its buffers alive: wait only for room.
-        return not spent.isdisjoint(map(simt.owner, old.buffers)) and shared_bytes(op, self._program) > 0
+        return self._needs_memory(op, old, spent)
 
     def _takes_sum(self, op: Op, old: _Product) -> bool:
         """Only a product that continues a running sum, in the same registers, need not wait for it."""
@@ -212,9 +193,12 @@ class _Waits:
         in_place = op.kind is mma_async and op.attrs["in_place"]
         return not (in_place and old.sum is op.operands[2] and op.notes["plan"].c == old.dot.notes["plan"].c)
 
-    def _refills_buffer(self, op: Op, old: _Product) -> bool:
-        fills = op.kind.buffers is not None and op.kind.buffers.starts == "write"
-        return fills and any(owner.result in old.buffers for owner in simt.owners(op))
+    def _wait_for(self, running: Sequence[_Product], count: int) -> list[Op]:
+        if count <= 0:
+            return []
+        values = dict.fromkeys(value for x in running[:count] for value in (x.sum, *x.buffers) if value)
+        pending, span = len(running) - count, running[count - 1].dot.span
+        return [Op(wait_group, tuple(values), {"pending": pending}, (), span)]
 
 
 def _only_computes(op: Op, program: Program) -> bool:
@@ -238,11 +222,3 @@ def _starts_from(dot: Op, last: Value, local: set[Op]) -> bool:
     while (earlier := dot.operands[2].defined_by(mma_async)) is not None and earlier in local:
         dot = earlier
     return last in _sources(dot.operands[2], local)
-
-
-def _wait_for(running: Sequence[_Product], count: int) -> list[Op]:
-    """The wait for the first `count` of the products."""
-    if count <= 0:
-        return []
-    values = dict.fromkeys(value for x in running[:count] for value in (x.sum, *x.buffers) if value)
-    return [Op(wait_group, tuple(values), {"pending": len(running) - count}, (), running[count - 1].dot.span)]

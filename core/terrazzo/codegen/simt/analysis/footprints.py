@@ -17,7 +17,7 @@ from terrazzo.codegen.simt.analysis.aliasing import Origins, Roots
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.layouts.views import VIEWS
 from terrazzo.ir import Block, Builder, Expr, Op, Value, constant_of, ops, types
-from terrazzo.ir.nodes import all_blocks
+from terrazzo.ir.nodes import defined_within
 from terrazzo.ir.types import i1, i32, i64, u32, u64
 
 #: The test fails unless factors and results stay below these, so its own arithmetic cannot overflow.
@@ -49,7 +49,7 @@ class Footprints:
         self._b = Builder(self._block, loop.span)
         self._zero = Expr(self._b, self._b.const(0, i64))
         #: The values that a test cannot name, since they are not in scope before the loop.
-        self._local = _defined_within(loop)
+        self._local = defined_within(loop)
         self._accesses: dict[Roots, list[Op]] = defaultdict(list)
         for op in filter(hardware.accesses_memory, self._body.walk()):
             if "unwritten" not in op.notes:
@@ -255,7 +255,7 @@ class Footprints:
         if choice := value.defined_by(ops.select):
             return choice.operands[1:]
         if branch := value.defined_by(ops.if_):
-            self._local |= _defined_within(branch)  # it may stand before the loop
+            self._local |= defined_within(branch)  # it may stand before the loop
             return [region.results[branch.results.index(value)] for region in branch.regions]
         raise _Unbounded
 
@@ -322,11 +322,6 @@ class ModularFootprints(Footprints):
 
 
 _SUMS = (ops.add, ops.sub, ops.addptr)
-
-
-def _defined_within(op: Op) -> set[Value]:
-    blocks = [block for region in op.regions for block in all_blocks(region)]
-    return {x for block in blocks for group in (block.args, *(y.results for y in block.ops)) for x in group}
 
 
 def _is_scalar(range_: _Range) -> bool:

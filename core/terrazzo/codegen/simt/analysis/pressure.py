@@ -12,7 +12,7 @@ from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.layouts.views import RENAMINGS
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, ops
-from terrazzo.ir.nodes import used_values
+from terrazzo.ir.nodes import defined_within, used_values
 
 
 def words_at_dots(program: Program) -> dict[Op, float]:
@@ -29,8 +29,7 @@ def words_at_dots(program: Program) -> dict[Op, float]:
                 found[op] = sum(map(words, live))
             live -= {*op.results}
             if op.kind in simt.CONTROL:
-                inner = {x for region in op.regions for x in _defined_in(region)}
-                outer = _held(itertools.islice(used_values(op), len(op.operands), None)) - inner
+                outer = _held(itertools.islice(used_values(op), len(op.operands), None)) - defined_within(op)
                 for region in op.regions:
                     visit(region, live | outer if op.kind in simt.LOOPS else live)
                 live |= outer
@@ -38,12 +37,6 @@ def words_at_dots(program: Program) -> dict[Op, float]:
 
     visit(program.function.body, set())
     return found
-
-
-def _defined_in(block: Block) -> Iterable[Value]:
-    yield from block.args
-    for op in block.walk():
-        yield from (*op.results, *(arg for region in op.regions for arg in region.args))
 
 
 def _held(values: Iterable[Value]) -> set[Value]:

@@ -13,18 +13,12 @@ from terrazzo.codegen.simt.editor import Editor, copy_of
 from terrazzo.codegen.simt.layouts.views import RENAMINGS
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, Value, constant_of, ops, types
-from terrazzo.ir.nodes import reachable, used_values
+from terrazzo.ir.nodes import all_ops, reachable, used_values
 from terrazzo.passes import ACCESSES
 from terrazzo.passes.dce import must_run
 
 #: No load overtakes these: they may be what makes its address valid, or its data ready.
 _FENCES = frozenset({ops.barrier, ops.fence, ops.assert_, ops.extern, ops.inline_asm})
-
-
-def _within(op: Op) -> Iterator[Op]:
-    yield op
-    for region in op.regions:
-        yield from region.walk()
 
 
 def is_fence(op: Op) -> bool:
@@ -48,7 +42,7 @@ class Loop:
         writes = (each for each in inside if program.hardware.accesses_memory(each) and each.kind.writes)
         self._written = dict.fromkeys(origins.roots(each.operands[0]) for each in writes)
         #: The ops that had effects before the pipeliner added its own.
-        self.effects = {op for op in self.body.ops if any(map(must_run, _within(op)))}
+        self.effects = {op for op in self.body.ops if any(map(must_run, all_ops([op])))}
         #: Whether the loop writes nothing that is read ahead, if that needs a test. See `refetching`.
         self.apart: Value | None = None
         self.refresh()
@@ -125,7 +119,7 @@ class Loop:
             return self._is_load(op)
         return not any(
             each.kind.reads or each.kind.writes or self._shares(each) or self.is_product(each)
-            for each in _within(op)
+            for each in all_ops([op])
         )
 
     def consumers(self, value: Value, path: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
