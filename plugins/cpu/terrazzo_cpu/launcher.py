@@ -50,7 +50,7 @@ class LoadedKernel:
         formats = ("Q" if name[0] == "*" else _ARGUMENT_FORMATS.get(name, "q") for name in parameters)
         self._pack = struct.Struct(_RECORD_HEADER + "".join(formats)).pack
 
-    def __call__(self, grid: Grid, stream: int, args: Sequence[Any]) -> None:
+    def __call__(self, grid: Grid, stream: int, args: Sequence[Any], thread_count: int = 0) -> None:
         if self._narrow:
             args = self._encode_narrow_floats(args)
         if self._prints:
@@ -59,7 +59,7 @@ class LoadedKernel:
             # In this order, since another thread may be launching.
             settings.openmp_thread_number, settings.openmp_parallel = threads.openmp_functions()[::-1]
         # Nothing else has these bytes, so the pool may write its answer into them.
-        record = self._pack(*grid, threads.thread_counter()(), 0, *args)
+        record = self._pack(*grid, thread_count or threads.thread_counter()(), 0, *args)
         if status := self._pool.launch(self._address, record):
             self._fail(status, LaunchRecord.from_buffer_copy(record).detail, grid)
 
