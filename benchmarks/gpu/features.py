@@ -138,6 +138,38 @@ def box(scale, how, padding="zero"):
 
 
 @terrazzo.jit
+def move_rows(source, target, rows, HOW: tl.constexpr):
+    """One side is a descriptor, and the other a pointer."""
+    entries = tl.program_id(0) * 64 + tl.arange(0, 64)
+    at = entries[:, None] * 128 + tl.arange(0, 128)[None, :]
+    if HOW == "gather":
+        tl.store(target + at, source.gather(tl.load(rows + entries), 0))
+    else:
+        target.scatter(tl.load(source + at), tl.load(rows + entries), 0)
+
+
+def shuffled_rows(scale, how):
+    """Four of the rows lie before the descriptor, and four after it."""
+    source, target = whole(2, 64 * scale**2, 128)
+    rows, expected = torch.randperm(len(source), dtype=torch.int32) - 4, target.clone()
+    inside = (rows >= 0) & (rows < len(rows) - 8)
+    if how == "gather":
+        expected = source[rows] * inside[:, None]
+        move_rows[(scale**2,)](TensorDescriptor.from_tensor(source[:-8], [1, 128]), target, rows, how)
+    else:
+        expected[rows[inside]] = source[inside]
+        move_rows[(scale**2,)](source, TensorDescriptor.from_tensor(target[:-8], [1, 128]), rows, how)
+    return target, expected
+
+
+def routed_product(scale):
+    (a, b), out = whole(2, 128 * scale, 368), torch.full((128 * scale, 128 * scale), 99, dtype=FP16)
+    taken, put = (torch.randperm(len(a), dtype=torch.int32) for _ in range(2))
+    products.routed_matmul(a, b, out, taken, put, SQUARE, scale**2 // 2)
+    return out[put], a[taken].double() @ b.double().T
+
+
+@terrazzo.jit
 def centre_row(x, total, WIDTH: tl.constexpr):
     """In place and backwards, so each block overwrites what another has read."""
     i, row = tl.arange(0, WIDTH), x + tl.program_id(0) * WIDTH
@@ -262,6 +294,9 @@ TMA_FEATURES = {
     "TMA, map made on the device": (partial(box, how="make"), r"tensormap\.replace"),
     "TMA pipeline": (partial(looped_product, function=products.descriptor_matmul, tile=SQUARE), LOAD),
     "TMA pipeline, persistent": (partial(looped_product, function=persistent_matmul, tile=SQUARE), LOAD),
+    "TMA gather": (partial(shuffled_rows, how="gather"), "gather4"),
+    "TMA scatter": (partial(shuffled_rows, how="scatter"), "scatter4"),
+    "TMA pipeline, gathered": (routed_product, "gather4"),
     "producer warp": (
         partial(looped_product, function=persistent_matmul, tile=(64, 128, 64), specialize=True),
         r"mbarrier\.arrive\.shared",
@@ -364,6 +399,8 @@ def nvidia_features(capability):
         () if capability == 90 else ("producer warps, split tile", "schedule overlap", "schedule pingpong")
     )
     absent += ("cluster of 16",) * (capability >= 120)
+    absent += ("TMA gather", "TMA pipeline, gathered") * (capability < 100)
+    absent += ("TMA scatter",) * (capability // 10 != 10)
     return {name: feature for name, feature in features.items() if name not in absent}
 
 

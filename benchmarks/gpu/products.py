@@ -50,6 +50,24 @@ def persistent_matmul(a, b, out, tile, programs, specialize=False, **options):
 
 
 @terrazzo.jit
+def routed_matmul_kernel(a, b, c, taken, put, M, N, K, TILE_M: tl.constexpr):
+    down, tile_n, tile_k = M // TILE_M, b.block_shape[0], b.block_shape[1]
+    for tile in range(tl.program_id(0), down * tl.cdiv(N, tile_n), tl.num_programs(0)):
+        entries, column = tile % down * TILE_M + tl.arange(0, TILE_M), tile // down * tile_n
+        rows, total = tl.load(taken + entries), tl.zeros((TILE_M, b.block_shape[0]), tl.float32)
+        for done in range(0, K, tile_k):
+            total = tl.dot(a.gather(rows, done), b.load([column, done]).T, total)
+        c.scatter(total.to(c.dtype), tl.load(put + entries), column)
+
+
+def routed_matmul(a, b, out, taken, put, tile, programs, **options):
+    """`out[put] = a[taken] @ b.T`, as in a mixture of experts. The tile's rows divide the number of those."""
+    m, n, k = tile
+    descriptors = map(TensorDescriptor.from_tensor, (a, b, out), ([1, k], [n, k], [1, n]))
+    return routed_matmul_kernel[(programs,)](*descriptors, taken, put, len(taken), *b.shape, m, **options)
+
+
+@terrazzo.jit
 def persistent_pointer_kernel(
     a, b, c, M, N, K, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr
 ):

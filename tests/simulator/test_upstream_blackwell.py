@@ -3,7 +3,10 @@
 import microscaled
 import numpy as np
 import pytest
+import terrazzo
+import terrazzo.language as tl
 from terrazzo import simulator
+from terrazzo.tools.tensor_descriptor import TensorDescriptor
 from upstream_products import BF16, E4M3, E5M2, multiply, removing, replacing, whole, wide
 
 pytestmark = pytest.mark.peer
@@ -94,3 +97,40 @@ def test_block_scaling(peer, products, kind):
 def test_each_fault_is_reported(peer, example, edit, message):
     with pytest.raises(simulator.SimulationError, match=message):
         attend(peer, example, edit)
+
+
+@terrazzo.jit
+def move_rows(source, target, taken, put):
+    i = tl.arange(0, 32)
+    target.scatter(source.gather(tl.load(taken + i), -8) + 1, tl.load(put + i), 8)
+
+
+def route(peer, width, first_row=0, edit=None):
+    """What is taken reaches beyond both ends of its tensor, and what is put beyond one."""
+    x, out = whole(24, width), np.zeros((24, width), np.float16)
+    taken, put = (np.random.default_rng(k).permutation(32).astype(np.int32) for k in (0, 1))
+    descriptors = (TensorDescriptor.from_tensor(each, [1, width]) for each in (x, out))
+    with peer.compiling(edit) as launched:
+        move_rows[(1,)](*descriptors, taken - 4, put + first_row)
+    assert "gather4" in launched[0].llir and "scatter4" in launched[0].llir
+    expected = (np.pad(x, [(4, 4), (8, 0)])[taken] + 1)[np.argsort(put)[:24], : width - 8]
+    np.testing.assert_array_equal(out, np.pad(expected, [(0, 0), (8, 0)]))
+
+
+@pytest.mark.parametrize("width", [16, 32, 128])
+def test_gathers_and_scatters(peer, width):
+    route(peer, width)
+
+
+@pytest.mark.parametrize(
+    ("first_row", "edit", "message"),
+    [
+        (-1, None, "negative corner"),
+        (0, removing("try_wait"), "before the wait for the asynchronous copy"),
+        (0, removing("bulk.wait.group"), "wait for the asynchronous read"),
+        (0, removing("fence.proxy.async"), "no proxy fence"),
+    ],
+)
+def test_each_fault_of_those_is_reported(peer, first_row, edit, message):
+    with pytest.raises(simulator.SimulationError, match=message):
+        route(peer, 64, first_row, edit)

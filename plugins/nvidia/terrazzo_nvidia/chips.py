@@ -54,6 +54,14 @@ class Chip(NamedTuple):
         return self.capability // 10 == 10
 
     @property
+    def gathers_rows(self) -> bool:
+        return self.capability >= 100
+
+    @property
+    def scatters_rows(self) -> bool:
+        return self.has_tensor_memory
+
+    @property
     def scales_blocks(self) -> bool:
         return self.capability >= 100
 

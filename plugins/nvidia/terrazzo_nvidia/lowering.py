@@ -100,7 +100,9 @@ def with_asynchronous_passes(
     if hardware.roles:
         passes = inserted(passes, "regularize", Pass.rewriting("tma_pointer_walks", find_windows))
     if hardware.bulk_copies:
-        passes = inserted(passes, "regularize", Pass.rewriting("tma_select", select_copies))
+        passes = inserted(
+            passes, "regularize", Pass.rewriting("tma_select", functools.partial(select_copies, chip))
+        )
     if chip.is_hopper:
         passes = inserted(passes, "layouts", Pass("split_tiles", split_tiles))
     # The producer has the first pick of the TMA loads, and the pipeliner takes what it leaves.

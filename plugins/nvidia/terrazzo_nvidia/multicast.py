@@ -54,7 +54,8 @@ def _common(start: Op, varying: set[Value | Op]) -> tuple[int, ...]:
     """The numbers of the boxes that are the same in all blocks."""
     if not varying.isdisjoint([start, *start.operands[:2]]):
         return ()
-    return tuple(k for k, box in enumerate(tma.boxes_in(start.operands[2:])) if varying.isdisjoint(box))
+    boxes = enumerate(tma.boxes_in(start.operands[2:]))
+    return tuple(k for k, box in boxes if varying.isdisjoint(box) and not tma.is_by_rows(box[1:]))
 
 
 def _with_meetings(block: Block, common: dict[Op, tuple[int, ...]]) -> list[Op]:

@@ -77,7 +77,7 @@ def _add_producer(program: Program) -> bool:
 def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterator[tuple[Op, int]]:
     """The loads within loops that ask, each with its number of slots: one, unless its loop is innermost."""
     for op in block.ops:
-        if op.kind is tma.load and asked:
+        if op.kind is tma.load and asked and not tma.is_by_rows(op.operands):
             yield op, max(slots, 2) if in_loop else 1
         for region in op.regions if op.kind in simt.CONTROL else ():
             hints = dict(op.attrs.get("hints", ()))

@@ -131,6 +131,10 @@ class BulkCopy(AsyncCopy):
     @abc.abstractmethod
     def buffer_layout(self, tile: Type) -> SharedLayout: ...
 
+    def index_layout(self, indices: Type, hardware: Hardware) -> Layout:
+        """Where `load` and `store` want any other tile that they take, such as the rows to gather."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def extent(self, b: Builder, access: Op) -> tuple[Expr, Expr, Expr] | None:
         """The first address that `access` may touch, the one after the last, and whether those hold."""

@@ -37,7 +37,10 @@ def first_type(op: Op) -> Type:
 
 @define(first_type, name="simt.window")
 def window(pointers: Array, base: Array, pads_with_nan: Array, *sizes_strides_corner: Array) -> Array:
-    """`pointers`, marked as a block of a tensor for a `BulkCopy` to find. Their access is masked to it."""
+    """`pointers`, marked as a block of a tensor for a `BulkCopy` to find. Their access is masked to it.
+
+    For a gather or a scatter of rows, the corner's first coordinate is a tile that has each element's row.
+    """
     return pointers
 
 

@@ -123,8 +123,11 @@ class BlockAccessRules:
         rank = len(descriptor.block_shape)
         corner = self._scalars("offsets", offsets, rank, int64)
         pointers, mask = self._block(descriptor, list(corner), range(rank))
+        return self._marked(pointers, descriptor, *corner), mask
+
+    def _marked(self: Semantic, pointers: tensor, descriptor: tensor_descriptor, *corner: tensor) -> tensor:
         fields = descriptor.base, descriptor.pads_with_nan, *descriptor.shape, *descriptor.strides, *corner
-        return tensor(self.described(pointers.handle, [x.handle for x in fields]), pointers.dtype), mask
+        return tensor(self.described(pointers.handle, [x.handle for x in fields]), pointers.dtype)
 
     def _padding(self: Semantic, descriptor: tensor_descriptor) -> tensor | None:
         type = descriptor.dtype
@@ -160,9 +163,14 @@ class BlockAccessRules:
             raise ValueError(f"gather and scatter need a block of one row, not {descriptor.block_type}")
         if len(rows.handle.shape) != 1 or not rows.dtype.is_int():
             raise ValueError(f"the rows to gather or scatter must be a 1-d tile of integers, not {rows}")
+        _, column = self._scalars("offsets", [0, column], 2, int64)
         first_row, in_row = self._block(descriptor, [0, column], [1])
-        rows = self.cast(rows, int64)[:, None]
-        return first_row + rows * descriptor.strides[0], in_row & (rows >= 0) & (rows < descriptor.shape[0])
+        wide = self.cast(rows, int64)[:, None]
+        pointers = first_row + wide * descriptor.strides[0]
+        marked = self._marked(
+            pointers, descriptor, self.broadcast_to(rows[:, None], pointers.handle.shape), column
+        )
+        return marked, in_row & (wide >= 0) & (wide < descriptor.shape[0])
 
     def descriptor_gather(self: Semantic, descriptor: tensor_descriptor, rows: Any, column: Any) -> tensor:
         return self.load(*self._descriptor_rows(descriptor, rows, column), self._padding(descriptor))

@@ -113,7 +113,10 @@ class _Region(NamedTuple):
     map: int | None = None
 
 
-def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: int, stores: bool) -> _Region:
+def _box(
+    block: Block, thread: int, operand: tuple[Array, list[Array]], start: int, stores: bool, by_rows: bool
+) -> _Region:
+    """`by_rows` is `tile::gather4` or `tile::scatter4`, whose corner is a column and four rows."""
     pointer, corner = int(operand[0][thread]), [int(x[thread]) for x in operand[1]]
     if pointer % 64 or start % 128:
         raise MisalignedAccessError("a tensor map must be aligned to 64 bytes, and its box to 128")
@@ -122,7 +125,9 @@ def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: i
         raise RaceError(
             "a tensor map that a kernel wrote is used with no fence.proxy.tensormap to acquire it"
         )
-    if len(corner) != len(map.shape):
+    if by_rows and (len(corner) != 5 or [len(x) for x in map.steps[1:]] != [1]):
+        raise SimulationError("a gather or a scatter needs four rows, and a matrix whose box has one row")
+    if len(corner) != len(map.shape) and not by_rows:
         raise SimulationError(f"a tensor map of {len(map.shape)} dimensions is given the corner {corner}")
     size = map.stride_bytes[0]
     if corner[0] * size % CHUNK_BYTES:
@@ -130,7 +135,8 @@ def _box(block: Block, thread: int, operand: tuple[Array, list[Array]], start: i
     if stores and min(corner) < 0:
         raise SimulationError(f"a box that is stored cannot have the negative corner {corner}")
     offsets, inside = np.zeros(1, np.int64), np.ones(1, bool)
-    for first, steps, side, stride in zip(corner, map.steps, map.shape, map.stride_bytes, strict=True):
+    firsts = [corner[0], np.array(corner[1:])] if by_rows else corner
+    for first, steps, side, stride in zip(firsts, map.steps, map.shape, map.stride_bytes, strict=True):
         at = (first + steps)[:, None]
         offsets, inside = (at * stride + offsets).ravel(), ((at >= 0) & (at < side) & inside).ravel()
     chunks = swizzled(np.arange(start, start + len(offsets) * size, CHUNK_BYTES), map.swizzle_bytes)
@@ -214,7 +220,7 @@ class _Stores:
         self._stores: list[_Store] = []
         block.at_end.append(self._write_all)
 
-    def start(self, thread: int, region: _Region, reduction: str) -> None:
+    def start(self, thread: int, region: _Region, reduction: str, by_rows: bool) -> None:
         memory, races, dtype = self._block.global_memory, self._block.own(TMARaces), DTYPES[region.element]
         inside = region.inside.reshape(len(region.chunks), -1)
         if not (needed := inside.any(axis=1)).any():
@@ -224,7 +230,7 @@ class _Stores:
         memory.read(threads, region.pointers, dtype.itemsize)  # a fault is reported at this line
 
         access = Access(reduction or "write", self._block.site, threads, region.pointers, dtype.itemsize)
-        races.record_copy(access)
+        races.record_copy(access, is_scatter=by_rows)
 
         def write() -> None:
             left = np.arange(len(elements))
@@ -289,10 +295,11 @@ def _wait(instruction: Instruction) -> Meaning:
 def _copy(instruction: Instruction) -> Meaning:
     is_tensor, spaces = instruction.has("tensor"), (instruction.space(), instruction.space())
     reduction, element = instruction.pick(_REDUCTIONS), (instruction.types or ["u8"])[0]
-    instruction.ignore("tile", "L2::cache_hint", "noftz", *(f"{rank}d" for rank in range(1, 6)))
     stores = {(SHARED, GLOBAL): False, (GLOBAL, SHARED): True}[spaces]
     if not instruction.has("bulk_group" if stores else "mbarrier::complete_tx::bytes"):
         raise ValueError("the copy has no way to complete")
+    by_rows = instruction.has("tile::scatter4" if stores else "tile::gather4")
+    instruction.ignore("tile", "L2::cache_hint", "noftz", *(f"{rank}d" for rank in range(1, 6)))
     multicasts = not stores and instruction.has("multicast::cluster")
 
     def copy(block: Block, destination: Any, source: Any, *rest: Array) -> None:
@@ -300,11 +307,11 @@ def _copy(instruction: Instruction) -> Meaning:
         for thread in np.flatnonzero(block.active).tolist():
             start = int(starts[thread])
             if is_tensor:
-                region = _box(block, thread, far, start, stores)
+                region = _box(block, thread, far, start, stores, by_rows)
             else:
                 region = _run(block, int(far[thread]), start, int(rest[0][thread]), element)
             if stores:
-                block.own(_Stores).start(thread, region, reduction)
+                block.own(_Stores).start(thread, region, reduction, by_rows)
             else:
                 mbarrier, *more = (int(operand[thread]) for operand in rest[not is_tensor :])
                 _load(block, thread, region, mbarrier, _ranks_in(block, more[0]) if multicasts else None)

@@ -51,9 +51,12 @@ class TMARaces:
         self._reads: list[Access] = []
         self._writes: list[Access] = []
         self._stores: list[Access] = []
+        #: Since the last barrier. Those of one line of the source are one store, whose rows may repeat.
+        self._scatters: set[Access] = set()
 
     def pass_barrier(self) -> None:
         self._reads.clear()
+        self._scatters.clear()
         self._stores = [store for store in self._stores if not store.time]
 
     def record(self, kind: str, threads: Array, pointers: Array, width: int, data: Array | None) -> None:
@@ -62,8 +65,10 @@ class TMARaces:
         self._check_stores(access)
         (self._writes if access.update else self._reads).append(access)
 
-    def record_copy(self, access: Access) -> None:
+    def record_copy(self, access: Access, is_scatter: bool = False) -> None:
         """A store is in flight until `complete`."""
+        if is_scatter:
+            self._scatters.add(access)
         self._check_stores(access)
         thread, clock = access.threads[:1], self._clock
         for earlier in self._writes:
@@ -83,6 +88,10 @@ class TMARaces:
         for store in self._stores:
             commutes = store.update == access.update != "write"
             if commutes or not len(threads := access.threads_touching(store)):
+                continue
+            if {store, access} <= self._scatters and self._block.span_of(store.site) == self._block.span_of(
+                access.site
+            ):
                 continue
             if not store.time:
                 self._report(access, store, "wait for that asynchronous store")

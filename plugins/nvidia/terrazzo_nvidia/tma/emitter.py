@@ -14,7 +14,7 @@ from terrazzo.ir.types import i1, i32
 
 from terrazzo_nvidia.assembly import as_leader, operand_list, writer_of
 from terrazzo_nvidia.chips import WARP_SIZE
-from terrazzo_nvidia.tma import mbarrier
+from terrazzo_nvidia.tma import mbarrier, rows
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma.fallback import emit_flush, emit_loads, emit_store
 
@@ -44,7 +44,10 @@ class Load(NamedTuple):
 
 
 def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
-    """For the leading warp. A box that falls back is in place before the one arrival at the mbarrier."""
+    """For the leading warp. A box that falls back is in place before the one arrival at the mbarrier.
+
+    Gathers are only expected here.
+    """
     w, expected = writer_of(context), context.w.zero()
     emit_loads(context, [(load.operands[1], load.buffer) for load in loads])
     for _, tile, (_, fallback, *_), _ in loads:
@@ -53,7 +56,9 @@ def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
     with w.when(w.elect()):
         mbarrier.arrive_expecting(w, arrival, expected)
         senders = itertools.cycle(range(w.cluster_size))
-        for buffer, tile, (map, fallback, *corner), is_multicast in loads:
+        for buffer, tile, (map, fallback, *corner), is_multicast in (
+            x for x in loads if not tma.is_by_rows(x.operands)
+        ):
             with w.when(w.op(ops.xor, context.tiles[fallback][0], True)):
                 for offset, at in _corners(context, corner, tile):
                     sender = next(senders) if is_multicast else None
@@ -68,10 +73,20 @@ def _start_loads(context: Context, op: Op) -> None:
     ]
     with context.w.when(context.all_of([writer_of(context).in_leading_warp(), context.tiles[live][0]])):
         issue_loads(context, loads, Buffer.of(context, arrival).address())
+    for buffer, tile, (map, _, *corner), _ in (x for x in loads if tma.is_by_rows(x.operands)):
+        with context.w.when(context.all_of([rows.is_copier(context, corner[0]), context.tiles[live][0]])):
+            rows.gather(
+                context, buffer, tile, context.tiles[map][0], corner, Buffer.of(context, arrival).address()
+            )
 
 
 def _store(context: Context, op: Op) -> None:
     w, (map, buffer, fallback, *corner), update = writer_of(context), op.operands, op.attrs["update"]
+    if tma.is_by_rows(op.operands):
+        with w.when(rows.is_copier(context, corner[0])):
+            rows.scatter(context, Buffer.of(context, buffer), buffer.type, context.tiles[map][0], corner)
+            _end_store(w, op)
+        return
     with w.when(w.in_leading_warp()):
         emit_store(context, fallback, Buffer.of(context, buffer), update)
     with as_leader(context, w.op(ops.xor, context.tiles[fallback][0], True)):
@@ -79,10 +94,14 @@ def _store(context: Context, op: Op) -> None:
             # TMA clips a box at the end of an axis, but faults on one before its start.
             with w.when(context.all_of(w.op(ops.le, 0, x) for x in at)):
                 _write_box(w, Buffer.of(context, buffer).address(offset), context.tiles[map][0], at, update)
-        if "deferred" in op.notes:
-            w.perform("cp.async.bulk.commit_group;")
-        else:
-            await_stores(w, complete=False)
+        _end_store(w, op)
+
+
+def _end_store(w: PTXWriter, op: Op) -> None:
+    if "deferred" in op.notes:
+        w.perform("cp.async.bulk.commit_group;")
+    else:
+        await_stores(w, complete=False)
 
 
 def _order(context: Context, op: Op) -> None:
@@ -94,7 +113,7 @@ def _order(context: Context, op: Op) -> None:
             await_stores(w, complete=True)
         if op.attrs["loads"] and context.program.roles:
             w.named_barrier(_PRODUCER_BARRIER, context.hardware.threads + WARP_SIZE)
-        elif op.attrs["threads"]:
+        elif op.attrs["threads"] or op.attrs["warps"]:
             w.barrier()
 
 

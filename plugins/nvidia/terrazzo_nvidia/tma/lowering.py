@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.editor import Editor
+from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.hooks import BulkCopy, Channel
 from terrazzo.codegen.simt.layouts import gf2
-from terrazzo.codegen.simt.layouts.layout import SharedLayout
+from terrazzo.codegen.simt.layouts.layout import Layout, SharedLayout
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Builder, Expr, Op, Type, Value
 from terrazzo.ir.nodes import all_blocks
@@ -20,7 +21,7 @@ from terrazzo.ir.types import i1, u8
 from terrazzo.passes import find_users
 
 from terrazzo_nvidia.tensor_maps import MAP_BYTES
-from terrazzo_nvidia.tma import mbarrier, ordering
+from terrazzo_nvidia.tma import mbarrier, ordering, rows
 from terrazzo_nvidia.tma import ops as tma
 from terrazzo_nvidia.tma.selection import is_argument
 
@@ -35,6 +36,9 @@ class TMACopy(BulkCopy):
 
     def buffer_layout(self, tile: Type) -> SharedLayout:
         return tma.Box.of(tile).panels.shared
+
+    def index_layout(self, indices: Type, hardware: Hardware) -> Layout:
+        return rows.index_layout(indices.size, hardware)
 
     def extent(self, b: Builder, access: Op) -> tuple[Expr, Expr, Expr] | None:
         return ordering.reach_of(b, access)

@@ -35,7 +35,7 @@ def map_fields(op: Op) -> dict[str, Any]:
         "swizzle": _SWIZZLES[box.panels.row_bytes],
         "elem_size": dtype.bytes,
         "elem_type": _ELEMENT_TYPES.get(dtype, _UNSIGNED[dtype.bytes]),
-        "block_size": list(box.shape),
+        "block_size": [1, box.shape[1]] if op.attrs["by_rows"] else list(box.shape),
         "fp4_padded": False,
     }
 
@@ -99,8 +99,12 @@ def _build(context: Context, op: Op) -> Sequence[Tile]:
         op.result.dtype, 1, _own_map(w, op.attrs["number"], scratch_bytes(context.program.function)).ref
     )
     sizes = [w.op(ops.select, w.op(ops.lt, 0, size), size, constant(1, i32)) for size in sizes]
+    if op.attrs["by_rows"]:  # all warps use such a map, and may be using the last one that was here
+        w.barrier()
     with w.when(w.in_leading_warp()):
         _write_map(w, map, Buffer.of(context, op.operands[0]).start, fields, base, pads, sizes, strides)
+    if op.attrs["by_rows"]:
+        w.barrier()
     return [{0: map}]
 
 

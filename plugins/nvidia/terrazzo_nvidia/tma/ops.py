@@ -10,7 +10,7 @@ import numpy as np
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.layouts.layout import axis_bits, axis_mask, axis_stride
-from terrazzo.ir import BufferEffect, Machine, Op, Shape, Trait, Type, define
+from terrazzo.ir import BufferEffect, Machine, Op, Shape, Trait, Type, Value, define
 from terrazzo.ir.numerics import Array, numpy_dtype
 from terrazzo.ir.ops.memory import ATOMIC_UPDATES
 from terrazzo.ir.ops.rules import no_results
@@ -85,9 +85,14 @@ def _annotated(value: Array, fields: Sequence[Array]) -> Array:
 
 @define(simt.first_type, name="nvidia.tensor_map")
 def tensor_map(
-    base: Array, pads_with_nan: Array, *sizes_strides: Array, block: Shape, machine: Machine
+    base: Array,
+    pads_with_nan: Array,
+    *sizes_strides: Array,
+    block: Shape,
+    by_rows: bool = False,
+    machine: Machine,
 ) -> Array:
-    """The description of a tensor from which TMA copies boxes of the shape `block`."""
+    """The description of a tensor from which TMA copies boxes of the shape `block`, whole or `by_rows`."""
     return _annotated(base, (base, pads_with_nan, *sizes_strides))
 
 
@@ -109,8 +114,9 @@ def _reached(map: Array, fallback: Array, corner: Sequence[Array], tile: Type) -
     base, pads_with_nan, *rest = map.fields
     offsets, mask = np.zeros(tile.shape, np.int64), np.ones(tile.shape, bool)
     for index, first, size, stride in zip(np.indices(tile.shape), corner, *halves(rest), strict=True):
-        offsets += (index + first) * stride * tile.dtype.bytes
-        mask &= (index + first >= 0) & (index + first < size)
+        position = first[index].astype(np.int64) if np.ndim(first) else index + first
+        offsets += position * stride * tile.dtype.bytes
+        mask &= (position >= 0) & (position < size)
     other = np.full(
         tile.shape, np.nan if pads_with_nan and tile.dtype.is_float else 0, numpy_dtype(tile.dtype)
     )
@@ -119,7 +125,10 @@ def _reached(map: Array, fallback: Array, corner: Sequence[Array], tile: Type) -
 
 @define(lambda op: op.attrs["tile"], Trait.READS, name="nvidia.tma_load")
 def load(map: Array, fallback: Array, *corner: Array, tile: Type, machine: Machine) -> Array:
-    """The box at `corner`, which is of i32s and lies a multiple of 16 bytes into its row."""
+    """The box at `corner`, which is of i32s and lies a multiple of 16 bytes into its row.
+
+    If the first coordinate is a tile, it gathers those rows. See `rows`.
+    """
     addresses, other, mask = _reached(map, fallback, corner, tile)
     result = np.array(other)
     result[mask] = machine.read(addresses, mask, tile.dtype)
@@ -142,10 +151,11 @@ def store(
 
 
 @define(no_results, Trait.READS | Trait.WRITES, name="nvidia.tma_order")
-def order(condition: Array, *, threads: bool, loads: bool) -> None:
+def order(condition: Array, *, threads: bool, loads: bool, warps: bool = False) -> None:
     """If `condition` holds, the TMA stores so far come before the TMA copies that follow.
 
     With `threads` the same goes for all accesses. With `loads`, a producer too must not run on past it.
+    With `warps`, other warps than the first make some of those copies.
     """
 
 
@@ -160,9 +170,16 @@ def flush() -> None:
     name="nvidia.build_tensor_map",
     buffers=BufferEffect("write", "write"),
 )
-def build_tensor_map(staging: Array, *fields: Array, block: Shape, number: int, machine: Machine) -> Array:
+def build_tensor_map(
+    staging: Array, *fields: Array, block: Shape, by_rows: bool = False, number: int, machine: Machine
+) -> Array:
     """A `tensor_map` that the program writes, through a buffer, as that `number` of its own."""
     return tensor_map.meaning(*fields, block=block, machine=machine)
+
+
+def is_by_rows(operands: Sequence[Value]) -> bool:
+    """Whether a `load` or a `store` with these operands is a gather or a scatter."""
+    return any(x.shape for x in operands[2:])
 
 
 def boxes_in(operands: Sequence[Any], leading_axes: int = 0) -> Iterator[Sequence[Any]]:

@@ -35,6 +35,8 @@ def _rolled(program: Program, run: list[Op]) -> list[Op]:
     starts = [op for op in run if op.kind is tma.start_loads]
     if not any(value.defined_by(tma.fallback) for op in starts for value in op.operands):
         return run
+    if any(tma.is_by_rows(box[1:]) for op in starts for box in tma.boxes_in(op.operands[2:])):
+        return run  # only scalars are chosen by the trip
     rings = [(simt.owner(op.operands[0]), op.notes) for op in starts]
     period = len({ring for ring, _ in rings})
     trips = len(starts) // period

@@ -21,9 +21,11 @@ from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constan
 from terrazzo.ir.types import Kind, i1, i32, i64
 from terrazzo.passes import ACCESSES, Copier, copy_function
 
+from terrazzo_nvidia.chips import Chip
+from terrazzo_nvidia.swizzle_modes import PERIOD
 from terrazzo_nvidia.tensor_maps import ALIGNMENT, STRIDE_LIMIT
 from terrazzo_nvidia.tma import ops as tma
-from terrazzo_nvidia.tma import ordering
+from terrazzo_nvidia.tma import ordering, rows
 from terrazzo_nvidia.tma.fallback import box_fallback, pointer_fallback
 
 #: The sizes of a box. A larger one would not fit in shared memory.
@@ -34,12 +36,16 @@ class _Tensor(NamedTuple):
     #: The operands of its `tensor_map`.
     fields: tuple[Value, ...]
     tile: Type
+    #: Whether it is gathered or scattered. One map serves any number of rows, so `tile` has the fewest.
+    by_rows: bool
 
     @staticmethod
-    def of(window: Op) -> _Tensor:
-        pointee, shape = window.result.dtype.pointee, window.result.shape
-        assert pointee is not None
-        return _Tensor(window.operands[1 : -len(shape)], Type(pointee, shape))
+    def of(access: Op) -> _Tensor:
+        tile, corner = access.operands[1].type, _corner(access)
+        fields = _window(access).operands[1 : -len(corner)]
+        if corner[0].shape:
+            return _Tensor(fields, Type(tile.dtype, (PERIOD, tile.shape[1])), True)
+        return _Tensor(fields, tile, False)
 
 
 def fits_a_box(tile: Type) -> bool:
@@ -74,17 +80,18 @@ class _Scope:
     ordered: int | None = None
 
 
-def select_copies(function: Function, _: Hardware) -> Function:
+def select_copies(chip: Chip, function: Function, hardware: Hardware) -> Function:
     if not any(op.kind is simt.window for op in function.body.walk()):
         return function
     function = passes.hoist_invariants(passes.remove_dead_code(function))
-    choice = _Choice(function)
+    choice = _Choice(function, chip, hardware)
     return passes.remove_dead_code(copy_function(function, lambda b: _Rewriter(b, function, choice)))
 
 
 class _Choice:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, chip: Chip, hardware: Hardware) -> None:
         self._function, self._facts = function, analyse_scalars(function)
+        self._chip, self._hardware = chip, hardware
         self._uses: dict[_Tensor, _Uses] = defaultdict(_Uses)
         self._visit(function.body, [], {})
         self.chosen = {tensor: uses for tensor, uses in self._uses.items() if self._suits(tensor, uses)}
@@ -96,8 +103,8 @@ class _Choice:
             levels.update(dict.fromkeys(op.results, len(around)))
             for region in op.regions:
                 self._visit(region, [*around, op], levels)
-            if op.kind in ACCESSES and (window := op.operands[0].defined_by(simt.window)):
-                tensor = _Tensor.of(window)
+            if op.kind in ACCESSES and op.operands[0].defined_by(simt.window):
+                tensor = _Tensor.of(op)
                 uses, level = self._uses[tensor], max(levels[value] for value in tensor.fields)
                 loops, invariant = (
                     [x for x in xs if x.kind is not ops.if_] for xs in (around, around[level:])
@@ -111,6 +118,8 @@ class _Choice:
         strides, unit = tma.halves(rest)[1], tile.dtype.bytes
         if not fits_a_box(tile) or uses.varies_in_loop:
             return False
+        if tensor.by_rows and not all(self._suits_rows(x, tensor) for x in uses.accesses):
+            return False
         steps = map(constant_of, [*strides[:-1], *(_corner(x)[-1] for x in uses.accesses)])
         if any(step and step * unit % ALIGNMENT for step in steps):
             return False
@@ -122,6 +131,16 @@ class _Choice:
             return False
         # A descriptor's author promises alignment. Plain pointers may lack it, and are then best left alone.
         return not any(_proviso(x) and self.doubtful_alignments(x, tensor) for x in uses.accesses)
+
+    def _suits_rows(self, access: Op, tensor: _Tensor) -> bool:
+        """A gather or a scatter has no fallback, so nothing may be left to test."""
+        tile, chip = access.operands[1].type, self._chip
+        if access.kind.writes and self.may_straddle(_corner(access)[1], tile.shape[1]):
+            return False
+        if self.doubtful_alignments(access, tensor) or self.doubtful_strides(tensor):
+            return False
+        has_instruction = chip.scatters_rows if access.kind.writes else chip.gathers_rows
+        return has_instruction and fits_a_box(tile) and rows.can_copy(tile, self._hardware)
 
     def doubtful_alignments(self, access: Op, tensor: _Tensor) -> list[tuple[Value, int]]:
         """The address and the offsets that might be misaligned, each with what it must be a multiple of."""
@@ -138,6 +157,8 @@ class _Choice:
         sizes, strides = tma.halves(tensor.fields[2:])
         narrow = {x: source for x in strides if (source := _as_i32(x))}
         fit = {x for x, source in narrow.items() if source in sizes or self._is_natural(source)}
+        limit = STRIDE_LIMIT // tensor.tile.dtype.bytes
+        fit |= {x for x in strides if (number := constant_of(x)) is not None and 0 <= number < limit}
         return [x for x in strides[:-1] if x not in fit]
 
     def may_straddle(self, coordinate: Value, size: int) -> bool:
@@ -205,7 +226,8 @@ class _Rewriter(Copier):
         """Add an `order`. Returns whether it covers threads' accesses, which have no extents to test."""
         b, threads = self.b, not all(op in self._tensors for pair in pairs for op in pair)
         condition = b.const(True, i1) if threads else _any(b, (self._overlap(*pair) for pair in pairs)).value
-        b.create(tma.order, [condition], threads=threads, loads=loads)
+        warps = not threads and any(self._tensors[op].by_rows for pair in pairs for op in pair)
+        b.create(tma.order, [condition], threads=threads, loads=loads, warps=warps)
         return threads
 
     def _overlap(self, one: Op, other: Op) -> Expr:
@@ -222,7 +244,9 @@ class _Rewriter(Copier):
         for scope in self._scopes:
             if tensor in scope.maps:
                 return scope.maps[tensor]
-        made = self.b.emit(tma.tensor_map, *self._fields(tensor), block=tensor.tile.shape)
+        made = self.b.emit(
+            tma.tensor_map, *self._fields(tensor), block=tensor.tile.shape, by_rows=tensor.by_rows
+        )
         return self._scopes[-1].maps.setdefault(tensor, made)
 
     def _access(self, op: Op, tensor: _Tensor) -> Sequence[Value]:
@@ -231,7 +255,7 @@ class _Rewriter(Copier):
         if _window(op).operands[0].defined_by(tma.vetted):
             return [b.emit(tma.load, self._map(tensor), b.const(False, i1), *corner, tile=tensor.tile)]
         other = value if op.kind is ops.load else b.const(0, value.dtype)
-        needed = _any(b, self._obstacles(op, tensor))
+        needed = _any(b, () if tensor.by_rows else self._obstacles(op, tensor))
         if _proviso(op):
             general = pointer_fallback(needed, pointers, other, mask)
         else:
@@ -239,9 +263,10 @@ class _Rewriter(Copier):
         if not is_argument(self._function, tensor.fields):
             # A map cannot be empty, so it is given one element, which no box then reaches.
             sizes = [Expr(b, size) for size in self.lookup(tensor.fields[2:][: len(corner)])]
-            corner[0] = (functools.reduce(Expr.minimum, sizes) > 0).where(corner[0], tma.OUTSIDE).value
+            has_elements, axis = functools.reduce(Expr.minimum, sizes) > 0, int(tensor.by_rows)
+            corner[axis] = has_elements.where(corner[axis], tma.OUTSIDE).value
         if op.kind is ops.load:
-            return [b.emit(tma.load, self._map(tensor), general, *corner, tile=tensor.tile)]
+            return [b.emit(tma.load, self._map(tensor), general, *corner, tile=value.type)]
         operands = [self._map(tensor), value, general, *corner]
         b.create(tma.store, operands, update=op.attrs.get("update", ""))
         return [value][: len(op.results)]  # a descriptor's atomic gives the kernel no result
@@ -289,6 +314,9 @@ def _as_i32(value: Value) -> Value | None:
 
 def _narrowed(b: Builder, coordinate: Value) -> Value:
     """The coordinate as an i32. Sizes are i32s too, so one that does not fit lies outside the tensor."""
+    if coordinate.shape:  # each element's row, of which one column is enough
+        column = b.emit(ops.slice_, coordinate, axis=1, start=0, size=1)
+        coordinate = b.cast(b.reshape(column, coordinate.shape[:1]), i64)
     if narrow := _as_i32(coordinate):
         return narrow
     wide = Expr(b, coordinate)

@@ -124,8 +124,7 @@ class _Divider:
             operands[:] = [(Expr(b, edge) - first).maximum(0).minimum(size).value for edge in operands]
         elif op.kind is ops.strided:
             operands[0] = b.emit(ops.addptr, operands[0], (first.cast(i64) * operands[1 + axis]).value)
-        elif op.kind is simt.window:
-            corner = axis - len(op.result.shape)
+        elif op.kind is simt.window and not operands[corner := axis - len(op.result.shape)].shape:
             operands[corner] = (first.cast(i64) + operands[corner]).value
         elif op.kind is ops.hint:
             # A part may start within a run, at a multiple of its own size. Divisibility holds for all axes.

@@ -147,6 +147,9 @@ class Assignment:
             return [self.home(op.operands[0]), layout]
         if op.kind is ops.print_ or op.kind is simt.print_corner:
             return list(map(self.home, op.operands))
+        if unit := self.hardware.bulk_copy(op):
+            indices = {x: unit.index_layout(x.type, self.hardware) for x in op.operands[2:] if x.shape}
+            return [indices.get(x) or (layout if x.shape else self.home(x)) for x in op.operands]
         return [layout if x.type.size == layout.size else self.home(x) for x in op.operands]
 
     # Forwards
@@ -211,7 +214,7 @@ class Assignment:
         if unit and kind is unit.load:
             return Home(self._by_vectors(op.result), _ARBITRARY)
         if unit:
-            return self._best(op.operands) or Home(self._by_vectors(op.operands[1]), _ARBITRARY)
+            return self._best(op.operands[1:2]) or Home(self._by_vectors(op.operands[1]), _ARBITRARY)
         operands = op.operands[1:] if kind is ops.gather else op.operands
         home = self._best(operands)
         if (
