@@ -14,7 +14,7 @@ import types
 
 import pytest
 
-pytest_plugins = ["modes"]
+pytest_plugins = ["modes", "needs"]
 
 
 def pytest_configure(config):

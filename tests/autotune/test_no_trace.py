@@ -402,7 +402,7 @@ def test_what_a_dry_run_would_misread_rules_it_out(steered):
 
 
 def test_with_no_memory_for_a_copy(company, monkeypatch):
-    monkeypatch.setattr(backups, "free_memory", lambda: 0)
+    monkeypatch.setattr(backups.system, "free_memory", lambda: 0)
     check(bump, VIEWS["in place"])
     x = fresh()
     with pytest.warns(RuntimeWarning, match="lack of memory"):

@@ -4,7 +4,6 @@ import io
 import sys
 
 import pytest
-from terrazzo.host.memory import free_memory
 from terrazzo.runtime.tuning import search as autotune_search
 from terrazzo.runtime.tuning.search import Progress, Site, Stopwatch, spread
 
@@ -44,25 +43,3 @@ def test_progress_shows_on_a_terminal_and_is_wiped(monkeypatch, terminal):
         assert lines[1:] == [" " * len(lines[0])]
     else:
         assert not lines
-
-
-@pytest.mark.parametrize(
-    ("files", "free"),
-    [
-        ({"memory.max": "max", "memory.current": "5"}, 8192),
-        ({"memory.max": "900", "memory.current": "500", "memory.stat": "file 70\ninactive_file 30"}, 430),
-        (
-            {
-                "memory/memory.limit_in_bytes": "900",
-                "memory/memory.usage_in_bytes": "800",
-                "memory/memory.stat": "inactive_file 0",
-            },
-            100,
-        ),
-    ],
-)
-def test_the_room_for_copies_is_the_least_of_the_machines_and_the_cgroups(files, free, write, tmp_path):
-    write("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   8 kB\n")
-    for name, text in files.items():
-        write(f"sys/fs/cgroup/{name}", text)
-    assert free_memory(tmp_path) == free

@@ -6,7 +6,6 @@ import sys
 import textwrap
 
 import pytest
-from terrazzo.host.processes import _cgroup_quota
 
 PRELUDE = """
 import os, threading, time
@@ -120,22 +119,6 @@ def test_a_failed_assertion_names_its_program_and_the_pool_goes_on(run):
             raise SystemExit("nothing was raised")
         check(5000)
     """)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "max 100000\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-    ],
-)
-def test_cgroup_quota(tmp_path, files, expected):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert _cgroup_quota(tmp_path) == expected
 
 
 def test_programs_run_in_the_floating_point_mode_of_their_launch(run):

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import terrazzo
 from terrazzo.aot._encoding import decode_signature, encode_signature
 from terrazzo.errors import TerrazzoError
+from terrazzo.host.systems import system
 from terrazzo.plugin import Target
 from terrazzo.plugin.export import Binary
 from terrazzo.runtime.relaunch.options import portable_options
@@ -60,7 +61,7 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
     partial = target.with_name(f".bundle.{os.urandom(8).hex()}")
     try:
         partial.write_bytes(data)
-        partial.replace(target)
+        system.replace_file(str(partial), str(target))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:

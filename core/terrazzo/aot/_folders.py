@@ -16,8 +16,8 @@ from terrazzo.runtime.compile.compiler import compile
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.relaunch.options import portable_options
 
-#: A span in the IR's text, and the folder of its file.
-_FOLDER = re.compile(r'^(span @\d+ = ")(?:[^"\\\n]|\\.)*/', re.MULTILINE)
+#: A span in the IR's text, and the folder of its file, which ends with either kind of slash.
+_FOLDER = re.compile(r'^(span @\d+ = ")(?:[^"\\\n]|\\.)*(?:/|\\\\)', re.MULTILINE)
 _COMMENT = re.compile(r' // [^"\n]*$', re.MULTILINE)
 
 
@@ -77,7 +77,7 @@ def _folders(kernel: CompiledKernel, text: str) -> set[str]:
         while span:
             files.add(span.file)
             span = span.caller
-    return {folder for file in files if (folder := os.path.dirname(file).rstrip("/"))}
+    return {folder for file in files if (folder := os.path.dirname(file).rstrip(os.sep))}
 
 
 def _compile_text(text: str, like: CompiledKernel) -> CompiledKernel:

@@ -9,6 +9,7 @@ import os
 
 from terrazzo import knobs
 from terrazzo.cache import eviction
+from terrazzo.host.systems import system
 
 
 class CacheManager(abc.ABC):
@@ -51,7 +52,7 @@ def write_atomically(path: str, data: bytes) -> str:
     try:
         with open(temporary, "xb") as file:
             file.write(data)
-        os.replace(temporary, path)
+        system.replace_file(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
             os.remove(temporary)
@@ -71,7 +72,9 @@ class FileCacheManager(CacheManager):
         self.lock_path = self._make_path("lock")
 
     def _make_path(self, filename: str) -> str:
-        return os.path.join(self.cache_dir, filename)
+        return (
+            filename if os.path.isabs(filename) else os.path.join(self.cache_dir, system.file_name(filename))
+        )
 
     def has_file(self, filename: str) -> bool:
         return os.path.isfile(self._make_path(filename))

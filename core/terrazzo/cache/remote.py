@@ -20,6 +20,7 @@ from terrazzo.cache.managers import (
     write_atomically,
 )
 from terrazzo.host.processes import on_fork
+from terrazzo.host.systems import system
 
 T = TypeVar("T")
 
@@ -131,7 +132,8 @@ class RemoteCacheManager(CacheManager):
         try:
             return self.local.put(data, filename)
         except OSError:  # a machine with a read-only disk can still use the server
-            return write_atomically(os.path.join(_spare_folder().name, self.key, filename), data)
+            folder = os.path.join(_spare_folder().name, self.key)
+            return write_atomically(os.path.join(folder, system.file_name(filename)), data)
 
     def _keep_group(self, filename: str, group: dict[str, str]) -> None:
         with contextlib.suppress(OSError):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from terrazzo._table import format_table
+from terrazzo.host.systems import system
 from terrazzo.runtime.profiler import SUFFIX
 
 Event = dict[str, Any]
@@ -34,7 +35,7 @@ def run_profiled(command: list[str], trace_path: str) -> int:
             trace.write(f"{',' * bool(index)}\n{json.dumps(event)}")
         trace.write("\n]}\n")
     print(f"\n{summary}\n\nPerfetto opens the trace {trace_path}", file=sys.stderr)
-    return status if status >= 0 else 128 - status
+    return system.exit_status(status)
 
 
 def _wait(child: subprocess.Popen[bytes]) -> int:

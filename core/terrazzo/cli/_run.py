@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import argparse
 import os
-import subprocess
 import sys
 
 from terrazzo import compat
+from terrazzo.host.systems import system
 
 DEFAULT_TRACE = "terrazzo-trace.json"
 
@@ -56,9 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
         from terrazzo.cli._profile import run_profiled
 
         return run_profiled(command, arguments.trace or DEFAULT_TRACE)
-    if os.name == "posix":
-        os.execv(sys.executable, command)
-    return subprocess.call(command)
+    return system.become(command)
 
 
 def _redirect_cuda() -> None:

@@ -155,5 +155,5 @@ def _describe_tool(tool: Tool) -> Record:
         "version": found and dotted(found.version),
         "origin": found and found.origin,
         "passed_over": passed_over,
-        "remedy": tool.remedy,
+        "remedy": tool.advice,
     }

@@ -1,1 +1,4 @@
-"""The operating system and the Python process: cores, memory, locks and workers."""
+"""The operating system and the Python process: cores, memory, locks and workers.
+
+Only `systems` knows which operating system this is.
+"""

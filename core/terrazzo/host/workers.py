@@ -23,7 +23,8 @@ from typing import IO, Any
 
 from terrazzo import knobs
 from terrazzo.errors import CompilationError
-from terrazzo.host.processes import DETACHED, describe_exit, kill_detached, on_fork, usable_cores
+from terrazzo.host.processes import on_fork, usable_cores
+from terrazzo.host.systems import system
 
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; import terrazzo.host.workers as w; w.serve()"
 _MOST_BY_DEFAULT = 8
@@ -61,7 +62,7 @@ def serve() -> None:
     _is_worker = True
     with open(os.dup(0), "rb", buffering=0) as requests, open(os.dup(1), "wb", buffering=0) as replies:
         os.dup2(2, 1)  # what a stage prints must not get into a reply
-        with contextlib.suppress(EOFError, BrokenPipeError):
+        with contextlib.suppress(EOFError, OSError):
             while True:
                 _send(replies, _answer(_receive(requests)))
 
@@ -89,7 +90,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            **DETACHED,
+            **system.detached,
         )
         self.timed_out = False
 
@@ -101,7 +102,7 @@ class _Worker:
             _send(self.process.stdin, request)
             return _receive(self.process.stdout)
         except (EOFError, OSError):
-            fate = describe_exit(self.process.wait())
+            fate = system.describe_exit(self.process.wait())
             if self.timed_out:
                 fate = f"was stopped after {timeout:g} s (TERRAZZO_COMPILE_TIMEOUT)"
             self._log.seek(0)
@@ -112,10 +113,10 @@ class _Worker:
 
     def _time_out(self) -> None:
         self.timed_out = True
-        kill_detached(self.process)
+        system.kill_detached(self.process)
 
     def stop(self) -> None:
-        kill_detached(self.process)
+        system.kill_detached(self.process)
         self.process.wait()
         self.disown()
 
@@ -173,7 +174,7 @@ class CompileWorkers(Executor):
         threads.shutdown(wait, cancel_futures=cancel_futures or not wait)
         self._begin()
         for worker in list(workers):
-            kill_detached(worker.process)
+            system.kill_detached(worker.process)
         threads.shutdown()
         for worker in list(workers):
             worker.stop()

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from terrazzo.errors import LocatedError, Span
-from terrazzo.host.memory import accessible, bytes_at
+from terrazzo.host.memory import bytes_at
+from terrazzo.host.systems import system
 from terrazzo.interpreter.pointers import origin_of
 from terrazzo.ir.numerics import Array
 
@@ -103,6 +104,6 @@ class Memory:
         known = self._probed_pages[writing]
         pages, samples, inverse = np.unique(addresses // np.uint64(mmap.PAGESIZE), True, True)
         for page, address in zip(pages.tolist(), addresses[samples].tolist(), strict=True):
-            if page not in known and accessible(address, writing):
+            if page not in known and system.accessible(address, writing):
                 known.add(page)
         return np.array([page not in known for page in pages.tolist()])[inverse]

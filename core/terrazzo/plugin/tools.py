@@ -15,6 +15,7 @@ from typing import IO, NamedTuple
 from terrazzo import knobs
 from terrazzo.errors import CompilationError, TargetError
 from terrazzo.host.processes import on_fork
+from terrazzo.host.systems import TITLES, system
 
 Version = tuple[int, ...]
 
@@ -62,8 +63,18 @@ class Tool:
     name: str
     #: How to get the program, as the end of a sentence.
     remedy: str
+    #: The operating systems that the program is made for.
+    systems: Sequence[str] = tuple(TITLES)
     #: Its first group is the version, with dots, in what the program prints for `--version`.
     version_pattern = r"(\d+(?:\.\d+)+)"
+
+    @property
+    def advice(self) -> str:
+        """What to do if the program is missing: `remedy`, unless there is none to be had on this system."""
+        if system.name in self.systems:
+            return self.remedy
+        others = " and ".join(TITLES[name] for name in self.systems)
+        return f"it exists only on {others}, and this is {TITLES[system.name]}"
 
     def requested(self) -> Candidate | None:
         """The user's own choice. If that does not fit, no other is tried."""
@@ -95,7 +106,7 @@ class Tool:
         found, passed_over = self.search()
         if found is None:
             tried = "".join(f"\n  {path}: {reason}" for path, reason in passed_over.items())
-            raise TargetError(f"no usable {self.name} was found; {self.remedy}{tried}")
+            raise TargetError(f"no usable {self.name} was found; {self.advice}{tried}")
         return found
 
     def run(self, arguments: Sequence[str], inputs: Mapping[str, bytes], product: str = "") -> Output:
@@ -205,5 +216,4 @@ class _Process(contextlib.ExitStack):
         except TimeoutExpired:
             return f"was stopped after {timeout:g} s", b"", b""
         status = self._child.returncode
-        failure = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        return failure if status else "", stdout, stderr
+        return system.describe_exit(status) if status else "", stdout, stderr

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.host.memory import accessible, bytes_at
+from terrazzo.host.memory import bytes_at
+from terrazzo.host.systems import system
 from terrazzo.simulator import addresses
 from terrazzo.simulator.faults import OutOfBoundsError
 from terrazzo.simulator.values import UNDEFINED_BYTE, Array, round_up
@@ -111,7 +112,7 @@ class GlobalMemory:
         known = self._probed_pages[writing]
         for address in (pointer, pointer + width - 1):
             if (page := address // mmap.PAGESIZE) not in known:
-                if not accessible(address, writing):
+                if not system.accessible(address, writing):
                     return f"at {pointer:#x}, which is not in {'writable' if writing else 'readable'} memory"
                 known.add(page)
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
+import fnmatch
 import functools
 import glob
 import os
@@ -17,12 +18,17 @@ from typing import Any
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
+from terrazzo.host.systems import system
 from terrazzo.plugin.gpu import count_visible
 from terrazzo.plugin.native import CLibrary, DriverError
 
 from terrazzo_amd.tools import in_rocm
 
-_NAME = "libamdhip64.so"
+#: On each system: the library's names, newest first; a pattern for any of them; and its folder in ROCm.
+_LIBRARY = {
+    "linux": (("libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"), "libamdhip64.so*", "lib"),
+    "windows": (("amdhip64_7.dll", "amdhip64_6.dll"), "amdhip64_*.dll", "bin"),
+}
 #: Linux's amdgpu driver lists each processor here, CPUs included.
 TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
 
@@ -109,22 +115,17 @@ class LibHIP(CLibrary):
         return version // 10_000_000, version // 100_000 % 100
 
 
-def _mapped() -> list[str]:
-    """The copies of the library that this process has loaded."""
-    with contextlib.suppress(OSError):
-        maps = Path("/proc/self/maps").read_text(errors="replace")
-        return re.findall(rf" (/.*/{re.escape(_NAME)}[-.\w]*)$", maps, re.M)
-    return []
-
-
 def _candidates() -> Iterator[str]:
     """A process must have only one HIP runtime, so torch's comes first even before torch is imported."""
-    yield from _mapped()
+    names, pattern, rocm_folder = system.pick("HIP", **_LIBRARY)
+    yield from (
+        path for path in system.loaded_libraries() if fnmatch.fnmatch(os.path.basename(path), pattern)
+    )
     folders = [os.path.join(folder, "torch", "lib") for folder in sys.path if folder]
-    folders += filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    for folder in (*folders, *(candidate.path for candidate in in_rocm("lib"))):
-        yield from sorted(glob.glob(os.path.join(glob.escape(folder), f"{_NAME}*")))
-    yield from (f"{_NAME}.7", f"{_NAME}.6", _NAME)
+    folders += filter(None, os.environ.get(system.library_path_variable, "").split(os.pathsep))
+    for folder in (*folders, *(candidate.path for candidate in in_rocm(rocm_folder))):
+        yield from sorted(glob.glob(os.path.join(glob.escape(folder), pattern)))
+    yield from names
 
 
 @functools.cache
@@ -151,11 +152,13 @@ def has_device() -> bool:
     build = getattr(sys.modules.get("torch"), "version", None)
     installed = _installed_devices(TOPOLOGY)
     is_expected = installed or (installed is None and (knobs.amd.libhip_path or getattr(build, "hip", None)))
-    if not is_expected or isinstance(_load(knobs.amd.libhip_path), str):
+    if not is_expected:
         return False
-    if installed is None:  # as under WSL
-        with contextlib.suppress(TargetError):
-            return library().get("device_count") > 0
+    try:
+        api = library()
+        if installed is None:  # as on Windows, and under WSL
+            return api.get("device_count") > 0
+    except TargetError:
         return False
     # ROCr filters the devices, and HIP then filters those. To both, an empty list hides them all.
     hip_list = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))

@@ -29,7 +29,7 @@ class CPUBackend(Backend):
         super().__init__(Target("cpu", self._chip.name, 1))
 
     def hash(self) -> str:
-        return f"{self._chip.name} llvmlite {llvmlite.__version__}"
+        return f"{self._chip.name} {self._chip.system} llvmlite {llvmlite.__version__}"
 
     def semantic_class(self) -> type[Semantic]:
         from terrazzo_cpu.semantic import CPUSemantic
@@ -75,6 +75,7 @@ class CPUBackend(Backend):
             text = self._link(text, calls, [path for _, path in options.extern_libs])
         metadata.update(
             symbol=symbol,
+            system=self._chip.system,
             scratch=scratch,
             shared=max(scratch, 1),
             n_regs=self._chip.vector_registers,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import platform
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from terrazzo.errors import TargetError
+from terrazzo.host.systems import system
 
 if TYPE_CHECKING:
     from terrazzo.codegen.llvm.machine import Machine
 
-#: In bytes, on every chip here.
+#: In bytes. Apple's lines are twice as long, which costs only some false sharing.
 CACHE_LINE = 64
 
 
@@ -33,6 +33,8 @@ class Chip:
     #: LLVM's name for it, where that differs, and the features that this name does not imply.
     cpu: str = ""
     extensions: frozenset[str] = frozenset()
+    #: The operating system that its code is always for, if it has its own.
+    own_system: str = ""
 
     def extended(self, suffix: str, feature: str, product: str) -> Chip:
         """The same chip with one more instruction for products."""
@@ -46,11 +48,16 @@ class Chip:
         )
 
     @property
+    def system(self) -> str:
+        """The one that code is for: this system, if it runs on such processors here, and else Linux."""
+        return self.own_system or (system.name if self.machine == system.machine else "linux")
+
+    @property
     def for_llvm(self) -> Machine:
-        from terrazzo.codegen.llvm.machine import Machine
+        from terrazzo.codegen.llvm.systems import machine_for
 
         features = ",".join(f"+{feature}" for feature in sorted(self.extensions))
-        return Machine(f"{self.machine}-unknown-linux-gnu", self.cpu or self.name, features)
+        return machine_for(self.system, self.machine, self.cpu or self.name, features)
 
 
 _V2 = frozenset(["cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"])
@@ -59,6 +66,10 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _NEON = frozenset(["neon"])
 _AVX512 = Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8)
 _VNNI = _AVX512.extended("vnni", "avx512vnni", "vpdpbusd")
+_M1 = Chip(
+    "apple-m1", "aarch64", _NEON | {"lse", "dotprod"}, 16, 32, packed_products=("sdot",), own_system="macos"
+)
+_M2 = replace(_M1, name="apple-m2", features=_M1.features | {"bf16", "i8mm"})
 
 #: Each machine's chips, from the least to the most capable.
 CHIPS = {
@@ -71,19 +82,18 @@ CHIPS = {
         _VNNI.extended("bf16", "avx512bf16", "vdpbf16ps"),
         Chip("armv8-a", "aarch64", _NEON, 16, 32, packed_products=(), cpu="generic"),
         Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse", "dotprod"}, 16, 32, packed_products=("sdot",)),
+        _M1,
+        _M2,
+        replace(_M2, name="apple-m4", features=_M2.features | {"sme2"}),
     )
 }
 
 
-@functools.cache
-def _host_features() -> frozenset[str]:
-    import llvmlite.binding as llvm
-
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+_host_features = functools.cache(system.cpu_features)
 
 
 def runs_here(chip: Chip) -> bool:
-    return chip.machine == platform.machine() and chip.features <= _host_features()
+    return (chip.machine, chip.system) == (system.machine, system.name) and chip.features <= _host_features()
 
 
 @functools.cache
@@ -91,7 +101,7 @@ def host_chip() -> Chip:
     for chip in reversed(CHIPS.values()):
         if runs_here(chip):
             return chip
-    raise TargetError(f"this {platform.machine()} processor is none of {', '.join(CHIPS)}")
+    raise TargetError(f"this {system.machine} processor is none of {', '.join(CHIPS)}")
 
 
 def chip_named(name: int | str) -> Chip:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from terrazzo.codegen.llvm import machine
 from terrazzo.errors import TargetError
+from terrazzo.host.systems import TITLES
 from terrazzo.plugin import DebugSites, Metadata
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
@@ -30,7 +31,12 @@ _NOTES = (
 
 
 class CPUExporter(Exporter):
-    """ABI 1 is the function that `emit/kernel.py` describes, with the metadata that `launcher.py` reads."""
+    """ABI 1 is the function that `emit/kernel.py` describes, with the metadata that `launcher.py` reads.
+
+    From ABI 2 on, the code may be for another system than Linux, and the metadata names which.
+    """
+
+    abi = 2
 
     def for_bundle(self, binary: Binary) -> Binary:
         _refuse_checked(binary.metadata)
@@ -41,6 +47,11 @@ class CPUExporter(Exporter):
 
         chip, metadata = chip_named(binary.target.arch), binary.metadata
         _refuse_checked(metadata)
+        if chip.system != "linux":
+            raise TargetError(
+                f"objects for C are made only for Linux, and {chip.name} here means {TITLES[chip.system]}; "
+                "put the kernel in a bundle"
+            )
         if "llir" not in binary.outputs:
             raise TargetError(f"{metadata['name']} has only its binary; unset TERRAZZO_STORE_BINARY_ONLY")
         texts = launcher_text(metadata, chip, _ANY_PROCESSOR), str(binary.outputs["llir"])

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from terrazzo.codegen.llvm import host
-from terrazzo.errors import OutOfResources
+from terrazzo.errors import OutOfResources, TargetError
+from terrazzo.host.systems import TITLES, system
 from terrazzo.plugin import DebugSites, Grid, Metadata, NativeEntry
 from terrazzo.plugin.launch_record import LaunchRecord
 
-from terrazzo_cpu import crashes, threads
+from terrazzo_cpu import threads
 from terrazzo_cpu.pool.abi import (
     INTERRUPTED,
     MOST_HELPERS,
@@ -30,18 +31,23 @@ _ARGUMENT_FORMATS = {"i1": "?7x", "f32": "f4x", "f64": "d", "u64": "Q"}
 _NARROW_FLOATS = ("f8", "f16", "bf16")
 
 
+class OtherSystemError(TargetError):
+    """A kernel follows another operating system's conventions."""
+
+
 class LoadedKernel:
     """A `Launcher`."""
 
     def __init__(self, code: bytes, metadata: Metadata) -> None:
+        _require_this_system(metadata)
         self._pool = pool = process_pool()
         hooks = [name for name in pool.hooks if name.encode() + b"\0" in code]
         self._library = host.load(code, [metadata["symbol"], *hooks])
         for name in hooks:
             ctypes.c_void_p.from_address(self._library[name]).value = pool.hooks[name]
-        crashes.watch(pool.on_crash, pool.previous_actions)
+        pool.watch_faults()
         self._kernel = kernel = Kernel.of(metadata)
-        kernel.function, kernel.crash_message = self._library[metadata["symbol"]], crashes.message(metadata)
+        kernel.function, kernel.crash_message = self._library[metadata["symbol"]], _crash_message(metadata)
         self._address = ctypes.addressof(kernel)
         self._prints = metadata["prints"]
         self._sites = DebugSites(metadata)
@@ -55,9 +61,8 @@ class LoadedKernel:
             args = self._encode_narrow_floats(args)
         if self._prints:
             sys.stdout.flush()
-        if not (settings := self._pool.settings).openmp_parallel:
-            # In this order, since another thread may be launching.
-            settings.openmp_thread_number, settings.openmp_parallel = threads.openmp_functions()[::-1]
+        if not self._pool.borrows_threads and (functions := threads.openmp_functions()):
+            self._pool.borrow_threads(functions)
         # Nothing else has these bytes, so the pool may write its answer into them.
         record = self._pack(*grid, thread_count or threads.thread_counter()(), 0, *args)
         if status := self._pool.launch(self._address, record):
@@ -91,3 +96,20 @@ class LoadedKernel:
                 numerics.to_array(args[position], DType.named(name)).tobytes(), "little"
             )
         return encoded
+
+
+def _require_this_system(metadata: Metadata) -> None:
+    # Kernels that name no system are from a release that knew only Linux.
+    if (name := metadata.get("system", "linux")) != system.name:
+        here = TITLES[system.name]
+        raise OtherSystemError(
+            f"{metadata['name']} is compiled for {TITLES.get(name, name)}, and this is {here}; "
+            f"compile it, or build its bundle, on {here}"
+        )
+
+
+def _crash_message(metadata: Metadata) -> bytes:
+    place = f" of {file}" if (file := metadata.get("source_file")) else ""
+    advice = "" if metadata.get("checked") else " Run with TERRAZZO_CHECK=1 to find the line."
+    text = f"terrazzo: the kernel {metadata['name']}{place} made an invalid memory access.{advice}\n"
+    return text.encode(errors="backslashreplace").replace(b"\0", b"\\0")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from terrazzo.errors import TargetError
+from terrazzo.host.systems import system
 from terrazzo.plugin.tools import dotted
 
 from terrazzo_nvidia import libcuda, tools
@@ -52,11 +53,13 @@ def sm_arch_from_capability(capability: int) -> str:
 
 
 def libcuda_dirs() -> list[str]:
-    """The folder that the driver's library is loaded from, on Linux. Empty if there is no driver."""
+    """The folder that the driver's library is loaded from. Empty if there is no driver."""
     if libcuda.driver_version() is None:
         return []
-    mapped = re.findall(r" (/.*/libcuda\.so\S*)$", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return sorted(set(map(os.path.dirname, mapped)))
+    places = map(os.path.split, system.loaded_libraries())
+    return sorted(
+        {folder for folder, name in places if name.lower().startswith(("libcuda.so", "nvcuda.dll"))}
+    )
 
 
 def get_sass(cubin_asm: bytes, fun: str | None = None) -> str:

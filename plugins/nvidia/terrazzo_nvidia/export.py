@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from terrazzo.codegen.llvm import host
 from terrazzo.errors import TargetError
+from terrazzo.host.systems import system
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
 _NOTES = (
@@ -23,12 +24,13 @@ class CUDAExporter(Exporter):
                 f"{metadata['name']} cannot be called from C: on sm{target.arch} its tensor descriptors need "
                 "memory that only a launch from Python provides; use pointers, or put it in a bundle"
             )
+        machine = system.pick("export to C", linux=host.host_machine())
         from terrazzo_nvidia.export_code import launcher_text
 
         context, declaration = "struct CUstream_st *stream", "struct CUstream_st;"
         return CLauncher(
             launcher_text(binary),
-            host.host_machine(),
+            machine,
             context,
             "ptr",
             {},

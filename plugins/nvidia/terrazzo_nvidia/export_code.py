@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, C, Pointer, Value
-from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
+from terrazzo.codegen.llvm.systems.calls import Opaque, locked
 from terrazzo.plugin.export import Binary
 from terrazzo.plugin.gpu.native_launch_code import parameter_addresses
 

@@ -12,6 +12,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint,
 
 from terrazzo import knobs
 from terrazzo.errors import TargetError
+from terrazzo.host.systems import system
 from terrazzo.plugin.gpu import count_visible
 from terrazzo.plugin.native import CLibrary
 
@@ -193,8 +194,8 @@ class LibCUDA(CLibrary):
         return None if status == Status.NOT_INITIALIZED else count.value
 
 
-def _path(on_linux: str, on_windows: str) -> str:
-    return os.path.join(knobs.nvidia.libcuda_path or "", on_windows if os.name == "nt" else on_linux)
+def _path(**names: str) -> str:
+    return os.path.join(knobs.nvidia.libcuda_path or "", system.pick("NVIDIA's driver", **names))
 
 
 @functools.cache
@@ -209,7 +210,7 @@ def _load(path: str) -> LibCUDA | str:
 
 
 def library() -> LibCUDA:
-    loaded = _load(_path("libcuda.so.1", "nvcuda.dll"))
+    loaded = _load(_path(linux="libcuda.so.1", windows="nvcuda.dll"))
     if isinstance(loaded, str):
         raise TargetError(
             f"NVIDIA's driver cannot be loaded ({loaded}); install it, or set TERRAZZO_LIBCUDA_PATH"
@@ -232,7 +233,7 @@ def has_device() -> bool:
         return False
     if (count := library().initialized_devices()) is not None:
         return count > 0
-    installed = _installed_devices(_path("libnvidia-ml.so.1", "nvml.dll"))
+    installed = _installed_devices(_path(linux="libnvidia-ml.so.1", windows="nvml.dll"))
     return count_visible(os.environ.get("CUDA_VISIBLE_DEVICES"), installed) > 0
 
 

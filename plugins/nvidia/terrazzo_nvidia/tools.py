@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 
 from terrazzo import knobs
+from terrazzo.host.systems import system
 from terrazzo.plugin.tools import Candidate, Tool, Version, dotted, in_packages, on_path
 
 from terrazzo_nvidia.chips import Chip
 from terrazzo_nvidia.libcuda import driver_version
 
 _WHEELS = {"nvidia/cuda_nvcc": "the CUDA 12 wheel", "nvidia/cu13": "the CUDA 13 wheel"}
-_PROGRAM_SUFFIX = ".exe" if os.name == "nt" else ""
 
 
 def newest_ptx(release: Version) -> int:
@@ -37,13 +37,14 @@ def _in_toolkits(relative_path: str) -> Iterator[Candidate]:
 
 class _CUDATool(Tool):
     version_pattern = r"release \S+, V(\d+(?:\.\d+)+)"
+    systems = ("linux", "windows")
 
     def requested(self) -> Candidate | None:
         path = getattr(knobs.nvidia, self.name)
         return Candidate(path, f"TERRAZZO_{self.name.upper()}_PATH") if path else None
 
     def candidates(self) -> Iterator[Candidate]:
-        relative_path = f"bin/{self.name}{_PROGRAM_SUFFIX}"
+        relative_path = f"bin/{self.name}{system.program_suffix}"
         yield from _in_wheels(relative_path)
         yield from _in_toolkits(relative_path)
         yield from on_path(self.name)

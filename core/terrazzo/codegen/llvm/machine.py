@@ -21,6 +21,8 @@ class Machine(NamedTuple):
     cpu: str
     features: str = ""
     flags: tuple[str, ...] = ()
+    #: "small" code is independent of its position, and "large" code holds absolute addresses.
+    code_model: str = "small"
 
 
 def optimize(text: str, machine: Machine, libraries: Sequence[str] = (), level: int = 3) -> str:
@@ -106,7 +108,8 @@ def _target_machine(machine: Machine) -> Any:
     for flag in machine.flags:
         _set_flag(flag)
     target = _llvm().Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, opt=3, reloc="pic", codemodel="small")
+    relocation = "pic" if machine.code_model == "small" else "static"
+    return target.create_target_machine(machine.cpu, machine.features, 3, relocation, machine.code_model)
 
 
 def _parse(text: str, machine: Machine, context: Any = None) -> Any:
@@ -122,6 +125,10 @@ def _parse(text: str, machine: Machine, context: Any = None) -> Any:
     return module
 
 
+def _processor(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
 def _link(module: Any, path: str, machine: Machine) -> None:
     llvm = _llvm()
     try:
@@ -130,7 +137,7 @@ def _link(module: Any, path: str, machine: Machine) -> None:
             library = llvm.parse_bitcode(data, module._context)
         else:
             library = llvm.parse_assembly(data.decode(), module._context)
-        if library.triple and library.triple.partition("-")[0] != machine.triple.partition("-")[0]:
+        if library.triple and _processor(library.triple) != _processor(machine.triple):
             raise RuntimeError(f"it is for {library.triple}, not {machine.cpu}")
         library.triple, library.data_layout = module.triple, module.data_layout
         defined = {function.name for function in library.functions if not function.is_declaration}

@@ -145,6 +145,15 @@ class FunctionWriter:
         self._globals[name] = f"{name} = private unnamed_addr constant [{len(data)} x i8] c{quoted(data)}"
         return Reg(types.pointer_to(types.u8), 1, name)
 
+    def stack_bytes(self, size: int, alignment: int = 8) -> Reg:
+        """The address of `size` bytes on the stack."""
+        name = f"%slot{next(self._numbers)}"
+        self._slots.append(f"  {name} = alloca [{size} x i8], align {alignment}")
+        return Reg(types.pointer_to(types.u8), 1, name)
+
+    def byte_address(self, start: Reg, offset: int) -> Reg:
+        return self.emit(start.dtype, 1, f"getelementptr i8, {start}, i64 {offset}")
+
     def variable(self, dtype: DType, lanes: int = 1, initial: Reg | None = None) -> Variable:
         name = f"%slot{next(self._numbers)}"
         self._slots.append(f"  {name} = alloca {type_name(dtype, lanes)}")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from terrazzo.host.memory import free_memory
+from terrazzo.host.systems import system
 from terrazzo.runtime.arguments.tensors import view_of
 from terrazzo.runtime.arguments.views import HOST, Extent
 from terrazzo.runtime.tuning.allocations import Allocation, Bytes
@@ -104,8 +104,8 @@ class StandIn:
                 raise MemoryError
             else:  # pages that are not touched cost nothing, and addresses are aligned as the original's
                 skipped = allocation.extent.start % mmap.PAGESIZE
-                private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-                self._bytes = np.frombuffer(mmap.mmap(-1, skipped + size, **private), np.uint8, size, skipped)
+                pages = mmap.mmap(-1, skipped + size, **system.private_mapping)
+                self._bytes = np.frombuffer(pages, np.uint8, size, skipped)
         start = view_of(self._bytes).address
         self.extent = Extent(start, start + size)
         #: What replaces each argument, by that one's `id`.
@@ -120,7 +120,7 @@ class StandIn:
 
 def _room() -> float:
     """The system promises more memory than it has, and then ends a process that touches it."""
-    return free_memory() / 2
+    return system.free_memory() / 2
 
 
 @contextlib.contextmanager

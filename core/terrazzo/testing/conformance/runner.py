@@ -7,7 +7,6 @@ import json
 import os
 import queue
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from terrazzo.errors import TargetError
-from terrazzo.host.processes import DETACHED, describe_exit
+from terrazzo.host.systems import system
 
 #: The time for loading plugins and tools, which a short `--timeout` for the cases must not cut off.
 _START_SECONDS = 300.0
@@ -62,12 +61,12 @@ class _Worker:
         self._log.truncate(self._log.seek(0))
         process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             print(json.dumps([action, seconds, *arguments]), file=process.stdin, flush=True)
         if line := process.stdout.readline():
             reply = json.loads(line)
         else:
-            reply = {"outcome": "crashed", "detail": f"the process {describe_exit(process.wait())}"}
+            reply = {"outcome": "crashed", "detail": f"the process {system.describe_exit(process.wait())}"}
         if reply.pop("needs_restart", not line):
             self.stop()
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
@@ -79,19 +78,18 @@ class _Worker:
     def _start(self) -> subprocess.Popen[str]:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         command = [sys.executable, "-c", _SERVE, *sys.path]
-        return subprocess.Popen(command, env=self._variables, text=True, **pipes, **DETACHED)
+        return subprocess.Popen(command, env=self._variables, text=True, **pipes, **system.detached)
 
     def kill(self) -> None:
         """Ends the process, with any tools that it has started."""
         if process := self._process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+            system.kill_detached(process)
 
     def stop(self) -> None:
         self.kill()
         if process := self._process:
             self._process = None
-            with contextlib.suppress(BrokenPipeError), process:
+            with contextlib.suppress(OSError), process:
                 pass
 
     def close(self) -> None:

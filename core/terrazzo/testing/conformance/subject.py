@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import ctypes
 import math
 import os
 import sys
@@ -16,6 +15,7 @@ import numpy as np
 
 import terrazzo.language as tl
 from terrazzo.errors import DeviceAssertionError
+from terrazzo.host.systems import system
 from terrazzo.plugin import Capabilities
 from terrazzo.runtime.arguments.tensors import element_name
 from terrazzo.runtime.jit import JITFunction
@@ -129,8 +129,7 @@ def _titles(line: str, count: int) -> list[str]:
 
 def _flush() -> None:
     sys.stdout.flush()
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)
+    system.c_library.fflush(None)
 
 
 def _compare(

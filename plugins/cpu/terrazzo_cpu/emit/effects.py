@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from terrazzo.codegen import printing
 from terrazzo.codegen.llvm import Reg, constant, type_name
+from terrazzo.codegen.llvm.systems.calls import calls_of
 from terrazzo.ir import ops, types
 from terrazzo.ir.types import i32, i64, u64
 
@@ -12,7 +13,6 @@ from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 
 PROGRAM_ID = [Reg(i32, 1, f"%program{axis}") for axis in range(3)]
-_CLOCK_MONOTONIC = 1
 _ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
@@ -76,9 +76,7 @@ class PrintEmitter(_Serial):
             args.append(number)
         else:
             format = printing.bare_line(op)
-        # One write for each line keeps the lines of different threads apart.
-        function = w.declare("dprintf", "i32", ["i32", "ptr", "..."])
-        w.do(f"call i32 (i32, ptr, ...) {function}(i32 1, {w.string(format)}, {', '.join(map(str, args))})")
+        calls_of(w.chip.system).print(w, format, args)
 
 
 class ExternEmitter(_Serial):
@@ -90,10 +88,7 @@ class ExternEmitter(_Serial):
 
 class ClockEmitter(_Serial):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, timespec = self.w, self.w.variable(i64, 2)
-        w.call("clock_gettime", i32, 1, constant(_CLOCK_MONOTONIC, i32), timespec.address)
-        seconds, nanoseconds = (w.lane(timespec.get(), k) for k in range(2))
-        self.set_result(at, w.op(ops.add, w.op(ops.mul, seconds, 10**9), nanoseconds))
+        self.set_result(at, calls_of(self.w.chip.system).clock(self.w))
 
 
 class FenceEmitter(_Serial):

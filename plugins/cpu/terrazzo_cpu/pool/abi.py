@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from ctypes import c_char_p, c_int, c_int64, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_uint64, c_void_p
 
 from terrazzo.plugin import Metadata
 
@@ -57,9 +57,8 @@ class Settings(ctypes.Structure):
     """What Python sets. In a C program they stay null."""
 
     _fields_ = (
-        # `GOMP_parallel` and `omp_get_thread_num`, if OpenMP's threads are to be borrowed.
-        ("openmp_parallel", c_void_p),
-        ("openmp_thread_number", c_void_p),
+        # If OpenMP's threads are to be borrowed, `System.openmp_functions`. The first is set last.
+        ("openmp", c_void_p * 4),
         # A function that is given the launch at each poll, and may set its status.
         ("on_poll", c_void_p),
         # The thread that runs Python's signal handlers.
@@ -67,11 +66,5 @@ class Settings(ctypes.Structure):
     )
 
 
-class SignalAction(ctypes.Structure):
-    """Linux's `struct sigaction`."""
-
-    _fields_ = (("handler", c_void_p), ("mask", c_uint64 * 16), ("flags", c_int), ("restorer", c_void_p))
-
-
-#: The action that each signal had before the pool's, by the signal's number.
-PreviousActions = SignalAction * 32
+#: The handler that each signal had before the pool's, by the signal's number.
+PreviousHandlers = c_void_p * 32

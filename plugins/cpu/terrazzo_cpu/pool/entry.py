@@ -4,7 +4,8 @@ from ctypes import POINTER, c_int32
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, C, Value
+from terrazzo.codegen.llvm.clike import I32, Value
+from terrazzo.codegen.llvm.systems.calls import OS
 from terrazzo.ir import ops
 from terrazzo.plugin.launch_record import LaunchRecord
 
@@ -79,9 +80,9 @@ def _run_in_parts(launch: Value, threads: Value, alone: Value) -> None:
     with c.if_(alone) as else_:
         work(launch, 0)
         else_()
-        C.fegetenv(launch.environment)
-        with c.if_(parallel := settings.openmp_parallel) as without_openmp:
-            parallel(work_in_openmp, launch, threads.cast(c_int32), 0, returns=None)
+        OS.get_environment(launch.environment)
+        with c.if_(settings.openmp[0]) as without_openmp:
+            OS.run_in_openmp(settings.openmp, work_in_openmp, launch, threads.cast(c_int32))
             without_openmp()
             share(launch, threads)
     wait_until_equal(launch, launch.at.helpers, c.local(c_int32, 0))

@@ -1,4 +1,4 @@
-"""The pool in a C program, and the function that launches one exported kernel on it."""
+"""The pool in a C program on Linux, and the function that launches one exported kernel on it."""
 
 import functools
 import hashlib
@@ -68,7 +68,7 @@ def explain(status: I32) -> Pointer:
 def _shared() -> dict[str, Value]:
     """These are weak, so all of a program's kernels use one pool. The digest keeps other releases' apart."""
     shared = launch_grid, poll, wait, start, reset, once, cores
-    digest = hashlib.sha256(c.write_module({}, [*shared, set_up]).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(c.write_module({}, [*shared, set_up], system="linux").encode()).hexdigest()[:12]
     return c.prefixed(f"terrazzo_pool_{digest}_", *shared)
 
 
@@ -96,4 +96,4 @@ def launcher_text(metadata: Metadata, chip: Chip, attributes: str) -> str:
         return launch_grid(kernel, record)
 
     hooks = {POLL: c.Global("poll", c_void_p, poll), WAIT: c.Global("wait", c_void_p, wait)}
-    return c.write_module(_shared() | hooks, [launch, explain], "weak", attributes)
+    return c.write_module(_shared() | hooks, [launch, explain], "weak", attributes, system="linux")

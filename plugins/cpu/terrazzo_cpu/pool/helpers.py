@@ -11,8 +11,8 @@ from ctypes import POINTER, c_uint64
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, C, Value
-from terrazzo.codegen.llvm.clike.pthreads import locked
+from terrazzo.codegen.llvm.clike import I32, Value
+from terrazzo.codegen.llvm.systems.calls import OS, locked
 
 from terrazzo_cpu.pool.abi import MOST_HELPERS, NO_MEMORY
 from terrazzo_cpu.pool.programs import LaunchPointer, current_launch, fail, poll_launch, run, thread_scratch
@@ -77,5 +77,5 @@ def wait(mark: Annotated[Value, POINTER(c_uint64)]) -> I32:
             with c.if_(launch.stuck == running):
                 _start_helpers(launch, running)
                 _next_epoch(launch)
-    C.sched_yield()
+    OS.yield_core()
     return poll_launch(launch)

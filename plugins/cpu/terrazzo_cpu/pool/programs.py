@@ -4,7 +4,8 @@ from ctypes import POINTER, Structure, c_int32, c_int64, c_uint32, c_uint64, c_v
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, I64, U64, C, Pointer, Value
+from terrazzo.codegen.llvm.clike import I32, I64, U64, Pointer, Value
+from terrazzo.codegen.llvm.systems.calls import OS, Opaque
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu.chips import CACHE_LINE
@@ -12,11 +13,8 @@ from terrazzo_cpu.pool.abi import Kernel, Order, Settings
 
 #: A count in its first word, with a cache line to itself.
 Counter = c_int64 * (CACHE_LINE // 8)
-#: Room for any C library's `fenv_t`.
-FloatingPointEnvironment = c_int64 * 8
 
 _PROGRAMS_PER_POLL = 128
-_CLOCK_MONOTONIC = 1
 
 
 class Launch(Structure):
@@ -41,7 +39,7 @@ class Launch(Structure):
         ("helpers", c_int32),  # that are running; `helpers` describes this and the next two
         ("epoch", c_uint64),
         ("stuck", c_int32),
-        ("environment", FloatingPointEnvironment),  # the caller's
+        ("environment", Opaque),  # the caller's, of floating point
     )
 
 
@@ -49,11 +47,11 @@ LaunchPointer = Annotated[Value, POINTER(Launch)]
 
 settings = c.Global("settings", Settings)
 #: Keys of thread-local pointers: to a thread's scratch memory, and to the launch that it is running.
-scratch_key, launch_key = c.Global("scratch_key", c_uint32), c.Global("launch_key", c_uint32)
+scratch_key, launch_key = c.Global("scratch_key", c_uint64), c.Global("launch_key", c_uint64)
 
 
 def current_launch() -> Value:
-    return C.pthread_getspecific(launch_key.value, returns=POINTER(Launch))
+    return OS.get_local(launch_key.value).cast(POINTER(Launch))
 
 
 def may_wait(kernel: Value) -> Value:
@@ -69,8 +67,7 @@ def fail(launch: Value, status: Value | int, detail: Value) -> None:
 @c.function
 def now() -> I64:
     """In nanoseconds."""
-    C.clock_gettime(_CLOCK_MONOTONIC, time := c.local(c_int64 * 2))
-    return time[0] * 10**9 + time[1]
+    return OS.now()
 
 
 @c.function
@@ -91,11 +88,11 @@ def poll() -> I32:
 def thread_scratch(size: U64) -> Pointer:
     """This thread's scratch memory, grown to `size`, or null. The cache line before it holds its size."""
     key = scratch_key.value
-    with c.if_(old := C.pthread_getspecific(key, returns=POINTER(c_uint64))):
+    with c.if_(old := OS.get_local(key).cast(POINTER(c_uint64))):
         c.return_if(old.value >= size, old.cast(c_void_p) + CACHE_LINE)
-    C.free(old, returns=None)
-    new = C.aligned_alloc(c_uint64(CACHE_LINE), size + 4096, returns=POINTER(c_uint64))
-    C.pthread_setspecific(key, new)
+    OS.free(old)
+    new = OS.allocate(size + 4096, CACHE_LINE).cast(POINTER(c_uint64))
+    OS.set_local(key, new)
     c.return_if(new == 0, None)
     new.value = size
     return new.cast(c_void_p) + CACHE_LINE
@@ -108,7 +105,7 @@ def run(launch: LaunchPointer, scratch: Pointer, first: U64, end: I64) -> None:
     width, height = grid[0], grid[1]
     number, row = c.local(c_int64, first), first // width
     x, y, z = (c.local(c_uint32, start) for start in (first % width, row % height, row // height))
-    C.pthread_setspecific(key := launch_key.value, launch)
+    OS.set_local(key := launch_key.value, launch)
     with c.loop():
         next_poll = (number.value | (_PROGRAMS_PER_POLL - 1)) + 1
         stop = c.minimum(next_poll, end)
@@ -124,7 +121,7 @@ def run(launch: LaunchPointer, scratch: Pointer, first: U64, end: I64) -> None:
             c.break_if(number.value >= stop)
         c.break_if(number.value != next_poll)
         c.break_if((poll_launch(launch) != 0) | (number.value >= end))
-    C.pthread_setspecific(key, None)
+    OS.set_local(key, None)
 
 
 @c.function

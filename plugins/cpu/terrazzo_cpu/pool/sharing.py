@@ -4,16 +4,15 @@ A launch offers seats, and a worker joins by taking one. When the programs run o
 seats that are left, so it never waits for a worker that was slow to wake.
 """
 
-from ctypes import POINTER, Structure, c_int32, c_int64, c_uint32, c_uint64
+from ctypes import POINTER, Structure, c_int32, c_int64, c_uint32
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, U64, Bool, C, Pointer, Value
-from terrazzo.codegen.llvm.clike.pthreads import Opaque, locked
+from terrazzo.codegen.llvm.clike import I32, U64, Bool, Pointer, Value
+from terrazzo.codegen.llvm.systems.calls import OS, Opaque, locked
 
 from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.pool.programs import (
-    FloatingPointEnvironment,
     Launch,
     LaunchPointer,
     launch_key,
@@ -49,17 +48,16 @@ mutex, wakeup = (c.Global(name, Opaque, align=CACHE_LINE) for name in ("mutex", 
 @c.function
 def reset() -> None:
     """The child of a fork has neither the pool's workers nor OpenMP's."""
-    settings.openmp_parallel = None
+    settings.openmp[0] = None
     busy.value = hired.value = offer.seats = sleepers.value = 0
-    C.pthread_mutex_init(mutex, None)
-    C.pthread_cond_init(wakeup, None)
+    OS.initialize(mutex, wakeup)
 
 
 @c.unoptimized
 @c.function
 def start() -> None:
-    C.pthread_key_create(scratch_key, C.free)
-    C.pthread_key_create(launch_key, None)
+    OS.make_key(scratch_key, owns_memory=True)
+    OS.make_key(launch_key, owns_memory=False)
     reset()
 
 
@@ -67,9 +65,7 @@ def start() -> None:
 @c.function
 def spawn(body: Pointer, argument: Pointer) -> Bool:
     """Whether the system let a new thread call `body`."""
-    with c.if_(started := C.pthread_create(handle := c.local(c_uint64), None, body, argument) == 0):
-        C.pthread_detach(handle.value)
-    return started
+    return OS.spawn(body, argument)
 
 
 @c.function
@@ -78,10 +74,10 @@ def wait_until_equal(launch: LaunchPointer, count: Count, goal: Count) -> None:
     with c.loop():
         c.break_if(count.load("acquire") == goal.load("monotonic"))
         with c.if_(looks.value >= _YIELD_AFTER):
-            C.sched_yield()
+            OS.yield_core()
             poll_launch(launch)
             with c.if_(looks.value > _NAP_AFTER):
-                C.usleep(50)
+                OS.nap(50)
         looks.value = c.minimum(looks.value, _NAP_AFTER) + 1
 
 
@@ -89,10 +85,10 @@ def wait_until_equal(launch: LaunchPointer, count: Count, goal: Count) -> None:
 @c.function
 def work_as_caller(launch: LaunchPointer, thread: U64) -> None:
     """`work` on another thread than the caller's, in the caller's floating-point mode."""
-    C.fegetenv(own := c.local(FloatingPointEnvironment, align=16))
-    C.fesetenv(launch.environment)
+    OS.get_environment(own := c.local(Opaque, align=16))
+    OS.set_environment(launch.environment)
     work(launch, thread)
-    C.fesetenv(own)
+    OS.set_environment(own)
 
 
 @c.unoptimized
@@ -102,7 +98,7 @@ def work_in_openmp(launch: LaunchPointer) -> None:
 
     A thread that has not joined by then will find no program left.
     """
-    with c.if_(thread := settings.openmp_thread_number(returns=c_uint32)) as else_:
+    with c.if_(thread := settings.openmp[1](returns=c_uint32)) as else_:
         work_as_caller(launch, thread)
         launch.at.finished.atomic("add", 1, "release")
         else_()
@@ -116,7 +112,7 @@ def _sleep() -> None:
     with locked(mutex):
         sleepers.atomic("add", 1, "seq_cst")
         with c.if_(offer.at.seats.load("seq_cst") == 0):
-            C.pthread_cond_wait(wakeup, mutex)
+            OS.wait(wakeup, mutex)
         sleepers.atomic("sub", 1, "seq_cst")
 
 
@@ -153,7 +149,7 @@ def share(launch: LaunchPointer, threads: I32) -> None:
         with c.if_(launch.kernel.cooperative == 0):
             work(launch, 0)
             c.return_()
-        C.usleep(20)
+        OS.nap(20)
         c.return_if(poll_launch(launch))
     _hire(seats := threads - 1)
     offer.launch = launch
@@ -162,7 +158,7 @@ def share(launch: LaunchPointer, threads: I32) -> None:
     with c.if_(sleepers.load("seq_cst")):
         with locked(mutex):
             pass  # a worker that saw no seat holds the mutex until it is waiting for the broadcast
-        C.pthread_cond_broadcast(wakeup)
+        OS.wake_all(wakeup)
     work(launch, 0)
     joined = seats - offer.at.seats.atomic("xchg", 0, "acq_rel")
     wait_until_equal(launch, finished, c.local(c_int32, joined))

@@ -1,11 +1,13 @@
 """The pool in a Python process: signal handlers run during a long launch, and a crash names its kernel."""
 
-from ctypes import c_size_t, c_ssize_t, c_uint64, c_void_p
+from ctypes import c_void_p
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, Bool, C, Pointer
+from terrazzo.codegen.llvm.clike import Bool, C
+from terrazzo.codegen.llvm.systems.calls import OS, calls_of
+from terrazzo.host import systems
 
-from terrazzo_cpu.pool.abi import INTERRUPTED, PreviousActions
+from terrazzo_cpu.pool.abi import INTERRUPTED, PreviousHandlers
 from terrazzo_cpu.pool.entry import launch_grid
 from terrazzo_cpu.pool.helpers import wait
 from terrazzo_cpu.pool.programs import (
@@ -23,9 +25,8 @@ from terrazzo_cpu.pool.sharing import reset, start
 _SIGNAL_INTERVAL = 50_000_000
 #: A launch's `crash_report`, once a thread has crashed.
 _WRITING, _WRITTEN = 1, 2
-_SIG_IGN, _STDERR = 1, 2
 
-previous_actions = c.Global("previous_actions", PreviousActions)
+previous_handlers = c.Global("previous_handlers", PreviousHandlers)
 #: The type, value and traceback of the exception that one of Python's handlers raised.
 raised = c.Global("raised", c_void_p * 3)
 
@@ -35,16 +36,16 @@ raised = c.Global("raised", c_void_p * 3)
 def run_python_handlers() -> Bool:
     """Whether a handler raised. It may launch kernels, so this launch's scratch memory is put aside."""
     keys = scratch_key.value, launch_key.value
-    saved = [C.pthread_getspecific(key, returns=c_void_p) for key in keys]
+    saved = [OS.get_local(key) for key in keys]
     for key in keys:
-        C.pthread_setspecific(key, None)
+        OS.set_local(key, None)
     gil = C.PyGILState_Ensure()
     with c.if_(failed := C.PyErr_CheckSignals()):
         C.PyErr_Fetch(raised, raised + 1, raised + 2, returns=None)
     C.PyGILState_Release(gil, returns=None)
-    C.free(C.pthread_getspecific(keys[0], returns=c_void_p), returns=None)
+    OS.free(OS.get_local(keys[0]))
     for key, pointer in zip(keys, saved, strict=True):
-        C.pthread_setspecific(key, pointer)
+        OS.set_local(key, pointer)
     return failed
 
 
@@ -52,7 +53,7 @@ def run_python_handlers() -> Bool:
 @c.function
 def check_signals(launch: LaunchPointer) -> None:
     """The pool's `on_poll`. The first call only sets the clock, so a short launch never waits for the GIL."""
-    c.return_if(C.pthread_self(returns=c_uint64) != settings.main_thread)
+    c.return_if(OS.thread_id() != settings.main_thread)
     c.return_if((time := now()) < (due := launch.signals_due))
     launch.signals_due = time + _SIGNAL_INTERVAL
     c.return_if((due == 0) | (launch.at.status.load("monotonic") == INTERRUPTED))
@@ -71,24 +72,20 @@ def reraise() -> None:
 
 @c.unoptimized
 @c.function
-def on_crash(number: I32, info: Pointer, context: Pointer) -> None:
-    """Write the kernel's name once, and leave the process's fate to the signal's previous handler."""
+def report_crash() -> Bool:
+    """Whether this thread is running a kernel. Its name is written once, however many threads crash."""
     with c.if_(launch := current_launch()):
         report = launch.at.crash_report
         with c.if_(report.atomic("umax", _WRITING, "acq_rel") == 0) as else_:
-            message = launch.kernel.crash_message
-            C.write(_STDERR, message, C.strlen(message, returns=c_size_t), returns=c_ssize_t)
+            OS.write_error(launch.kernel.crash_message)
             report.store(_WRITTEN, "release")
             else_()
             with c.loop():
                 c.break_if(report.load("acquire") == _WRITTEN)
-    with c.if_((handler := previous_actions[number].handler) > _SIG_IGN) as else_:
-        handler(number, info, context, returns=None)
-        else_()
-        C.signal(number, None, returns=c_void_p)
-        getattr(C, "raise")(number)
+    return launch != 0
 
 
-def module_text() -> str:
-    exported = launch_grid, start, reset, settings, check_signals, reraise, on_crash, previous_actions
-    return c.write_module(c.prefixed("terrazzo_", poll, wait, *exported))
+def module_text(system: str = systems.system.name) -> str:
+    on_fault = c.unoptimized(calls_of(system).fault_handler(report_crash, previous_handlers))
+    exported = launch_grid, start, reset, settings, check_signals, reraise, on_fault, previous_handlers
+    return c.write_module(c.prefixed("terrazzo_", poll, wait, *exported), system=system)

@@ -8,7 +8,7 @@ Types are those of `ctypes`, so one `Structure` describes memory to both Python 
     def take(queue: Annotated[Value, POINTER(Queue)], wanted: I64) -> I64:
         first = queue.at.taken.atomic("add", wanted, "monotonic")
         with c.if_(first >= queue.length):
-            C.usleep(50)
+            C.puts(c.data("empty"))
             c.return_(-1)
         return first
 

@@ -21,6 +21,7 @@ from terrazzo.codegen.llvm.clike.values import (
 )
 from terrazzo.codegen.llvm.clike.writer import ModuleWriter, current
 from terrazzo.codegen.llvm.text import Reg, quoted
+from terrazzo.host import systems
 
 
 class _Definition(Value):
@@ -142,14 +143,19 @@ def prefixed(prefix: str, *definitions: Value) -> dict[str, Value]:
 
 
 def write_module(
-    exports: Mapping[str, Value], internal: Sequence[Value] = (), linkage: str = "", attributes: str = ""
+    exports: Mapping[str, Value],
+    internal: Sequence[Value] = (),
+    linkage: str = "",
+    attributes: str = "",
+    system: str = systems.system.name,
 ) -> str:
     """LLVM IR for `exports`, under these symbols and with this `linkage`, and for `internal`.
 
     All that they use comes too. What is not exported is named `terrazzo.NAME`. `attributes` are LLVM's, for
-    each function.
+    each function. `system` names the one whose calls `OS` makes.
     """
-    w = ModuleWriter({id(definition): symbol for symbol, definition in exports.items()}, linkage, attributes)
+    symbols = {id(definition): symbol for symbol, definition in exports.items()}
+    w = ModuleWriter(symbols, linkage, attributes, system)
     token = current.set(w)
     try:
         for definition in (*exports.values(), *internal):

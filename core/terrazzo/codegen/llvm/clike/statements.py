@@ -21,7 +21,6 @@ from terrazzo.codegen.llvm.clike.values import (
     truth,
 )
 from terrazzo.codegen.llvm.clike.writer import current
-from terrazzo.codegen.llvm.text import Reg
 
 
 def if_(condition: Operand, likely: bool | None = None) -> AbstractContextManager[Callable[[], None]]:
@@ -64,8 +63,8 @@ def return_if(condition: Operand, value: Operand = None) -> None:
 
 def local(ctype: CType, initial: Operand = None, /, *, align: Any = 0, **fields: Operand) -> Value:
     """The address of a new variable. An array or struct starts as zeros if given `fields` or 0."""
-    slot = current.get().slot(llvm_type(ctype), align or ctypes.alignment(ctype))
-    address = Value(address_type(ctype), Reg(ADDRESS, 1, slot))
+    slot = current.get().stack_bytes(ctypes.sizeof(ctype), align or ctypes.alignment(ctype))
+    address = Value(address_type(ctype), slot)
     if is_aggregate(ctype) and (fields or initial is not None):
         clear(address, ctypes.sizeof(ctype))
     elif initial is not None:

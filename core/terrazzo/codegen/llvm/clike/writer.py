@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from terrazzo.codegen.llvm.arithmetic import ArithmeticWriter
@@ -16,13 +16,14 @@ current: contextvars.ContextVar[ModuleWriter] = contextvars.ContextVar("module")
 class ModuleWriter(ArithmeticWriter):
     """Writes functions one after another, each when something has referred to it."""
 
-    def __init__(self, exports: dict[int, str], linkage: str, attributes: str) -> None:
+    def __init__(self, exports: dict[int, str], linkage: str, attributes: str, system: str) -> None:
         super().__init__(contract=False)
+        self.system = system
         self._exports, self._linkage, self._attributes = exports, linkage, attributes
         #: Each function and variable so far, with its symbol and linkage.
         self.definitions: list[tuple[Any, str, str]] = []
         self._symbols: dict[int, str] = {}
-        #: Of external symbols. Intrinsics need none.
+        #: Of external symbols.
         self.declarations: dict[str, str] = {}
         #: The present function's name and ctypes result, and the label after each of its open loops.
         self.name, self.result = "", None
@@ -36,6 +37,11 @@ class ModuleWriter(ArithmeticWriter):
             )
         return self._symbols[key]
 
+    def declare(self, name: str, result: str, parameters: Sequence[str]) -> str:
+        symbol = f"@{quoted(name)}"
+        self.declarations[symbol] = f"declare {result} {symbol}({', '.join(parameters)})"
+        return symbol
+
     def function(self, header: str, body: Callable[[], None]) -> str:
         self._slots, self._lines = [], []
         body()
@@ -43,11 +49,6 @@ class ModuleWriter(ArithmeticWriter):
 
     def fresh_name(self) -> str:
         return f"{self.name}.{next(self._numbers)}"
-
-    def slot(self, type: str, alignment: int) -> str:
-        name = f"%slot{next(self._numbers)}"
-        self._slots.append(f"  {name} = alloca {type}, align {alignment}")
-        return name
 
     def end_block(self, terminator: str) -> None:
         self._lines += [f"  {terminator}", f"{self._label()}:"]

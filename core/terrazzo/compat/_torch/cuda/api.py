@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import uuid
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from terrazzo.compat._torch.cuda.generators import Generator
 from terrazzo.compat._torch.cuda.hooks import redirect_calls
 from terrazzo.compat._torch.cuda.operators import redirect_operators
 from terrazzo.compat._torch.cuda.sides import CPU, names_cuda, restore_storage
+from terrazzo.host.systems import system
 
 _NAME = "CPU (terrazzo --cuda-as-cpu)"
 #: For a build of torch that has none. Libraries tell NVIDIA's GPUs from AMD's by it, and parse it.
@@ -104,8 +104,8 @@ def _set_device(device: Any) -> None:
 
 def _memory(device: object = None) -> tuple[int, int]:
     """The host's free and total bytes."""
-    page = os.sysconf("SC_PAGE_SIZE")
-    return page * os.sysconf("SC_AVPHYS_PAGES"), page * os.sysconf("SC_PHYS_PAGES")
+    total = system.total_memory()
+    return int(min(system.free_memory(), total)), total
 
 
 @constant_when_traced
