@@ -23,7 +23,7 @@ class ModuleWriter(ArithmeticWriter):
         #: Each function and variable so far, with its symbol and linkage.
         self.definitions: list[tuple[Any, str, str]] = []
         self._symbols: dict[int, str] = {}
-        #: Of external symbols.
+        #: Of external symbols. Intrinsics need none.
         self.declarations: dict[str, str] = {}
         #: The present function's name and ctypes result, and the label after each of its open loops.
         self.name, self.result = "", None
@@ -39,7 +39,8 @@ class ModuleWriter(ArithmeticWriter):
 
     def declare(self, name: str, result: str, parameters: Sequence[str]) -> str:
         symbol = f"@{quoted(name)}"
-        self.declarations[symbol] = f"declare {result} {symbol}({', '.join(parameters)})"
+        if not name.startswith("llvm."):
+            self.declarations[symbol] = f"declare {result} {symbol}({', '.join(parameters)})"
         return symbol
 
     def function(self, header: str, body: Callable[[], None]) -> str:
