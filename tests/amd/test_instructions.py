@@ -207,3 +207,27 @@ def test_one_id_of_a_grid_with_three_axes(mode, axis):
     assert counts.tolist() == [24 // size] * size + [0] * (4 - size) + [size]
     if axis == 1 and mode != "gfx1100":  # LLVM has kept the mask
         assert re.search(r"s_and_b32 .*, 0xffff$", assembly, re.M)
+
+
+@terrazzo.jit
+def fused(x, y, z, out, N: tl.constexpr):
+    i = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(out + i, tl.fma(tl.load(x + i), tl.load(y + i), tl.load(z + i)))
+
+
+@pytest.mark.archs("gfx950")
+def test_fma_of_bf16_rounds_once_with_no_f64(mode):
+    """Short factors make products that are ties, which an addend of any smallness must break."""
+    rng, bf16, count = np.random.default_rng(0), ml_dtypes.bfloat16, 1 << 14
+    x, y = np.ldexp(rng.integers(-31, 32, (2, count)), rng.integers(-75, 62, (2, count)))
+    z = x * y * np.ldexp(rng.uniform(-1, 1, count), rng.integers(-40, 12, count))
+    with np.errstate(all="ignore"):
+        x, y, z = (each.astype(np.float32).astype(bf16) for each in (x, y, z))
+        twice_rounded = (x.astype(np.float64) * y + z).astype(np.float32).astype(bf16)
+    out, expected = np.zeros_like(x), np.zeros_like(x)
+    assert "f64" not in fused[(8,)](x, y, z, out, count // 8).asm["amdgcn"]
+    with terrazzo.knobs.runtime.scope():
+        terrazzo.knobs.runtime.interpret = True
+        fused[(1,)](x, y, z, expected, count)
+    np.testing.assert_array_equal(out.view(np.uint16), expected.view(np.uint16))
+    assert (twice_rounded != expected).sum() > 100

@@ -135,7 +135,11 @@ def ordered_two_sum(larger: Expr, smaller: Expr) -> tuple[Expr, Expr]:
 
 def sum_to_odd(lhs: Expr, rhs: Expr) -> Expr:
     """The sum, with its last bit set if it is inexact. Rounding that to fewer bits rounds only once."""
-    total, error = two_sum(lhs, rhs)
+    return to_odd(*two_sum(lhs, rhs))
+
+
+def to_odd(total: Expr, error: Expr) -> Expr:
+    """`total + error` rounded to odd, where `total` is that sum rounded to nearest."""
     word = bits_of(total)
     overshot = (word ^ bits_of(error)) >> total.dtype.bits - 1
     return (abs(error) > 0.0).where((word - overshot | 1).bitcast(total.dtype), total)

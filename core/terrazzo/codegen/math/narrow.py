@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from terrazzo.codegen.math.floats import bits_of, sum_to_odd
+from terrazzo.codegen.math.floats import bits_of, sum_to_odd, to_odd
 from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
 from terrazzo.ir.types import bf16, f16, f32, f64, i1
 from terrazzo.passes import Rule
@@ -25,6 +25,19 @@ def fma_in_f64(b: Builder, op: Op) -> Value:
     """For f32 and narrower, whose products are exact in f64."""
     lhs, rhs, addend = (Expr(b, value).cast(f64) for value in op.operands)
     return sum_to_odd(lhs * rhs, addend).cast(op.result.dtype).value
+
+
+def bf16_fma_in_f32(b: Builder, op: Op) -> Value | None:
+    """For a target with an `fma` of f32. Rounding twice goes wrong only where the first lands on a tie.
+
+    A product of two bf16 has 16 bits, so an inexact sum can do that only if the product is its larger term.
+    Then `lhs * rhs - total` is exact, and gives the error. Away from a tie, a wrong error does no harm.
+    """
+    if op.result.dtype is not bf16:
+        return None
+    lhs, rhs, addend = (Expr(b, value).cast(f32) for value in op.operands)
+    total = lhs.apply(ops.fma, rhs, addend)
+    return to_odd(total, lhs.apply(ops.fma, rhs, -total) + addend).cast(bf16).value
 
 
 def _fma(b: Builder, op: Op) -> Value | None:

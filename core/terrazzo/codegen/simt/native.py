@@ -10,6 +10,7 @@ from typing import Any
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.math import MATH_RULES, NARROW_FLOAT_RULES, conversion_rules
 from terrazzo.codegen.math.conversions import Cast
+from terrazzo.codegen.math.narrow import bf16_fma_in_f32
 from terrazzo.codegen.simt.emitter.writer import HALF_TYPES, ThreadWriter
 from terrazzo.codegen.simt.passes.halves import narrow_arithmetic
 from terrazzo.ir import Builder, DType, Expr, Op, OpKind, Value, ops
@@ -32,7 +33,11 @@ def gpu_rules(
     `HalfArithmetic` writes for `halves`. `has_exp` leaves the approximate `exp` of f32 too, which must not
     go through an `exp2` that flushes to zero."""
     casts = {*casts, (bf16, f32, "rtne"), *((dtype, f16, "rtne") for dtype in _BYTES)}
-    shorter: dict[OpKind, Rule] = {ops.exp: _fast_exp, ops.cast: functools.partial(narrow_arithmetic, halves)}
+    shorter: dict[OpKind, Rule] = {
+        ops.exp: _fast_exp,
+        ops.fma: bf16_fma_in_f32,
+        ops.cast: functools.partial(narrow_arithmetic, halves),
+    }
     rules = chain_rules(own, shorter, NARROW_FLOAT_RULES, MATH_RULES, conversion_rules(casts))
     native = dict.fromkeys(_HALF_ARITHMETIC, halves) | dict.fromkeys((ops.exp2, ops.rsqrt), (f32,))
     if has_exp:
