@@ -95,3 +95,8 @@ def test_random_products(seed):
     options["schedule"] = pick("", "pingpong")
     dtype = pick(F16, F16, BF8, I8, F32 if tile[2] < 128 else F16)
     multiply(shape, tile, dtype, pick("CC", "CF", "FC", "FF"), pick("", "gathered", "wrapped"), 16, **options)
+
+
+def test_factors_that_do_not_fit_in_lds_together_take_turns(simulate):
+    simulate("gfx942")
+    assert multiply((30, 100, 128), (32, 128, 128), F32, num_stages=1).metadata.shared == 64 * 1024

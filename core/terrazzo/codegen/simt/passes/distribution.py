@@ -301,13 +301,14 @@ class _Distributor:
         return self._share(tile, plan.buffer_layout(dot, which, self._layout(tile)))
 
     def _fragments(self, dot: Op, uses: Sequence[Operand]) -> list[Value]:
-        """The factors in their fragments. Both are shared before either is read, and widened after that."""
+        """The factors in their fragments. Both are shared before either is read, if there is room."""
         stored, reads = self._assignment.stored_factors(dot), list(uses)
         widened = [k for k in (0, 1) if stored[k] is not dot.operands[k]]
         for k in widened:
             depth = axis_mask(stored[k].shape, -1 - k) & uses[k].layout.register_mask
             reads[k] = Operand(uses[k].layout, tuple(gf2.bits(depth)))
-        tiles = list(map(self._fetch, stored, list(map(self._stage, stored, reads)), reads))
+        staged = map(self._stage, stored, reads)  # lazily, so that short buffers can take turns in one place
+        tiles = list(map(self._fetch, stored, staged if self._has_short_buffers else list(staged), reads))
         for k in widened:
             packed, dtype = Packed(uses[k].layout, uses[k].registers), dot.operands[k].dtype
             tiles[k] = self._add(ops.cast, [tiles[k]], [packed], dtype=dtype, rounding="rtne").result
