@@ -1,5 +1,6 @@
 """`dot_scaled` by gfx950's scaled MFMA, simulated against ml_dtypes and assembled."""
 
+import re
 from unittest import mock
 
 import microscaled
@@ -24,6 +25,8 @@ def _on_gfx950(simulate):
         (MXFP4, (64, 64, 128), 2, "32x32x64"),
         (MXFP4, (32, 16, 256), 2, "16x16x128"),
         (MIXED, (32, 32, 64), 2, "32x32x64"),
+        (MIXED, (16, 32, 256), 1, "16x16x128"),
+        (("e2m1", "e5m2", 32), (64, 64, 128), 3, "32x32x64"),
         (NVFP4, (16, 16, 32), 1, None),
     ],
     ids=str,
@@ -35,6 +38,8 @@ def test_each_format_and_shape(example, kind, tile, stages, instruction):
         microscaled.check_product(products.scaled_matmul, shape, kind, tile, num_stages=stages)
     assembly = launched[0].asm["amdgcn"]
     assert f"v_mfma_scale_f32_{instruction}" in assembly if instruction else "v_mfma_scale" not in assembly
+    if instruction:  # each factor goes in as it is stored: these modifiers name fp4
+        assert len({*re.findall("cbsz:4|blgp:4", assembly)}) == kind.count("e2m1")
     if kind in (MXFP8, MXFP4) and stages > 1:
         assert "global_load_lds_dwordx4" in assembly
 

@@ -96,16 +96,23 @@ def _mfma(chip: Chip, size: int) -> Iterator[Intrinsic]:
 
 
 def _scaled_mfma(size: int, a: DType, b: DType) -> Intrinsic:
-    """A lane gives one scale, for 32 elements along K. With fp8 those are not all its own.
+    """A lane gives one scale, for 32 elements along K. With fp4 those are its own 16 bytes.
 
-    It has 16 bytes from each half of K: of 64 elements, lane 0 has 0-15 and 32-47, and the scale of 0-31.
+    With fp8 it has 16 bytes from each half of K: of 64 elements, lane 0 has 0-15 and 32-47, and the scale
+    of 0-31.
     """
     groups, depth = 64 // size, 2048 // size
-    halves = 1 if a is u8 else 2
-    run = _factor(size, 16 * groups, 64, repeated=False)
-    factor = replace(run, elements=(*run.elements, *[(0, 16 * groups)] * (halves - 1)))
+    k = depth // 2 if a is b is u8 else depth
+
+    def factor(dtype: DType) -> Fragment:
+        if dtype is u8:
+            run = _factor(size, k, 64, repeated=False)
+            return replace(run, elements=run.elements[-4:])  # beside fp8, the first step is within a byte
+        run = _factor(size, k // 2, 64, repeated=False)
+        return replace(run, elements=(*run.elements, (0, k // 2)))
+
     scale = _factor(size, groups, 64, repeated=False)
-    shape, fragments = (size, size, 16 * groups * halves), (factor, factor.transposed(), _sums(size, 64, 4))
+    shape, fragments = (size, size, k), (factor(a), factor(b).transposed(), _sums(size, 64, 4))
     return Intrinsic(
         f"mfma.scale.f32.{size}x{size}x{depth}.f8f6f4",
         *shape,
@@ -152,6 +159,6 @@ def matrix_instructions(chip: Chip, only_size: int = 0) -> tuple[Intrinsic, ...]
 
 @functools.cache
 def scaled_instructions(only_size: int = 0) -> tuple[Intrinsic, ...]:
-    """gfx950's, for mxfp8 and mxfp4."""
-    types = (*itertools.product((f8e4nv, f8e5), repeat=2), (u8, u8))
+    """gfx950's, for any two of mxfp8 and mxfp4."""
+    types = list(itertools.product(_FORMATS, repeat=2))
     return tuple(_scaled_mfma(size, *pair) for size in (32, 16) if only_size in (0, size) for pair in types)

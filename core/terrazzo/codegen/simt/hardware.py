@@ -68,7 +68,7 @@ class MatrixInstruction:
     b: Fragment
     c: Fragment
     precision: str = "ieee"
-    #: For a `dot_scaled`. A factor of u8 is then e2m1, and `k` counts its bytes.
+    #: For a `dot_scaled`. A factor of u8 is then pairs of e2m1, and `k` counts the longer factor's bytes.
     scaling: Scaling | None = field(default=None, kw_only=True)
 
 

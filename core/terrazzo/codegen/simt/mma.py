@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -77,7 +78,9 @@ class Axes:
         self.sizes = [value.type.size for value in dot.operands[:3]]
         self.m = [(x, 0, z) for x, z in zip(axis_bits(a, -2), axis_bits(c, -2), strict=True)]
         self.n = [(0, y, z) for y, z in zip(axis_bits(b, -1), axis_bits(c, -1), strict=True)]
-        self.k = [(x, y, 0) for x, y in zip(axis_bits(a, -1), axis_bits(b, -2), strict=True)]
+        # Beside a factor of fp8, one of fp4 lacks the lowest bit of K, which is within its bytes.
+        along_k = itertools.zip_longest(axis_bits(a, -1)[::-1], axis_bits(b, -2)[::-1], fillvalue=0)
+        self.k = [(x, y, 0) for x, y in along_k][::-1]
         a_step, b_step, c_step = (math.prod(shape[-2:]) for shape in (a, b, c))
         self.batch = [(a_step * i, b_step * i, c_step * i) for i in gf2.bits(math.prod(c[:-2]) - 1)]
 
@@ -100,7 +103,8 @@ def plan_matrix(
     `stored_bytes` is the size in shared memory of the narrower factor's elements.
     """
     a, b, c, *scales = dot.operands
-    sizes, precision = (*c.shape[-2:], a.shape[-1]), dot.attrs.get("precision", "ieee")
+    axes, precision = Axes(dot), dot.attrs.get("precision", "ieee")
+    sizes = (*c.shape[-2:], 1 << len(axes.k))
     instruction = choose_instruction(hardware, (a.dtype, b.dtype, c.dtype), precision, sizes, by_rows)
     if instruction is None:
         return None
@@ -114,7 +118,6 @@ def plan_matrix(
         instruction, m, n = mirror, mirror.n, mirror.m
         fragments = (mirror.b.transposed(), mirror.a.transposed(), mirror.c.transposed())
 
-    axes = Axes(dot)
     as_matrices = hardware.loads_matrices and stored_bytes == a.dtype.bytes
     k = _order_k(axes, fragments[0], instruction.k, a_layout, 0 if as_matrices else stored_bytes)
     k = axes.k if scales else k  # a scale is for neighbours
@@ -138,12 +141,12 @@ def plan_matrix(
 
 def plan_scaled(dot: Op, hardware: Hardware, by_rows: bool = False) -> MatrixPlan | None:
     """`plan_matrix` for a `dot_scaled`. Each warp holds the scales of the rows and columns that it has."""
-    (a, _, _, scale, _), axes = dot.operands, Axes(dot)
+    scale, axes = dot.operands[3], Axes(dot)
     usable = tuple(
         each
         for each in hardware.scaled_instructions
         if each.scaling and each.scaling.dtype is scale.dtype
-        if each.k * scale.shape[-1] == each.scaling.groups * a.shape[-1]
+        if each.k * scale.shape[-1] == each.scaling.groups << len(axes.k)
     )
     plan = plan_matrix(dot, replace(hardware, matrix_instructions=usable), by_rows, None, 1)
     if plan is None or (scaling := plan.instruction.scaling) is None:
