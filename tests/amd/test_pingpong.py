@@ -6,6 +6,7 @@ import pytest
 from amd_products import main_loop, multiply
 from terrazzo import simulator
 from terrazzo.plugin import OptionError
+from terrazzo_amd.backend import HIPOptions
 from terrazzo_amd.pingpong.schedule import take_turns
 
 TURN = ["s_barrier", "s_setprio 1", "v_mfma", "s_setprio 0", "s_barrier"]
@@ -53,7 +54,13 @@ def test_other_loops_on_cdna_only_give_their_products_priority(simulate, arch):
     assert (outline(kernel)[-3:] == ["s_setprio 1", "v_mfma", "s_setprio 0"]) == (arch == "gfx942")
 
 
-def test_a_schedule_is_a_name(simulate):
+@pytest.mark.parametrize("schedule", [True, "ping-pong", "pingpong+overlapp"])
+def test_a_schedule_that_no_vendor_has_is_an_error(simulate, schedule):
     simulate("gfx950")
-    with pytest.raises(OptionError, match="schedule must be a name"):
-        multiply((16, 16, 16), (16, 16, 16), schedule=True)
+    with pytest.raises(OptionError, match="schedule must be one of 'pingpong'"):
+        multiply((16, 16, 16), (16, 16, 16), schedule=schedule)
+
+
+def test_nvidias_schedules_are_accepted():
+    names = pytest.importorskip("terrazzo_nvidia.schedules").SCHEDULES
+    assert HIPOptions(schedule="+".join(names)).schedule

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from terrazzo_amd.writer import GCNWriter
 
+#: All but the first are NVIDIA's. They have no effect, so that one list of configs serves both vendors.
+_SCHEDULES = "pingpong", "cluster", "longest_first", "multicast", "overlap", "persistent", "producer", "tma"
+
 
 @dataclass(frozen=True)
 class HIPOptions(GPUOptions):
@@ -33,7 +36,7 @@ class HIPOptions(GPUOptions):
     kpack: int = 1
     allow_flush_denorm: bool = False
     unsafe_atomics: bool = False
-    #: Names joined by `+`. Those of other vendors' schedules have no effect.
+    #: Names joined by `+`.
     schedule: str = ""
 
     def __post_init__(self) -> None:
@@ -41,8 +44,11 @@ class HIPOptions(GPUOptions):
         self.require_integer("waves_per_eu", range(17))
         self.require_integer("matrix_instr_nonkdim", range(65))
         self.require_integer("kpack", range(1, 17), power_of_two=True)
-        if not isinstance(self.schedule, str):
-            raise OptionError(f"schedule must be a name such as 'pingpong', not {self.schedule!r}")
+        if not isinstance(self.schedule, str) or set(self.schedule.split("+")) - {"", *_SCHEDULES}:
+            known = ", ".join(map(repr, _SCHEDULES))
+            raise OptionError(
+                f"schedule must be one of {known}, or several joined by '+', not {self.schedule!r}"
+            )
         if self.matrix_instr_nonkdim not in (0, 16, 32):
             raise OptionError(f"matrix_instr_nonkdim must be 0, 16 or 32, not {self.matrix_instr_nonkdim}")
 
@@ -89,7 +95,8 @@ class HIPBackend(GPUBackend):
     def machine(self) -> Machine:
         from terrazzo.codegen.llvm.machine import Machine
 
-        return Machine("amdgcn-amd-amdhsa", self._chip.name)
+        # Those passes look for addresses that are a constant apart, and the emitter has written them so.
+        return Machine("amdgcn-amd-amdhsa", self._chip.name, flags=("-amdgpu-scalar-ir-passes=0",))
 
     def describe(self, function: Function, writer: GCNWriter, options: HIPOptions) -> Metadata:
         from terrazzo_amd.writer import symbol_for
@@ -113,13 +120,13 @@ class HIPBackend(GPUBackend):
     def _code_object(self, llir: str, metadata: Metadata) -> bytes:
         from terrazzo.host.workers import isolated
 
-        from terrazzo_amd import generation, hsaco
+        from terrazzo_amd import generation
 
         if knobs.amd.dump_amdgcn:
             print(self._assembly(llir))
         with tools.linking(lld := tools.linker()) as link:
-            binary = link(isolated(generation.object_code, llir, self.machine()))
-        kernel = hsaco.kernel_metadata(binary)
+            relocatable, kernel = isolated(generation.object_code, llir, self.machine())
+            binary = link(relocatable)
         metadata.update(
             n_regs=kernel[".vgpr_count"],
             n_spills=kernel[".private_segment_fixed_size"] // 4,

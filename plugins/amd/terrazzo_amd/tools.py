@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 from collections.abc import Callable, Iterator
@@ -41,14 +42,20 @@ class Lld(Tool):
         yield from in_rocm(f"llvm/bin/{self.name}")
         yield from in_rocm(f"lib/llvm/bin/{self.name}")
         yield from on_path(self.name)
-        for folder in filter(None, os.get_exec_path()):  # Debian adds the major version to the name
-            paths = glob.glob(os.path.join(glob.escape(folder), f"{self.name}-[0-9][0-9]"))
-            yield from (Candidate(path, "PATH") for path in sorted(paths, reverse=True))
+        for folder in filter(os.path.isdir, os.get_exec_path()):
+            paths = _numbered(os.path.join(folder, self.name), os.stat(folder).st_mtime_ns)
+            yield from (Candidate(path, "PATH") for path in paths)
 
     def objection(self, version: Version) -> str | None:
         if not os.path.lexists(_STDIN):
             return f"cannot be given its input on a system with no {_STDIN}"
         return f"is too old: code objects need {_OLDEST} or later" if version[0] < _OLDEST else None
+
+
+@functools.cache
+def _numbered(path: str, folder_changed_at: int) -> list[str]:
+    """Debian adds the major version to a name. Each compilation asks, and listing /usr/bin is slow."""
+    return sorted(glob.glob(f"{glob.escape(path)}-[0-9][0-9]"), reverse=True)
 
 
 @contextlib.contextmanager
