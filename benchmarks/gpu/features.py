@@ -276,6 +276,14 @@ TCGEN05_FEATURES = {
     "tcgen05, transposed fp8": (partial(product, dtype=FP8, flip="ab"), TCGEN05),
     "tcgen05, 256 rows": (partial(product, tile=(256, 64, 64)), TCGEN05),
     "tcgen05, A in tensor memory": (partial(product, twice=True), TCGEN05 + r"\S+ \S+, \["),
+    "tcgen05, epilogue in slices": (
+        partial(product, tile=(128, 256, 64)),
+        r"st\.global(?s:.*)tcgen05\.ld",
+    ),
+    "tcgen05, epilogue in slices of 64 rows": (
+        partial(product, tile=(64, 256, 64)),
+        r"st\.global(?s:.*)tcgen05\.ld",
+    ),
     "tcgen05 in flight": (partial(looped_product, function=pointer_matmul, tile=SQUARE), TCGEN05),
     "tcgen05, chained in a loop": (partial(chained_products, schedule=""), TCGEN05),
 }

@@ -57,8 +57,8 @@ def _loops(instructions, labels):
 
 
 def _only_waits(loop):
-    """Whether it spins on an mbarrier."""
-    return len(loop) < 16 and any("TRYWAIT" in text for text in loop)
+    """Whether it spins on an mbarrier, or for columns of tensor memory."""
+    return len(loop) < 16 and any("TRYWAIT" in text or "UTCATOMSWS" in text for text in loop)
 
 
 def kernel_and_main_loop(text):

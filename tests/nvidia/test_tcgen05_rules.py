@@ -62,9 +62,8 @@ def chained(x, out):
     """It needs no barrier after its first product, but for those of tensor memory."""
     square = tl.load(x + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :])
     cube = tl.dot(tl.dot(square, square).to(tl.float16), square)
-    tl.store(
-        out + tl.arange(0, 128)[:, None] * 2 + tl.arange(0, 2)[None, :], tl.sum(cube.reshape(128, 2, 64), 2)
-    )
+    totals = tl.sum(tl.sum(cube.reshape(128, 2, 2, 32), 3), 1)
+    tl.store(out + tl.arange(0, 128)[:, None] * 2 + tl.arange(0, 2)[None, :], totals)
 
 
 @pytest.mark.parametrize("switch_off", [with_no_effect(tcgen05.free), answering(allocation, "_lent", set())])
@@ -72,7 +71,7 @@ def test_columns_change_hands_only_after_a_barrier(switch_off, simulate, monkeyp
     simulate("sm100")
     x, out = np.random.default_rng(0).integers(-1, 2, (128, 128)), np.zeros((128, 2), np.float32)
     terrazzo.jit(chained)[(1,)](x.astype(np.float16), out, num_warps=8)
-    np.testing.assert_array_equal(out, (x @ x @ x).reshape(128, 2, 64).sum(2))
+    np.testing.assert_array_equal(out, (x @ x @ x).reshape(128, 2, 2, 32).sum((1, 3)))
     monkeypatch.setenv("TERRAZZO_CACHE_DIR", str(tmp_path))
     switch_off(monkeypatch)
     with pytest.raises(simulator.RaceError, match=r"tensor memory.*no barrier"):

@@ -27,7 +27,9 @@ from terrazzo_nvidia.producer_requests import ask_for_producers, split_tiles
 from terrazzo_nvidia.proxy_fences import insert_proxy_fences
 from terrazzo_nvidia.tcgen05 import waits as tcgen05_waits
 from terrazzo_nvidia.tcgen05.allocation import allocate_columns
+from terrazzo_nvidia.tcgen05.epilogues import slice_epilogues
 from terrazzo_nvidia.tcgen05.layouts import TensorLayout
+from terrazzo_nvidia.tcgen05.partial_loads import load_in_slices
 from terrazzo_nvidia.tcgen05.plan import Tcgen05Planner
 from terrazzo_nvidia.tcgen05.residency import use_tensor_memory
 from terrazzo_nvidia.tma.host_maps import leave_to_host
@@ -47,6 +49,7 @@ _PRODUCER_WARPS = {1: 1, 2: 1, 4: 1, 8: 4, 16: 4}
 _CACHED_BYTES = 32 << 20
 _TCGEN05 = (
     Pass("tensor_memory", use_tensor_memory),
+    Pass("partial_loads", load_in_slices),
     Pass("tcgen05_waits", tcgen05_waits.place_waits),
     # A region is live until the wait for the last product that uses it.
     Pass("tensor_columns", allocate_columns),
@@ -105,6 +108,8 @@ def with_asynchronous_passes(
         )
     if chip.is_hopper:
         passes = inserted(passes, "layouts", Pass("split_tiles", split_tiles))
+    if chip.has_tensor_memory:  # after `tma_select`, which would put waits between the slices of a store
+        passes = inserted(passes, "layouts", Pass.rewriting("epilogues", slice_epilogues))
     # The producer has the first pick of the TMA loads, and the pipeliner takes what it leaves.
     passes = inserted(passes, "pipeline", Pass("warp_specialize", specialize))
     # After both, so that the trips that it peels off find their tiles in the same rings.

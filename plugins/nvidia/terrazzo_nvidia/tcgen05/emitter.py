@@ -21,8 +21,6 @@ from terrazzo_nvidia.tcgen05.layouts import QUARTER_BITS, tensor_layout
 from terrazzo_nvidia.tcgen05.plan import DEPTH_BYTES, MOST_COLUMNS, MOST_ROWS
 from terrazzo_nvidia.tma import mbarrier
 
-#: The most columns that one load or store moves. It needs as many registers in a row.
-_MOST_MOVED = 32
 #: The codes of types in an instruction descriptor.
 _SUMS, _FACTORS = {f16: 0, f32: 1, i32: 2}, {f16: 0, bf16: 1, f32: 2, f8e4nv: 0, f8e5: 1, u8: 0, i8: 1}
 _E2M1 = 1
@@ -51,28 +49,33 @@ def _free(context: Context, op: Op) -> None:
         w.perform(f"tcgen05.fence::after_thread_sync;\n{text}", "r", context.tiles[op.operands[0]][0])
 
 
-def _moves(context: Context, region: Value) -> Iterator[tuple[str, str, Reg, list[int]]]:
+def _moves(
+    context: Context, region: Value, absent: int = 0, start: int = 0
+) -> Iterator[tuple[str, str, Reg, list[int]]]:
     """For each load or store of a region: its shape, its address as text and as a number, and its elements.
 
+    For a slice, the index bits `absent` are fixed at those of `start`.
     An address has the lane from bit 16 on, so a warp's 32 lanes start at its number times 2^21.
     """
     w, layout, warps = writer_of(context), tensor_layout(region), context.hardware.num_warps
-    offsets, groups = gf2.span(layout.held(warps)), layout.warpgroups(warps)
-    columns, warp = len(offsets) // layout.per_column, w.warp_number()
-    by_warp = [1 << 21, 1 << 22, *(layout.columns // groups * bit for bit in gf2.bits(groups - 1))]
-    address = w.op(ops.add, context.tiles[region][0], context.linear(by_warp, warp))
-    count = min(columns, _MOST_MOVED)
-    for first in range(0, columns, count):
-        shape, split = ("16x32bx2", f", {columns}") if layout.is_sparse else ("32x32b", "")
-        elements = offsets[first * layout.per_column : (first + count) * layout.per_column]
-        yield f"sync.aligned.{shape}.x{count}.b32", f"+{first}]{split}", address, elements
+    steps = [bit // layout.per_column for bit in layout.dealt(warps)]
+    shape, split = ("16x32bx2", f", {steps.pop(0)}") if layout.is_sparse else ("32x32b", "")
+    address = w.op(
+        ops.add, context.tiles[region][0], context.linear([1 << 21, 1 << 22, *steps], w.warp_number())
+    )
+    for run in layout.runs(warps, absent):
+        column, count = run.start // layout.per_column + layout.column(start), len(run) // layout.per_column
+        elements = [gf2.apply(layout.positions, position) for position in run]
+        yield f"sync.aligned.{shape}.x{count}.b32", f"+{column}]{split}", address, elements
 
 
 def _load(context: Context, op: Op) -> Sequence[Tile]:
     w, dtype, tile = writer_of(context), op.result.dtype, Tile()
     word = dtype if dtype.bytes == 4 else i32
-    for shape, place, address, elements in _moves(context, op.operands[0]):
-        count = len(elements)
+    (region,), view = op.operands, tcgen05.view_of_load(op)
+    absent, renamed = region.type.size - 1 - sum(view.matrix), view.inverse(region.type.size)
+    for shape, place, address, in_region in _moves(context, region, absent, view.start):
+        count, elements = len(in_region), [gf2.apply(renamed, index) for index in in_region]
         text = f"tcgen05.ld.{shape} {operand_list(0, count)}, [${count}{place};"
         words = w.assemble(text, f"={constraint(word)}," * count + "r", [word] * count, [address], "")
         tile.update(

@@ -10,6 +10,8 @@ from terrazzo.ir import Placement, Type, Value, record
 
 #: Four warps share the 128 lanes. The fifth reaches the first's again, and so on.
 QUARTER_BITS = 2
+#: The most columns that one load or store moves. It needs as many registers in a row.
+RUN = 32
 
 
 @record("nvidia.tensor_memory")
@@ -63,15 +65,31 @@ class TensorLayout(Placement):
         """How many sets of four warps divide the columns among them. Any more have nothing to do."""
         return min(num_warps >> QUARTER_BITS, self.columns >> self.is_sparse)
 
-    def held(self, num_warps: int) -> tuple[int, ...]:
-        """The bits of the positions that one thread has. The halves of a warp divide a sparse tile's."""
-        return self.positions[: len(self.positions) - gf2.log2(self.warpgroups(num_warps)) - self.is_sparse]
+    def dealt(self, num_warps: int) -> list[int]:
+        """The bits of a position that tell apart the halves of a warp, if it is sparse, and the warpgroups.
+
+        They divide any rows that lie side by side, so that a thread has whole rows. Then they take turns at
+        runs of columns, so that a slice of a wide tile stays with the same threads.
+        """
+        bits, count = (
+            gf2.bits(self.columns * self.per_column - 1),
+            gf2.log2(self.warpgroups(num_warps)) + self.is_sparse,
+        )
+        last = count if self.has_scales else min(count, sum(bit > self.lanes[0] for bit in self.positions))
+        first = min(gf2.log2(RUN), len(bits) - count)
+        return bits[first : first + count - last] + bits[len(bits) - last :]
 
     def in_registers(self, num_warps: int) -> Layout:
-        lanes, rest = list(self.lanes), list(self.positions[len(self.held(num_warps)) :])
+        lanes, rest = list(self.lanes), [gf2.apply(self.positions, bit) for bit in self.dealt(num_warps)]
         if self.is_sparse:
             lanes[4] = rest.pop(0)
         return Layout.dealt(self.size, [*lanes, *rest], 5, gf2.log2(num_warps))
+
+    def runs(self, num_warps: int, absent: int = 0) -> list[range]:
+        """The first thread's positions without the index bits `absent`, in a run for each instruction."""
+        held = self.columns * self.per_column - 1 - sum(self.dealt(num_warps)) - self.position(absent)
+        length = min(~held & held + 1, RUN * self.per_column)
+        return [range(first, first + length) for first in gf2.span(gf2.bits(held & -length))]
 
 
 def is_in_tensor_memory(value: Value) -> bool:

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 from terrazzo.codegen.simt import ops as simt
+from terrazzo.codegen.simt.editor import Editor
+from terrazzo.codegen.simt.layouts import gf2
+from terrazzo.codegen.simt.layouts.views import View
 from terrazzo.ir import BufferEffect, DType, Op, OpKind, Shape, Trait, Type, Value, define
 from terrazzo.ir.numerics import Array, numpy_dtype
 from terrazzo.ir.ops.rules import no_results
@@ -47,9 +50,20 @@ def store(region: Array, tile: Array) -> None:
     region[...] = tile
 
 
-@define(lambda op: op.operands[0].type.tile, Trait.READS, name="nvidia.tmem_load")
-def load(region: Array) -> Array:
-    return np.array(region)
+@define(lambda op: Type(op.operands[0].dtype, op.attrs["shape"]), Trait.READS, name="nvidia.tmem_load")
+def load(region: Array, *, shape: Shape, matrix: tuple[int, ...], start: int) -> Array:
+    """The `View` of the region that `matrix` and `start` make."""
+    return np.ravel(region)[np.array(gf2.span(matrix)) | start].reshape(shape)
+
+
+def add_load(e: Editor, region: Value, like: Value, view: View | None = None) -> Value:
+    """Load a view of a region, or all of it, in the shape and the layout of `like`."""
+    matrix, start, _ = view or View(tuple(gf2.bits(region.type.size - 1)))
+    return e.add(load, [region], e.program.layout(like), shape=like.shape, matrix=matrix, start=start).result
+
+
+def view_of_load(op: Op) -> View:
+    return View(op.attrs["matrix"], op.attrs["start"])
 
 
 @define(no_results, Trait.WRITES, name="nvidia.tcgen05_mma", buffers=AsyncEffect(starts="read", proxy="read"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.coalescing import Coalescing
 from terrazzo.codegen.simt.hardware import Hardware
 from terrazzo.codegen.simt.hooks import DotPlan, DotPlanner
@@ -71,7 +72,7 @@ class Tcgen05Plan(DotPlan):
 class Tcgen05Planner(DotPlanner):
     has_integers: bool
 
-    def _fits(self, dot: Op, hardware: Hardware) -> bool:
+    def fits(self, dot: Op, hardware: Hardware) -> bool:
         (a, b, c, *scales), warps = dot.operands, hardware.num_warps
         if scales:
             group = a.shape[-1] * (1 + (a.dtype is u8)) // scales[0].shape[-1]
@@ -85,11 +86,11 @@ class Tcgen05Planner(DotPlanner):
         return has_types and has_shape and _occupies(TensorLayout.of_matrix(c.type, 1), warps)
 
     def takes_scaled(self, dot: Op, hardware: Hardware) -> bool:
-        return self._fits(dot, hardware)
+        return self.fits(dot, hardware)
 
     def plan(self, dot: Op, hardware: Hardware, chained: bool, a_layout: Layout | None) -> Tcgen05Plan | None:
         """`a` goes to tensor memory if another product made it, and it need not leave its warps for that."""
-        if not self._fits(dot, hardware):
+        if not self.fits(dot, hardware):
             return None
         (a, _, c, *scales), warps, held = dot.operands, hardware.num_warps, None
         if a_layout is not None:
@@ -112,7 +113,7 @@ class Tcgen05Planner(DotPlanner):
         self, function: Function, coalescing: Coalescing, hardware: Hardware
     ) -> dict[Op, Layout]:
         def reads_along_k(dot: Op) -> bool:
-            return self._fits(dot, hardware) and not can_transpose(kind_of(dot))
+            return self.fits(dot, hardware) and not can_transpose(kind_of(dot))
 
         return transposing_loads(function, coalescing, hardware, reads_along_k)
 
@@ -120,3 +121,9 @@ class Tcgen05Planner(DotPlanner):
 def _occupies(layout: TensorLayout, num_warps: int) -> bool:
     """Whether each warp has its own part of the tile."""
     return layout.warpgroups(num_warps) << QUARTER_BITS == num_warps
+
+
+def uses_tcgen05(op: Op, hardware: Hardware) -> bool:
+    """For an op that has no plan yet."""
+    planners = (each for each in hardware.dot_planners if isinstance(each, Tcgen05Planner))
+    return op.kind in simt.PRODUCTS and any(each.fits(op, hardware) for each in planners)

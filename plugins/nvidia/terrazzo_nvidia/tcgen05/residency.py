@@ -114,8 +114,7 @@ class _Lowering:
         for value in values:
             if (chain := self._chains.get(value)) and chain.content is value and chain.is_only_copy:
                 assert chain.region is not None
-                load = self._e.add(tcgen05.load, [chain.region], self._program.layout(value))
-                self._e.redefine(value, load.result)
+                self._e.redefine(value, tcgen05.add_load(self._e, chain.region, value))
                 chain.is_only_copy = False
 
     def _fill(self, chain: _Chain, value: Value, stores: bool = True) -> Value:
