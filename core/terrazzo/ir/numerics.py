@@ -97,14 +97,20 @@ def _saturate(floats: Array, dtype: DType) -> Array:
     return np.where(too_high, np.asarray(dtype.highest, inside.dtype), inside)
 
 
+def last_place(x: Array, least_exponent: int, mantissa_bits: int) -> Array:
+    """What the last bit of each number is worth in a format. It is finite even where the number is not."""
+    # C leaves the exponent of an infinity or a NaN unspecified, and on Windows it may be anything.
+    exponent = np.minimum(np.maximum(np.frexp(x)[1], least_exponent + 1), 1024)
+    return np.ldexp(1.0, exponent - (1 + mantissa_bits))
+
+
 def _round_float(wide: Array, dtype: DType, rounding: str) -> Array:
     if dtype is types.f64:
         return wide
     format = dtype.format
     assert format is not None
     with np.errstate(all="ignore"):
-        exponent = np.maximum(np.frexp(wide)[1] - 1, 1 - format.bias)
-        spacing = np.ldexp(1.0, exponent - format.mantissa_bits)
+        spacing = last_place(wide, 1 - format.bias, format.mantissa_bits)
         rounded = (np.rint if rounding == "rtne" else np.trunc)(wide / spacing) * spacing
         clamped = np.clip(rounded, -format.largest, format.largest)
         if dtype.kind is Kind.FLOAT8:

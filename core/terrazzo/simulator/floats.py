@@ -10,6 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from terrazzo.ir.numerics import last_place
 from terrazzo.simulator.values import Array, signed, unsigned
 
 _F64 = np.dtype(np.float64)
@@ -21,7 +22,7 @@ def round_to(wide: Array, dtype: Any, mode: str = "rn", mantissa_bits: int | Non
         return wide.astype(dtype)
     format = ml_dtypes.finfo(dtype)
     bits = format.nmant if mantissa_bits is None else mantissa_bits
-    spacing = np.ldexp(1.0, np.maximum(np.frexp(wide)[1] - 1, format.minexp) - bits)
+    spacing = last_place(wide, format.minexp, bits)
     rounded = round_to_integer(wide / spacing, mode) * spacing
     if mode in ("rz", "rm", "rp"):
         largest = math.ldexp(

@@ -54,7 +54,7 @@ def _float_function(call: Call, name: str) -> Model:
 @INTRINSICS.model(r"llvm\.frexp\..*")
 def _frexp(block: Block, x: Array) -> Value:
     fraction, exponent = np.frexp(x.astype(np.float64))
-    return fraction.astype(x.dtype), exponent.astype(np.uint32)
+    return fraction.astype(x.dtype), np.where(np.isfinite(x), exponent, 0).astype(np.uint32)
 
 
 @INTRINSICS.model(r"llvm\.is\.fpclass\..*")

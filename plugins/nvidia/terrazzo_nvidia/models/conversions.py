@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import ml_dtypes
 import numpy as np
+from terrazzo.ir.numerics import last_place
 from terrazzo.simulator import Array, floats, reinterpret, unsigned
 
 from terrazzo_nvidia.models.arithmetic import ROUNDINGS, rectify, saturate
@@ -42,7 +43,7 @@ def _round_stochastically(x: Array, random: Array, type: str) -> Array:
     """Towards zero, after the random bits have been added as a fraction of the last place."""
     format = ml_dtypes.finfo(DTYPES[type])
     steps = 1 << 23 - format.nmant
-    spacing = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, format.minexp) - format.nmant)
+    spacing = last_place(x, format.minexp, format.nmant)
     return np.copysign(np.floor(np.abs(x) / spacing + random.astype(np.int64) % steps / steps) * spacing, x)
 
 
