@@ -100,6 +100,27 @@ class DeviceAssertionError(LocatedError, AssertionError, RuntimeError):
         return cls(f"device assertion failed in program {program_id}: {message}".rstrip(": "), span)
 
 
+class RaceError(LocatedError, RuntimeError):
+    """Two accesses of a launch race. `span` is that of the later, and `other_span` that of the earlier."""
+
+    def __init__(self, message: str, span: Span | None = None, other_span: Span | None = None) -> None:
+        super().__init__(message, span)
+        self.other_span = other_span or span
+
+
+class NaNError(LocatedError, FloatingPointError):
+    """A kernel stores a NaN of its own. `span` is where it is made, and `store_span` where it is stored."""
+
+    def __init__(self, message: str, span: Span | None = None, store_span: Span | None = None) -> None:
+        super().__init__(message, span)
+        self.store_span = store_span
+
+    def __str__(self) -> str:
+        return super().__str__() + (
+            f"\nIt is stored here:\n{self.store_span.render()}" if self.store_span else ""
+        )
+
+
 class TargetError(TerrazzoError, RuntimeError):
     """No installed plugin serves the target, or the device cannot run the code."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from terrazzo.interpreter.pointers import element, origin_of, result_origin, wit
 from terrazzo.interpreter.turns import ProgramId, Turns
 from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics, ops
 from terrazzo.ir.numerics import Array, Number
-from terrazzo.passes import may_wait
+from terrazzo.passes import ACCESSES, may_wait
 
 #: An op, and its meaning as a function from operands to results.
 _Step = tuple[Op, Callable[[list[Array]], Sequence[Array]]]
@@ -22,16 +22,33 @@ _Step = tuple[Op, Callable[[list[Array]], Sequence[Array]]]
 _TRIPS_BEFORE_WAITING = 32
 
 
+class Observer(Protocol):
+    """Follows a launch. One program runs at a time, and any of these may raise to end the launch."""
+
+    #: Whether to leave out printing and breakpoints.
+    is_quiet: bool
+
+    def access(self, op: Op, operands: Sequence[Array], give_way: Callable[[], None]) -> None:
+        """The running program is about to make this access, which is in bounds."""
+
+    def wait(self, give_way: Callable[[], None]) -> None:
+        """The running program waits. This must call `give_way`, which returns at the program's next turn."""
+
+
 def run(
     function: Function,
     grid: Sequence[int],
     args: Sequence[Number],
     extents: Sequence[Extent | None] | None = None,
+    *,
+    programs: Iterable[ProgramId] | None = None,
+    observer: Observer | None = None,
 ) -> None:
     """Run every program of `grid`, with axis 0 changing fastest. One that waits gives way to the others.
 
     `args` has an address for each pointer parameter and a number for each other. `extents` has, for each
     parameter, None or the bytes that it may reach; any other access raises `OutOfBoundsError`.
+    `programs` picks which programs run, and their order.
     """
     names = [parameter.name for parameter in function.parameters]
     extents = [None] * len(names) if extents is None else extents
@@ -47,13 +64,17 @@ def run(
     idle: list[_Interpreter] = []
 
     def run_program(program_id: ProgramId) -> None:
-        machine = idle.pop() if idle else _Interpreter((x, y, z), memory, function.body.args, turns.give_way)
+        machine = (
+            idle.pop() if idle else _Interpreter((x, y, z), memory, function.body.args, give_way, observer)
+        )
         machine.program_id = program_id
         with np.errstate(all="ignore"):
             machine.run(function.body, arrays)
         idle.append(machine)
 
-    turns = Turns(((i, j, k) for k in range(z) for j in range(y) for i in range(x)), run_program)
+    everyone = ((i, j, k) for k in range(z) for j in range(y) for i in range(x))
+    turns = Turns(iter(everyone if programs is None else programs), run_program)
+    give_way = functools.partial(observer.wait, turns.give_way) if observer else turns.give_way
     try:
         turns.run()
     except LocatedError as error:  # the error shows the kernel's lines; our frames would add nothing
@@ -69,11 +90,13 @@ class _Interpreter:
         memory: Memory,
         parameters: Sequence[Value],
         give_way: Callable[[], None],
+        observer: Observer | None,
     ) -> None:
         self.grid = grid
         self.program_id = 0, 0, 0
         self._memory = memory
         self._give_way = give_way
+        self._observer = observer
         #: For the body of each loop that may be waiting, the trips since the loop began.
         self._trips: dict[Block, int] = {}
         self._arrays: dict[Value, Array] = {}
@@ -139,6 +162,10 @@ class _Interpreter:
 
     def _meaning(self, op: Op) -> Callable[[list[Array]], Sequence[Array]]:
         evaluate: Any = functools.partial(op.kind.evaluate, op, machine=self)
+        if self._observer and op.kind in ACCESSES:
+            return functools.partial(self._run_observed, self._observer, op, evaluate)
+        if self._observer and self._observer.is_quiet and op.kind in (ops.print_, ops.host_call):
+            return lambda operands: ()
         if may_wait(op):
             return functools.partial(self._run_waiting_loop, op.regions[1], evaluate)
         if op.kind.needs_machine or not any(value.dtype.is_pointer for value in op.operands):
@@ -150,6 +177,13 @@ class _Interpreter:
             return [with_origin(results[0], result_origin(op, operands))] if gives_pointers else results
 
         return tracking_origins
+
+    def _run_observed(
+        self, observer: Observer, op: Op, evaluate: Any, operands: list[Array]
+    ) -> Sequence[Array]:
+        self._memory.check(operands[0], operands[-1], op.operands[1].dtype.bytes, op.kind.writes)
+        observer.access(op, operands, self._give_way)
+        return evaluate(operands)
 
     def _run_waiting_loop(self, body: Block, evaluate: Any, operands: list[Array]) -> Sequence[Array]:
         self._trips[body] = 0

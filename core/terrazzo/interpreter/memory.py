@@ -66,6 +66,9 @@ class Memory:
         window, offsets = self._locate(pointers, mask, values.itemsize, writing=True)
         window[offsets] = values[mask].view(window.dtype)
 
+    def check(self, pointers: Array, mask: Array, width: int, writing: bool) -> None:
+        self._locate(pointers, mask, width, writing)
+
     def _locate(self, pointers: Array, mask: Array, width: int, writing: bool) -> tuple[Array, Array]:
         """A view of the bytes accessed, and each live lane's index in it.
 

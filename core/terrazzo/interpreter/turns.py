@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 ProgramId = tuple[int, int, int]
 
@@ -24,7 +25,7 @@ class _Abandoned(BaseException):
 class Turns:
     """`run_program` is called for each program, on the thread that calls `run` unless that one is waiting."""
 
-    def __init__(self, programs: Iterator[ProgramId], run_program: Callable[[ProgramId], None]) -> None:
+    def __init__(self, programs: Iterator[Any], run_program: Callable[[Any], None]) -> None:
         self._programs, self._run_program = programs, run_program
         #: Each waiting thread is blocked on its semaphore.
         self._waiting: collections.deque[threading.Semaphore] = collections.deque()
@@ -67,7 +68,7 @@ class Turns:
         self._helpers.append(helper)
         return True
 
-    def _help(self, program: ProgramId) -> None:
+    def _help(self, program: Any) -> None:
         try:
             self._run_program(program)
         except BaseException as error:

@@ -136,6 +136,16 @@ class runtime_knobs(base_knobs):
         affects_code=True,
         doc="On a CPU, raise at an access outside its argument, or an int32 offset that overflows.",
     )
+    check_races = env_bool(
+        "TRITON_CHECK_RACES",
+        affects_code=True,
+        doc="On a CPU, raise if two programs touch the same bytes, one writes, and no atomics order them.",
+    )
+    check_nans = env_bool(
+        "TRITON_CHECK_NANS",
+        affects_code=True,
+        doc="On a CPU, raise if a kernel stores a NaN that did not come from its inputs.",
+    )
     override_arch = env_opt_str(
         "TRITON_OVERRIDE_ARCH", doc="Compile for this architecture. `terrazzo targets` lists the names."
     )

@@ -24,6 +24,7 @@ class InterpretedKernel(CompiledKernel):
         parsed = Options.parse(options)
         with default_environment(), recording(src.roots()) as record:
             self._ir = function = clean(src.build(parsed, None))
+        self._checks = knobs.runtime.check_races, knobs.runtime.check_nans
         self.validity = Validity(record, src.constants)
         if knobs.compilation.verify:
             ir.verify(function)
@@ -35,10 +36,19 @@ class InterpretedKernel(CompiledKernel):
         )
 
     def _load(self, device: Device | None) -> Launcher:
-        function = self._ir
+        function, checked = self._ir, None
+        if any(self._checks):
+            from terrazzo.runtime.checks.interpreted import CheckedFunction
 
-        def launcher(grid: Grid, stream: int, values: Sequence[Any], extents: Any = None, **_: Any) -> None:
-            interpreter.run(function, grid, values, extents)
+            checked = CheckedFunction(function, *self._checks)
+
+        def launcher(
+            grid: Grid, stream: int, values: Sequence[Any], extents: Any = None, names: Any = ()
+        ) -> None:
+            if checked:
+                checked(grid, values, extents, names)
+            else:
+                interpreter.run(function, grid, values, extents)
 
         self.module = {None: launcher}
         return launcher

@@ -15,6 +15,7 @@ from terrazzo import knobs
 from terrazzo.cache.entries import read_files
 from terrazzo.cache.managers import as_bytes
 from terrazzo.dependencies import Guards
+from terrazzo.errors import TargetError
 from terrazzo.host.locks import exclusive, unforked
 from terrazzo.plugin import Grid, Launcher, Metadata, NativeEntry, Options, Target
 from terrazzo.runtime.arguments.paths import Path
@@ -215,6 +216,7 @@ class CompiledKernel:
     def _load(self, device: Device | None) -> Launcher:
         assert device is not None
         runner = device_loading(self.name, self.metadata.target, device)
+        self._require_checks()
         with exclusive(id(self)):
             loaded = self.module or {}
             if device not in loaded:
@@ -223,6 +225,17 @@ class CompiledKernel:
                 self.module = loaded
                 knobs.runtime.kernel_load_end_hook(*self._hook_arguments())
             return loaded[device]
+
+    def _require_checks(self) -> None:
+        """A check that was asked for must not pass because the kernel lacks it."""
+        for name in ("check_races", "check_nans"):
+            if getattr(knobs.runtime, name) and name not in self._recorded.get("checks", ()):
+                target, variable = self.metadata.target, f"TERRAZZO_{name.upper()}"
+                raise TargetError(
+                    f"{variable} is on, but the code of {self.name} for {target.backend} {target.arch} "
+                    "lacks that check, which needs a kernel's source and a CPU. Launch from source on CPU "
+                    f"tensors, as under `terrazzo run --cuda-as-cpu`, or unset {variable}"
+                )
 
     def _make_launcher(self, device: Device) -> Launcher:
         if device is SIMULATED:

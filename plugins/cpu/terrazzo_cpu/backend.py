@@ -39,9 +39,10 @@ class CPUBackend(Backend):
     def stages(self, options: Options) -> list[Stage]:
         from terrazzo_cpu import lowering
 
+        checks = [name for name in ("check", "check_races", "check_nans") if getattr(knobs.runtime, name)]
         structure = Stage("structure", lambda function, _: lowering.structure(function))
         return [
-            *(_checked(structure) if knobs.runtime.check else [structure]),
+            *(_with_checks(structure, checks) if checks else [structure]),
             Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),
             Stage("llir", lambda function, metadata: self._emit(function, options, metadata), kept=True),
             Stage(
@@ -67,10 +68,7 @@ class CPUBackend(Backend):
         text = emitter.emit(symbol)
         calls = [op for op in function.body.walk() if op.kind is ops.extern]
         if calls and "checked" in metadata:
-            from terrazzo_cpu.checked.slow_path import EXPORTS, module_text
-
-            text = machine.join([text, module_text()], self._chip.for_llvm, private=[*EXPORTS])
-            calls = [call for call in calls if call.attrs["symbol"] not in EXPORTS]
+            text, calls = self._join_helpers(text, calls)
         if calls:
             text = self._link(text, calls, [path for _, path in options.extern_libs])
         metadata.update(
@@ -87,6 +85,20 @@ class CPUBackend(Backend):
         )
         return text
 
+    def _join_helpers(self, text: str, calls: list[Op]) -> tuple[str, list[Op]]:
+        """Add the functions that the checks call. Also returns the other calls."""
+        from terrazzo_cpu.checked import slow_path
+        from terrazzo_cpu.monitored import calls as monitor_calls
+
+        for module in (slow_path, monitor_calls):
+            others = [call for call in calls if call.attrs["symbol"] not in module.EXPORTS]
+            if others != calls:
+                text = machine.join(
+                    [text, module.module_text()], self._chip.for_llvm, private=[*module.EXPORTS]
+                )
+            calls = others
+        return text, calls
+
     def _link(self, text: str, calls: list[Op], libraries: list[str]) -> str:
         text, missing = machine.link(text, self._chip.for_llvm, libraries)
         for call in calls:
@@ -97,20 +109,37 @@ class CPUBackend(Backend):
         return text
 
 
-def _checked(structure: Stage) -> list[Stage]:
+def _with_checks(structure: Stage, checks: list[str]) -> list[Stage]:
+    """`checks` names the knobs that are on."""
+    from terrazzo.runtime.checks.interpreted import packed
+    from terrazzo.runtime.checks.nans import STORES_A_NAN, stop_at_fresh_nans
+    from terrazzo.runtime.checks.sites import drop_blind_acquires
+
     from terrazzo_cpu.checked.expand import expand
     from terrazzo_cpu.checked.instrument import instrument
+    from terrazzo_cpu.monitored.instrument import add_parameters, report_accesses
 
-    def add_tests(function: Function, metadata: Metadata) -> Function:
-        function, sites, has_unknown_origins = expand(function)
-        metadata.update(checked=True, sites=sites, has_unknown_origins=has_unknown_origins)
+    bounds, monitored = "check" in checks, checks != ["check"]
+
+    def prepare(function: Function, metadata: Metadata) -> Function:
+        metadata.update(checked=True, checks=checks)
+        if "check_races" in checks:  # while only the kernel itself uses the results of its atomics
+            function = drop_blind_acquires(function)
+        if "check_nans" in checks:
+            source, function = function, stop_at_fresh_nans(function)
+            if any(op.attrs.get("message") == STORES_A_NAN for op in function.body.walk()):
+                metadata["unmonitored"] = packed(source)
+        function = add_parameters(function) if monitored else function
+        return instrument(function) if bounds else function
+
+    def complete(function: Function, metadata: Metadata) -> Function:
+        if monitored:  # each report follows the test of the bounds, since the monitor touches the memory too
+            function, metadata["monitored_sites"] = report_accesses(function, len(metadata["parameters"]))
+        if bounds:
+            function, metadata["sites"], metadata["has_unknown_origins"] = expand(function)
         return function
 
-    return [
-        Stage("instrument", lambda function, _: instrument(function)),
-        structure,
-        Stage("check", add_tests),
-    ]
+    return [Stage("instrument", prepare), structure, Stage("check", complete)]
 
 
 def _reads_in_a_while(function: Function) -> bool:

@@ -39,6 +39,10 @@ class CPUDriver(Driver):
                 f"code for {chip.name} cannot run on this processor, which is {host_chip().name}; "
                 "unset TERRAZZO_OVERRIDE_ARCH, or only compile the kernel, with warmup()"
             )
+        if "monitored_sites" in metadata:
+            from terrazzo_cpu.monitored.launcher import MonitoredKernel
+
+            return MonitoredKernel(binary, metadata)
         if "checked" in metadata:
             from terrazzo_cpu.checked.launcher import CheckedKernel
 

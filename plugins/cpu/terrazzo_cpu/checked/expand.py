@@ -11,15 +11,16 @@ A later test runs only if the earlier ones could not prove the access safe.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from terrazzo import passes
 from terrazzo.errors import Span
 from terrazzo.ir import Builder, Expr, Function, Op, Value, constant_of, ops, unbroadcast
 from terrazzo.ir.types import i1, i32, i64
-from terrazzo.passes import MaskBounds, Strided
+from terrazzo.passes import Strided
 
+from terrazzo_cpu.checked.boxes import Box, or_else
 from terrazzo_cpu.checked.instrument import check
 from terrazzo_cpu.checked.ranges import fold
 from terrazzo_cpu.checked.table import Table
@@ -89,20 +90,12 @@ class _Tests:
         number = len(sites)
 
         def test_closely() -> Expr:
-            return self._or_else(self._test_lanes(), lambda: self._report(number))
+            return or_else(self.b, self._test_lanes(), lambda: self._report(number))
 
-        self._or_else(self._test_box(), test_closely)
+        or_else(self.b, self._test_box(), test_closely)
 
     def _number(self, number: int) -> Expr:
         return Expr(self.b, self.b.const(number, i64))
-
-    def _or_else(self, proved: Expr | None, attempt: Callable[[], Expr]) -> Expr:
-        """`proved or attempt()`, which runs the second only if it must."""
-        b = self.b
-        if proved is None:
-            return attempt()
-        regions = b.region((), lambda: [b.const(True, i1)]), b.region((), lambda: [attempt().value])
-        return Expr(b, *b.create(ops.if_, [proved.value], regions))
 
     def _call(self, symbol: str, *args: Expr) -> Expr:
         """Whether a function of `slow_path` says yes."""
@@ -122,8 +115,10 @@ class _Tests:
         return (lowest >= bounds[0]) & (highest <= bounds[1] - self._site.width)
 
     def _is_reachable(self, lowest: Expr, highest: Expr) -> Expr:
-        return self._or_else(
-            self._in_argument(lowest, highest), lambda: self._call("terrazzo.reaches", lowest, highest)
+        return or_else(
+            self.b,
+            self._in_argument(lowest, highest),
+            lambda: self._call("terrazzo.reaches", lowest, highest),
         )
 
     def _test_box(self) -> Expr | None:
@@ -136,15 +131,7 @@ class _Tests:
         sound = Expr(b, actual.base).bitcast(i64).eq(Expr(b, exact.base).bitcast(i64))
         for guard in filter(None, (actual.guard, exact.guard)):
             sound &= guard
-        starts = [self._number(0) for _ in self._site.shape]
-        stops = [self._number(size) for size in self._site.shape]
-        mask, empty = MaskBounds.of(self._mask.value), Expr(b, b.const(False, i1))
-        for bound in mask.bounds:
-            axis, holds = bound.axis, Expr(b, bound.guard or b.const(True, i1))
-            starts[axis] = holds.where(starts[axis].maximum(b.cast(bound.start, i64)), starts[axis])
-            stops[axis] = holds.where(stops[axis].minimum(b.cast(bound.stop, i64)), stops[axis])
-        for condition in mask.conditions:
-            empty |= ~Expr(b, condition)
+        starts, stops, empty, _ = Box.of(b, self._mask.value)
         lowest = highest = Expr(b, actual.base).bitcast(i64)
         for stride, exact_stride, start, stop in zip(
             actual.strides, exact.strides, starts, stops, strict=True
@@ -153,9 +140,8 @@ class _Tests:
             sound &= step.eq(exact_stride) & (step < _MAX_STRIDE) & (step > -_MAX_STRIDE)
             first, last = (index * step * self._site.width for index in (start, stop - 1))
             lowest, highest = lowest + first.minimum(last), highest + first.maximum(last)
-            empty |= stop <= start
         sound &= lowest <= highest
-        return self._or_else(empty, lambda: sound & self._is_reachable(lowest, highest))
+        return or_else(self.b, empty, lambda: sound & self._is_reachable(lowest, highest))
 
     def _addresses(self) -> tuple[Expr, Expr]:
         return Expr(self.b, self._pointer).bitcast(i64), Expr(self.b, self._exact).bitcast(i64)

@@ -8,23 +8,24 @@ Both are computed for every value that could matter, and those that no check rea
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 from terrazzo import passes
 from terrazzo.ir import Block, Builder, Function, Op, Parameter, Trait, Type, Value, define, ops
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import i32, i64, pointer_to
+from terrazzo.passes.shadows import CONTROL, MOVES, ShadowingCopier, without_scalar_regions
 
 from terrazzo_cpu.checked.ranges import range_of
 
+#: The `cache` of a load that never runs: see `check`.
+PROBE = "probe"
+
 _ALL = slice(None)
 _ADVANCES = (ops.addptr, ops.strided, ops.bitcast)
-#: Ops that only move elements about, and which of their operands the elements come from.
-_MOVES = dict.fromkeys([ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.concat], _ALL)
-_MOVES |= {ops.select: slice(1, None), ops.guarded: slice(1, None), ops.gather: slice(1)}
 #: Any other op, such as `%`, `&` or `>>`, takes a wrapped number on purpose, as hashes do.
-_EXACT_OPERANDS = _MOVES | dict.fromkeys([ops.add, ops.sub, ops.mul, ops.shl, ops.neg], _ALL)
+_EXACT_OPERANDS = MOVES | dict.fromkeys([ops.add, ops.sub, ops.mul, ops.shl, ops.neg], _ALL)
 _EXACT_OPERANDS |= dict.fromkeys([ops.addptr, ops.strided], _ALL)
 _MAY_WRAP = (ops.add, ops.sub, ops.mul, ops.shl, ops.neg)
 
@@ -39,9 +40,7 @@ def check(pointer: Array, exact: Array, origin: Array, mask: Array, *aids: Array
 
 
 def instrument(function: Function) -> Function:
-    # Regions over scalars become ops on tiles, so that only loops and branches are left to follow.
-    rules = {kind: passes.DECOMPOSITIONS[kind] for kind in (ops.map_, ops.hint)}
-    function = passes.decompose(passes.flatten_combiners(function), rules)
+    function = without_scalar_regions(function)
     body = Block([*(arg.type for arg in function.body.args), Type(pointer_to(i64))])
     _Instrumenter(Builder(body), function.body.args).inline(function.body, body.args[:-1])
     parameters = [*function.parameters, Parameter("checks")]
@@ -52,7 +51,7 @@ def _is_followed(value: Value) -> bool:
     return value.dtype.is_pointer or value.dtype in (i32, i64)
 
 
-class _Instrumenter(passes.Copier):
+class _Instrumenter(ShadowingCopier):
     """Its tables lead from values of the old function to their shadows in the new one."""
 
     def __init__(self, builder: Builder, parameters: Sequence[Value]) -> None:
@@ -62,8 +61,8 @@ class _Instrumenter(passes.Copier):
         self._exact_forms: dict[Value, Value] = {}
 
     def copy_op(self, op: Op) -> Sequence[Value]:
-        if op.kind in (ops.if_, ops.for_, ops.while_):
-            return self._copy_control(op)
+        if op.kind in CONTROL:
+            return self.copy_control(op)
         if op.kind in passes.ACCESSES:
             self._check(op)
         if len(op.results) == 1 and op.result.dtype.is_pointer:
@@ -82,58 +81,30 @@ class _Instrumenter(passes.Copier):
     def _check(self, op: Op) -> None:
         pointer, value, *_, mask = self.lookup(op.operands)
         exact, origin = self._exact(op.operands[0]), self._origin(op.operands[0])
-        aids = [self.b.emit(ops.load, each, value, mask, cache="probe") for each in (pointer, exact)]
+        aids = [self.b.emit(ops.load, each, value, mask, cache=PROBE) for each in (pointer, exact)]
         *bounds, cost = range_of(self.b, op.operands[0], lambda x: (self.copies[x], self._exact(x)))
         aids += [bound.value for bound in bounds if 2 * cost <= pointer.type.size]
         self.b.create(check, [pointer, exact, origin, mask, *aids], access=op.kind.name)
 
-    def _on_shadows(self, op: Op, which: slice, shadow: Callable[[Value], Value]) -> Value:
-        operands = self.lookup(op.operands)
-        operands[which] = map(shadow, op.operands[which])
-        return self.b.emit(op.kind, *operands, **op.attrs)
-
     def _follow_origin(self, op: Op) -> None:
         if op.kind in _ADVANCES and op.operands[0].dtype.is_pointer:
             self._origins[op.result] = self.b.broadcast(self._origin(op.operands[0]), op.result.shape)
-        elif op.kind in _MOVES:
-            self._origins[op.result] = self._on_shadows(op, _MOVES[op.kind], self._origin)
+        elif op.kind in MOVES:
+            self._origins[op.result] = self.on_shadows(op, MOVES[op.kind], self._origin)
 
     def _follow_exactly(self, op: Op) -> None:
         kind, result = op.kind, op.result
         differs = any(value in self._exact_forms for value in op.operands[_EXACT_OPERANDS.get(kind, _ALL)])
         if kind in _EXACT_OPERANDS and (differs or (kind in _MAY_WRAP and result.dtype is i32)):
-            self._exact_forms[result] = self._on_shadows(op, _EXACT_OPERANDS[kind], self._exact)
+            self._exact_forms[result] = self.on_shadows(op, _EXACT_OPERANDS[kind], self._exact)
         elif differs and kind in (ops.cast, ops.bitcast) and result.dtype is not i32:
             self._exact_forms[result] = self.b.bitcast(self._exact(op.operands[0]), result.dtype)
 
-    def _with_shadows(self, values: Sequence[Value]) -> list[Value]:
+    def shadows_of(self, values: Sequence[Value]) -> list[Value]:
         exact = [self._exact(value) for value in values if _is_followed(value)]
-        origins = [self._origin(value) for value in values if value.dtype.is_pointer]
-        return [*self.lookup(values), *exact, *origins]
+        return [*exact, *(self._origin(value) for value in values if value.dtype.is_pointer)]
 
-    def _without_shadows(self, values: Sequence[Value], copies: Sequence[Value]) -> Sequence[Value]:
-        """The inverse of `_with_shadows`, for a region's arguments or an op's results."""
-        shadows = iter(copies[len(values) :])
-        self._exact_forms.update((value, next(shadows)) for value in values if _is_followed(value))
-        self._origins.update((value, next(shadows)) for value in values if value.dtype.is_pointer)
-        return copies[: len(values)]
-
-    def _copy_control(self, op: Op) -> Sequence[Value]:
-        count = 0 if op.kind is ops.if_ else len(op.results)
-        fixed = len(op.operands) - count
-        carried = self._with_shadows(op.operands[fixed:])
-
-        def copy(region: Block) -> Block:
-            index = len(region.args) - count
-
-            def fill(*args: Value) -> Sequence[Value]:
-                own = self._without_shadows(region.args[index:], args[index:])
-                results = self.inline(region, [*args[:index], *own])
-                is_condition = op.kind is ops.while_ and region is op.regions[0]
-                return results if is_condition else self._with_shadows(region.results)
-
-            return self.b.region([value.type for value in (*region.args[:index], *carried)], fill)
-
-        operands = [*self.lookup(op.operands[:fixed]), *carried]
-        results = self.b.create(op.kind, operands, list(map(copy, op.regions)), **op.attrs)
-        return self._without_shadows(op.results, results)
+    def receive_shadows(self, values: Sequence[Value], shadows: Iterable[Value]) -> None:
+        rest = iter(shadows)
+        self._exact_forms.update((value, next(rest)) for value in values if _is_followed(value))
+        self._origins.update((value, next(rest)) for value in values if value.dtype.is_pointer)

@@ -33,6 +33,7 @@ class CheckedKernel:
         args: Sequence[Any],
         extents: Sequence[tuple[int, int] | None] = (),
         names: Sequence[str] = (),
+        thread_count: int = 0,
     ) -> None:
         extents = extents or [None] * len(args)
         memory = array("q", bytes(Table.extents.offset))
@@ -44,7 +45,7 @@ class CheckedKernel:
         for entry, ranges in zip(table.maps, maps, strict=True):
             entry.sorted_extents, entry.count = ranges.buffer_info()[0], len(ranges) // 2
         try:
-            self._kernel(grid, stream, [*args, memory.buffer_info()[0]])
+            self._kernel(grid, stream, [*args, memory.buffer_info()[0]], thread_count)
         except DeviceAssertionError:
             if not table.fault.site:
                 raise

@@ -1,0 +1,1 @@
+"""The monitor's native code. `entries` has what is called from outside."""
