@@ -241,7 +241,7 @@ WGMMA, LOAD, STORE = (
     r"cp\.async\.bulk\.tensor\S+shared\S+global",
     r"bulk\.tensor\S+global\.shared",
 )
-TCGEN05 = r"tcgen05\.mma"
+TCGEN05, PAIR = r"tcgen05\.mma", r"tcgen05\.mma\.cta_group::2"
 SQUARE = (128, 128, 64)
 
 #: A check, and a pattern for the `evidence` that it has taken the path. Later ones build on earlier ones.
@@ -286,6 +286,15 @@ TCGEN05_FEATURES = {
     ),
     "tcgen05 in flight": (partial(looped_product, function=pointer_matmul, tile=SQUARE), TCGEN05),
     "tcgen05, chained in a loop": (partial(chained_products, schedule=""), TCGEN05),
+}
+PAIR_FEATURES = {
+    "block pair": (partial(product, tile=(256, 64, 64), num_ctas=2), PAIR),
+    "block pair, transposed B": (partial(product, tile=(256, 256, 64), flip="b", num_ctas=2), PAIR),
+    "block pair, A in tensor memory": (partial(product, tile=(256, 64, 64), twice=True, num_ctas=2), PAIR),
+    "block pair, TMA pipeline": (
+        partial(looped_product, function=persistent_matmul, tile=(256, 128, 64), num_ctas=2),
+        PAIR,
+    ),
 }
 SCALING_FEATURES = {
     "block scaling, {} by {} in groups of {}".format(*kind): (
@@ -403,6 +412,7 @@ LAUNCHES = {
 def nvidia_features(capability):
     large = {9: WGMMA_FEATURES, 10: TCGEN05_FEATURES | SCALING_FEATURES, 12: SCALING_FEATURES}
     features = WARP_FEATURES | large.get(capability // 10, {}) | TMA_FEATURES
+    features |= PAIR_FEATURES if capability // 10 == 10 else {}
     absent = (
         () if capability == 90 else ("producer warps, split tile", "schedule overlap", "schedule pingpong")
     )

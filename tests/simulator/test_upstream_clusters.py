@@ -10,6 +10,7 @@ import terrazzo.language as tl
 from terrazzo import simulator
 from terrazzo.plugin import Target
 from terrazzo.runtime.driver import simulated_chip
+from upstream_products import E4M3, removing, replacing
 
 pytestmark = pytest.mark.peer
 pytest.importorskip("terrazzo_nvidia")
@@ -154,3 +155,102 @@ def test_multicast(peer, tmp_path):
 def test_multicast_needs_its_barriers_and_its_mask(peer, tmp_path, edit, message):
     with pytest.raises(simulator.SimulationError, match=message):
         run_multicast(peer, tmp_path, edit)
+
+
+#: Each block has 128 rows, and half the columns of `b`.
+PAIR = """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import blackwell as bw
+
+
+@gluon.jit
+def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, layout: gl.constexpr):
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+    return rows[:, None] * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def in_shared(x, ROWS: gl.constexpr, COLUMNS: gl.constexpr, split: gl.constexpr, FLIPPED: gl.constexpr):
+    tile = gl.load(x + indices(ROWS, COLUMNS, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0], split)))
+    bits: gl.constexpr = tile.dtype.primitive_bitwidth
+    layout: gl.constexpr = gl.NVMMASharedLayout(32, bits, transposed=FLIPPED, cga_layout=split)
+    return gl.allocate_shared_memory(tile.dtype, [ROWS, COLUMNS], layout, tile)
+
+
+@gluon.jit
+def in_tensor_memory(dtype: gl.constexpr, COLUMNS: gl.constexpr):
+    layout: gl.constexpr = bw.TensorMemoryLayout([128, COLUMNS], 1, [[1, 0]], two_ctas=True)
+    return bw.allocate_tensor_memory(dtype, [256, COLUMNS], layout)
+
+
+@gluon.jit
+def kernel(a, b, out, N: gl.constexpr, HELD: gl.constexpr, FLIPPED: gl.constexpr):
+    if HELD:
+        left = in_tensor_memory(a.dtype.element_ty, 64)
+        left.store(gl.load(a + indices(256, 64, left.get_reg_layout())))
+    else:
+        left = in_shared(a, 256, 64, [[1, 0]], False)
+    right, sums = in_shared(b, 64, N, [[0, 1]], FLIPPED), in_tensor_memory(out.dtype.element_ty, N)
+    done = bw.mbarrier.allocate_mbarrier()
+    bw.mbarrier.init(done, count=1)
+    bw.fence_async_shared(cluster=True)
+    gl.barrier(cluster=True)
+    bw.tcgen05_mma(left, right, sums, use_acc=False, mbarriers=[done])
+    bw.mbarrier.wait(done, 0)
+    gl.store(out + indices(256, N, sums.get_reg_layout()), sums.load())
+"""
+TYPES = {"fp16": np.float16, "fp32": np.float32, "fp8e4nv": E4M3, "i8": np.int8, "i32": np.int32}
+
+
+def run_pair(peer, folder, factors="fp16", n=32, held=False, flipped=False, edit=str):
+    (file := folder / "pair.py").write_text(PAIR)
+    sums, constants = "i32" if factors == "i8" else "fp32", {"N": n, "HELD": held, "FLIPPED": flipped}
+    pointers = {"a": f"*{factors}", "b": f"*{factors}", "out": f"*{sums}"}
+    code = peer.answer(
+        {
+            "file": str(file),
+            "name": "kernel",
+            "signature": repr(pointers | dict.fromkeys(constants, "constexpr")),
+            "constants": repr(constants),
+            "attrs": repr({(k,): [["tt.divisibility", 16]] for k in range(3)}),
+            "options": {"num_ctas": 2},
+            "target": ["cuda", 100, 32],
+        }
+    )
+    assert "tcgen05.mma.cta_group::2" in code.llir
+    a, b = whole(256, 64, dtype=TYPES[factors]), whole(64, n, dtype=TYPES[factors])
+    out, chip = np.zeros((256, n), TYPES[sums]), simulated_chip(Target("cuda", 100, 32))
+    arguments = chip.arguments(types.SimpleNamespace(), (1,), [x.ctypes.data for x in (a, b, out)])
+    simulator.Kernel(edit(code.llir), chip, 4, code.shared, blocks=2)((1,), 0, arguments)
+    np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("factors", "n", "held", "flipped"),
+    [
+        ("fp16", 32, False, False),
+        ("fp16", 256, True, False),
+        ("fp32", 32, False, True),
+        ("fp8e4nv", 64, False, False),
+        ("i8", 32, False, True),
+    ],
+)
+def test_a_block_pair(peer, tmp_path, factors, n, held, flipped):
+    run_pair(peer, tmp_path, factors, n, held, flipped)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (without_barrier(0), "has started"),
+        (without_barrier(1), "race in shared memory"),
+        (without_barrier(-1), "frees column"),
+        (removing("try_wait"), "before the commit and the wait for the product"),
+        (removing("fence.proxy.async"), "no proxy fence"),
+        (replacing(r"(tcgen05.commit.*)i32 3\)", r"\1i32 1)"), "for ever at the mbarrier"),
+    ],
+)
+def test_a_block_pair_needs_its_barriers_and_its_mask(peer, tmp_path, edit, message):
+    with pytest.raises(simulator.SimulationError, match=message):
+        run_pair(peer, tmp_path, edit=edit)

@@ -14,12 +14,13 @@ from terrazzo.codegen.simt.pipeline import Pass, inserted
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import OutOfResources
 from terrazzo.ir.types import i32
-from terrazzo.passes import decompose_optional_ops
+from terrazzo.passes import decompose_optional_ops, fuse_dot_sums, remove_dead_code
 from terrazzo.plugin import Retry
 
 from terrazzo_nvidia.assembly import AssemblyWriter
 from terrazzo_nvidia.chips import PORTABLE_CLUSTER_SIZE, Chip
 from terrazzo_nvidia.multicast import multicast_loads
+from terrazzo_nvidia.tcgen05 import pairs
 
 if TYPE_CHECKING:
     from terrazzo_nvidia.backend import CUDAOptions
@@ -53,8 +54,10 @@ def _divide(chip: Chip, num_ctas: int, program: Program) -> None:
         )
     sizes = [num_ctas] if num_ctas > 1 else sizes_for_rows(program, PORTABLE_CLUSTER_SIZE)
     blocks, *larger = (size for size in sizes if size > program.function.attrs.get("spills_on", 0))
+    if may_pair := blocks == 2 and pairs.can_pair(program.function, program.hardware):
+        program.function = remove_dead_code(fuse_dot_sums(program.function))  # while they are plain dots
     if blocks > 1:
-        divide(program, blocks)
+        divide(program, blocks, may_pair)
     if larger and program.cluster_size == blocks:
         program.set_attrs(may_grow=True)
     if program.cluster_size > num_ctas:
@@ -63,7 +66,8 @@ def _divide(chip: Chip, num_ctas: int, program: Program) -> None:
 
 def _check(program: Program) -> None:
     if program.cluster_size > 1 and not keeps_step(program):
-        raise Retry(program.cluster_size, 1, "blocks in a cluster", "cluster", {"one_block": True})
+        remedy = pairs.UNPAIRED if pairs.PAIRED in program.function.attrs else "one_block"
+        raise Retry(program.cluster_size, 1, "blocks in a cluster", "cluster", {remedy: True})
 
 
 def block_rank(w: AssemblyWriter) -> Reg:

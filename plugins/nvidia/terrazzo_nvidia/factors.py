@@ -40,7 +40,9 @@ class Factor:
     @staticmethod
     def of(dot: Op, which: int, transposes: bool) -> Factor:
         axes = Axes(dot)
-        depth, breadth = (tuple(bit[which] for bit in axis) for axis in (axes.k, (axes.m, axes.n)[which]))
+        depth, breadth = (
+            tuple(bit[which] for bit in axis if bit[which]) for axis in (axes.k, (axes.m, axes.n)[which])
+        )
         return Factor(depth, breadth, dot.operands[which].dtype.bytes, transposes)
 
     def choices(self) -> list[Panels]:

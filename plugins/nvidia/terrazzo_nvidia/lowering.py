@@ -29,6 +29,7 @@ from terrazzo_nvidia.tcgen05 import waits as tcgen05_waits
 from terrazzo_nvidia.tcgen05.allocation import allocate_columns
 from terrazzo_nvidia.tcgen05.epilogues import slice_epilogues
 from terrazzo_nvidia.tcgen05.layouts import TensorLayout
+from terrazzo_nvidia.tcgen05.pairs import join_pairs
 from terrazzo_nvidia.tcgen05.partial_loads import load_in_slices
 from terrazzo_nvidia.tcgen05.plan import Tcgen05Planner
 from terrazzo_nvidia.tcgen05.residency import use_tensor_memory
@@ -53,6 +54,8 @@ _TCGEN05 = (
     Pass("tcgen05_waits", tcgen05_waits.place_waits),
     # A region is live until the wait for the last product that uses it.
     Pass("tensor_columns", allocate_columns),
+    # After the waits, so that a meeting tells the other block of them.
+    Pass("block_pairs", join_pairs),
 )
 
 

@@ -77,7 +77,10 @@ class Axes:
         a, b, c = (value.shape for value in dot.operands[:3])
         self.sizes = [value.type.size for value in dot.operands[:3]]
         self.m = [(x, 0, z) for x, z in zip(axis_bits(a, -2), axis_bits(c, -2), strict=True)]
-        self.n = [(0, y, z) for y, z in zip(axis_bits(b, -1), axis_bits(c, -1), strict=True)]
+        # In a `paired_dot`, the last bit of n chooses the block that has `b`.
+        self.n = [
+            (0, y, z) for y, z in itertools.zip_longest(axis_bits(b, -1), axis_bits(c, -1), fillvalue=0)
+        ]
         # Beside a factor of fp8, one of fp4 lacks the lowest bit of K, which is within its bytes.
         along_k = itertools.zip_longest(axis_bits(a, -1)[::-1], axis_bits(b, -2)[::-1], fillvalue=0)
         self.k = [(x, y, 0) for x, y in along_k][::-1]
@@ -119,8 +122,10 @@ def plan_matrix(
         fragments = (mirror.b.transposed(), mirror.a.transposed(), mirror.c.transposed())
 
     as_matrices = hardware.loads_matrices and stored_bytes == a.dtype.bytes
-    k = _order_k(axes, fragments[0], instruction.k, a_layout, 0 if as_matrices else stored_bytes)
-    k = axes.k if scales else k  # a scale is for neighbours
+    if scales:  # a scale is for neighbours, so K keeps its order
+        k = axes.k
+    else:
+        k = _order_k(axes, fragments[0], instruction.k, a_layout, 0 if as_matrices else stored_bytes)
     batch, rows, columns = axes.batch[:], axes.m[gf2.log2(m) :], axes.n[gf2.log2(n) :]
     warps = []
     for _ in range(hardware.warp_bits):

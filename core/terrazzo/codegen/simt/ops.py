@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable
 import numpy as np
 
 from terrazzo.codegen.simt.layouts.layout import SharedLayout
+from terrazzo.errors import CompilationError
 from terrazzo.ir import (
     BufferEffect,
     DType,
@@ -27,8 +28,18 @@ from terrazzo.ir.ops.rules import no_results
 
 LOOPS = frozenset({ops.for_, ops.while_})
 CONTROL = LOOPS | {ops.if_}
+
+
+@define(lambda op: op.operands[2].type, name="simt.paired_dot")
+def paired_dot(
+    a: Array, b: Array, acc: Array, *, precision: str, max_imprecise: int, op: Op, machine: Machine
+) -> Array:
+    """A `dot` that two blocks make. Each has its rows of `a` and `acc`, and half the columns of `b`."""
+    raise CompilationError("the interpreter cannot run one block of a cluster", op.span)
+
+
 #: Their operands are two factors, the sums, and any scales. See `passes/scaling`.
-PRODUCTS = frozenset({ops.dot, ops.dot_scaled})
+PRODUCTS = frozenset({ops.dot, ops.dot_scaled, paired_dot})
 
 
 def first_type(op: Op) -> Type:

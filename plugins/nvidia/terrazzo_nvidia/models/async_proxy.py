@@ -128,12 +128,13 @@ class AsyncSharedMemory(SharedMemory):
         clock[self._column(mbarrier)] = self.time
         return clock
 
-    def _in_own_block(self, warp: int, offsets: Array) -> Array:
+    def _in_block(self, warp: int, offsets: Array, rank: int | None = None) -> Array:
         """A matrix descriptor has no room for the rank in an address, and a bulk store no use for it."""
         cluster, threads = self.block.cluster, np.broadcast_to(warp * self.warp_size, offsets.shape)
         if cluster.size == 1 or not len(offsets):
             return offsets
-        return cluster.locate(threads, cluster.in_block(offsets, cluster.rank[threads]), CHUNK_BYTES)
+        ranks = cluster.rank[threads] if rank is None else np.array(rank)
+        return cluster.locate(threads, cluster.in_block(offsets, ranks), CHUNK_BYTES)
 
     def start_read(self, threads: Array, offsets: Array) -> Array:
         """The chunks at `offsets`. `threads` has one of each warp that reads them all until `end_read`."""
@@ -141,14 +142,16 @@ class AsyncSharedMemory(SharedMemory):
         self._tables().reading[threads[:, None] // self.warp_size, chunks] += 1
         return data
 
-    def read_in_queue(self, thread: int, offsets: Array, width: int) -> Array:
-        """The first bytes of these chunks, which no warp may write before it acquires `drained`."""
-        tables, (chunks, data) = self._tables(), self._read_chunks(np.array([thread]), offsets, width)
+    def read_in_queue(self, thread: int, offsets: Array, width: int, rank: int) -> Array:
+        """The first bytes of a block's chunks, which no warp may write before it acquires `drained`."""
+        tables, (chunks, data) = self._tables(), self._read_chunks(np.array([thread]), offsets, width, rank)
         tables.queued_at[chunks], tables.queue[chunks] = self.time, self.queue_of(thread)
         return data
 
-    def _read_chunks(self, threads: Array, offsets: Array, width: int) -> tuple[Array, Array]:
-        offsets = self._in_own_block(threads[0] // self.warp_size, offsets)
+    def _read_chunks(
+        self, threads: Array, offsets: Array, width: int, rank: int | None = None
+    ) -> tuple[Array, Array]:
+        offsets = self._in_block(threads[0] // self.warp_size, offsets, rank)
         tables, chunks = self._tables(), offsets // CHUNK_BYTES
         access = self.begin(np.broadcast_to(threads[0], offsets.shape), offsets, width)
         self._check_landed(threads[:, None], chunks, "reads")
@@ -159,7 +162,7 @@ class AsyncSharedMemory(SharedMemory):
         return chunks, self.data.gather(access.offsets, width)
 
     def end_read(self, warps: Array, offsets: Array) -> None:
-        tables, index = self._tables(), (warps[:, None], self._in_own_block(warps[0], offsets) // CHUNK_BYTES)
+        tables, index = self._tables(), (warps[:, None], self._in_block(warps[0], offsets) // CHUNK_BYTES)
         self.time += 1
         tables.reading[index] -= 1
         tables.read_at[index] = self.time

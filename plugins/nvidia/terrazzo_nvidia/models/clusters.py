@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import numpy as np
-from terrazzo.simulator import RANK_SHIFT, Array, Block, Waiting
+from terrazzo.simulator import RANK_SHIFT, Array, Block, SimulationError, Waiting
 
 from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
 from terrazzo_nvidia.models.instruction import RAW, Instruction, Meaning, define
+
+
+def ranks_in(block: Block, mask: int) -> list[int]:
+    """The blocks that a multicast goes to."""
+    if not 0 < mask < 1 << block.cluster.size:
+        raise SimulationError(f"a cluster of {block.cluster.size} cannot multicast to the blocks {mask:#b}")
+    return [rank for rank in range(block.cluster.size) if mask >> rank & 1]
 
 
 class _Fences:

@@ -13,10 +13,11 @@ from terrazzo.simulator import Array, Block, SimulationError, UnsupportedError, 
 
 from terrazzo_nvidia.models import mbarriers
 from terrazzo_nvidia.models.async_proxy import AsyncSharedMemory
+from terrazzo_nvidia.models.clusters import ranks_in
 from terrazzo_nvidia.models.conversions import decode, nibbles
 from terrazzo_nvidia.models.instruction import DTYPES, RAW, Instruction, Meaning, define
 from terrazzo_nvidia.models.matrix_descriptors import DEPTH_BYTES, chunks_of, element_bytes, factor_in
-from terrazzo_nvidia.models.tensor_memory import TensorMemory
+from terrazzo_nvidia.models.tensor_memory import TensorMemory, is_paired, peer_of
 
 _NARROW = {0: "e4m3", 1: "e5m2", 5: "e2m1"}
 #: For each kind of product, the types of its factors by their codes in an instruction descriptor.
@@ -35,7 +36,7 @@ _BLOCKS = {"block32": 32, "block16": 16, "scale_vec::1X": 32, "scale_vec::2X": 3
 
 
 class _Product(NamedTuple):
-    """An instruction descriptor. The pairs are for `a` and `b`."""
+    """An instruction descriptor, with the rows `m` of one block. The pairs are for `a` and `b`."""
 
     kind: str
     m: int
@@ -50,18 +51,19 @@ class _Product(NamedTuple):
     scale_bytes: tuple[int, int]
 
     @staticmethod
-    def of(kind: str, word: int) -> _Product:
+    def of(kind: str, word: int, blocks: int) -> _Product:
         def field(first: int, size: int = 1) -> int:
             return word >> first & (1 << size) - 1
 
-        m, n, is_scaled = field(24, 5) << 4, field(17, 6) << 3, kind.startswith("mx")
+        m, n, is_scaled = (field(24, 5) << 4) // blocks, field(17, 6) << 3, kind.startswith("mx")
         sum_type = "f32" if is_scaled else dict(enumerate(_SUMS[kind])).get(field(4, 2), "")
         a_type, b_type = (_FACTORS[kind].get(field(first, 3), "") for first in (7, 10))
         transposed = bool(field(15)), bool(field(16))
-        if field(2) or field(31) or (any(transposed) and not {a_type, b_type} <= _TRANSPOSABLE):
+        is_unknown = field(2) or field(31) or (blocks > 1 and (is_scaled or m == 64))
+        if is_unknown or (any(transposed) and not {a_type, b_type} <= _TRANSPOSABLE):
             raise UnsupportedError(f"the simulator has no model of the instruction descriptor {word:#x}")
         step = 16 if transposed[1] and element_bytes(b_type) == 1 else 8
-        fits = m in ((128,) if is_scaled else (64, 128)) and 0 < n <= 256 and n % step == 0
+        fits = m in ((128,) if is_scaled else (64, 128)) and 0 < n <= 256 and n % (step * blocks) == 0
         if not (fits and sum_type and a_type and b_type):
             raise SimulationError(f"{word:#x} is no instruction descriptor that is known for the kind {kind}")
         sign, scale_type = (-1) ** field(13, 2).bit_count(), "ue8m0" if field(23) else "ue4m3"
@@ -72,16 +74,17 @@ class _Product(NamedTuple):
 
 
 class _Issuer:
-    """A thread that starts work."""
+    """A thread that starts work in the memories of the block `rank`."""
 
-    def __init__(self, block: Block, thread: int) -> None:
-        self._thread, self._shared = thread, block.own(AsyncSharedMemory)
-        self._memory, self._queue = TensorMemory.of(block, thread), self._shared.queue_of(thread)
+    def __init__(self, block: Block, thread: int, rank: int) -> None:
+        self._thread, self._rank, self._shared = thread, rank, block.own(AsyncSharedMemory)
+        self._memory, self._queue = TensorMemory.of(block, thread, rank), self._shared.queue_of(thread)
 
     @staticmethod
-    def each(block: Block, *operands: Array) -> Iterator[tuple[_Issuer, list[int]]]:
+    def each(block: Block, paired: bool, *operands: Array) -> Iterator[tuple[list[_Issuer], list[int]]]:
         for thread in np.flatnonzero(block.active).tolist():
-            yield _Issuer(block, thread), [int(operand[thread]) for operand in operands]
+            ranks = sorted([int(block.cluster.rank[thread]), *([peer_of(block, thread)] if paired else [])])
+            yield [_Issuer(block, thread, x) for x in ranks], [int(operand[thread]) for operand in operands]
 
     def _cells(self, address: int, rows: int, columns: int) -> Array:
         """Each warp's 32 lanes hold a quarter of the rows."""
@@ -111,7 +114,7 @@ class _Issuer:
         else:
             offsets = self._chunks(source, rows, transposed, element_bytes(type))
             width = 8 if type == "e2m1" and "mxf4" not in product.kind else 16
-            data = self._shared.read_in_queue(self._thread, offsets, width)
+            data = self._shared.read_in_queue(self._thread, offsets, width, self._rank)
         if type == "e2m1":
             data = data >> 2 if is_address and "mxf4" not in product.kind else nibbles(data)
         return factor_in(data, type, rows, transposed and not is_address)
@@ -139,13 +142,14 @@ class _Issuer:
             self._write(cells, floats.round_to(total, dtype).view(bits))
 
     def copy_to_each_warp(self, address: int, descriptor: int) -> None:
-        data = self._shared.read_in_queue(self._thread, self._chunks(descriptor, 32)[::2], 16)
+        data = self._shared.read_in_queue(self._thread, self._chunks(descriptor, 32)[::2], 16, self._rank)
         self._write(self._cells(address, 128, 4), np.tile(data.view(np.uint32), (4, 1)))
 
 
 @define("tcgen05.mma")
 def _multiply(instruction: Instruction) -> Meaning:
-    instruction.ignore("cta_group::1")
+    """In a pair, each block has its own rows of `a` and of the sums, and half the columns of `b`."""
+    paired = is_paired(instruction)
     kind = instruction.pick([f"kind::{name}" for name in _FACTORS]).removeprefix("kind::")
     block_size = _BLOCKS[instruction.pick(_BLOCKS)] if instruction.has("block_scale") else 0
     a_is_address = instruction.addresses[1]
@@ -157,15 +161,16 @@ def _multiply(instruction: Instruction) -> Meaning:
         raise ValueError(kind)
 
     def multiply(block: Block, *operands: Array) -> None:
-        for issuer, (d, a, b, word, *scales, adds) in _Issuer.each(block, *operands):
-            product = _Product.of(kind, word)
-            factors = [issuer.factor(product, 0, a, a_is_address), issuer.factor(product, 1, b)]
-            for which, address in enumerate(scales):
-                count = factors[which].shape[1] // block_size
-                factors[which] = factors[which] * issuer.scales(product, which, address, count).repeat(
-                    block_size, 1
-                )
-            issuer.accumulate(product, d, factors[0] @ factors[1].T * product.sign, bool(adds))
+        for issuers, (d, a, b, word, *scales, adds) in _Issuer.each(block, paired, *operands):
+            product = _Product.of(kind, word, len(issuers))
+            part = product._replace(n=product.n // len(issuers))
+            right = np.vstack([issuer.factor(part, 1, b) for issuer in issuers])
+            for issuer in issuers:
+                factors = [issuer.factor(product, 0, a, a_is_address), right]
+                for which, address in enumerate(scales):
+                    found = issuer.scales(product, which, address, right.shape[1] // block_size)
+                    factors[which] = factors[which] * found.repeat(block_size, 1)
+                issuer.accumulate(product, d, factors[0] @ factors[1].T * product.sign, bool(adds))
 
     sources = "u32", "u32" if a_is_address else "u64", "u64", "u32", *["u32"] * 2 * bool(block_size), "pred"
     return Meaning(multiply, sources, has_result=False)
@@ -178,7 +183,7 @@ def _copy(instruction: Instruction) -> Meaning:
         raise ValueError("only the shape that scales take")
 
     def copy(block: Block, addresses: Array, descriptors: Array) -> None:
-        for issuer, (address, descriptor) in _Issuer.each(block, addresses, descriptors):
+        for (issuer,), (address, descriptor) in _Issuer.each(block, False, addresses, descriptors):
             issuer.copy_to_each_warp(address, descriptor)
 
     return Meaning(copy, ("u32", "u64"), has_result=False)
@@ -186,14 +191,18 @@ def _copy(instruction: Instruction) -> Meaning:
 
 @define("tcgen05.commit")
 def _commit(instruction: Instruction) -> Meaning:
-    instruction.ignore("cta_group::1", "mbarrier::arrive::one")
+    """With a mask, it arrives at the same mbarrier in each of those blocks."""
+    instruction.ignore("cta_group::1", "cta_group::2", "mbarrier::arrive::one", "multicast::cluster")
     space = instruction.space()
 
-    def commit(block: Block, pointers: Array) -> None:
-        shared = block.own(AsyncSharedMemory)
-        for barrier, threads in mbarriers.named(block, space, pointers):
+    def commit(block: Block, pointers: Array, masks: Array = None) -> None:
+        shared, targets = block.own(AsyncSharedMemory), [pointers]
+        if masks is not None:
+            ranks = ranks_in(block, int(masks[block.active][0]))
+            targets = [block.cluster.in_block(pointers, np.array(rank)) for rank in ranks]
+        for barrier, threads in (each for x in targets for each in mbarriers.named(block, space, x)):
             for thread in threads.tolist():
                 barrier.gathered = np.maximum(barrier.gathered, shared.drained(thread))
                 barrier.update(block, arrivals=1)
 
-    return Meaning(commit, (RAW,), has_result=False)
+    return Meaning(commit, (RAW, "u16"), has_result=False)

@@ -31,7 +31,7 @@ _ACCESS = np.dtype([("time", np.int32), ("clock", np.int32), ("site", object)])
 class TensorMemory:
     """The tensor memory of one block. A *cell* is a lane times 512, plus a column."""
 
-    def __init__(self, block: Block, rank: int) -> None:
+    def __init__(self, block: Block) -> None:
         self._block, self._shared = block, block.own(AsyncSharedMemory)
         self.data = np.zeros(TENSOR_LANES * TENSOR_COLUMNS, np.uint32)
         #: The last write of each cell, and its last reads by a load and by a product.
@@ -43,9 +43,12 @@ class TensorMemory:
         block.at_end.append(self._check_freed)
 
     @staticmethod
-    def of(block: Block, thread: int) -> TensorMemory:
-        if (key := (TensorMemory, int(block.cluster.rank[thread]))) not in block.state:
-            block.state[key] = TensorMemory(block, key[1])
+    def of(block: Block, thread: int, rank: int | None = None) -> TensorMemory:
+        """That of the thread's own block, or of the block `rank`."""
+        if (
+            key := (TensorMemory, int(block.cluster.rank[thread]) if rank is None else rank)
+        ) not in block.state:
+            block.state[key] = TensorMemory(block)
         return block.state[key]
 
     def allocate(self, count: int) -> int:
@@ -63,11 +66,17 @@ class TensorMemory:
     def free(self, warp: int, first: int, count: int) -> None:
         if self._allocations.pop(first, None) != count:
             raise SimulationError(f"no allocation of tensor memory has {count} columns from {first}")
-        cells = self.cells(first, *np.ogrid[:TENSOR_LANES, :count])
+        cells = self.check_idle(warp, first, count)
         for earlier in (self._writes, self._loads, self._uses):
-            self._check_after(earlier, warp, cells, "frees")
             earlier[cells] = 0
         self._is_allocated[first : first + count] = False
+
+    def check_idle(self, warp: int, first: int, count: int) -> Array:
+        """That the warp follows every access to these columns. Returns their cells."""
+        cells = np.arange(len(self.data)).reshape(TENSOR_LANES, -1)[:, first : first + count]
+        for earlier in (self._writes, self._loads, self._uses):
+            self._check_after(earlier, warp, cells, "frees")
+        return cells
 
     def _check_freed(self) -> None:
         if self._allocations:
@@ -141,19 +150,37 @@ def _of_warp(block: Block, operand: Array, warp: int, name: str) -> int:
     return int(given[0])
 
 
+def is_paired(instruction: Instruction) -> bool:
+    return instruction.pick(("cta_group::1", "cta_group::2")) == "cta_group::2"
+
+
+def peer_of(block: Block, thread: int) -> int:
+    """The rank of the other block of the thread's pair. That must exist, and be known to have started."""
+    peer, cluster = block.cluster.rank[[thread]] ^ 1, block.cluster
+    if cluster.size == 1:
+        raise SimulationError("cta_group::2 needs a cluster of at least two blocks")
+    cluster.locate(np.array([thread]), cluster.in_block(np.zeros(1, np.uint32), peer), 1, visits=False)
+    return int(peer[0])
+
+
 @define("tcgen05.alloc tcgen05.dealloc tcgen05.relinquish_alloc_permit")
 def _manage(instruction: Instruction) -> Meaning:
-    instruction.ignore("sync", "aligned", "cta_group::1")
-    name, space = instruction.opcode, instruction.space()
+    """Each block of a pair takes and frees its own columns, once the other has done with them."""
+    instruction.ignore("sync", "aligned")
+    name, space, paired = instruction.opcode, instruction.space(), is_paired(instruction)
 
     def manage(block: Block, addresses: Array = None, counts: Array = None) -> None:
         for warp in block.require_whole_warps(name).tolist():
             memory = TensorMemory.of(block, 32 * warp)
+            peer = TensorMemory.of(block, 32 * warp, peer_of(block, 32 * warp)) if paired else None
             if name == "tcgen05.alloc":
                 first = memory.allocate(_of_warp(block, counts, warp, name))
                 block.store(space, addresses, block.uniform(first), block.thread == 32 * warp)
             elif name == "tcgen05.dealloc":
-                memory.free(warp, *(_of_warp(block, x, warp, name) for x in (addresses, counts)))
+                first, count = (_of_warp(block, x, warp, name) for x in (addresses, counts))
+                memory.free(warp, first, count)
+                if peer:
+                    peer.check_idle(warp, first, count)
             else:
                 memory.may_allocate = False
 

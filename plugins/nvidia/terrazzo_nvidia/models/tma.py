@@ -28,6 +28,7 @@ from terrazzo.simulator import (
 
 from terrazzo_nvidia.models import mbarriers
 from terrazzo_nvidia.models.async_proxy import CHUNK_BYTES, AsyncSharedMemory
+from terrazzo_nvidia.models.clusters import ranks_in
 from terrazzo_nvidia.models.instruction import DTYPES, RAW, Instruction, Meaning, define, is_float
 from terrazzo_nvidia.models.matrix_descriptors import swizzled
 from terrazzo_nvidia.models.tma_races import Access, TMARaces
@@ -195,12 +196,6 @@ def _deliver(block: Block, thread: int, region: _Region, elements: Array, mbarri
     barrier.update(block, bytes=-elements.nbytes)
 
 
-def _ranks_in(block: Block, mask: int) -> list[int]:
-    if not 0 < mask < 1 << block.cluster.size:
-        raise SimulationError(f"a cluster of {block.cluster.size} cannot multicast to the blocks {mask:#b}")
-    return [rank for rank in range(block.cluster.size) if mask >> rank & 1]
-
-
 @dataclass
 class _Store:
     thread: int
@@ -314,7 +309,7 @@ def _copy(instruction: Instruction) -> Meaning:
                 block.own(_Stores).start(thread, region, reduction, by_rows)
             else:
                 mbarrier, *more = (int(operand[thread]) for operand in rest[not is_tensor :])
-                _load(block, thread, region, mbarrier, _ranks_in(block, more[0]) if multicasts else None)
+                _load(block, thread, region, mbarrier, ranks_in(block, more[0]) if multicasts else None)
 
     return Meaning(copy, (RAW,) * 6, has_result=False)
 

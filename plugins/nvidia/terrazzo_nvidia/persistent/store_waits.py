@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.emitter.context import Emitter
-from terrazzo.codegen.simt.passes.allocation import shared_bytes
+from terrazzo.codegen.simt.passes.allocation import overlap, shared_bytes
 from terrazzo.codegen.simt.program import Program
 from terrazzo.ir import Block, Op, OpKind, Trait, define, ops
 from terrazzo.ir.nodes import all_blocks, all_ops
@@ -46,8 +46,10 @@ def _takes_buffer(store: Op, op: Op, program: Program) -> bool:
     """Whether `op` is allocated some of the bytes that `store` reads. Every write follows such an op."""
     if "offset" not in op.notes:
         return False
-    distance = op.notes["offset"] - _buffer(store).notes["offset"]
-    return -shared_bytes(op, program) < distance < shared_bytes(_buffer(store), program)
+    buffer = _buffer(store)
+    return overlap(
+        op.notes["offset"], shared_bytes(op, program), buffer.notes["offset"], shared_bytes(buffer, program)
+    )
 
 
 def _rebuilds_map(store: Op, op: Op) -> bool:

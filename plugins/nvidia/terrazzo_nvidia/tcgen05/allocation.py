@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from terrazzo.codegen.simt.passes.allocation import Demand, live_ranges, packed
+import itertools
+
+from terrazzo.codegen.simt.passes.allocation import Demand, live_ranges, overlap, packed
 from terrazzo.codegen.simt.program import Program
 from terrazzo.errors import OutOfResources
 from terrazzo.ir import Op, ops
@@ -56,9 +58,5 @@ def _regions(op: Op) -> list[Op]:
 
 def _lent(starts: dict[Op, int]) -> set[Op]:
     """The regions that have some of another's columns."""
-    return {
-        one
-        for one in starts
-        for other in starts
-        if one is not other and -_columns(one) < starts[one] - starts[other] < _columns(other)
-    }
+    pairs = itertools.permutations(starts, 2)
+    return {x for x, y in pairs if overlap(starts[x], _columns(x), starts[y], _columns(y))}

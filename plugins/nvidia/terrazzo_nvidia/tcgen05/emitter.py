@@ -12,12 +12,13 @@ from terrazzo.codegen.simt.emitter.products import steps
 from terrazzo.codegen.simt.layouts import gf2
 from terrazzo.codegen.simt.mma import Axes, scale_bits
 from terrazzo.ir import Op, OpKind, Value, ops
-from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i1, i8, i32, u8
+from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i1, i8, i16, i32, u8
 
 from terrazzo_nvidia.assembly import as_leader, constraint, operand_list, writer_of
 from terrazzo_nvidia.factors import SharedMatrix
 from terrazzo_nvidia.tcgen05 import ops as tcgen05
 from terrazzo_nvidia.tcgen05.layouts import QUARTER_BITS, tensor_layout
+from terrazzo_nvidia.tcgen05.pairs import PAIRED
 from terrazzo_nvidia.tcgen05.plan import DEPTH_BYTES, MOST_COLUMNS, MOST_ROWS
 from terrazzo_nvidia.tma import mbarrier
 
@@ -26,12 +27,17 @@ _SUMS, _FACTORS = {f16: 0, f32: 1, i32: 2}, {f16: 0, bf16: 1, f32: 2, f8e4nv: 0,
 _E2M1 = 1
 
 
+def _blocks(context: Context) -> int:
+    """How many make each product: the `cta_group` of every instruction."""
+    return 2 if PAIRED in context.program.function.attrs else 1
+
+
 def _alloc(context: Context, op: Op) -> None:
     w, address = writer_of(context), Buffer.of(context, op.operands[0]).address()
     with w.when(w.in_leading_warp()):
-        name = "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32"
+        name = f"tcgen05.alloc.cta_group::{_blocks(context)}.sync.aligned.shared::cta.b32"
         w.perform(f"{name} [$0], {op.attrs['columns']};", "r", address)
-        w.perform("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+        w.perform(f"tcgen05.relinquish_alloc_permit.cta_group::{_blocks(context)}.sync.aligned;")
     w.perform("tcgen05.fence::before_thread_sync;")
 
 
@@ -44,7 +50,8 @@ def _base(context: Context, op: Op) -> Sequence[Tile]:
 
 
 def _free(context: Context, op: Op) -> None:
-    w, text = writer_of(context), f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {op.attrs['columns']};"
+    w = writer_of(context)
+    text = f"tcgen05.dealloc.cta_group::{_blocks(context)}.sync.aligned.b32 $0, {op.attrs['columns']};"
     with w.when(w.in_leading_warp()):
         w.perform(f"tcgen05.fence::after_thread_sync;\n{text}", "r", context.tiles[op.operands[0]][0])
 
@@ -119,8 +126,8 @@ def _instruction_descriptor(op: Op, m: int, n: int, transposed: Sequence[bool], 
 def _mma(context: Context, op: Op) -> None:
     w, plan, (a, _, sums, *scales, _, mbarriers) = writer_of(context), op.notes["plan"], op.operands
     m, n, k = min(sums.shape[-2], MOST_ROWS), min(sums.shape[-1], MOST_COLUMNS), DEPTH_BYTES // a.dtype.bytes
-    axes, commits = Axes(op), _commits(context, mbarriers)
-    name = f"tcgen05.mma.cta_group::1.kind::{plan.kind}"
+    axes, commits, blocks = Axes(op), _commits(context, mbarriers), _blocks(context)
+    name = f"tcgen05.mma.cta_group::{blocks}.kind::{plan.kind}"
     if scales:  # PTX 8.8 has a new spelling, and only that is for sm_103
         old, new = (
             f"scale_vec::{k * scales[0].shape[-1] // a.shape[-1]}X",
@@ -134,7 +141,7 @@ def _mma(context: Context, op: Op) -> None:
     def parts(which: int) -> Callable[[int], SharedMatrix | Reg]:
         if not simt.is_buffer(value := op.operands[which]):
             return lambda index: address(value, index)
-        return plan.factor(op, which).parts(Buffer.of(context, value), (m, n)[which])
+        return plan.factor(op, which).parts(Buffer.of(context, value), (m, n // blocks)[which])
 
     a_parts, b_parts, to_scales = parts(0), parts(1), [scale_bits(op, x) for x in range(len(scales))]
 
@@ -144,7 +151,7 @@ def _mma(context: Context, op: Op) -> None:
         operands = [
             address(sums, at),
             *(x.descriptor(w) if isinstance(x, SharedMatrix) else x for x in factors),
-            constant(_instruction_descriptor(op, m, n, transposed, index), i32),
+            constant(_instruction_descriptor(op, m * blocks, n, transposed, index), i32),
             *map(address, scales, index),
             constant(adds, i1),
         ]
@@ -152,14 +159,24 @@ def _mma(context: Context, op: Op) -> None:
         fields = ", ".join(f"[${k}]" if each else f"${k}" for k, each in enumerate(is_address))
         w.perform(f"{name} {fields};", ",".join(constraint(x.dtype) for x in operands), *operands)
 
-    with as_leader(context):
+    with as_leader(context, *([w.op(ops.eq, w.block_rank(), 0)] if blocks > 1 else [])):
         w.perform("tcgen05.fence::after_thread_sync;")
         for i, j, at in steps([*axes.n[gf2.log2(n) :], *axes.m[gf2.log2(m) :]]):
             for down_a, down_b, _ in steps(axes.k[gf2.log2(k) :]):
                 multiply(i | down_a, j | down_b, at, op.attrs["adds"] or down_a > 0)
-        commit = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
-        w.perform(commit, "r", _mbarrier(context, mbarriers, commits.get()))
+        _commit(context, _mbarrier(context, mbarriers, commits.get()))
     commits.set(w.op(ops.add, commits.get(), 1))
+
+
+def _commit(context: Context, address: str) -> None:
+    w, name = (
+        writer_of(context),
+        f"tcgen05.commit.cta_group::{_blocks(context)}.mbarrier::arrive::one.shared::cluster",
+    )
+    if _blocks(context) > 1:
+        w.perform(f"{name}.multicast::cluster.b64 [$0], $1;", "r,h", address, constant(0b11, i16))
+    else:
+        w.perform(f"{name}.b64 [$0];", "r", address)
 
 
 def _commits(context: Context, mbarriers: Value) -> Variable:

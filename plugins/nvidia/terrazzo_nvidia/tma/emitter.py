@@ -121,7 +121,7 @@ def _read_box(
     w: PTXWriter, address: str, map: Reg, corner: Sequence[Reg], arrival: str, sender: int | None
 ) -> None:
     """With a `sender`, the block of that rank reads the box for all."""
-    # For sm_120, ptxas makes a call of a copy that might go to another block.
+    # For sm_120, ptxas 12.9 adds a function call to each copy whose destination is `shared::cluster`.
     space = "cluster" if w.chip.is_hopper or sender is not None else "cta"
     name = f"cp.async.bulk.tensor.{len(corner)}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands, is_own = f"[$0], [$1, {operand_list(3, len(corner))}], [$2]", constant(True, i1)

@@ -19,10 +19,13 @@ from terrazzo.ir.types import i64
 from terrazzo.passes import Copier, remove_dead_code
 
 
-def divide(program: Program, blocks: int) -> None:
-    """Run the program on a cluster of so many blocks, unless that would save its blocks no work."""
-    function = program.function
-    if "one_block" in function.attrs or not (plan := best_plan(function, blocks, program.hardware.threads)):
+def divide(program: Program, blocks: int, may_pair: bool = False) -> None:
+    """Run the program on a cluster of so many blocks, unless that would save its blocks no work.
+
+    `may_pair` says that a `DotPlanner` would take each dot as a `simt.paired_dot`. All become one, or none.
+    """
+    function, threads = program.function, program.hardware.threads
+    if "one_block" in function.attrs or not (plan := best_plan(function, blocks, threads, may_pair)):
         return
     body = Block(arg.type for arg in function.body.args)
     divider = _Divider(Builder(body), plan, meetings(function.body, plan))
@@ -113,7 +116,8 @@ class _Divider:
             if op.kind is ops.iota:
                 return [(Expr(b, b.emit(ops.iota, **attrs)) + self._rank * shape[0]).value]
             self._move_to_part(op, axis, shape[axis], operands, attrs)
-        return b.create(op.kind, operands, [copier.copy_region(region) for region in op.regions], **attrs)
+        kind = simt.paired_dot if self._plan.pairs and op.kind is ops.dot else op.kind
+        return b.create(kind, operands, [copier.copy_region(region) for region in op.regions], **attrs)
 
     def _move_to_part(
         self, op: Op, axis: int, size: int, operands: list[Value], attrs: dict[str, Any]

@@ -37,11 +37,13 @@ _PRODUCTS_PER_ELEMENT = 32
 _EXCHANGE_BYTES = 32 * 1024
 
 
-def best_plan(function: Function, blocks: int, threads: int) -> Plan | None:
+def best_plan(function: Function, blocks: int, threads: int, may_pair: bool = False) -> Plan | None:
     """The plan that leaves a block the least work. None if none saves any, or the kernel needs one block."""
     if not all(map(_can_share, function.body.walk())):
         return None
-    best = min((Plan(function, blocks, threads, policy) for policy in _POLICIES), key=Plan.work)
+    plans = [Plan(function, blocks, threads, policy) for policy in _POLICIES]
+    paired = [Plan(function, blocks, threads, policy, pairs=True) for policy in _POLICIES if may_pair]
+    best = min(*filter(Plan.divides_dots_by_rows, paired), *plans, key=Plan.work)
     return best if best.work() < Plan(function, 1, threads, _POLICIES[0]).work() else None
 
 
@@ -60,7 +62,11 @@ def is_once(op: Op) -> bool:
 
 
 class Plan:
-    def __init__(self, function: Function, blocks: int, threads: int, policy: _Policy) -> None:
+    def __init__(
+        self, function: Function, blocks: int, threads: int, policy: _Policy, pairs: bool = False
+    ) -> None:
+        #: Whether each dot becomes a `simt.paired_dot`.
+        self.pairs = pairs
         self.blocks, self._body, self._threads, self._policy = blocks, function.body, threads, policy
         self._joined: dict[Value, list[Value]] = {}
         roots: list[Part] = []
@@ -80,6 +86,10 @@ class Plan:
         """The ways in which any of `values` is wanted, the whole first."""
         axes = {axis for value in values for axis in self._wanted[value]}
         return sorted(axes, key=lambda axis: -1 if axis is None else axis)
+
+    def divides_dots_by_rows(self) -> bool:
+        dots = (op.result for op in self._body.walk() if op.kind is ops.dot)
+        return all(self.wanted(result) == [len(result.shape) - 2] for result in dots)
 
     def own_axis(self, op: Op) -> Axis:
         """How an op that acts once is divided, or the input of a reduction whose results are wanted whole.
@@ -105,6 +115,8 @@ class Plan:
         """What `op` takes, to give its results along `axis`, or whole."""
         if axis is None:
             return [(x, self.own_axis(op) if self.is_exchanged(op) else None) for x in op.operands]
+        if self.pairs and op.kind is ops.dot and axis == len(op.result.shape) - 2:
+            return list(zip(op.operands, (axis, axis + 1, axis), strict=True))
         return list(zip(op.operands, operand_axes(op, axis, self.blocks) or (), strict=True))
 
     def _sources(self, part: Part) -> Iterable[Part]:

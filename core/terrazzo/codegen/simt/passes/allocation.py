@@ -111,6 +111,10 @@ def live_ranges(
     return list(ranges.values())
 
 
+def overlap(start: int, size: int, other_start: int, other_size: int) -> bool:
+    return start < other_start + other_size and other_start < start + size
+
+
 def packed(ranges: list[_Range]) -> tuple[dict[Op, int], int]:
     """Put each range at the lowest free offset. Returns the offsets, and the total size."""
     offsets: dict[Op, int] = {}
