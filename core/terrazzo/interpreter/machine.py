@@ -11,7 +11,7 @@ import numpy as np
 from terrazzo.errors import LocatedError
 from terrazzo.interpreter.memory import Extent, Fault, Memory, OutOfBoundsError
 from terrazzo.interpreter.pointers import element, origin_of, result_origin, with_origin
-from terrazzo.interpreter.turns import ProgramId, Turns
+from terrazzo.interpreter.turns import MOST_WAITING, ProgramId, Turns
 from terrazzo.ir import Block, DType, Function, Op, Value, is_pure, numerics, ops
 from terrazzo.ir.numerics import Array, Number
 from terrazzo.passes import ACCESSES, may_wait
@@ -27,6 +27,8 @@ class Observer(Protocol):
 
     #: Whether to leave out printing and breakpoints.
     is_quiet: bool
+    #: While more programs than this wait, no other starts.
+    most_waiting: int
 
     def access(self, op: Op, operands: Sequence[Array], give_way: Callable[[], None]) -> None:
         """The running program is about to make this access, which is in bounds."""
@@ -73,7 +75,8 @@ def run(
         idle.append(machine)
 
     everyone = ((i, j, k) for k in range(z) for j in range(y) for i in range(x))
-    turns = Turns(iter(everyone if programs is None else programs), run_program)
+    most_waiting = observer.most_waiting if observer else MOST_WAITING
+    turns = Turns(iter(everyone if programs is None else programs), run_program, most_waiting)
     give_way = functools.partial(observer.wait, turns.give_way) if observer else turns.give_way
     try:
         turns.run()

@@ -15,7 +15,7 @@ from typing import Any
 ProgramId = tuple[int, int, int]
 
 #: About as many programs as the largest GPUs keep resident.
-_MOST_WAITING = 8192
+MOST_WAITING = 8192
 
 
 class _Abandoned(BaseException):
@@ -25,8 +25,10 @@ class _Abandoned(BaseException):
 class Turns:
     """`run_program` is called for each program, on the thread that calls `run` unless that one is waiting."""
 
-    def __init__(self, programs: Iterator[Any], run_program: Callable[[Any], None]) -> None:
-        self._programs, self._run_program = programs, run_program
+    def __init__(
+        self, programs: Iterator[Any], run_program: Callable[[Any], None], most_waiting: int = MOST_WAITING
+    ) -> None:
+        self._programs, self._run_program, self._most_waiting = programs, run_program, most_waiting
         #: Each waiting thread is blocked on its semaphore.
         self._waiting: collections.deque[threading.Semaphore] = collections.deque()
         self._helpers: list[threading.Thread] = []
@@ -59,7 +61,7 @@ class Turns:
             raise _Abandoned
 
     def _start_helper(self) -> bool:
-        if len(self._waiting) > _MOST_WAITING or not (program := next(self._programs, None)):
+        if len(self._waiting) > self._most_waiting or not (program := next(self._programs, None)):
             return False
         helper = threading.Thread(
             target=contextvars.copy_context().run, args=(self._help, program), daemon=True

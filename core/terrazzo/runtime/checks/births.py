@@ -22,6 +22,7 @@ from terrazzo.runtime.checks.nans import (
     Excuses,
     authors_span,
     follow_nans,
+    is_made_within_call,
     is_nan,
     operation_of,
 )
@@ -60,7 +61,6 @@ def _begin() -> None:
     _program.births = []
 
 
-@define(lambda op: op.operands[1].type, Trait.ELEMENTWISE, name="nan.settle")
 def _settle(
     nans: Array, inherited: Array, *inputs: Array, maker: Op, count: int, op: Op, machine: Machine
 ) -> Array:
@@ -73,6 +73,11 @@ def _settle(
         lanes = np.arange(np.size(nans), dtype=np.int64).reshape(np.shape(nans))
         inherited = np.where(new, _EXCUSED - (len(_program.births) << _LANE_BITS) - lanes, inherited)
     return np.where(nans, inherited, np.int64(0))
+
+
+#: The interpreter applies a combiner to whole arrays only if its ops say that they are elementwise.
+_settle_tile = define(lambda op: op.operands[1].type, name="nan.settle")(_settle)
+_settle_scalar = define(lambda op: op.operands[1].type, Trait.ELEMENTWISE, name="nan.settle_scalar")(_settle)
 
 
 @define(no_results, Trait.WRITES, name="nan.forbid")
@@ -96,13 +101,11 @@ class _Births(Excuses):
     def settle(
         self, op: Op, result: Value, inherited: Expr, operands: Sequence[Value], given: Sequence[Value]
     ) -> Expr:
-        b = self.b
-        inputs = [is_nan(b, result).value, inherited.value, *operands, *given]
-        # The builder would compute an elementwise op on its operands before they are broadcast.
-        b.block.ops.append(
-            new := Op(_settle, tuple(inputs), {"maker": op, "count": len(operands)}, span=b.span)
+        b, kind = self.b, _settle_tile if result.shape else _settle_scalar
+        inputs = [*operands, *(value for value in given if not is_made_within_call(value, op))]
+        return Expr(
+            b, b.emit(kind, is_nan(b, result).value, inherited.value, *inputs, maker=op, count=len(operands))
         )
-        return Expr(b, new.result)
 
     def into_bits(self, number: Value, shadow: Expr) -> Expr:
         return shadow.eq(_EXCUSED).where(0, shadow)

@@ -17,7 +17,7 @@ from terrazzo.ir.numerics import Array
 from terrazzo.passes.shadows import without_scalar_regions
 from terrazzo.plugin import Grid
 from terrazzo.runtime.checks.births import find_births
-from terrazzo.runtime.checks.layout import Reply, Start, Stop
+from terrazzo.runtime.checks.layout import Reply, Start
 from terrazzo.runtime.checks.monitor import Run, Supervisor, native
 from terrazzo.runtime.checks.plans import Arguments
 from terrazzo.runtime.checks.races import program_id
@@ -53,20 +53,17 @@ class CheckedFunction:
 
 class _Observer(interpreter.Observer):
     def __init__(self, run: Run, sites: dict[Op, Site]) -> None:
-        self._run, self._monitor, self._sites = run, run.monitor, sites
+        self._run, self._sites = run, sites
         self._watched = {op: number for number, op in enumerate(sites) if run.plan.watched[number]}
-        self.is_quiet = run.monitor.settings.is_trial
+        self.is_quiet, self.most_waiting = run.is_trial, run.most_waiting
 
     def programs(self, grid: Grid) -> Iterator[ProgramId]:
         """The interpreter asks for each just as it starts it."""
-        for number in range(math.prod(grid)):
-            if native().begin(self._run.address, number) != Start.SKIP:
-                yield program_id(self._monitor.actor.program, grid)
+        for number in range(count := math.prod(grid)):
+            if (start := native().begin(self._run.address, number)) != Start.SKIP:
+                yield program_id(count - 1 - number if start == Start.MIRRORED else number, grid)
 
     def wait(self, give_way: Callable[[], None]) -> None:
-        if self._monitor.settings.is_trial:
-            self._monitor.stop = Stop.WAITS
-            raise LocatedError("the trial run ends")
         self._run.give_way(give_way)
 
     def access(self, op: Op, operands: Sequence[Array], give_way: Callable[[], None]) -> None:

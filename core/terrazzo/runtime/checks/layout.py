@@ -53,8 +53,6 @@ class Stop(enum.IntEnum):
     NONE = 0
     RACE = 1
     NO_MEMORY = 2
-    #: A program of a trial run has to wait.
-    WAITS = 3
 
 
 class Duties(Structure):
@@ -69,7 +67,7 @@ class Duties(Structure):
         ("releases", c_bool),
         ("compares", c_bool),  # a compare-and-swap, whose values are the expected ones
         ("polls", c_bool),
-        ("draws", c_bool),
+        ("yields", c_bool),  # whether a program that is not waiting may be made to give way
         ("last_polled", c_uint64),  # an address
     )
 
@@ -87,7 +85,7 @@ class Actor(Structure):
         ("program", c_uint32),
         ("epoch", c_uint32),  # 1, plus the releases that it has made
         ("clock", c_uint32),  # see `native/clocks.py`
-        ("tickets", c_uint32),  # that it has drawn since it last gave way
+        ("chances", c_uint32),  # to yield, since it last gave way
         ("impatience", c_int64),  # grows as it polls
     )
 
@@ -112,7 +110,7 @@ class Settings(Structure):
         ("margins", c_int64 * 3),  # a trial runs the programs that are this near an end of every axis
         ("duties", POINTER(Duties)),
         ("clock_levels", c_uint32),  # 0 if no atomic orders programs
-        ("spare_turns", c_uint32),  # how often a program may be made to share its work
+        ("spare_turns", c_uint32),  # how often programs may still be made to yield
         ("is_parallel", c_bool),  # the programs run as they usually do, and no site has duties
         ("is_trial", c_bool),  # the last program runs first
         ("keeps_journal", c_bool),  # from one program to the next

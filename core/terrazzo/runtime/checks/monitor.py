@@ -14,15 +14,17 @@ from typing import Any
 from terrazzo.cache.native_code import load_native
 from terrazzo.errors import LocatedError, OutOfResources
 from terrazzo.host.locks import unforked
+from terrazzo.interpreter.turns import MOST_WAITING
 from terrazzo.plugin import Grid
 from terrazzo.runtime.checks.layout import CLOCK_BITS, ENTRIES, Actor, Monitor, Settings, Stop
-from terrazzo.runtime.checks.plans import Arguments, Plan
+from terrazzo.runtime.checks.plans import Arguments, Plan, Purpose
 from terrazzo.runtime.checks.races import race_error
 from terrazzo.runtime.checks.sites import Site
 
 _MOST_PROGRAMS = 2**32 - 1
-#: See `must_give_way`. Each turn costs a thread.
-_SPARE_TURNS = 2
+#: Each turn costs a switch of threads. So programs yield only a few times in a run, and a trial, in which all
+#: may be waiting for the ones that run last, takes few turns among few programs.
+_SPARE_TURNS, _TRIAL_TURNS, _TRIAL_WAITERS = 2, 8, 2
 #: A trial runs every program of a grid up to this size, and one in `_TRIAL_SHARE` of a much larger one.
 _WHOLE_TRIAL, _TRIAL_SHARE = 128, 8
 _FEWEST_SLOTS = 256
@@ -62,8 +64,14 @@ class Run:
 
     def __init__(self, monitor: Monitor, plan: Plan) -> None:
         self.monitor, self.plan, self.address = monitor, plan, ctypes.addressof(monitor)
+        self.is_trial: bool = monitor.settings.is_trial
+        self.most_waiting = _TRIAL_WAITERS if self.is_trial else MOST_WAITING
+        self._turns = 0
 
     def give_way(self, let_others_run: Callable[[], None]) -> None:
+        self._turns += 1
+        if self.is_trial and self._turns > _TRIAL_TURNS:
+            raise LocatedError("the trial is given up")
         actor = Actor.from_buffer_copy(self.monitor.actor)
         self.monitor.settings.keeps_journal = True
         let_others_run()
@@ -81,8 +89,8 @@ class Supervisor:
     """
 
     def __init__(self, sites: Sequence[Site], races: bool, replays: bool, prints: bool) -> None:
-        self._sites, self._races, self._replays, self._prints = sites, races, replays, prints
-        self._plan = functools.lru_cache(maxsize=16)(functools.partial(Plan, sites, races=races))
+        self._sites, self._prints = sites, prints
+        self._plan = functools.lru_cache(maxsize=16)(functools.partial(Plan, sites, races, replays))
         self._slots = _FEWEST_SLOTS
 
     def launch(self, execute: Callable[[Run], None], grid: Grid, arguments: Arguments) -> None:
@@ -90,12 +98,15 @@ class Supervisor:
         if (programs := math.prod(grid)) > _MOST_PROGRAMS:
             raise OutOfResources(programs, _MOST_PROGRAMS, "programs to check", "Use a smaller grid.")
         plan_for = functools.partial(self._plan, arguments.groups())
-        plan = plan_for(orders=self._races, journals="inputs" if self._replays else "")
+        plan = plan_for(Purpose.FINAL)
         levels = max(-(-(programs - 1).bit_length() // CLOCK_BITS), 1) if plan.ordering_lanes else 0
         with self._monitor() as monitor:
 
             def attempt(plan: Plan, **settings: Any) -> tuple[Run, LocatedError | None]:
-                monitor.settings, failure = Settings(programs, grid, duties=plan.duties, **settings), None
+                monitor.settings, failure = (
+                    Settings(programs, grid, duties=plan.duties, spare_turns=_SPARE_TURNS, **settings),
+                    None,
+                )
                 run = Run(monitor, plan)
                 try:
                     if native().prepare(run.address, self._slots):
@@ -115,18 +126,16 @@ class Supervisor:
                 return
             # Clocks for each lane are costly, and are not needed if no two programs share a byte.
             if plan.ordering_lanes > 1 and not self._prints:
-                run, failure = attempt(plan_for(orders=False, journals="all"), keeps_journal=True)
+                run, failure = attempt(plan_for(Purpose.UNORDERED), keeps_journal=True)
                 if not failure:
                     return
                 run.roll_back()
             # Programs that take a lock in one order may happen to be ordered in all else that they do.
             if plan.ordering_lanes and programs > 1:
                 backwards = {"is_trial": True, "keeps_journal": True, "clock_levels": levels}
-                attempt(plan_for(orders=True, journals="all"), margins=_margins(grid), **backwards)[
-                    0
-                ].roll_back()
+                attempt(plan_for(Purpose.TRIAL), margins=_margins(grid), **backwards)[0].roll_back()
                 raise_race()
-            run, failure = attempt(plan, clock_levels=levels, spare_turns=_SPARE_TURNS)
+            run, failure = attempt(plan, clock_levels=levels)
             raise_race()
             if failure:
                 raise self.explain(failure, run, grid, arguments) from None

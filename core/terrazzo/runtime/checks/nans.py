@@ -44,16 +44,23 @@ def operation_of(op: Op) -> OpKind:
     return (combiner or op).kind
 
 
+def is_made_within_call(value: Value, op: Op) -> bool:
+    """Whether `value` comes from the same call of a function of the language as `op` does."""
+    span, call = value.op and value.op.span, authors_span(op.span)
+    return span != call and authors_span(span) == call
+
+
 def library_arguments(op: Op) -> list[Value]:
     """The floats from which a function of the language, such as `acos`, computes each element of `op`."""
-    call, pending = authors_span(op.span), list(op.operands[::-1])
+    pending = list(op.operands[::-1])
     found: list[Value] = []
     seen = set(pending)
     while pending:
         value = pending.pop()
         maker = value.op
-        is_inside = maker and maker.span != call and authors_span(maker.span) == call
-        if maker and (maker.kind is ops.broadcast or (is_inside and maker.kind.elementwise)):
+        if maker and (
+            maker.kind is ops.broadcast or (maker.kind.elementwise and is_made_within_call(value, op))
+        ):
             pending += [x for x in maker.operands[::-1] if x not in seen]
             seen.update(maker.operands)
         elif value.dtype.is_float and constant_of(value) is None:

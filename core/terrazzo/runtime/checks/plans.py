@@ -6,6 +6,7 @@ atomic on memory that only atomics touch.
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Sequence
 from ctypes import c_bool
@@ -35,16 +36,29 @@ class Arguments(NamedTuple):
         return tuple(groups)
 
 
+class Purpose(enum.Enum):
+    """What a run is for. All but `FINAL` save what they overwrite, so that they can be undone."""
+
+    #: To show that no two programs conflict, in which case their order does not matter.
+    UNORDERED = enum.auto()
+    #: To find the races that the final run's order would hide. A program yields between two releases, so
+    #: that others see its flags in every state.
+    TRIAL = enum.auto()
+    #: To give the results. A program yields before it draws another job, or the first would take them all.
+    FINAL = enum.auto()
+
+
 class Plan:
     """The duties for one kind of run.
 
-    `races` asks for the shadow, and `orders` for vector clocks as well. `journals` says whose old bytes to
-    save: "" for no store's, "inputs" for those that the kernel may also read, or "all".
+    `races` asks for the shadow and the clocks. `replays` asks that the final run save the bytes that it
+    overwrites, if the kernel may also read them.
     """
 
     def __init__(
-        self, sites: Sequence[Site], groups: Groups, races: bool, orders: bool, journals: str
+        self, sites: Sequence[Site], races: bool, replays: bool, groups: Groups, purpose: Purpose
     ) -> None:
+        orders, is_trial = races and purpose is not Purpose.UNORDERED, purpose is Purpose.TRIAL
         reach = [_reach(site, groups) for site in sites]
 
         def meeting(condition: Callable[[Site], bool]) -> list[bool]:
@@ -67,21 +81,22 @@ class Plan:
                 site.access,
                 site.width,
                 shadowed=races and rivalled[site.access][k],
-                journaled=site.access.writes and (journals == "all" or (journals == "inputs" and read[k])),
+                journaled=site.access.writes and (purpose is not Purpose.FINAL or (replays and read[k])),
                 acquires=orders and site.acquires and released[k],
                 releases=orders and site.releases and acquired[k],
                 compares=site.is_compare_and_swap,
                 polls=site.polls and written[k],
-                draws=races and site.draws,
+                yields=races
+                and (site.releases and acquired[k] and not site.polls if is_trial else site.draws),
             )
             for k, site in enumerate(sites)
         ]
         self.duties = (Duties * len(duties))(*duties)
         #: For each site, whether the kernel must tell the monitor of it at all.
         self.watched = (c_bool * len(duties))(
-            *(any((x.shadowed, x.journaled, x.acquires, x.releases, x.polls, x.draws)) for x in duties)
+            *(any((x.shadowed, x.journaled, x.acquires, x.releases, x.polls, x.yields)) for x in duties)
         )
-        self.is_idle, self.gives_way = not any(self.watched), any(x.polls or x.draws for x in duties)
+        self.is_idle, self.gives_way = not any(self.watched), any(x.polls or x.yields for x in duties)
         #: The most lanes that one atomic has, of those that order programs.
         ordering = (site for site, x in zip(sites, duties, strict=True) if x.acquires or x.releases)
         self.ordering_lanes = max((math.prod(site.shape) for site in ordering), default=0)

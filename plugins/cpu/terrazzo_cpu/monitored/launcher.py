@@ -68,7 +68,9 @@ class MonitoredKernel(Supervisor):
         if not run.plan.gives_way:
             return run_the_rest()
         turns = Turns(
-            iter(lambda: monitor.started < monitor.settings.programs, False), lambda _: run_the_rest()
+            iter(lambda: monitor.started < monitor.settings.programs, False),
+            lambda _: run_the_rest(),
+            run.most_waiting,
         )
         interruptions: list[BaseException] = []
         callback = _Callback(functools.partial(_give_way, run, turns.give_way, interruptions))
@@ -107,6 +109,6 @@ def _give_way(run: Run, let_others_run: Callable[[], None], interruptions: list[
         run.give_way(let_others_run)
     except BaseException as error:
         interruptions.append(error)
-        run.monitor.resumed = False
+        run.monitor.resumed, run.monitor.started = False, run.monitor.settings.programs
     else:
         run.monitor.resumed = True

@@ -91,7 +91,7 @@ def touch_box(
 ) -> I32:
     """The elements at `base + i * step0 + j * step1 + k * step2`, with steps in bytes and no count of 0."""
     duties = _enter(m, site)
-    c.return_if(duties.acquires | duties.releases | duties.polls | duties.draws, Reply.SHOW_LANES)
+    c.return_if(duties.acquires | duties.releases | duties.polls | duties.yields, Reply.SHOW_LANES)
     counts, steps = (
         [c.local(c_int64, x) for x in xs] for xs in ((count0, count1, count2), (step0, step1, step2))
     )
@@ -162,17 +162,14 @@ def find_rival_lanes(m: MonitorPointer, addresses: Addresses) -> None:
 
 @c.function
 def must_give_way(m: MonitorPointer, address: U64) -> Bool:
-    """A program gives way when it waits. One that comes for a second ticket may have to leave it to another.
-
-    Otherwise the first program to run would empty a queue of work, and no two jobs could race.
-    """
+    """Whether the program seems to be waiting, or has come to a second site where it yields."""
     actor, duties, settings, is_due = m.actor, m.duties, m.settings, c.local(c_bool, False)
     with c.if_(duties.polls):
         actor.impatience += c.select(address == duties.last_polled, _REPEATED_POLL, 1)
         duties.last_polled, is_due.value = address, actor.impatience > _PATIENCE
-    with c.if_(duties.draws):
-        actor.tickets += 1
-        with c.if_((actor.tickets == 2) & (settings.spare_turns > 0)):
+    with c.if_(duties.yields):
+        actor.chances += 1
+        with c.if_((actor.chances == 2) & (settings.spare_turns > 0)):
             settings.spare_turns -= 1
             is_due.value = True
     return is_due.value
@@ -197,11 +194,8 @@ def synchronize_lanes(m: MonitorPointer, addresses: Addresses, expected: Pointer
 def touch_lanes(m: MonitorPointer, site: I64, addresses: Addresses, count: I64) -> I32:
     """After the addresses come the values that a store stores, or that a compare-and-swap expects."""
     duties, values = _enter(m, site), (addresses + count).cast(c_void_p)
-    with c.if_(duties.polls | duties.draws), c.if_(must_give_way(m, addresses[0])):
-        with c.if_(m.settings.is_trial):
-            m.stop = Stop.WAITS
-            c.return_(Reply.STOP)
-        m.actor.impatience = 0
+    with c.if_(duties.polls | duties.yields), c.if_(must_give_way(m, addresses[0])):
+        m.actor.impatience = m.actor.chances = 0
         c.return_(Reply.GIVE_WAY)
     reply = c.local(c_uint32, touch_addresses(m, addresses, count))
     with c.if_(reply.value == Reply.SHOW_LANES):
