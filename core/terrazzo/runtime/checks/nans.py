@@ -46,7 +46,7 @@ def operation_of(op: Op) -> OpKind:
 
 def is_made_within_call(value: Value, op: Op) -> bool:
     """Whether `value` comes from the same call of a function of the language as `op` does."""
-    span, call = value.op and value.op.span, authors_span(op.span)
+    span, call = value.op.span if value.op else None, authors_span(op.span)
     return span != call and authors_span(span) == call
 
 
