@@ -88,6 +88,16 @@ def scaled_product(scale, kind):
     return out, torch.tensor(left @ right.T)
 
 
+def blocked_scales(scale):
+    codes, scales, numbers = microscaled.matrix(256 * scale, 1024, "e2m1", 32)
+    operands, out = (
+        map(torch.tensor, (codes, microscaled.in_blocks(scales)) * 2),
+        torch.zeros(2 * [len(codes)]),
+    )
+    products.blocked_scales_matmul(*operands, out, "e2m1", (128, 256, 256), num_stages=2)
+    return out, torch.tensor(numbers @ numbers.T)
+
+
 def tiles_in_turn(scale, function, **options):
     """Each program has several tiles, even in a small grid."""
     return looped_product(scale, partial(function, programs=scale**2 // 4), (64, 64, 64), **options)
@@ -314,6 +324,7 @@ TMA_FEATURES = {
     "TMA gather": (partial(shuffled_rows, how="gather"), "gather4"),
     "TMA scatter": (partial(shuffled_rows, how="scatter"), "scatter4"),
     "TMA pipeline, gathered": (routed_product, "gather4"),
+    "TMA pipeline, blocks of scales": (blocked_scales, r"tcgen05\.cp"),
     "producer warp": (
         partial(looped_product, function=persistent_matmul, tile=(64, 128, 64), specialize=True),
         r"mbarrier\.arrive\.shared",
@@ -418,7 +429,7 @@ def nvidia_features(capability):
     )
     absent += ("cluster of 16",) * (capability >= 120)
     absent += ("TMA gather", "TMA pipeline, gathered") * (capability < 100)
-    absent += ("TMA scatter",) * (capability // 10 != 10)
+    absent += ("TMA scatter", "TMA pipeline, blocks of scales") * (capability // 10 != 10)
     return {name: feature for name, feature in features.items() if name not in absent}
 
 

@@ -124,6 +124,37 @@ def scaled_matmul(a, a_scale, b, b_scale, out, formats, tile, **options):
 
 
 @terrazzo.jit
+def blocked_scales_kernel(a, a_scale, b, b_scale, c, steps, FORMAT: tl.constexpr, SPECIALIZE: tl.constexpr):
+    row, column = tl.program_id(0) * c.block_shape[0], tl.program_id(1) * c.block_shape[1]
+    total = tl.zeros(c.block_shape, tl.float32)
+    for step in tl.range(steps, warp_specialize=SPECIALIZE):
+        left, right = a.load([row, step * a.block_shape[1]]), b.load([column, step * b.block_shape[1]])
+        left_scale, right_scale = _blocks(a_scale, row, step), _blocks(b_scale, column, step)
+        total = tl.dot_scaled(left, left_scale, FORMAT, right.T, right_scale, FORMAT, total)
+    c.store([row, column], total)
+
+
+@terrazzo.jit
+def _blocks(scales, row, step):
+    down: tl.constexpr = scales.block_shape[0]
+    across: tl.constexpr = scales.block_shape[1]
+    blocks = scales.load([row // 128, step * across, 0, 0]).reshape(down, across, 32, 4, 4)
+    return blocks.permute(0, 3, 2, 1, 4).reshape(128 * down, 4 * across)
+
+
+def blocked_scales_matmul(a, a_scale, b, b_scale, out, format, tile, specialize=False, **options):
+    """`a @ b.T` through descriptors, with scales for 32 elements in the blocks that NVIDIA's libraries use.
+
+    Their shape is `(rows / 128, K / 128, 2, 256)`, and a block is `(32, 4, 4)` for `(row, row / 32, scale)`.
+    """
+    (m, n, k), width = tile, tile[2] // (2 if format == "e2m1" else 1)
+    blocks = [m, width], [m // 128, k // 128, 2, 256], [n, width], [n // 128, k // 128, 2, 256], [m, n]
+    descriptors = map(TensorDescriptor.from_tensor, (a, a_scale, b, b_scale, out), blocks)
+    grid = terrazzo.cdiv(out.shape[0], m), terrazzo.cdiv(out.shape[1], n)
+    return blocked_scales_kernel[grid](*descriptors, a.shape[1] // width, format, specialize, **options)
+
+
+@terrazzo.jit
 def key_gradients(
     q, k, v, d_out, log_mass, overlap, dk, dv, length, scale,
     WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,

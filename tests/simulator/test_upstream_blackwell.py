@@ -81,6 +81,22 @@ def test_block_scaling(peer, products, kind):
     assert "block_scale" in launched[0].llir
 
 
+def copy_scales(peer, products, edit=str):
+    """Triton has TMA overwrite the word that `tcgen05.alloc` wrote with no proxy fence, so one is added."""
+    fenced = replacing(
+        r".*tcgen05.relinquish.*", r'\g<0>\n  call void asm sideeffect "fence.proxy.async;", ""()'
+    )
+    with peer.compiling(lambda llir: edit(fenced(llir))):
+        code = microscaled.check_blocked_product(products.blocked_scales_matmul, "e2m1", (128, 256, 256))
+    assert "tcgen05.cp" in code.llir
+
+
+def test_scales_that_are_copied_to_tensor_memory(peer, products):
+    copy_scales(peer, products)
+    with pytest.raises(simulator.UninitializedReadError, match="tensor memory"):
+        copy_scales(peer, products, removing("tcgen05.cp"))
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

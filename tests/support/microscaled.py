@@ -27,3 +27,20 @@ def check_product(scaled_matmul, shape, kind, tile, **options):
     (*a, left), (*b, right) = (matrix(rows, k, x, group) for rows, x in zip((m, n), formats, strict=True))
     out = scaled_matmul(*a, *b, np.zeros((m, n), np.float32), formats, tile, **options)
     np.testing.assert_array_equal(out, left @ right.T)
+
+
+def in_blocks(scales):
+    """As `products.blocked_scales_matmul` takes them."""
+    down, across = len(scales) // 128, scales.shape[1] // 4
+    return scales.reshape(down, 4, 32, across, 4).transpose(0, 3, 2, 1, 4).reshape(down, across, 2, 256)
+
+
+def check_blocked_product(blocked_scales_matmul, format, tile, **options):
+    """Of one tile and three trips. Returns the kernel."""
+    codes, scales, numbers = matrix(384, 3 * tile[2], format, 32)
+    codes = codes if format == "e2m1" else codes.view(_ELEMENTS[format])
+    (m, n), out = tile[:2], np.zeros(tile[:2], np.float32)
+    operands = codes[:m], in_blocks(scales[:m]), codes[-n:], in_blocks(scales[-n:])
+    kernel = blocked_scales_matmul(*operands, out, format, tile, **options)
+    np.testing.assert_array_equal(out, numbers[:m] @ numbers[-n:].T)
+    return kernel

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from terrazzo_nvidia.writer import PTXWriter
 
 #: A matrix descriptor's code for the swizzle of rows of so many bytes.
-_SWIZZLES = {128: 1, 64: 2, 32: 3}
+_SWIZZLES = {16: 0, 128: 1, 64: 2, 32: 3}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from terrazzo_nvidia.producer_queues import drain, fork, peek, queue, receive, s
 from terrazzo_nvidia.producer_requests import is_innermost
 from terrazzo_nvidia.tma import mbarrier
 from terrazzo_nvidia.tma import ops as tma
+from terrazzo_nvidia.tma.lowering import TMACopy
 from terrazzo_nvidia.tma.ordering import Timeline
 from terrazzo_nvidia.tma.pointer_walks import asks_for_producer
 
@@ -138,7 +139,7 @@ def _batches(body: Block, loads: Collection[Op]) -> Iterator[list[Op]]:
 
 
 def _open(e: Editor, batch: Sequence[Op], slots: int) -> dict[Op, Value]:
-    layouts = {load: tma.Box.of(load.result.type).panels.shared for load in batch}
+    layouts = {load: TMACopy().buffer_layout(load) for load in batch}
     rings = {load: e.ring(load.result.type, shared, slots) for load, shared in layouts.items()}
     full, empty = (mbarrier.new_ring(e, slots, arrivals) for arrivals in (1, e.program.hardware.num_warps))
     return {load: e.buffer(queue, [rings[load], full, empty], layouts[load]) for load in batch}

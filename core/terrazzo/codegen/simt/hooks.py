@@ -21,7 +21,7 @@ class DotPlan(abc.ABC):
     """How a plugin's unit computes one dot. It becomes the dot's note `plan`, so it should be a `record`.
 
     The core puts the factors where the plan wants them, and the plugin's own pass or emitter does the rest.
-    `which` is 0 for the factor `a`, and 1 for `b`.
+    `which` is an operand's position: 0 and 1 for the factors, 2 for the result, and 3 and 4 for any scales.
     """
 
     #: For how many trips of a loop the product may go on reading its buffers after its own.
@@ -34,15 +34,15 @@ class DotPlan(abc.ABC):
 
     @abc.abstractmethod
     def register_layout(self, which: int) -> Layout | None:
-        """The layout of a factor, or None for a buffer. 2 is the result, and 3 and 4 are any scales."""
+        """The layout of an operand, or None for a buffer."""
 
     @abc.abstractmethod
     def buffer_layout(self, dot: Op, which: int, writer: Layout) -> SharedLayout:
-        """The buffer for a factor that threads hold in the layout `writer`."""
+        """The buffer for an operand that threads hold in the layout `writer`."""
 
     @abc.abstractmethod
     def can_read(self, dot: Op, which: int, shared: SharedLayout) -> bool:
-        """Whether a factor that a `BulkCopy` has loaded can be read where it is."""
+        """Whether an operand that a `BulkCopy` has loaded can be read where it is."""
 
     def staging_layout(self, dot: Op, which: int, hardware: Hardware) -> Layout | None:
         """If it cannot, the layout in which it best goes through registers. None leaves that to the core."""
@@ -129,7 +129,8 @@ class BulkCopy(AsyncCopy):
     store: OpKind
 
     @abc.abstractmethod
-    def buffer_layout(self, tile: Type) -> SharedLayout: ...
+    def buffer_layout(self, access: Op) -> SharedLayout:
+        """For the tile of a `load` or a `store`."""
 
     def index_layout(self, indices: Type, hardware: Hardware) -> Layout:
         """Where `load` and `store` want any other tile that they take, such as the rows to gather."""
@@ -140,4 +141,4 @@ class BulkCopy(AsyncCopy):
         """The first address that `access` may touch, the one after the last, and whether those hold."""
 
     def accepts(self, program: Program, load: Op, shared: SharedLayout) -> bool:
-        return load.kind is self.load and shared == self.buffer_layout(load.result.type)
+        return load.kind is self.load and shared == self.buffer_layout(load)

@@ -16,10 +16,12 @@ from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i1, i8, i16, i32, u8
 
 from terrazzo_nvidia.assembly import as_leader, constraint, operand_list, writer_of
 from terrazzo_nvidia.factors import SharedMatrix
+from terrazzo_nvidia.swizzle_modes import CHUNK_BYTES
 from terrazzo_nvidia.tcgen05 import ops as tcgen05
 from terrazzo_nvidia.tcgen05.layouts import QUARTER_BITS, tensor_layout
 from terrazzo_nvidia.tcgen05.pairs import PAIRED
 from terrazzo_nvidia.tcgen05.plan import DEPTH_BYTES, MOST_COLUMNS, MOST_ROWS
+from terrazzo_nvidia.tcgen05.scales import ScaleBlocks
 from terrazzo_nvidia.tma import mbarrier
 
 #: The codes of types in an instruction descriptor.
@@ -112,7 +114,7 @@ def _instruction_descriptor(op: Op, m: int, n: int, transposed: Sequence[bool], 
 
     For 128 x 256 of f16 into f32, with `b` across K, it is 8 << 24 | 32 << 17 | 1 << 16 | 1 << 4.
     """
-    (a, b, sums, *scales), kind = op.operands[:-2], op.notes["plan"].kind
+    (a, b, sums, *scales), kind = op.operands[:-2][:5], op.notes["plan"].kind
     a_code, b_code = (_E2M1 if kind.startswith("mxf4") else _FACTORS[x.dtype] for x in (a, b))
     word = (
         m >> 4 << 24 | n >> 3 << 17 | transposed[1] << 16 | transposed[0] << 15 | b_code << 10 | a_code << 7
@@ -124,7 +126,8 @@ def _instruction_descriptor(op: Op, m: int, n: int, transposed: Sequence[bool], 
 
 
 def _mma(context: Context, op: Op) -> None:
-    w, plan, (a, _, sums, *scales, _, mbarriers) = writer_of(context), op.notes["plan"], op.operands
+    w, plan, (a, _, sums, *rest, _, mbarriers) = writer_of(context), op.notes["plan"], op.operands
+    scales, buffers = rest[:2], rest[2:]
     m, n, k = min(sums.shape[-2], MOST_ROWS), min(sums.shape[-1], MOST_COLUMNS), DEPTH_BYTES // a.dtype.bytes
     axes, commits, blocks = Axes(op), _commits(context, mbarriers), _blocks(context)
     name = f"tcgen05.mma.cta_group::{blocks}.kind::{plan.kind}"
@@ -161,11 +164,23 @@ def _mma(context: Context, op: Op) -> None:
 
     with as_leader(context, *([w.op(ops.eq, w.block_rank(), 0)] if blocks > 1 else [])):
         w.perform("tcgen05.fence::after_thread_sync;")
+        for region, buffer in zip(scales, buffers, strict=False):
+            _copy_scales(context, region, buffer)
         for i, j, at in steps([*axes.n[gf2.log2(n) :], *axes.m[gf2.log2(m) :]]):
             for down_a, down_b, _ in steps(axes.k[gf2.log2(k) :]):
                 multiply(i | down_a, j | down_b, at, op.attrs["adds"] or down_a > 0)
         _commit(context, _mbarrier(context, mbarriers, commits.get()))
     commits.set(w.op(ops.add, commits.get(), 1))
+
+
+def _copy_scales(context: Context, region: Value, source: Value) -> None:
+    """A thread's copies and products run in order, so the last product may still be reading `region`."""
+    w, buffer = writer_of(context), Buffer.of(context, source)
+    for first in gf2.span(ScaleBlocks.of(source).between):
+        address = w.op(ops.add, context.tiles[region][0], tensor_layout(region).column(first))
+        start = buffer.start + buffer.shared.position(first)
+        block = SharedMatrix(buffer.moved or w.zero(), start, CHUNK_BYTES, 0, transposed=False)
+        w.perform("tcgen05.cp.cta_group::1.warpx4.32x128b [$0], $1;", "r,l", address, block.descriptor(w))
 
 
 def _commit(context: Context, address: str) -> None:

@@ -70,8 +70,11 @@ def view_of_load(op: Op) -> View:
 def mma(
     a: Array, b: Array, sums: Array, *scales_token_mbarriers: Array, product: str, adds: bool, op: Op
 ) -> None:
-    """Start a `dot` or a `dot_scaled` into the region `sums`, and commit it. It `adds`, or overwrites."""
-    operands = a, b, sums if adds else np.zeros_like(sums), *scales_token_mbarriers[:-2]
+    """Start a `dot` or a `dot_scaled` into the region `sums`, and commit it. It `adds`, or overwrites.
+
+    The regions of any scales may be followed by two buffers, which are first copied to them.
+    """
+    operands = a, b, sums if adds else np.zeros_like(sums), *scales_token_mbarriers[-4:-2]
     (sums[...],) = (plain := as_product(op)).kind.evaluate(plain, operands)
 
 
@@ -79,7 +82,7 @@ def as_product(mma: Op) -> Op:
     """The op that `mma` does the work of."""
     kind: OpKind = next(each for each in simt.PRODUCTS if each.name == mma.attrs["product"])
     attrs: dict[str, Any] = {"scaled": (True, True)} if len(mma.operands) > 5 else {}
-    return Op(kind, tuple(Value(x.type.tile) for x in mma.operands[:-2]), kind.complete(attrs))
+    return Op(kind, tuple(Value(x.type.tile) for x in mma.operands[:-2][:5]), kind.complete(attrs))
 
 
 @define(no_results, Trait.WRITES, name="nvidia.tcgen05_wait", buffers=AsyncEffect())

@@ -16,6 +16,7 @@ from terrazzo.ir.types import f32, f64, u8
 
 from terrazzo_nvidia.factors import Factor, transposing_loads
 from terrazzo_nvidia.tcgen05.layouts import QUARTER_BITS, TensorLayout
+from terrazzo_nvidia.tcgen05.scales import ScaleBlocks, can_copy, scale_loads
 
 DEPTH_BYTES, MOST_ROWS, MOST_COLUMNS = 32, 128, 256
 
@@ -51,21 +52,32 @@ class Tcgen05Plan(DotPlan):
     num_warps: int
     #: For each operand, where it is in tensor memory. None is shared memory.
     operands: tuple[TensorLayout | None, ...]
+    #: Whether the scales get there from shared memory, and not from registers.
+    copies_scales: bool = False
 
     def factor(self, dot: Op, which: int) -> Factor:
         return Factor.of(dot, which, can_transpose(self.kind))
 
     def register_layout(self, which: int) -> Layout | None:
-        return layout.in_registers(self.num_warps) if (layout := self.operands[which]) else None
+        layout = None if which > 2 and self.copies_scales else self.operands[which]
+        return layout.in_registers(self.num_warps) if layout else None
 
     def buffer_layout(self, dot: Op, which: int, writer: Layout) -> SharedLayout:
+        if which > 2:
+            return ScaleBlocks.of(dot.operands[which]).shared
         return self.factor(dot, which).panels_for(writer).shared
 
     def can_read(self, dot: Op, which: int, shared: SharedLayout) -> bool:
+        if which > 2:
+            return ScaleBlocks.of(dot.operands[which]).lie_in(shared)
         return self.factor(dot, which).panels_in(shared) is not None
 
     def staging_layout(self, dot: Op, which: int, hardware: Hardware) -> Layout | None:
-        return None if can_transpose(self.kind) else self.factor(dot, which).transposing_layout(hardware)
+        return (
+            None
+            if which > 2 or can_transpose(self.kind)
+            else self.factor(dot, which).transposing_layout(hardware)
+        )
 
 
 @dataclass(frozen=True)
@@ -107,7 +119,7 @@ class Tcgen05Planner(DotPlanner):
             TensorLayout.of_matrix(c.type, 1),
             *(TensorLayout.of_scales(x.type) for x in scales),
         )
-        return Tcgen05Plan(kind_of(dot), warps, operands)
+        return Tcgen05Plan(kind_of(dot), warps, operands, can_copy(dot))
 
     def load_layouts(
         self, function: Function, coalescing: Coalescing, hardware: Hardware
@@ -115,7 +127,11 @@ class Tcgen05Planner(DotPlanner):
         def reads_along_k(dot: Op) -> bool:
             return self.fits(dot, hardware) and not can_transpose(kind_of(dot))
 
-        return transposing_loads(function, coalescing, hardware, reads_along_k)
+        layouts = transposing_loads(function, coalescing, hardware, reads_along_k)
+        for dot in function.body.walk():
+            if dot.kind is ops.dot_scaled and can_copy(dot) and self.fits(dot, hardware):
+                layouts |= scale_loads(dot, coalescing, hardware)
+        return layouts
 
 
 def _occupies(layout: TensorLayout, num_warps: int) -> bool:

@@ -135,9 +135,11 @@ class _Lowering:
         operands, adds = list(dot.operands), not simt.is_zero(dot.operands[2])
         for which, layout in enumerate(plan.operands):
             if layout and which != 2:
-                operands[which] = self._fill(_Chain(layout), operands[which])
+                operands[which] = self._fill(
+                    _Chain(layout), operands[which], stores=not simt.is_buffer(operands[which])
+                )
         operands[2] = self._fill(self._chains[dot.result], operands[2], stores=adds)
-        operands += self._handles[1:]
+        operands += [*filter(simt.is_buffer, dot.operands[3:]), *self._handles[1:]]
         self._e.add(tcgen05.mma, operands, notes={"plan": plan}, product=dot.kind.name, adds=adds)
 
     def _loop(self, loop: Op) -> None:

@@ -25,12 +25,14 @@ if TYPE_CHECKING:
 _PRODUCER_BARRIER = 2
 
 
-def _corners(context: Context, corner: Sequence[Value], tile: Type) -> list[tuple[int, list[Reg]]]:
+def _corners(
+    context: Context, map: Value, corner: Sequence[Value], tile: Type
+) -> list[tuple[int, list[Reg]]]:
     """For each copy of a box, its first byte and its corner."""
     w, first = context.w, context.scalars(corner)
     return [
         (offset, [w.op(ops.add, x, step) if step else x for x, step in zip(first, steps, strict=True)])
-        for offset, steps in tma.Box.of(tile).pieces
+        for offset, steps in tma.Box.through(map, tile).pieces
     ]
 
 
@@ -60,7 +62,7 @@ def issue_loads(context: Context, loads: Sequence[Load], arrival: str) -> None:
             x for x in loads if not tma.is_by_rows(x.operands)
         ):
             with w.when(w.op(ops.xor, context.tiles[fallback][0], True)):
-                for offset, at in _corners(context, corner, tile):
+                for offset, at in _corners(context, map, corner, tile):
                     sender = next(senders) if is_multicast else None
                     _read_box(w, buffer.address(offset), context.tiles[map][0], at, arrival, sender)
 
@@ -90,7 +92,7 @@ def _store(context: Context, op: Op) -> None:
     with w.when(w.in_leading_warp()):
         emit_store(context, fallback, Buffer.of(context, buffer), update)
     with as_leader(context, w.op(ops.xor, context.tiles[fallback][0], True)):
-        for offset, at in _corners(context, corner, buffer.type):
+        for offset, at in _corners(context, map, corner, buffer.type):
             # TMA clips a box at the end of an axis, but faults on one before its start.
             with w.when(context.all_of(w.op(ops.le, 0, x) for x in at)):
                 _write_box(w, Buffer.of(context, buffer).address(offset), context.tiles[map][0], at, update)

@@ -34,8 +34,9 @@ class TMACopy(BulkCopy):
 
     load, store = tma.load, tma.store
 
-    def buffer_layout(self, tile: Type) -> SharedLayout:
-        return tma.Box.of(tile).panels.shared
+    def buffer_layout(self, access: Op) -> SharedLayout:
+        tile = access.result if access.kind is tma.load else access.operands[1]
+        return tma.Box.through(access.operands[0], tile.type).panels.shared
 
     def index_layout(self, indices: Type, hardware: Hardware) -> Layout:
         return rows.index_layout(indices.size, hardware)

@@ -30,7 +30,7 @@ def map_fields(op: Op) -> dict[str, Any]:
     """What the map that `op` gives holds beside its tensor, in the terms of Triton's `tensordesc_meta`."""
     dtype = op.result.dtype.pointee
     assert dtype is not None
-    box = tma.Box.of(Type(dtype, op.attrs["block"]))
+    box = tma.Box.through(op.result, Type(dtype, op.attrs["block"]))
     return {
         "swizzle": _SWIZZLES[box.panels.row_bytes],
         "elem_size": dtype.bytes,

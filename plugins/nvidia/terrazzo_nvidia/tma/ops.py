@@ -38,12 +38,12 @@ class Box(NamedTuple):
     pieces: list[tuple[int, Shape]]
 
     @staticmethod
-    def of(tile: Type) -> Box:
+    def of(tile: Type, swizzled: bool = True) -> Box:
         shape, unit, bits = tile.shape, tile.dtype.bytes, gf2.bits(tile.size - 1)
         along = axis_bits(shape, -1)
         panels = Panels.of(along, bits[len(along) :], unit)
         beyond = along[len(panels.row) :]
-        if tile.size < PERIOD * shape[-1]:
+        if tile.size < PERIOD * shape[-1] or not swizzled:
             panels, beyond = Panels(tuple(bits), 16, unit), []
         beyond += [bit for axis in range(len(shape)) for bit in axis_bits(shape, axis)[_EXTENT_BITS:]]
         count = min(map(panels.order.index, beyond), default=len(bits))
@@ -53,6 +53,11 @@ class Box(NamedTuple):
 
         pieces = [(panels.offset(first), corner(first)) for first in gf2.span(panels.order[count:])]
         return Box(panels, tuple(last + 1 for last in corner(sum(panels.order[:count]))), pieces)
+
+    @staticmethod
+    def through(map: Value, tile: Type) -> Box:
+        assert map.op is not None
+        return Box.of(tile, map.op.attrs["swizzled"])
 
 
 def halves(items: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
@@ -90,6 +95,7 @@ def tensor_map(
     *sizes_strides: Array,
     block: Shape,
     by_rows: bool = False,
+    swizzled: bool = True,
     machine: Machine,
 ) -> Array:
     """The description of a tensor from which TMA copies boxes of the shape `block`, whole or `by_rows`."""
@@ -171,7 +177,13 @@ def flush() -> None:
     buffers=BufferEffect("write", "write"),
 )
 def build_tensor_map(
-    staging: Array, *fields: Array, block: Shape, by_rows: bool = False, number: int, machine: Machine
+    staging: Array,
+    *fields: Array,
+    block: Shape,
+    by_rows: bool = False,
+    swizzled: bool = True,
+    number: int,
+    machine: Machine,
 ) -> Array:
     """A `tensor_map` that the program writes, through a buffer, as that `number` of its own."""
     return tensor_map.meaning(*fields, block=block, machine=machine)

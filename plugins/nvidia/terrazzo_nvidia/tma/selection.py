@@ -16,6 +16,7 @@ from terrazzo import passes
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.alignment import analyse_scalars
 from terrazzo.codegen.simt.hardware import Hardware
+from terrazzo.codegen.simt.layouts.views import renamed_from
 from terrazzo.codegen.simt.passes.padding import padded
 from terrazzo.ir import Block, Builder, Expr, Function, Op, Type, Value, constant_of, ops
 from terrazzo.ir.types import Kind, i1, i32, i64
@@ -142,6 +143,19 @@ class _Choice:
         has_instruction = chip.scatters_rows if access.kind.writes else chip.gathers_rows
         return has_instruction and fits_a_box(tile) and rows.can_copy(tile, self._hardware)
 
+    def is_swizzled(self, tensor: _Tensor) -> bool:
+        """Not the boxes of a product's scales, which `tcgen05.cp` reads as they lie in global memory."""
+        if tensor.by_rows or not self._chip.has_tensor_memory:
+            return True
+        return not all(
+            op.kind is ops.load and op.result in self._scales for op in self._uses[tensor].accesses
+        )
+
+    @functools.cached_property
+    def _scales(self) -> set[Value]:
+        products = (op for op in self._function.body.walk() if op.kind is ops.dot_scaled)
+        return {renamed_from(scale)[0] for op in products for scale in op.operands[3:]}
+
     def doubtful_alignments(self, access: Op, tensor: _Tensor) -> list[tuple[Value, int]]:
         """The address and the offsets that might be misaligned, each with what it must be a multiple of."""
         (base, _, *rest), elements = tensor.fields, ALIGNMENT // tensor.tile.dtype.bytes
@@ -245,7 +259,11 @@ class _Rewriter(Copier):
             if tensor in scope.maps:
                 return scope.maps[tensor]
         made = self.b.emit(
-            tma.tensor_map, *self._fields(tensor), block=tensor.tile.shape, by_rows=tensor.by_rows
+            tma.tensor_map,
+            *self._fields(tensor),
+            block=tensor.tile.shape,
+            by_rows=tensor.by_rows,
+            swizzled=self._choice.is_swizzled(tensor),
         )
         return self._scopes[-1].maps.setdefault(tensor, made)
 

@@ -137,12 +137,11 @@ class Assignment:
         if op.kind in VIEWS:
             return [layout.mapped(view_of(op).matrix, op.operands[0].type.size)] * len(op.operands)
         if op.kind in simt.PRODUCTS:
-            plan, homes = self.plans.get(op), map(self.home, op.operands[:2])
+            plan = self.plans.get(op)
             if isinstance(plan, MatrixPlan):
                 return [plan.a.layout, plan.b.layout, layout, *(each.layout for each in plan.scales)]
-            wanted = map(plan.register_layout, (0, 1)) if plan else (None, None)
-            scales = filter(None, map(plan.register_layout, range(3, len(op.operands)))) if plan else ()
-            return [*(x or home for x, home in zip(wanted, homes, strict=True)), layout, *scales]
+            wanted = map(plan.register_layout, range(len(op.operands))) if plan else (None, None, layout)
+            return [x or self.home(value) for x, value in zip(wanted, op.operands, strict=True)]
         if op.kind is ops.gather:
             return [self.home(op.operands[0]), layout]
         if op.kind is ops.print_ or op.kind is simt.print_corner:

@@ -196,10 +196,10 @@ class _Distributor:
         unit = self._hardware.bulk_copy(op)
         if unit and op.kind is unit.load:
             tile = self._add(op.kind, operands, [layout], **op.attrs).result
-            self._loaded[op.result] = self._share(tile, unit.buffer_layout(tile.type))
+            self._loaded[op.result] = self._share(tile, unit.buffer_layout(op))
             return [self._fetch_loaded(op.result, layout)]
         if unit:
-            operands[1] = self._share(operands[1], unit.buffer_layout(operands[1].type))
+            operands[1] = self._share(operands[1], unit.buffer_layout(op))
         if op.kind is ops.hint:
             return operands
         if op.kind is ops.reduce:
@@ -280,15 +280,18 @@ class _Distributor:
                 for x, use in pairs
             ]
         elif isinstance(plan, DotPlan):
-            operands = [self._planned_factor(op, plan, which) for which in (0, 1)]
+            operands = [self._planned_operand(op, plan, which) for which in (0, 1)]
         else:
             operands = self._fragments(op, (plan.a, plan.b))
-        scales = map(self._get, op.operands[3:], self._assignment.operand_layouts(op, layout)[3:])
+        if isinstance(plan, DotPlan):
+            scales = [self._planned_operand(op, plan, which) for which in range(3, len(op.operands))]
+        else:
+            scales = list(map(self._get, op.operands[3:], self._assignment.operand_layouts(op, layout)[3:]))
         return self._add(
             op.kind, [*operands, acc, *scales], [layout], notes={"plan": plan} if plan else {}, **op.attrs
         ).results
 
-    def _planned_factor(self, dot: Op, plan: DotPlan, which: int) -> Value:
+    def _planned_operand(self, dot: Op, plan: DotPlan, which: int) -> Value:
         value = dot.operands[which]
         if layout := plan.register_layout(which):
             return self._get(value, layout)
