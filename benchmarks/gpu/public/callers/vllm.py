@@ -117,10 +117,14 @@ def sampling():
     yield call(f"{where}.min_p:apply_min_p", logits, rows, each)
 
 
-def calls():
-    # vLLM asks NVML which platform it is on, and with no driver takes one that can answer nothing.
+def name_the_platform():
+    """vLLM asks NVML which platform it is on, and with no driver takes one that can answer nothing."""
     platform.get_device_name = torch.cuda.get_device_name
     type(platform).get_device_capability = lambda *_, **__: DeviceCapability(9, 0)
     platform.num_compute_units = lambda *_: 132
+
+
+def calls():
+    name_the_platform()
     for group in (attention, products, mamba, sampling):
         yield from group()

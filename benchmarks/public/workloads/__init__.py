@@ -1,0 +1,46 @@
+"""A module for each package, whose `ALL` lists its workloads. Only our side imports the package itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pkgutil import resolve_name
+
+import torch
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+_SHORT_NAMES = {F32: "fp32", F16: "fp16", BF16: "bf16"}
+
+
+@dataclass
+class Workload:
+    title: str
+    dtype: torch.dtype
+    #: Takes a function like `torch.randn`, and returns the arguments.
+    inputs: Callable
+    #: Returns the package's function, and `eager` is the same in plain torch.
+    ours: Callable
+    eager: Callable
+    #: Whether the backward pass is timed too.
+    trains: bool = False
+    #: Whether `torch.compile` of `eager` is a peer.
+    compiles: bool = True
+    dynamic: bool = False
+    #: Such a workload is timed only for the record, and never to find what to improve.
+    aside: bool = False
+
+    @property
+    def name(self):
+        return f"{self.title} {_SHORT_NAMES[self.dtype]}{', training' * self.trains}{', aside' * self.aside}"
+
+    def make_inputs(self, widened=False):
+        def random(*shape, scale=1, shift=0, learnt=True):
+            tensor = (torch.randn(shape) * scale + shift).to(self.dtype)
+            return (tensor.float() if widened else tensor).requires_grad_(self.trains and learnt)
+
+        torch.manual_seed(0)
+        return self.inputs(random)
+
+
+def public(path, **keywords):
+    """For `Workload.ours`."""
+    return lambda: partial(resolve_name(path), **keywords)
