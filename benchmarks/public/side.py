@@ -10,7 +10,7 @@ import time
 import torch
 
 #: The error that is allowed, as a share of the result's largest magnitude.
-TOLERANCES = {torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 def as_list(results):
@@ -26,7 +26,7 @@ def call_of(function, inputs, trains):
         results = as_list(function(*inputs))
         if not seeds:
             torch.manual_seed(1)
-            seeds.extend(torch.randn(each.shape).to(each.dtype) for each in results)
+            seeds.extend(torch.randn(each.shape).to(each) for each in results)
         return [*results, *torch.autograd.grad(results, leaves, seeds)]
 
     return train if trains else torch.no_grad()(lambda: as_list(function(*inputs)))

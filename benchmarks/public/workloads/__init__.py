@@ -38,7 +38,13 @@ class Workload:
             return (tensor.float() if widened else tensor).requires_grad_(self.trains and learnt)
 
         torch.manual_seed(0)
-        return self.inputs(random)
+        return [on_device(each) if torch.is_tensor(each) else each for each in self.inputs(random)]
+
+
+def on_device(tensor):
+    """The packages refuse a tensor that does not say "cuda", if they believe that there is a GPU."""
+    moved = tensor.detach().to("cuda" if torch.cuda.is_available() else "cpu")
+    return moved.requires_grad_(tensor.requires_grad)
 
 
 def public(path, **keywords):

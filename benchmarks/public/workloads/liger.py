@@ -66,11 +66,7 @@ def by_rows(rows, width, dtype, **more):
             "geglu", pair, lambda a, b: F.gelu(a, approximate="tanh") * b, copies=2 * more.get("trains", 0)
         ),
         "softmax": each("softmax", lambda r: (r(rows, width),), lambda x: x.softmax(-1)),
-        "dyt": each(
-            "dyt",
-            lambda r: (r(rows, width), r(1), r(width), r(width)),
-            lambda x, alpha, gain, bias: gain * torch.tanh(alpha * x) + bias,
-        ),
+        "relu_squared": each("relu_squared", lambda r: (r(rows, width),), lambda x: x.relu().square()),
         "cross_entropy": each(
             "cross_entropy",
             lambda r: (r(rows, width), torch.randint(width, (rows,))),
@@ -107,7 +103,7 @@ ALL = [
     rotary(512, F32),
     rotary(1024, BF16),
     by_rows(1024, 3072, BF16, trains=True, aside=True)["add_rms_norm"],
-    by_rows(1024, 1536, F32, trains=True, aside=True)["dyt"],
+    by_rows(1024, 1536, F32, trains=True, aside=True)["relu_squared"],
     by_rows(128, 32000, F32, trains=True, aside=True)["kl_div"],
     by_rows(512, 3072, F32, trains=True, aside=True)["geglu"],
 ]

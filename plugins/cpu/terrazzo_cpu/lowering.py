@@ -12,6 +12,7 @@ from terrazzo.ir.types import f16, f32, f64, i32
 from terrazzo.passes import DECOMPOSITIONS, Rule, Strided, single_combiner
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.early_bounds import bound_early
 from terrazzo_cpu.early_reductions import reduce_early
 from terrazzo_cpu.products import pack_operands
 from terrazzo_cpu.schedule.steps import lane_axis
@@ -31,7 +32,8 @@ def legalize(function: Function, chip: Chip) -> Function:
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
     tables = [packed, _LEGAL, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
-    return passes.remove_dead_code(passes.hoist_invariants(passes.decompose(function, rules)))
+    function = passes.decompose(bound_early(function), rules)
+    return passes.remove_dead_code(passes.hoist_invariants(function))
 
 
 def _atomic(b: Builder, op: Op) -> Value | Sequence[Value] | None:
@@ -78,7 +80,7 @@ def _dot(b: Builder, op: Op) -> Value | None:
         return None
 
     def product(dtype: types.DType, start: Expr) -> Expr:
-        operands = (_cast_before_permute(each, dtype) for each in (left, right))
+        operands = _cast_before_permute(left, dtype), right.cast(dtype).value
         return Expr(b, b.emit(ops.dot, *operands, start.cast(dtype).value)).cast(acc.dtype)
 
     if acc.dtype.is_float:
@@ -91,7 +93,7 @@ def _dot(b: Builder, op: Op) -> Value | None:
 
 
 def _cast_before_permute(tile: Expr, dtype: types.DType) -> Value:
-    """So that a transposition writes straight into the packed operand."""
+    """A left operand is read in any order, and so is never really transposed."""
     if permute := tile.value.defined_by(ops.permute):
         return tile.b.emit(ops.permute, tile.b.cast(permute.operands[0], dtype), **permute.attrs)
     return tile.cast(dtype).value

@@ -15,7 +15,7 @@ from terrazzo.passes import Bound
 from terrazzo.plugin import DebugSites
 
 from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
-from terrazzo_cpu.schedule.steps import Buffer, Schedule, dense_strides
+from terrazzo_cpu.schedule.steps import Buffer, Dot, Schedule, Step, dense_strides
 
 SCRATCH = Reg(pointer_to(u8), 1, "%scratch")
 
@@ -29,6 +29,10 @@ class Coord(NamedTuple):
 
 Index = tuple[Coord, ...]
 ORIGIN = Coord(index(0))
+#: In elements. No vector runs along an axis whose stride is a register.
+Strides = Sequence[int | Reg]
+#: A step that stops short of a row's end goes on to a multiple of this, so that no panel is part rubbish.
+_COLUMN_MULTIPLE = 64
 
 
 class Place(NamedTuple):
@@ -47,26 +51,49 @@ class Context:
     #: The kernel returns the number of the assertion that failed.
     sites: DebugSites
     scalars: dict[Value, Reg] = field(default_factory=dict)
+    #: Where the tile of each borrowed buffer starts, and its strides.
+    borrowed: dict[Buffer, tuple[Reg, Strides]] = field(default_factory=dict)
 
     def stop_of(self, bound: Bound, size: int) -> Reg:
         """The index from which the mask is surely false."""
         stop = self.w.cast(self.scalars[bound.stop], i64)
         return self.w.op(ops.select, self.scalars[bound.guard], stop, size) if bound.guard else stop
 
+    def extents(self, step: Step, shape: Shape) -> list[Reg]:
+        """How far along each axis a step must go."""
+        w, extents = self.w, [index(size) for size in shape]
+        for axis, bounds in enumerate(step.wanted):
+            multiple = _COLUMN_MULTIPLE if axis == len(shape) - 1 else 1
+            if bounds and shape[axis] > multiple:
+                stop = w.op(
+                    ops.add, w.greatest(self.stop_of(each, shape[axis]) for each in bounds), multiple - 1
+                )
+                extents[axis] = w.op(ops.minimum, w.op(ops.and_, stop, -multiple), shape[axis])
+        return extents
+
+    def layout_of(self, buffer: Buffer) -> tuple[Reg, Strides]:
+        return self.borrowed.get(buffer) or (self.start_of(buffer), dense_strides(buffer.type.shape))
+
+    def left_layout(self, dot: Dot) -> tuple[Reg, Strides]:
+        start, strides = self.layout_of(dot.left)
+        return start, [strides[axis] for axis in dot.left_order]
+
     def start_of(self, buffer: Buffer) -> Reg:
         return as_pointer_to(self.w.offset(SCRATCH, buffer.root.offset), buffer.type.dtype)
 
-    def locate(self, pointer: Reg, strides: Sequence[int], at: Index) -> Place:
-        w, offset, constant_part = self.w, index(0), 0
-        for coord, stride in zip(at, strides, strict=True):
-            first, number = w.terms(coord.first)
+    def locate(self, pointer: Reg, strides: Strides, at: Index) -> Place:
+        w, offset, constant_part, step = self.w, index(0), 0, 0
+        for (first, lane_step), stride in zip(at, strides, strict=True):
+            if isinstance(stride, int):
+                first, number = w.terms(first)
+                constant_part, step = constant_part + number * stride, step + lane_step * stride
             offset = w.op(ops.add, offset, w.op(ops.mul, first, stride))
-            constant_part += number * stride
-        step = sum(coord.step * stride for coord, stride in zip(at, strides, strict=True))
         return Place(w.offset(w.offset(pointer, offset), constant_part), step)
 
     def place(self, buffer: Buffer, at: Index, shape: Shape | None = None) -> Place:
         """Where an element is. `shape` reads the buffer as if it had that one."""
+        if buffer in self.borrowed:
+            return self.locate(*self.borrowed[buffer], at)
         shape = buffer.type.shape if shape is None else shape
         if not buffer.panel:
             return self.locate(self.start_of(buffer), dense_strides(shape), at)

@@ -9,7 +9,7 @@ from terrazzo.ir import ops
 from terrazzo.ir.types import f32, i32, u16
 
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
-from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, index
+from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
 from terrazzo_cpu.schedule.steps import Dot
 
 _FRACTION_BITS, _BIAS = 7, 127
@@ -22,12 +22,14 @@ def may_meet_denormals(context: Context, dot: Dot, matrix: Index) -> Reg:
     """Whether a factor, a product or a sum of products could be denormal, going by the least magnitudes."""
     w, (left, right, _) = context.w, dot.op.operands
 
-    (height, depth), (rows, columns), panel = left.shape[-2:], right.shape[-2:], dot.panels.panel
-    corner = (*matrix, ORIGIN, ORIGIN)
+    (rows, columns), panel = right.shape[-2:], dot.panels.panel
+    *_, wanted_rows, wanted_columns = context.extents(dot, dot.op.result.shape)
     first, second = _Least(w), _Least(w)
-    first.scan(context.locate(context.start_of(dot.left), dot.left_strides, corner).pointer, height * depth)
+    with w.count(0, wanted_rows) as row:
+        first.scan(context.place(dot.left, (*matrix, Coord(row), ORIGIN)).pointer, left.shape[-1])
     whole = columns - columns % panel
-    second.scan(context.place(dot.panels, corner).pointer, 2 * rows * whole)
+    with w.count(0, w.op(ops.minimum, wanted_columns, whole), panel) as column:
+        second.scan(context.place(dot.panels, (*matrix, ORIGIN, Coord(column))).pointer, 2 * rows * panel)
     if whole < columns:  # the rest of the last panel holds rubbish
         with w.count(0, rows) as row:
             start = context.place(dot.panels, (*matrix, Coord(row), Coord(index(whole)))).pointer
@@ -54,9 +56,8 @@ class _Least:
     def _take(self, start: Reg, count: int) -> None:
         w, lanes, keys = self._w, self._lanes, []
         for at in range(0, count, lanes):
-            bits = w.load(w.offset(start, at), lanes)
-            if at + lanes > count:
-                bits = w.op(ops.select, w.below(index(at), index(count), lanes), bits, 0)
+            inside = TRUE if at + lanes <= count else w.below(index(at), index(count), lanes)
+            bits = w.load_row(w.offset(start, at), lanes, inside, constant(0, u16))
             # Doubling drops the sign, and the subtraction makes zero the greatest.
             keys.append(w.op(ops.sub, w.op(ops.add, bits, bits), 1))
         keys.append(self._least.get())

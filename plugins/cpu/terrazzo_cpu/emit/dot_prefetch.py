@@ -7,6 +7,8 @@ to lie as far from this one as this one does from the last; a wrong guess costs 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from terrazzo.codegen.llvm import constant
 from terrazzo.ir import Op, constant_of, ops
@@ -16,22 +18,32 @@ from terrazzo.passes import Strided
 from terrazzo_cpu.chips import CACHE_LINE
 from terrazzo_cpu.emit.context import Context
 from terrazzo_cpu.emit.vectors import index
-from terrazzo_cpu.schedule.steps import Dot, Nest, Schedule, Transpose
-
-_MOST_LINES_AT_ONCE = 8
+from terrazzo_cpu.schedule.steps import Buffer, Dot, Nest, Schedule, Transpose
 
 
-def operand_loads(schedule: Schedule, dot: Dot) -> list[Op]:
-    """The loads of row-major matrices, in the block of `dot`, that go straight into its operands."""
-    wanted, loads = {dot.left, dot.panels}, []
+class Prefetchers(NamedTuple):
+    """Those of a product's two operands."""
+
+    left: Sequence[Prefetcher]
+    right: Sequence[Prefetcher]
+
+    @staticmethod
+    def of(context: Context, dot: Dot) -> Prefetchers:
+        operands = {dot.left}, set(dot.packing.reads if dot.packing else [dot.panels])
+        left, right = (_loads_into(context.schedule, dot, buffers) for buffers in operands)
+        left = [load for load in left if load not in right]
+        return Prefetchers(*([Prefetcher(context, load) for load in loads] for loads in (left, right)))
+
+
+def _loads_into(schedule: Schedule, dot: Dot, buffers: set[Buffer]) -> list[Op]:
+    """The loads of row-major matrices, in the block of `dot`, that go straight into these buffers."""
+    loads = []
     for step in reversed(schedule.steps[dot.block]):
-        if step.position < dot.position and not wanted.isdisjoint(step.writes):
+        if step.position < dot.position and not buffers.isdisjoint(step.writes):
             if isinstance(step, Transpose) or (isinstance(step, Nest) and not step.actions):
-                wanted.update(step.reads)
+                buffers.update(step.reads)
             if isinstance(step, Nest):
                 loads += step.loads
-            elif isinstance(step, Transpose) and step.load_nest:
-                loads += step.load_nest.loads
     pointers = [(load, Strided.of(load.operands[0])) for load in loads if len(load.result.shape) == 2]
     return [load for load, pointer in pointers if pointer and constant_of(pointer.strides[1]) == 1]
 
@@ -44,8 +56,8 @@ class Prefetcher:
         self._load = load
         self._previous = context.w.variable(i64, initial=constant(0, i64))
 
-    def begin(self, portions: int) -> None:
-        """Prepare to fetch the next tile in this many calls of `fetch`."""
+    def begin(self, portions: int, most_lines: int) -> None:
+        """Prepare to fetch the next tile in this many calls of `fetch`, or as much of it as that allows."""
         w, pointer, tile = self._context.w, Strided.of(self._load.operands[0]), self._load.result
         assert pointer is not None
         base, previous = self._context.scalars[pointer.base], self._previous.get()
@@ -55,7 +67,7 @@ class Prefetcher:
         self._start = w.op(ops.add, address, ahead)
         self._row_lines = math.ceil(tile.shape[1] * tile.dtype.bytes / CACHE_LINE)
         self._lines = tile.shape[0] * self._row_lines
-        wanted = min(math.ceil(self._lines / portions), _MOST_LINES_AT_ONCE)
+        wanted = min(math.ceil(self._lines / portions), most_lines)
         #: A portion is some pieces, each of which lies within one row.
         self._piece = math.gcd(self._row_lines, 1 << (wanted - 1).bit_length())
         self._portion = math.ceil(wanted / self._piece) * self._piece

@@ -19,16 +19,17 @@ from terrazzo.plugin import DebugSites
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit import effects
 from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.borrowing import borrowing
 from terrazzo_cpu.emit.combine import combining_emitter
 from terrazzo_cpu.emit.context import Context
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher, operand_loads
+from terrazzo_cpu.emit.dot_prefetch import Prefetchers
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.polling import Poller
 from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tail_tracker import TailTracker
-from terrazzo_cpu.emit.transpose import emit_transpose
+from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, get_all, set_all
 from terrazzo_cpu.schedule import make_schedule
 from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
@@ -64,7 +65,7 @@ class KernelEmitter:
         self._poller = Poller(self.w)
         loops = [op.regions[-1] for op in function.body.walk() if op.kind in (ops.for_, ops.while_)]
         self._prefetchers = {
-            step: [Prefetcher(self.context, load) for load in operand_loads(schedule, step)]
+            step: Prefetchers.of(self.context, step)
             for body in loops
             for step in schedule.steps[body]
             if isinstance(step, Dot)
@@ -94,11 +95,12 @@ class KernelEmitter:
             if isinstance(step, Scalar):
                 context.scalars[step.op.result] = self._scalar(step.op)
             elif isinstance(step, Nest):
-                NestEmitter(context, step, _emitter_for, limit).emit()
+                with borrowing(context, step):
+                    NestEmitter(context, step, _emitter_for, limit).emit()
             elif isinstance(step, Dot):
-                emit_dot(context, step, self._prefetchers.get(step, ()))
+                emit_dot(context, step, self._prefetchers.get(step, Prefetchers((), ())))
             elif isinstance(step, Transpose):
-                emit_transpose(context, step)
+                TransposeEmitter(context, step).emit()
             elif isinstance(step, Control):
                 self._control(step.op)
         return [context.scalars[value] for value in _scalars(block.results)]

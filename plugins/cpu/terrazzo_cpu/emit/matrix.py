@@ -13,30 +13,51 @@ from terrazzo.ir.types import i32
 
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.denormals import may_meet_denormals, multiply_widened
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher
+from terrazzo_cpu.emit.dot_prefetch import Prefetcher, Prefetchers
 from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.emit.thin_dot import emit_thin_dot
+from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.emit.vectors import TRUE, as_pointer_to, index
-from terrazzo_cpu.products import PACKED_PRODUCTS, PackedProduct, RegisterBlock
-from terrazzo_cpu.schedule.steps import Dot
+from terrazzo_cpu.products import PACKED_PRODUCTS, THIN_ROWS, PackedProduct, RegisterBlock
+from terrazzo_cpu.schedule.steps import Dot, Nest
 
 #: The most products in one trip of the innermost loop.
 _UNROLLED_PRODUCTS = 48
+_MOST_LINES_AT_ONCE = 8
 
 
-def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> None:
+def emit_dot(context: Context, dot: Dot, prefetchers: Prefetchers) -> None:
+    w, shape = context.w, dot.op.result.shape
+    with contextlib.ExitStack() as branch:
+        if dot.may_be_thin:
+            if shape[0] <= THIN_ROWS:
+                return emit_thin_dot(context, dot, prefetchers.right)
+            otherwise = branch.enter_context(w.when(w.op(ops.le, context.extents(dot, shape)[0], THIN_ROWS)))
+            emit_thin_dot(context, dot, prefetchers.right)
+            otherwise()
+        if isinstance(dot.packing, Nest):
+            NestEmitter(context, dot.packing).emit()
+        elif dot.packing:
+            TransposeEmitter(context, dot.packing).emit()
+        _multiply_panels(context, dot, [*prefetchers.left, *prefetchers.right])
+
+
+def _multiply_panels(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> None:
     w, (*batch, rows, columns) = context.w, dot.op.result.shape
+    *_, wanted_rows, wanted_columns = context.extents(dot, dot.op.result.shape)
     block = RegisterBlock.choose(w.chip, dot.op.result.type)
     # A very thin strip has too few sums to hide the latency of an FMA, so all have one of two heights.
     strips = math.ceil(rows / block.rows)
     short, tall_ones = divmod(rows, strips)
     for prefetcher in prefetchers:
-        prefetcher.begin(strips * math.ceil(columns / block.columns))
+        prefetcher.begin(strips * math.ceil(columns / block.columns), _MOST_LINES_AT_ONCE)
 
     def multiply_strip(matrix: Index, row: Reg, height: int, widens: bool = False) -> None:
         whole = columns - columns % block.columns
         for start, stop, width in ((0, whole, block.columns), (whole, columns, columns - whole)):
             if start < stop:
-                with w.count(start, stop, width) as column:
+                with w.count(start, w.op(ops.minimum, wanted_columns, stop), width) as column:
                     for prefetcher in () if widens else prefetchers:
                         prefetcher.fetch()
                     _multiply_block(context, dot, matrix, row, column, (height, width), block.lanes, widens)
@@ -45,11 +66,13 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> N
         matrix = tuple(Coord(loops.enter_context(w.count(0, size))) for size in batch)
         if (packed := _packed_product(dot)) and packed.flushes:
             otherwise = loops.enter_context(w.when(may_meet_denormals(context, dot, matrix), likely=False))
-            with w.count(0, rows) as row:
+            with w.count(0, wanted_rows) as row:
                 multiply_strip(matrix, row, 1, widens=True)
             otherwise()
         strip = loops.enter_context(w.count(0, strips))
         row = w.op(ops.add, w.op(ops.mul, strip, short), w.op(ops.minimum, strip, tall_ones))
+        if wanted_rows.known is None:
+            loops.enter_context(w.when(w.op(ops.lt, row, wanted_rows)))
         if tall_ones:
             otherwise = loops.enter_context(w.when(w.op(ops.lt, strip, tall_ones)))
             multiply_strip(matrix, row, short + 1)
@@ -89,19 +112,18 @@ def _multiply_block(
         key: w.variable(dtype, lanes, constant(-0.0, dtype) if adds_last else accumulator(*key)) for key in at
     }
 
-    first = (*matrix, Coord(row), ORIGIN)
-    strip = context.locate(context.start_of(dot.left), dot.left_strides, first).pointer
+    start, strides = context.left_layout(dot)
+    lines = [context.locate(start, strides, (*matrix, each, ORIGIN)).pointer for each in rows]
     panel = context.place(dot.panels, (*matrix, ORIGIN, Coord(column))).pointer
-    row_stride, depth_stride = dot.left_strides[-2:]
-    depth_stride = packed.terms if packed else depth_stride
+    depth_stride = packed.terms if packed else strides[-1]
     multiply: Callable[[Reg, Reg, Reg], Reg] = w.multiply_add
     if packed:
         multiply = partial(multiply_widened, w) if widens else partial(w.multiply_packed, packed)
 
-    def add_products(left_column: Reg, right_row: Reg) -> None:
+    def add_products(k: Coord, right_row: Reg) -> None:
         rights = {j: w.op(ops.select, valid[j], w.load(w.offset(right_row, j), lanes), 0) for j in offsets}
         for i in range(height):
-            address = w.offset(left_column, i * row_stride)
+            address = context.locate(lines[i], [depth_stride], (k,)).pointer
             element = w.splat(w.load(as_pointer_to(address, i32) if packed else address), lanes)
             for j in offsets:
                 sums[i, j].set(multiply(element, w.splat(rights[j], lanes), sums[i, j].get()))
@@ -110,15 +132,11 @@ def _multiply_block(
     most = _UNROLLED_PRODUCTS // len(sums) if (packed.accumulates if packed else dtype.is_float) else 1
     unrolling = 1 if widens else math.gcd(right.shape[-2], 1 << max(most, 1).bit_length() - 1)
     with w.count(0, right.shape[-2], unrolling) as k:
-        left_column = w.offset(strip, w.op(ops.mul, k, depth_stride))
         right_row = w.offset(panel, w.op(ops.mul, k, dot.panels.panel))
         for step in range(unrolling):
-            add_products(
-                w.offset(left_column, step * depth_stride), w.offset(right_row, step * dot.panels.panel)
-            )
+            add_products(Coord(w.plus(k, step)), w.offset(right_row, step * dot.panels.panel))
 
     for key in at if adds_last else ():
         sums[key].set(w.op(ops.add, accumulator(*key), sums[key].get()))
-    result = context.schedule.buffers[dot.op.result]
     for i, j in at:
-        context.write(context.place(result, at[i, j]), sums[i, j].get(), lanes, valid[j])
+        context.write(context.place(dot.result, at[i, j]), sums[i, j].get(), lanes, valid[j])

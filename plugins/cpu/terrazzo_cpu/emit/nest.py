@@ -62,11 +62,13 @@ class NestEmitter:
         w = self.w
         for action in self.actions:
             action.begin()
+        extents = self.context.extents(self.nest, self.nest.shape)
         #: Where the loop over a row ends. With a limit, the last element stands for all that follow.
-        self.extent = index(self.size)
+        self.extent = self._wanted_columns = extents[self.axis] if extents else index(1)
         if self.limit:
-            self.extent = w.op(ops.minimum, w.op(ops.add, self.limit, int(not self._only_stores)), self.size)
-        extents = [index(size) for size in self.nest.shape]
+            self.extent = w.op(
+                ops.minimum, w.op(ops.add, self.limit, int(not self._only_stores)), self.extent
+            )
         if self._only_stores and self.nest.stores:
             live = zip(*(self.live_extents(store.op) for store in self.nest.stores), strict=True)
             extents = list(map(w.greatest, live))
@@ -199,7 +201,8 @@ class NestEmitter:
         """The columns of this row for which the assumptions hold."""
         w, scalars = self.w, self.context.scalars
         holds = w.both(*(a.may_be_fast() for a in self.actions), *(scalars[c] for c in self._conditions))
-        start, stop = index(0), self.limit or index(self.size)
+        start, stop = index(0), self._wanted_columns
+        stop = w.op(ops.minimum, stop, self.limit) if self.limit else stop
         for bound in self.bounds:
             first, end = w.cast(scalars[bound.start], i64), w.cast(scalars[bound.stop], i64)
             if bound.axis == self.axis:

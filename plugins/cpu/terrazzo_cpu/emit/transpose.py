@@ -1,86 +1,107 @@
-"""Transposition, in square blocks that are shuffled in registers."""
+"""Transposition, in square blocks that are shuffled in registers.
+
+Narrow elements move several at a time, as 32-bit words, which are taken apart afterwards.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
+from collections.abc import Callable
 
 from terrazzo.codegen.llvm import Reg
-from terrazzo.ir import ops
-from terrazzo.passes import MaskBounds, Strided
+from terrazzo.ir import DType, ops, types
+from terrazzo.ir.types import i1, u32
 
-from terrazzo_cpu.emit.context import Context, Coord
-from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.vectors import index
-from terrazzo_cpu.schedule.steps import Transpose, dense_strides
+from terrazzo_cpu.emit.context import Context, Coord, Index
+from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, index
+from terrazzo_cpu.schedule.steps import Transpose
 
-
-def emit_transpose(context: Context, step: Transpose) -> None:
-    w, shape = context.w, step.value.shape
-    assert step.value.op is not None
-    order = step.value.op.attrs["order"]
-    # `across` is the axis of the result that is contiguous in the source.
-    across, last = order.index(len(shape) - 1), len(shape) - 1
-    sizes = shape[across] | shape[last] | step.target.panel
-    side = min(sizes & -sizes, 8, max(w.native_lanes(step.value.dtype), 2))
-
-    start, strides = _source(context, step)
-
-    def shifted(at: list[Reg], axis: int, by: int) -> list[Coord]:
-        return [Coord(w.op(ops.add, first, by) if k == axis else first) for k, first in enumerate(at)]
-
-    with contextlib.ExitStack() as loops:
-        corner = [index(0)] * len(shape)
-        for axis in _order_of_loops(order):
-            corner[axis] = loops.enter_context(w.count(0, shape[axis], side if axis in (across, last) else 1))
-        rows = []
-        for k in range(side):
-            at, address = shifted(corner, last, k), start
-            for axis, stride in enumerate(strides):
-                address = w.offset(address, w.op(ops.mul, at[order.index(axis)].first, stride))
-            rows.append(w.load(address, side))
-        for k, transposed in enumerate(_transposed(context, rows)):
-            w.store(context.place(step.target, tuple(shifted(corner, across, k))).pointer, transposed)
+#: Shuffles within this many bytes of a vector are the cheapest.
+_GROUP_BYTES = 16
 
 
-def _source(context: Context, step: Transpose) -> tuple[Reg, list[Reg]]:
-    """Where the tile starts, and its strides. One that is loaded whole is read where it lies."""
-    w, scalars, shape = context.w, context.scalars, step.source.type.shape
-    start, strides = context.start_of(step.source), list(map(index, dense_strides(shape)))
-    if step.load_nest is None:
-        return start, strides
-    (load,) = step.load_nest.loads
-    pointer, mask = Strided.of(load.operands[0]), MaskBounds.of(load.operands[2])
-    assert pointer is not None
-    guards = (pointer.guard, *mask.conditions, *(bound.guard for bound in mask.bounds))
-    whole = w.both(*(scalars[guard] for guard in guards if guard))
-    for bound in mask.bounds:
-        whole = w.both(
-            whole, w.op(ops.eq, scalars[bound.start], 0), w.op(ops.eq, scalars[bound.stop], shape[bound.axis])
-        )
-    if not whole.known:
-        with w.when(w.op(ops.xor, whole, True)):
-            NestEmitter(context, step.load_nest).emit()
-    pairs = zip(pointer.strides[:-1], strides, strict=False)
-    strides = [*(w.op(ops.select, whole, scalars[stride], dense) for stride, dense in pairs), index(1)]
-    return w.op(ops.select, whole, scalars[pointer.base], start), strides
+class TransposeEmitter:
+    def __init__(self, context: Context, step: Transpose) -> None:
+        self._context, self._w, self._step = context, context.w, step
+        assert step.moved.op is not None
+        self._order: tuple[int, ...] = step.moved.op.attrs.get("order", (1, 0))
+        shape, dtype = step.moved.shape, step.moved.dtype
+        #: The axis of the result that is contiguous in the source.
+        self._across = self._order.index(len(shape) - 1)
+        self._word = dtype if dtype.bytes >= 4 else u32
+        self._parts = self._word.bytes // dtype.bytes
+        words, panel = shape[self._across] // self._parts, step.output.buffer.panel
+        self._side = math.gcd(words, shape[-1], panel, self._w.native_lanes(self._word))
+
+    @property
+    def blocks(self) -> int:
+        return self._step.moved.type.size // (self._side * self._side * self._parts)
+
+    def emit(self, before_block: Callable[[], None] = lambda: None) -> None:
+        w, step, side, across = self._w, self._step, self._side, self._across
+        extents = self._context.extents(step, step.moved.shape)
+        corner = [index(0)] * len(extents)
+        with contextlib.ExitStack() as loops:
+            for axis in map(self._order.index, range(len(corner))):  # in the source's order
+                stride = {across: side * self._parts, len(corner) - 1: side}.get(axis, 1)
+                corner[axis] = loops.enter_context(w.count(0, extents[axis], stride))
+            before_block()
+            rows = transposed(w, self._load(corner))
+            if self._parts == 1 and not step.computed:
+                for k, row in enumerate(rows):
+                    self._write(corner, w.plus(corner[across], k), row)
+                return
+            # A loop keeps the code short.
+            spilled = w.variable(self._word, max(side * side, 2)).address
+            for k, row in enumerate(rows):
+                w.store(w.offset(spilled, k * side), row)
+            with w.count(0, side) as number:
+                words = w.load(w.offset(spilled, w.op(ops.mul, number, side)), side)
+                first = w.op(ops.add, corner[across], w.op(ops.mul, number, self._parts))
+                for part in range(self._parts):
+                    self._write(corner, w.plus(first, part), _part_of(w, words, part, step.moved.dtype))
+
+    def _load(self, corner: list[Reg]) -> list[Reg]:
+        context, w, source = self._context, self._w, self._step.source
+        at = [corner[self._order.index(axis)] for axis in range(len(corner))]
+        at[-1] = w.op(ops.mul, at[-1], self._step.moved.dtype.bytes // source.type.dtype.bytes)
+        start, strides = context.layout_of(source)
+        addresses = [context.locate(start, strides, tuple(map(Coord, at))).pointer]
+        while len(addresses) < self._side:
+            addresses.append(w.offset(addresses[-1], strides[self._order[-1]]))
+        return [w.load(as_pointer_to(address, self._word), self._side) for address in addresses]
+
+    def _write(self, corner: list[Reg], position: Reg, elements: Reg) -> None:
+        context, (value, buffer, _) = self._context, self._step.output
+        rows = (Coord(position if axis == self._across else first) for axis, first in enumerate(corner[:-1]))
+        at: Index = (*rows, Coord(corner[-1], int(self._side > 1)))
+        evaluator = Evaluator(context, self._side, self._step.computed)
+        evaluator.define(self._step.moved, at, elements)
+        context.write(context.place(buffer, at), evaluator.get(value, at), self._side)
 
 
-def _order_of_loops(order: tuple[int, ...]) -> list[int]:
-    """The result's axes, in the order that the source has them."""
-    return [order.index(axis) for axis in range(len(order))]
+def _part_of(w: VectorWriter, words: Reg, part: int, dtype: DType) -> Reg:
+    if words.dtype is dtype:
+        return words
+    bits = w.cast(w.op(ops.shr, words, 8 * dtype.bytes * part), types.integer(8 * dtype.bytes))
+    return w.cast(bits, i1) if dtype is i1 else w.op(ops.bitcast, bits, dtype=dtype)
 
 
-def _transposed(context: Context, rows: list[Reg]) -> list[Reg]:
-    """Each round swaps one bit of the row number with the same bit of the lane number.
+def transposed(w: VectorWriter, rows: list[Reg]) -> list[Reg]:
+    """Each round pairs the rows whose numbers differ in one bit. It takes one instruction for each row.
 
-    The rows `abcd efgh ijkl mnop` become `aecg bfdh imko jnlp`, and then `aeim bfjn cgko dhlp`.
+    The first rounds interleave lanes within groups: `abcd efgh ijkl mnop` becomes `aibj emfn ckdl gohp`, and
+    then `aeim bfjn cgko dhlp`. The others part a pair's even groups from its odd ones.
     """
-    side, bit = len(rows), 1
-    while bit < side:
-        low = [side + lane - bit if lane & bit else lane for lane in range(side)]
-        high = [side + lane if lane & bit else lane + bit for lane in range(side)]
-        rows = [
-            context.w.shuffle(rows[k & ~bit], high if k & bit else low, rows[k | bit]) for k in range(side)
-        ]
-        bit *= 2
+    side = len(rows)
+    group, lanes = min(side, _GROUP_BYTES // rows[0].dtype.bytes), range(side)
+    zipped = [lane // group * group + lane % group // 2 + lane % 2 * side for lane in lanes], group // 2
+    parted = [lane // group * 2 * group + lane % group for lane in lanes], group
+    bits = [1 << power for power in range(side.bit_length() - 1)]
+    for bit in [*(bit for bit in bits[::-1] if bit < group), *(bit for bit in bits if bit >= group)]:
+        low, distance = zipped if bit < group else parted
+        high = [pick + distance for pick in low]
+        rows = [w.shuffle(rows[k & ~bit], high if k & bit else low, rows[k | bit]) for k in lanes]
     return rows

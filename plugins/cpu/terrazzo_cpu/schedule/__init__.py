@@ -5,6 +5,8 @@ from __future__ import annotations
 from terrazzo.ir import Function
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.schedule.borrowing import borrow_tiles
+from terrazzo_cpu.schedule.extents import Extents
 from terrazzo_cpu.schedule.fusion import fuse_steps
 from terrazzo_cpu.schedule.in_place import update_in_place
 from terrazzo_cpu.schedule.planner import Planner
@@ -16,10 +18,13 @@ from terrazzo_cpu.schedule.tails import Tails, trim_nests
 
 
 def make_schedule(function: Function, chip: Chip) -> Schedule:
-    schedule, tails = Planner(chip).plan(function), Tails(function)
+    extents, tails = Extents(function), Tails(function)
+    schedule = Planner(chip, extents).plan(function)
     record_accesses(schedule, function.body)
+    extents.apply(schedule)
     fuse_steps(schedule, tails)
     update_in_place(schedule)
+    borrow_tiles(schedule)
     trim_nests(tails, schedule)
     note_earlier_reads(schedule)
     allocate(schedule, function.body)

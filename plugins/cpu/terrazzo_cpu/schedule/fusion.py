@@ -1,17 +1,18 @@
 """Join steps that follow one another, so that their reads, arithmetic and writes overlap in time.
 
 The planner gives each store, reduction and scan a nest. Here neighbours of one shape become one nest, a
-`dot` computes the value that it adds to, and a transposition loads its own tile.
+`dot` computes the value that it adds to and packs its own operand, and a transposition converts its result.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from typing import Any
 
-from terrazzo.ir import Block, constant_of, ops
-from terrazzo.passes import MaskBounds, Strided
+from terrazzo.ir import Block, ops
 
+from terrazzo_cpu.schedule.extents import join_wanted
 from terrazzo_cpu.schedule.lane_strides import can_share_nest
 from terrazzo_cpu.schedule.steps import Buffer, Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
 from terrazzo_cpu.schedule.tails import Tails
@@ -22,6 +23,8 @@ _MOST_ACTIONS = 4
 _MOST_OVERLAP_TESTS = 32
 #: The ops that make a `dot`'s starting value are written once for each register of its block.
 _MOST_STARTING_OPS = 2
+#: Those after a transposition are written once for each element of a 32-bit word.
+_MOST_CONVERTING_OPS = 32
 _MOST_STEPS_BACK = 300
 
 
@@ -43,9 +46,10 @@ class _Fuser:
         lean: list[Step] = []
         for step in steps:
             if isinstance(step, Dot):
+                self._absorb_packing(lean, step)
                 self._absorb_start(lean, step)
-            elif isinstance(step, Transpose):
-                self._absorb_load(lean, step)
+            elif isinstance(step, Nest):
+                step = self._after_transposing(lean, step) or step
             lean.append(step)
         steps.clear()
         for step in lean:
@@ -115,6 +119,7 @@ class _Fuser:
             reads=dict(first.reads),
             writes=[buffer for buffer in first.writes if buffer not in unread] + second.writes,
             scalars=first.scalars | second.scalars,
+            wanted=join_wanted([first.wanted, second.wanted]),
         )
         for buffer, reach in second.reads.items():
             if buffer not in forwarded:
@@ -141,17 +146,18 @@ class _Fuser:
     def _maker(self, done: list[Step], buffer: Buffer | None) -> Nest | None:
         """The nest that only fills `buffer`, if that has one reader and the nest may wait for it."""
         for step in done[: -_MOST_STEPS_BACK - 1 : -1] if buffer and self.readers[buffer] == 1 else ():
-            if isinstance(step, Control) or (isinstance(step, Nest) and not _is_quiet(step)):
+            if isinstance(step, Control) or (isinstance(step, Nest) and not step.is_quiet):
                 break
             if isinstance(step, Nest) and step.writes == [buffer] and not step.actions:
                 return step if self.schedule.buffers.get(step.outputs[0].value) is buffer else None
         return None
 
-    def _absorb(self, done: list[Step], host: Step, nest: Nest, least: Reach) -> None:
-        self.readers.subtract(buffer for buffer in nest.reads if buffer in host.reads)
-        for buffer, reach in nest.reads.items():
+    def _absorb(self, done: list[Step], host: Step, guest: Step, least: Reach) -> None:
+        self.readers.subtract(buffer for buffer in guest.reads if buffer in host.reads)
+        for buffer, reach in guest.reads.items():
             host.note_read(buffer, max(reach, least))
-        del done[done.index(nest, -_MOST_STEPS_BACK)]
+        host.scalars |= guest.scalars
+        del done[done.index(guest, -_MOST_STEPS_BACK)]
 
     def _absorb_start(self, done: list[Step], dot: Dot) -> None:
         start = self.schedule.buffers.get(dot.op.operands[2])
@@ -161,21 +167,43 @@ class _Fuser:
             del dot.reads[start]
             self._absorb(done, dot, nest, Reach.SAME_ELEMENT)
 
-    def _absorb_load(self, done: list[Step], step: Transpose) -> None:
-        nest = self._maker(done, step.source)
-        if nest and len(nest.computed) == 1 and nest.loads:
-            pointer, _, mask = nest.loads[0].operands
-            strided = Strided.of(pointer)
-            if strided and constant_of(strided.strides[-1]) == 1 and MaskBounds.of(mask).complete:
-                step.load_nest = nest
-                step.writes.append(step.source)
-                self._absorb(done, step, nest, Reach.ANYWHERE)
+    def _absorb_packing(self, done: list[Step], dot: Dot) -> None:
+        """A thin product can then do without the panels, or fetch the next operand while they are filled."""
+        step = done[-1] if done and dot.may_be_thin else None
+        if isinstance(step, Nest | Transpose) and step.writes == [dot.panels] and not _has_accesses(step):
+            dot.packing = step
+            dot.writes.append(dot.panels)
+            del dot.reads[dot.panels]
+            self._absorb(done, dot, step, Reach.ROWS)
+
+    def _after_transposing(self, done: list[Step], nest: Nest) -> Transpose | None:
+        """One step in the place of a transposition and of a nest that only computes a tile from its result."""
+        if (
+            _has_accesses(nest)
+            or len(nest.outputs) != 1
+            or not 0 < len(nest.computed) <= _MOST_CONVERTING_OPS
+        ):
+            return None
+        for step in done[: -_MOST_STEPS_BACK - 1 : -1]:
+            if isinstance(step, Transpose) and not step.computed and step.moved.shape == nest.shape:
+                target, (output,) = step.output.buffer, nest.outputs
+                is_only_reader = nest.reads.get(target) is Reach.SAME_ELEMENT and self.readers[target] == 1
+                if is_only_reader and output.buffer.type.shape == nest.shape:
+                    del nest.reads[target]
+                    joined = Transpose(
+                        **_common_fields(nest), moved=step.moved, source=step.source, output=output
+                    )
+                    self._absorb(done, joined, step, Reach.ROWS)
+                    return joined
+        return None
 
 
-def _is_quiet(nest: Nest) -> bool:
-    return not any(action.op.kind.writes for action in nest.actions) and not any(
-        load.attrs["volatile"] for load in nest.loads
-    )
+def _has_accesses(step: Step) -> bool:
+    return isinstance(step, Nest) and bool(step.actions or step.loads)
+
+
+def _common_fields(step: Step) -> dict[str, Any]:
+    return {field.name: getattr(step, field.name) for field in dataclasses.fields(Step)}
 
 
 def _add_staging(nest: Nest) -> None:

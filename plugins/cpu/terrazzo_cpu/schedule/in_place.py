@@ -34,7 +34,7 @@ class _Merger:
                 isinstance(step, Dot)
                 and (acc := self._schedule.buffers.get(step.op.operands[2])) in step.reads
             ):
-                self._accumulate_in_place(step, acc.root, step.writes[0].root)
+                self._accumulate_in_place(step, acc.root, step.result.root)
 
     def _elide(self, step: Step) -> bool:
         """Whether `step` is a plain copy that can go, with its source now living in its target."""

@@ -10,11 +10,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops
+from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops, unbroadcast
 from terrazzo.passes import source_axes
 
 from terrazzo_cpu.chips import Chip
-from terrazzo_cpu.products import RegisterBlock, packed_dot
+from terrazzo_cpu.products import DOTS, TRANSPOSE_BLOCK, RegisterBlock, may_be_thin, transposed_words
+from terrazzo_cpu.schedule.borrowing import can_borrow
+from terrazzo_cpu.schedule.extents import Extents
 from terrazzo_cpu.schedule.lane_strides import can_share_nest, lane_stride
 from terrazzo_cpu.schedule.steps import (
     Action,
@@ -29,10 +31,10 @@ from terrazzo_cpu.schedule.steps import (
     Transpose,
     dense_strides,
 )
+from terrazzo_cpu.schedule.tails import CONTROL
 
 _VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
 _INDEX_SOURCES = (ops.iota, ops.interval, ops.strided)
-_CONTROL = (ops.if_, ops.for_, ops.while_)
 #: Ops that run one element at a time, in nests with nothing fused into them.
 SERIAL = (ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.print_, ops.extern, ops.clock, ops.fence)
 
@@ -40,7 +42,8 @@ SERIAL = (ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.print_, ops.extern,
 _MAX_RECOMPUTED_OPS = 32
 #: The longest chain of ops in one nest. It bounds the emitter's recursion, and the size of LLVM's blocks.
 _MAX_DEPTH = 100
-TRANSPOSE_BLOCK = 4
+#: The most ops between a load and a product that count as a mere conversion.
+_LONGEST_CONVERSION = 4
 
 
 @dataclass
@@ -56,14 +59,17 @@ class _Demand:
 
 
 class Planner:
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, extents: Extents) -> None:
         self._chip = chip
+        self._extents = extents
         self._schedule = Schedule()
         self._demands: dict[Value, _Demand] = {}
         self._positions = itertools.count(0, -1)
         self._owners: dict[Value, Block] = {}
         #: Right operands from outside a loop, which are packed where they are made and not in each iteration.
         self._early_panels: dict[Value, list[Buffer]] = {}
+        #: Loaded tiles that get a nest to themselves, so that they can be borrowed.
+        self._alone: set[Value] = set()
 
     def plan(self, function: Function) -> Schedule:
         self._classify(function.body, {})
@@ -152,7 +158,8 @@ class Planner:
 
     def _transpose(self, block: Block, op: Op, target: Buffer) -> None:
         (source,) = op.operands
-        step = self._add(Transpose, block, value=op.result, source=self._buffer(source), target=target)
+        fields = {"moved": op.result, "source": self._buffer(source), "output": Output(op.result, target)}
+        step = self._add(Transpose, block, **fields)
         self._demand(source, step)
 
     def _plan_block(self, block: Block, destinations: list[Buffer | None]) -> None:
@@ -186,9 +193,9 @@ class Planner:
             for inner in op.regions[0].ops:
                 if inner.kind is ops.patch:
                     self._plan_block(inner.regions[0], [])
-        if op.kind in _CONTROL:
+        if op.kind in CONTROL:
             self._plan_control(block, op)
-        elif op.kind in (ops.dot, packed_dot):
+        elif op.kind in DOTS:
             self._plan_dot(block, op)
         elif op.kind is ops.concat:
             buffer, axis = self._buffer(op.result), op.attrs["axis"]
@@ -236,17 +243,20 @@ class Planner:
 
     def _plan_dot(self, block: Block, op: Op) -> None:
         left, right, acc = op.operands
-        strides = dense_strides(left.shape)
+        order = tuple(range(len(left.shape)))
         # The left operand is read one scalar at a time, so its order in memory is free.
         if op.kind is ops.dot and (permute := left.defined_by(ops.permute)):
-            (left,) = permute.operands
-            strides = [dense_strides(left.shape)[axis] for axis in permute.attrs["order"]]
+            (left,), order = permute.operands, permute.attrs["order"]
         home = self._owners.get(right, block)
         panels = Buffer(right.type, home, panel=RegisterBlock.choose(self._chip, op.result.type).columns)
-        step = self._add(Dot, block, op=op, left=self._buffer(left), left_strides=strides, panels=panels)
+        step = self._add(Dot, block, op=op, left=self._buffer(left), left_order=order, panels=panels)
         step.writes.append(self._buffer(op.result))
         self._demand(left, step)
         self._demand(acc, step)
+        assert isinstance(step, Dot)
+        step.may_be_thin = may_be_thin(op, self._chip, self._extents.bounds_rows(op.result))
+        if step.may_be_thin and (load := _converted_load(right)) and can_borrow(load):
+            self._alone.add(load.result)
         if home is block:
             self._copy(block, right, panels)
         else:
@@ -265,7 +275,7 @@ class Planner:
             self._transpose(block, op, self._buffer(value))
             return
         nest, depth = demand.first, demand.depth + 1
-        fused = demand.fusable and nest.block is block and depth < _MAX_DEPTH
+        fused = demand.fusable and nest.block is block and depth < _MAX_DEPTH and value not in self._alone
         fused = fused and (op.kind is not ops.load or self._may_sink(op, nest, next_write))
         if not (fused and isinstance(nest, Nest)):
             nest, depth, kept = self._nest(block, value.shape), 0, True
@@ -292,6 +302,17 @@ class Planner:
                 self._demand(operand, step, fusable, depth)
 
 
+def _converted_load(value: Value) -> Op | None:
+    """The load that `value` comes from, by a few ops that use no other tile."""
+    for _ in range(_LONGEST_CONVERSION + 1):
+        if value.op is None or not value.op.kind.elementwise or value.op.kind is ops.load:
+            break
+        value, *others = value.op.operands
+        if any(unbroadcast(other).shape for other in others):
+            return None
+    return value.defined_by(ops.load)
+
+
 def regroups(op: Op) -> bool:
     """Whether `op` is a reshape that no mapping of axes describes. It reads its operand's buffer as is."""
     return op.kind is ops.reshape and source_axes(op) is None
@@ -300,7 +321,7 @@ def regroups(op: Op) -> bool:
 def transposes(op: Op) -> bool:
     """Whether `op` is a permutation that moves the last axis, and that can be done in square blocks."""
     if op.kind is not ops.permute or op.attrs["order"][-1] == len(op.result.shape) - 1:
-        return False
+        return op.kind is transposed_words
     return all(value.shape[-1] % TRANSPOSE_BLOCK == 0 for value in (op.result, *op.operands))
 
 

@@ -29,11 +29,11 @@ def record_accesses(schedule: Schedule, block: Block) -> None:
             _note_regions(step, step.op)
         elif isinstance(step, Dot):
             _follow(schedule, step, [(step.op.operands[2], Reach.SAME_ELEMENT)])
-            step.note_read(step.left, Reach.ANYWHERE)
+            step.note_read(step.left, Reach.ROWS)
             step.note_read(step.panels, Reach.ANYWHERE)
         elif isinstance(step, Transpose):
-            step.note_read(step.source, Reach.ANYWHERE)
-            step.writes.append(step.target)
+            step.note_read(step.source, Reach.ROWS)
+            step.writes.append(step.output.buffer)
         elif isinstance(step, Control):
             for region in step.op.regions:
                 record_accesses(schedule, region)
@@ -71,8 +71,11 @@ def _note_regions(step: Step, op: Op) -> None:
 
 
 def _reach_through(op: Op) -> Reach:
+    if op.kind is ops.slice_:
+        across_rows = op.attrs["axis"] < len(op.result.shape) - 1 and op.result.shape[-1] > 1
+        return Reach.ROWS if across_rows else Reach.ANYWHERE
     if (axes := source_axes(op)) is None:
-        return Reach.ANYWHERE if op.kind is ops.slice_ else Reach.SAME_ELEMENT
+        return Reach.SAME_ELEMENT
     source, shape = op.operands[0].shape, op.result.shape
     keeps_columns = axes and axes[-1] == len(shape) - 1 and source[-1] == shape[-1] > 1
     return Reach.SAME_COLUMN if keeps_columns else Reach.ANYWHERE

@@ -14,6 +14,11 @@ from terrazzo.passes import Bound
 #: stands for the limit that a tile has at run time, as it enters or leaves a loop or a branch.
 Tail: TypeAlias = "tuple[Bound | Value, ...] | None"
 
+#: Along one axis, nothing uses a tile from the greatest of these bounds on; None if all of it may be used.
+Extent: TypeAlias = "tuple[Bound, ...] | None"
+#: An extent for each axis.
+Wanted: TypeAlias = "tuple[Extent, ...]"
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -26,6 +31,8 @@ class Buffer:
     panel: int = 0
     #: The buffer whose memory this one uses, if it is updated in place.
     home: Buffer | None = None
+    #: Whether its readers take the tile from where it was to be loaded, whenever all of it is there.
+    borrowed: bool = False
     offset: int = -1
 
     @property
@@ -54,7 +61,9 @@ class Reach(enum.IntEnum):
 
     SAME_ELEMENT = 0
     SAME_COLUMN = 1
-    ANYWHERE = 2
+    #: Any of them, but a vector only ever along a row, and never beyond its end.
+    ROWS = 2
+    ANYWHERE = 3
 
 
 class Output(NamedTuple):
@@ -77,6 +86,8 @@ class Step:
     computed: dict[Value, None] = field(default_factory=dict)
     #: Buffers that may end before this step stops reading, each with whether it reads whole rows.
     extends: dict[Buffer, bool] = field(default_factory=dict)
+    #: How much of its tile it must go through, if that is known: see `extents`.
+    wanted: Wanted = ()
 
     def note_read(self, buffer: Buffer, reach: Reach) -> None:
         self.reads[buffer] = max(reach, self.reads.get(buffer, reach))
@@ -127,6 +138,12 @@ class Nest(Step):
         return [(other, store) for k, store in enumerate(stores) for other in (*loads, *stores[:k])]
 
     @property
+    def is_quiet(self) -> bool:
+        """Whether a load may move past it."""
+        writes = any(action.op.kind.writes for action in self.actions)
+        return not writes and not any(load.attrs["volatile"] for load in self.loads)
+
+    @property
     def outputs_whole_tiles(self) -> bool:
         return all(
             output.buffer.type.shape == self.shape and not output.buffer.panel for output in self.outputs
@@ -143,21 +160,27 @@ class Scalar(Step):
 @dataclass(eq=False, kw_only=True)
 class Dot(Step):
     op: Op
-    #: The left operand's buffer, and its strides there.
+    #: The left operand's buffer, and for each axis of the operand, which of the buffer's it is.
     left: Buffer
-    left_strides: list[int]
+    left_order: tuple[int, ...]
     panels: Buffer
+    #: Whether it has a second way to run, for when few rows are wanted: see `emit/thin_dot.py`.
+    may_be_thin: bool = False
+    #: The step that fills `panels`, if it is left to the product to run that.
+    packing: Nest | Transpose | None = None
+
+    @property
+    def result(self) -> Buffer:
+        return self.writes[0]
 
 
 @dataclass(eq=False, kw_only=True)
 class Transpose(Step):
-    """Write to `target` the permutation `value` of the tile in `source`."""
+    """Makes the permutation `moved` of the tile in `source`. It writes that, or what it computes from that."""
 
-    value: Value
+    moved: Value
     source: Buffer
-    target: Buffer
-    #: The nest that only loads `source`, and need not run unless some of the tile is masked out.
-    load_nest: Nest | None = None
+    output: Output
 
 
 @dataclass(eq=False, kw_only=True)

@@ -19,6 +19,7 @@ from terrazzo.passes import Bound, MaskBounds, single_combiner
 from terrazzo_cpu.schedule.steps import Action, Buffer, Nest, Reach, Schedule, Step, Tail
 
 _COUNTABLE = (ops.add, ops.maximum, ops.minimum, ops.and_, ops.or_)
+CONTROL = (ops.if_, ops.for_, ops.while_)
 _MOST_LIMITS = 4
 _MOST_ROUNDS = 4
 
@@ -27,9 +28,9 @@ class Tails:
     """Where each tile of a function stops changing along its last axis."""
 
     def __init__(self, function: Function) -> None:
-        controls = [op for op in function.body.walk() if op.kind in (ops.if_, ops.for_, ops.while_)]
+        controls = [op for op in function.body.walk() if op.kind in CONTROL]
         #: The tiles that pass through a loop or a branch and may have a tail, with what flows into each.
-        self.carried = {tile: sources for op in controls for tile, sources in _flows(op) if _has_rows(tile)}
+        self.carried = {tile: sources for op in controls for tile, sources in flows(op) if _has_rows(tile)}
         for _ in range(_MOST_ROUNDS):
             self._derive(function.body)
             lost = [tile for tile, sources in self.carried.items() if None in map(self.of, sources)]
@@ -88,7 +89,7 @@ def _has_rows(value: Value) -> bool:
     return bool(value.shape) and value.shape[-1] > 1
 
 
-def _flows(op: Op) -> Iterable[tuple[Value, list[Value]]]:
+def flows(op: Op) -> Iterable[tuple[Value, list[Value]]]:
     """The results and region arguments of a loop or a branch, each with the values that it may be."""
     yielding = op.regions if op.kind is ops.if_ else op.regions[-1:]
     for position in range(-len(op.results), 0):
@@ -139,7 +140,7 @@ def trim_nests(tails: Tails, schedule: Schedule) -> None:
                 tail = _tail_of_readers(step, wanted)
             step.tail = tail
         for buffer, reach in step.reads.items():
-            readers[buffer.root].append((step, None if reach is Reach.ANYWHERE else tail))
+            readers[buffer.root].append((step, None if reach >= Reach.ROWS else tail))
 
     short = dict(carried)
     for nest in steps:
