@@ -7,32 +7,41 @@ from collections.abc import Sequence
 from terrazzo import passes
 from terrazzo.codegen import math
 from terrazzo.errors import CompilationError
-from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Type, Value, constant_of, ops, types
+from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Type, Value, ops, types
 from terrazzo.ir.types import f16, f32, f64, i32
-from terrazzo.passes import DECOMPOSITIONS, Rule, Strided, single_combiner
+from terrazzo.passes import DECOMPOSITIONS, Rule, single_combiner
 
 from terrazzo_cpu.chips import Chip
-from terrazzo_cpu.early_bounds import bound_early
-from terrazzo_cpu.early_reductions import reduce_early
+from terrazzo_cpu.passes.early_bounds import bound_early
+from terrazzo_cpu.passes.early_reductions import reduce_early
+from terrazzo_cpu.passes.orientation import orient
+from terrazzo_cpu.passes.straightening import straighten
 from terrazzo_cpu.products import pack_operands
-from terrazzo_cpu.schedule.steps import lane_axis
 
 
 def structure(function: Function) -> Function:
     """Straight-line combiners, and accesses with a base, strides and bounds wherever they have them."""
     function = passes.decompose(passes.flatten_combiners(function), _GENERIC)
-    function = reduce_early(passes.fuse_dot_sums(function))
+    function = passes.fuse_dot_sums(straighten(function))
     function = passes.recover_accesses(passes.carry_offsets(function))
     return passes.remove_dead_code(function)
 
 
 def legalize(function: Function, chip: Chip) -> Function:
-    """Arithmetic that the chip has instructions for."""
+    """Tiles in the order that suits memory, and arithmetic that the chip has instructions for."""
+    # Which axis is last decides whether a sum is better taken early.
+    function = bound_early(reduce_early(orient(function)))
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
-    tables = [packed, _LEGAL, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
+    tables = [
+        packed,
+        {ops.dot: _dot},
+        math.NARROW_FLOAT_RULES,
+        math.MATH_RULES,
+        math.conversion_rules(native),
+    ]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
-    function = passes.decompose(bound_early(function), rules)
+    function = passes.decompose(function, rules)
     return passes.remove_dead_code(passes.hoist_invariants(function))
 
 
@@ -97,32 +106,3 @@ def _cast_before_permute(tile: Expr, dtype: types.DType) -> Value:
     if permute := tile.value.defined_by(ops.permute):
         return tile.b.emit(ops.permute, tile.b.cast(permute.operands[0], dtype), **permute.attrs)
     return tile.cast(dtype).value
-
-
-def _along_rows(b: Builder, op: Op) -> Sequence[Value] | None:
-    """Access a tile whose columns are contiguous as its transpose, whose rows are."""
-    pointer, shape = Strided.of(op.operands[0]), op.operands[0].shape
-    if pointer is None or constant_of(pointer.strides[lane_axis(shape)]) in (0, 1):
-        return None
-    contiguous = [axis for axis, stride in enumerate(pointer.strides) if constant_of(stride) == 1]
-    if not contiguous or shape[contiguous[0]] < 4:
-        return None
-    order = (*(axis for axis in range(len(shape)) if axis != contiguous[0]), contiguous[0])
-    general, *rest = (b.emit(ops.permute, operand, order=order) for operand in op.operands)
-    turned = b.emit(
-        ops.strided, pointer.base, *(pointer.strides[axis] for axis in order), shape=general.shape
-    )
-    if guarded := op.operands[0].defined_by(ops.guarded):
-        general = b.emit(ops.permute, guarded.operands[2], order=order)
-        turned = b.emit(ops.guarded, guarded.operands[0], turned, general)
-    back = tuple(map(order.index, range(len(shape))))
-    return [
-        b.emit(ops.permute, result, order=back) for result in b.create(op.kind, [turned, *rest], **op.attrs)
-    ]
-
-
-_LEGAL: dict[OpKind, Rule] = {
-    ops.dot: _dot,
-    ops.load: _along_rows,
-    ops.store: _along_rows,
-}

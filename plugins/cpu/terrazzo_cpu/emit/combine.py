@@ -13,7 +13,7 @@ from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.vectors import get_all, set_all
+from terrazzo_cpu.emit.vectors import TRUE, get_all, set_all
 from terrazzo_cpu.schedule.steps import Action, lane_axis
 
 
@@ -57,7 +57,9 @@ class _RowReduction(_Combining):
     def __init__(self, loops: NestEmitter, action: Action) -> None:
         super().__init__(loops, action)
         if self.identity is None:
-            self.max_vectors = 1
+            # With no identity, the first vector that each set of partial results takes must be whole.
+            is_whole = loops.size % self.w.row_lanes(loops.size) == 0
+            self.max_vectors = (4 if len(action.inputs) == 1 else 2) if is_whole else 1
         self.takes_bands = self.identity is not None and action.inputs[0].dtype is not i1
         self._band: list[list[Variable]] = []
 
@@ -77,6 +79,7 @@ class _RowReduction(_Combining):
     def begin_row(self, row: Index) -> None:
         w, lanes = self.w, self.loops.lanes
         self._partials = {count: self.variables(count) for count in {lanes, self.loops.fast_lanes}}
+        self._started = {count: w.variable(i1, initial=constant(False, i1)) for count in self._partials}
         if self._band:
             first = w.op(ops.mul, w.op(ops.and_, row[0].first, len(self._band) - 1), lanes)
             self._partials[lanes][0].set(w.load(w.offset(self._so_far, first), lanes))
@@ -94,12 +97,23 @@ class _RowReduction(_Combining):
                 )
         before = get_all(partials)
         after = self.choose(valid, self.combine(before, values), before)
-        set_all(partials, after if self.identity else self.choose(w.op(ops.eq, column, 0), values, after))
+        if self.identity is None:
+            started = self._started[evaluator.lanes]
+            after = self.choose(started.get(), after, values)
+            started.set(TRUE)
+        set_all(partials, after)
 
     def end_row(self, row: Index) -> None:
         values = self._fold(get_all(self._partials[self.loops.fast_lanes]), self.loops.lanes)
         if self.loops.fast_lanes != self.loops.lanes:
-            values = self.combine(values, get_all(self._partials[self.loops.lanes]))
+            rest = get_all(self._partials[self.loops.lanes])
+            both = self.combine(values, rest)
+            if self.identity is None:
+                has_fast, has_rest = (
+                    self._started[n].get() for n in (self.loops.fast_lanes, self.loops.lanes)
+                )
+                both = self.choose(has_fast, self.choose(has_rest, both, values), rest)
+            values = both
         self.write_results(
             row[: self.loops.axis] + row[self.loops.axis + 1 :],
             self._fold(values, 1),

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from terrazzo.ir import Function, Op, Value, ops
 from terrazzo.passes import Bound, MaskBounds, source_axes
 
-from terrazzo_cpu.early_bounds import WRITES
+from terrazzo_cpu.passes.early_bounds import WRITES
 from terrazzo_cpu.products import DOTS, transposed_words
 from terrazzo_cpu.schedule.steps import Dot, Extent, Nest, Schedule, Step, Transpose, Wanted
 from terrazzo_cpu.schedule.tails import CONTROL, flows

@@ -1,0 +1,1 @@
+"""The passes over tile IR that only a CPU wants. `lowering` puts them in order."""
