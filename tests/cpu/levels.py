@@ -3,13 +3,17 @@
 import dataclasses
 import re
 
-from terrazzo_cpu.chips import CHIPS, host_chip, runs_here
+from terrazzo_cpu.chips import AMX, CHIPS, Chip, host_chip, runs_here
 from terrazzo_cpu.emit.vectors import VectorWriter
+
+from .amx_model import calling_the_model
 
 WIDEST, LIKE_V4 = "x86-64-v4-bf16", "like-v4"
 #: The chip with VNNI alone adds nothing to those on either side of it.
 LEVELS = [name for name, chip in CHIPS.items() if runs_here(chip) and not name.endswith("vnni")]
 LEVELS += [LIKE_V4] * (WIDEST not in LEVELS)
+#: `LIKE_V4` with a model of AMX, which is too slow for more than a few products.
+LIKE_AMX = "like-amx"
 
 
 def _sum_of_products(name, total, parts, widen, add, multiply):
@@ -48,15 +52,19 @@ def add_like_v4(monkeypatch):
     host, widest, module = host_chip(), CHIPS[WIDEST], VectorWriter.module
     fields = ("vector_bytes", "vector_registers", "masked_bits", "packed_products")
     shape = {field: getattr(widest, field) for field in fields}
-    monkeypatch.setitem(
-        CHIPS, LIKE_V4, dataclasses.replace(host, name=LIKE_V4, cpu=host.for_llvm.cpu, **shape)
+    like_v4 = dataclasses.replace(
+        host, name=LIKE_V4, cpu=host.for_llvm.cpu, features=host.features - AMX, **shape
     )
+    monkeypatch.setitem(CHIPS, LIKE_V4, like_v4)
+    monkeypatch.setitem(CHIPS, LIKE_AMX, dataclasses.replace(like_v4, name=LIKE_AMX))
+    has_amx = Chip.has_amx.fget
+    monkeypatch.setattr(Chip, "has_amx", property(lambda chip: chip.name == LIKE_AMX or has_amx(chip)))
 
     def emulating(writer, header):
         text = module(writer, header)
-        for name, meaning in EMULATED.items() if writer.chip.name == LIKE_V4 else ():
+        for name, meaning in EMULATED.items() if writer.chip.name in (LIKE_V4, LIKE_AMX) else ():
             text = re.sub(rf'declare .*"llvm\.x86\.{name}".*', _sum_of_products(name, *meaning), text)
             text = text.replace(f"llvm.x86.{name}", f"emulated.{name}")
-        return text
+        return calling_the_model(text) if writer.chip.name == LIKE_AMX else text
 
     monkeypatch.setattr(VectorWriter, "module", emulating)

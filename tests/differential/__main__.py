@@ -6,7 +6,8 @@ import contextlib
 import sys
 
 from .compare import examine_each, minimised
-from .kernels import generate
+from .kernels import Statements, generate
+from .tiled import Tiled
 
 #: How many kernels one process judges.
 BATCH = 250
@@ -16,13 +17,15 @@ parser.add_argument("first", type=int, help="the first seed")
 parser.add_argument("count", type=int, help="how many kernels to generate")
 parser.add_argument("--no-shrink", action="store_true", help="print only the seed and the kind of each fault")
 parser.add_argument("--only", nargs="+", default=(), metavar="STAGE", help="try only these passes and chips")
+parser.add_argument("--tiled", action="store_true", help="write kernels like those tuned for a GPU")
 arguments = parser.parse_args()
+style = Tiled if arguments.tiled else Statements
 
 tally = collections.Counter()
 seeds = range(arguments.first, arguments.first + arguments.count)
 with contextlib.suppress(KeyboardInterrupt):
     for start in range(0, len(seeds), BATCH):
-        cases = [generate(seed, aliasing=seed % 3 > 0) for seed in seeds[start : start + BATCH]]
+        cases = [generate(seed, seed % 3 > 0, style) for seed in seeds[start : start + BATCH]]
         for case, verdict in zip(cases, examine_each(cases, only=arguments.only), strict=True):
             tally["faults" if verdict.is_fault else verdict.outcome] += 1
             if verdict.is_fault:

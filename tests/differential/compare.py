@@ -16,7 +16,7 @@ from terrazzo_cpu.backend import CPUBackend
 from terrazzo_cpu.chips import CHIPS
 from terrazzo_cpu.driver import CPUDriver
 
-from ..cpu.levels import LEVELS, add_like_v4
+from ..cpu.levels import LEVELS, LIKE_AMX, add_like_v4
 from .cases import REACH, Case, Pointer
 from .gpus import SIMULATORS, simulated
 from .oracle import Unspecified, with_checks
@@ -118,9 +118,9 @@ def _report(sender, case, rewrites, only):
             return sender.send(Verdict("rejected", detail=str(error)))
         runs = {name: functools.partial(_after_pass, rewrite) for name, rewrite in rewrites.items()}
         fused = _has_one_answer(case, function, fused=True)  # as users get it, wherever that can be judged
-        runs |= {chip: functools.partial(_on_cpu, chip, fused=fused) for chip in LEVELS}
+        runs |= {chip: functools.partial(_on_cpu, chip, fused=fused) for chip in [*LEVELS, LIKE_AMX]}
         runs |= {vendor: functools.partial(simulated, vendor, fused=fused) for vendor in SIMULATORS}
-        stages = [stage for stage in runs if stage in only or not only]
+        stages = [stage for stage in runs if stage in only or not (only or stage == LIKE_AMX)]
         if SIMULATORS.keys() & stages and not _has_one_answer(case, function, on_gpu=True):
             stages = [stage for stage in stages if stage not in SIMULATORS]
             if not stages:

@@ -10,27 +10,15 @@ from .cases import Case
 from .expressions import Expressions, Variable, cast
 
 
-def generate(seed, aliasing=True):
-    """A kernel that compiles. It may leave its buffers or have no single right answer: see `oracle`."""
-    writer = _Statements(seed)
-    writer.statements(writer.random.randint(2, 8))
-    writer.publish(writer.variables)
-    arguments = writer.arguments if aliasing else dict(map(_unshared, writer.arguments.items()))
-    return Case(seed, "\n".join(writer.lines), arguments, writer.pick([1, 2, 3]))
-
-
-def _unshared(argument):
-    name, value = argument
-    is_alias = name.startswith("y_") and value.buffer % 3 == 0
-    return name, dataclasses.replace(value, buffer=value.buffer + 1) if is_alias else value
-
-
-class _Statements(Expressions):
+class Statements(Expressions):
     def __init__(self, seed):
         super().__init__(seed)
         self.lines, self.nesting, self.loops = ["pid = tl.program_id(0)"], 0, 0
         self._names, self._published = itertools.count(), 0
         self._shapes = [self.shape() for _ in range(2)]
+
+    def body(self):
+        self.statements(self.random.randint(2, 8))
 
     def line(self, text):
         self.lines.append("    " * self.nesting + text)
@@ -279,3 +267,18 @@ class _Statements(Expressions):
             mask = self.mask(v.shape) if self.chance(0.3) else None
             self.line(f"tl.store({target}, {cast(v.name, v.dtype, dtype)}{f', {mask}' if mask else ''})")
             self._published += math.prod(v.shape)
+
+
+def generate(seed, aliasing=True, style=Statements):
+    """A kernel that compiles. It may leave its buffers or have no single right answer: see `oracle`."""
+    writer = style(seed)
+    writer.body()
+    writer.publish(writer.variables)
+    arguments = writer.arguments if aliasing else dict(map(_unshared, writer.arguments.items()))
+    return Case(seed, "\n".join(writer.lines), arguments, writer.pick([1, 2, 3]))
+
+
+def _unshared(argument):
+    name, value = argument
+    is_alias = name.startswith("y_") and value.buffer % 3 == 0
+    return name, dataclasses.replace(value, buffer=value.buffer + 1) if is_alias else value

@@ -7,7 +7,7 @@ from terrazzo.passes.decompose import chain_rules, decompose
 from terrazzo.passes.decompositions import DECOMPOSITIONS, PRIMITIVES, decompose_optional_ops
 from terrazzo.passes.dot_sums import fuse_dot_sums
 from terrazzo.passes.hoist import hoist_invariants
-from terrazzo.passes.idioms import index_along
+from terrazzo.passes.idioms import index_along, reduce_all
 from terrazzo.passes.lift import lift
 from terrazzo.passes.loop_offsets import carry_offsets
 from terrazzo.passes.recover import recover_accesses
@@ -39,6 +39,7 @@ __all__ = [
     "lift",
     "may_wait",
     "recover_accesses",
+    "reduce_all",
     "remove_dead_code",
     "rewrite",
     "single_combiner",

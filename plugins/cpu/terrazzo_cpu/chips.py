@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 #: In bytes. Apple's lines are twice as long, which costs only some false sharing.
 CACHE_LINE = 64
+AMX = frozenset(["amx-tile", "amx-int8", "amx-bf16"])
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,20 @@ class Chip:
     #: The operating system that its code is always for, if it has its own.
     own_system: str = ""
 
-    def extended(self, suffix: str, feature: str, product: str) -> Chip:
-        """The same chip with one more instruction for products."""
+    def extended(self, suffix: str, features: Set[str], *products: str) -> Chip:
+        """The same chip with more instructions for products."""
         return replace(
             self,
             name=f"{self.cpu or self.name}-{suffix}",
             cpu=self.cpu or self.name,
-            features=self.features | {feature},
-            extensions=self.extensions | {feature},
-            packed_products=(product, *self.packed_products),
+            features=self.features | features,
+            extensions=self.extensions | features,
+            packed_products=(*products, *self.packed_products),
         )
+
+    @property
+    def has_amx(self) -> bool:
+        return self.features >= AMX
 
     @property
     def system(self) -> str:
@@ -65,7 +71,8 @@ _V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _NEON = frozenset(["neon"])
 _AVX512 = Chip("x86-64-v4", "x86_64", _V4, 64, 32, masked_bits=8)
-_VNNI = _AVX512.extended("vnni", "avx512vnni", "vpdpbusd")
+_VNNI = _AVX512.extended("vnni", {"avx512vnni"}, "vpdpbusd")
+_BF16 = _VNNI.extended("bf16", {"avx512bf16"}, "vdpbf16ps")
 _M1 = Chip(
     "apple-m1", "aarch64", _NEON | {"lse", "dotprod"}, 16, 32, packed_products=("sdot",), own_system="macos"
 )
@@ -79,7 +86,8 @@ CHIPS = {
         Chip("x86-64-v3", "x86_64", _V3, 32, 16, masked_bits=32),
         _AVX512,
         _VNNI,
-        _VNNI.extended("bf16", "avx512bf16", "vdpbf16ps"),
+        _BF16,
+        _BF16.extended("amx", AMX),
         Chip("armv8-a", "aarch64", _NEON, 16, 32, packed_products=(), cpu="generic"),
         Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse", "dotprod"}, 16, 32, packed_products=("sdot",)),
         _M1,

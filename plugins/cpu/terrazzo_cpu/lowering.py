@@ -14,6 +14,7 @@ from terrazzo.passes import DECOMPOSITIONS, Rule, single_combiner
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.passes.early_bounds import bound_early
 from terrazzo_cpu.passes.early_reductions import reduce_early
+from terrazzo_cpu.passes.float_atomics import spell_out_update
 from terrazzo_cpu.passes.orientation import orient
 from terrazzo_cpu.passes.straightening import straighten
 from terrazzo_cpu.products import pack_operands
@@ -33,22 +34,11 @@ def legalize(function: Function, chip: Chip) -> Function:
     function = bound_early(reduce_early(orient(function)))
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
-    tables = [
-        packed,
-        {ops.dot: _dot},
-        math.NARROW_FLOAT_RULES,
-        math.MATH_RULES,
-        math.conversion_rules(native),
-    ]
+    own: dict[OpKind, Rule] = {ops.dot: _dot, ops.atomic_rmw: spell_out_update}
+    tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)
     return passes.remove_dead_code(passes.hoist_invariants(function))
-
-
-def _atomic(b: Builder, op: Op) -> Value | Sequence[Value] | None:
-    """Arithmetic on narrow floats needs a compare-and-swap loop around the conversions."""
-    narrow = op.result.dtype.is_float and op.result.dtype.bits < 32
-    return DECOMPOSITIONS[ops.atomic_rmw](b, op) if narrow else None
 
 
 def _combine_in_f32(b: Builder, op: Op) -> Value | None:
@@ -73,7 +63,6 @@ def _refuse_assembly(b: Builder, op: Op) -> None:
 _GENERIC: dict[OpKind, Rule] = {
     ops.map_: DECOMPOSITIONS[ops.map_],
     ops.hint: DECOMPOSITIONS[ops.hint],
-    ops.atomic_rmw: _atomic,
     ops.reduce: _combine_in_f32,
     ops.scan: _combine_in_f32,
     ops.assume: _tile_assumption,

@@ -50,6 +50,8 @@ class PackedProduct(NamedTuple):
     accumulates: bool = True
     #: Whether it takes denormals for zero, among its operands and its results.
     flushes: bool = False
+    #: AMX's instruction that does the same for whole tiles.
+    tile_instruction: str = ""
 
     @property
     def terms(self) -> int:
@@ -64,8 +66,10 @@ PACKED_PRODUCTS = {
         {16: "x86.sse2.pmadd.wd", 32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"},
         False,
     ),
-    "vpdpbusd": PackedProduct(u8, i8, i32, {64: "x86.avx512.vpdpbusd.512"}),
-    "vdpbf16ps": PackedProduct(bf16, bf16, f32, {64: "x86.avx512bf16.dpbf16ps.512"}, flushes=True),
+    "vpdpbusd": PackedProduct(u8, i8, i32, {64: "x86.avx512.vpdpbusd.512"}, tile_instruction="tdpbusd"),
+    "vdpbf16ps": PackedProduct(
+        bf16, bf16, f32, {64: "x86.avx512bf16.dpbf16ps.512"}, flushes=True, tile_instruction="tdpbf16ps"
+    ),
     "sdot": PackedProduct(i8, i8, i32, {16: "aarch64.neon.sdot.v4i32.v16i8"}),
 }
 

@@ -14,6 +14,8 @@ from terrazzo.host.systems.interface import Region
 from terrazzo.host.systems.posix import Posix
 
 _FORKED_WITHOUT_EXEC = 0x40
+#: The call of `syscall` that asks for AMX's registers: `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`.
+REQUEST_TILES = 158, 0x1023, 18
 
 
 class _SignalAction(ctypes.Structure):
@@ -49,6 +51,13 @@ class Linux(Posix):
                 continue
             return math.ceil(quota / period) if quota > 0 else None
         return None
+
+    def cpu_features(self) -> frozenset[str]:
+        """A process that has not been granted the tile registers is killed when it uses them."""
+        features = super().cpu_features()
+        if "amx-tile" in features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, REQUEST_TILES)):
+            return features - {"amx-tile"}
+        return features
 
     def total_memory(self) -> int:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -7,7 +7,7 @@ to lie as far from this one as this one does from the last; a wrong guess costs 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from terrazzo.codegen.llvm import constant
@@ -48,6 +48,18 @@ def _loads_into(schedule: Schedule, dot: Dot, buffers: set[Buffer]) -> list[Op]:
     return [load for load, pointer in pointers if pointer and constant_of(pointer.strides[1]) == 1]
 
 
+def share_out(prefetchers: Sequence[Prefetcher], calls: int, most_lines: int) -> Callable[[], None]:
+    """A function that writes a fetch, of which this many get the next tiles, if `most_lines` at once do."""
+    for prefetcher in prefetchers:
+        prefetcher.begin(calls, most_lines)
+
+    def fetch() -> None:
+        for prefetcher in prefetchers:
+            prefetcher.fetch()
+
+    return fetch
+
+
 class Prefetcher:
     """For one load. Make it at the start of the kernel."""
 
@@ -57,7 +69,6 @@ class Prefetcher:
         self._previous = context.w.variable(i64, initial=constant(0, i64))
 
     def begin(self, portions: int, most_lines: int) -> None:
-        """Prepare to fetch the next tile in this many calls of `fetch`, or as much of it as that allows."""
         w, pointer, tile = self._context.w, Strided.of(self._load.operands[0]), self._load.result
         assert pointer is not None
         base, previous = self._context.scalars[pointer.base], self._previous.get()

@@ -1,58 +1,36 @@
-"""Actions that are not arithmetic: atomics, histograms, printing, assertions and external calls."""
+"""Actions that are not arithmetic: histograms, printing, assertions and external calls."""
 
 from __future__ import annotations
 
 from terrazzo.codegen import printing
-from terrazzo.codegen.llvm import Reg, constant, type_name
+from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.codegen.llvm.systems.calls import calls_of
-from terrazzo.ir import ops, types
+from terrazzo.ir import ops
 from terrazzo.ir.types import i32, i64, u64
 
 from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.vectors import TRUE
 
 PROGRAM_ID = [Reg(i32, 1, f"%program{axis}") for axis in range(3)]
-_ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
-class _Serial(ActionEmitter):
+class SerialEmitter(ActionEmitter):
     """Takes one element at a time."""
 
     max_lanes = 1
     has_fast_body = False
 
-    def set_result(self, at: Index, reg: Reg) -> None:
+    def set_result(self, at: Index, reg: Reg, valid: Reg = TRUE) -> None:
         if at:
-            self.context.write(self.context.place(self.context.schedule.buffers[self.op.result], at), reg, 1)
+            place = self.context.place(self.context.schedule.buffers[self.op.result], at)
+            self.context.write(place, reg, reg.lanes, valid)
         else:
             self.context.scalars[self.op.result] = reg
 
 
-class AtomicEmitter(_Serial):
-    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, (pointer, *values, mask) = self.w, self.inputs(evaluator, at)
-        dtype, ordering = values[0].dtype, _ORDERINGS[self.op.attrs["ordering"]]
-        old = w.variable(dtype, initial=constant(0, dtype))
-        with w.when(mask):
-            if self.op.kind is ops.atomic_cas:
-                bits = types.integer(dtype.bits)
-                expected, new = (w.op(ops.bitcast, value, dtype=bits) for value in values)
-                on_failure = {"release": "monotonic", "acq_rel": "acquire"}.get(ordering, ordering)
-                pair = w.emit(bits, 1, f"cmpxchg {pointer}, {expected}, {new} {ordering} {on_failure}").ref
-                found = w.emit(bits, 1, f"extractvalue {{{type_name(bits)}, i1}} {pair}, 0")
-                old.set(w.op(ops.bitcast, found, dtype=dtype))
-            else:
-                update = self.op.attrs["update"]
-                if dtype.is_float and update != "xchg":
-                    update = f"f{update}"
-                elif update in ("min", "max") and not dtype.is_signed:
-                    update = f"u{update}"
-                old.set(w.emit(dtype, 1, f"atomicrmw {update} {pointer}, {values[0]} {ordering}"))
-        self.set_result(at, old.get())
-
-
-class HistogramEmitter(_Serial):
+class HistogramEmitter(SerialEmitter):
     def begin(self) -> None:
         self._counts = self.context.start_of(self.context.schedule.buffers[self.op.result])
         with self.w.count(0, self.op.attrs["bins"]) as bin:
@@ -66,7 +44,7 @@ class HistogramEmitter(_Serial):
             w.store(count, w.op(ops.add, w.load(count), 1))
 
 
-class PrintEmitter(_Serial):
+class PrintEmitter(SerialEmitter):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w, op = self.w, self.op
         args = [*PROGRAM_ID, *(w.cast(coord.first, i32) for coord in at)]
@@ -79,19 +57,19 @@ class PrintEmitter(_Serial):
         calls_of(w.chip.system).print(w, format, args)
 
 
-class ExternEmitter(_Serial):
+class ExternEmitter(SerialEmitter):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         self.set_result(
             at, self.w.call(self.op.attrs["symbol"], self.op.result.dtype, 1, *self.inputs(evaluator, at))
         )
 
 
-class ClockEmitter(_Serial):
+class ClockEmitter(SerialEmitter):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         self.set_result(at, calls_of(self.w.chip.system).clock(self.w))
 
 
-class FenceEmitter(_Serial):
+class FenceEmitter(SerialEmitter):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         self.w.do("fence seq_cst")
 
@@ -107,6 +85,6 @@ class AssertEmitter(ActionEmitter):
             w.leave(self._number)
 
 
-class AssumeEmitter(_Serial):
+class AssumeEmitter(SerialEmitter):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         self.w.call_void("llvm.assume", *self.inputs(evaluator, at))

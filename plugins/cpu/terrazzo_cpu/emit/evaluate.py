@@ -192,6 +192,9 @@ class Evaluator:
             addresses.base if addresses.offsets is None else self.w.offset(addresses.base, addresses.offsets)
         )
 
+    def as_row(self, pointer: Value, at: Index) -> tuple[Reg, Reg]:
+        return self._as_row(self._addresses(pointer, at))
+
     def _as_row(self, addresses: _Addresses) -> tuple[Reg, Reg]:
         """Whether the lanes' addresses are consecutive, and the first of them."""
         w, (base, offsets, step) = self.w, addresses

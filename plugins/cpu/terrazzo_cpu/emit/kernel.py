@@ -19,6 +19,7 @@ from terrazzo.plugin import DebugSites
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit import effects
 from terrazzo_cpu.emit.action import ActionEmitter
+from terrazzo_cpu.emit.atomics import AtomicEmitter, FloatAtomicEmitter
 from terrazzo_cpu.emit.borrowing import borrowing
 from terrazzo_cpu.emit.combine import combining_emitter
 from terrazzo_cpu.emit.context import Context
@@ -31,6 +32,7 @@ from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tail_tracker import TailTracker
 from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, get_all, set_all
+from terrazzo_cpu.passes.float_atomics import float_atomic
 from terrazzo_cpu.schedule import make_schedule
 from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
 
@@ -39,8 +41,9 @@ _GRID = Reg(pointer_to(i32), 1, "%grid")
 
 _EMITTERS: dict[OpKind, type[ActionEmitter]] = {
     ops.store: StoreEmitter,
-    ops.atomic_rmw: effects.AtomicEmitter,
-    ops.atomic_cas: effects.AtomicEmitter,
+    ops.atomic_rmw: AtomicEmitter,
+    ops.atomic_cas: AtomicEmitter,
+    float_atomic: FloatAtomicEmitter,
     ops.histogram: effects.HistogramEmitter,
     ops.print_: effects.PrintEmitter,
     ops.extern: effects.ExternEmitter,

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import ops
 from terrazzo.ir.types import i32
 
+from terrazzo_cpu.emit.amx import fits_tiles, multiply_tiles
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.denormals import may_meet_denormals, multiply_widened
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher, Prefetchers
+from terrazzo_cpu.emit.dot_prefetch import Prefetcher, Prefetchers, share_out
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.thin_dot import emit_thin_dot
@@ -40,44 +41,59 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Prefetchers) -> None:
             NestEmitter(context, dot.packing).emit()
         elif dot.packing:
             TransposeEmitter(context, dot.packing).emit()
-        _multiply_panels(context, dot, [*prefetchers.left, *prefetchers.right])
+        matrix = tuple(Coord(branch.enter_context(w.count(0, size))) for size in shape[:-2])
+        _multiply_panels(context, dot, matrix, [*prefetchers.left, *prefetchers.right])
 
 
-def _multiply_panels(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> None:
-    w, (*batch, rows, columns) = context.w, dot.op.result.shape
-    *_, wanted_rows, wanted_columns = context.extents(dot, dot.op.result.shape)
-    block = RegisterBlock.choose(w.chip, dot.op.result.type)
-    # A very thin strip has too few sums to hide the latency of an FMA, so all have one of two heights.
-    strips = math.ceil(rows / block.rows)
-    short, tall_ones = divmod(rows, strips)
-    for prefetcher in prefetchers:
-        prefetcher.begin(strips * math.ceil(columns / block.columns), _MOST_LINES_AT_ONCE)
-
-    def multiply_strip(matrix: Index, row: Reg, height: int, widens: bool = False) -> None:
-        whole = columns - columns % block.columns
-        for start, stop, width in ((0, whole, block.columns), (whole, columns, columns - whole)):
-            if start < stop:
-                with w.count(start, w.op(ops.minimum, wanted_columns, stop), width) as column:
-                    for prefetcher in () if widens else prefetchers:
-                        prefetcher.fetch()
-                    _multiply_block(context, dot, matrix, row, column, (height, width), block.lanes, widens)
-
-    with contextlib.ExitStack() as loops:
-        matrix = tuple(Coord(loops.enter_context(w.count(0, size))) for size in batch)
-        if (packed := _packed_product(dot)) and packed.flushes:
-            otherwise = loops.enter_context(w.when(may_meet_denormals(context, dot, matrix), likely=False))
-            with w.count(0, wanted_rows) as row:
-                multiply_strip(matrix, row, 1, widens=True)
+def _multiply_panels(context: Context, dot: Dot, matrix: Index, prefetchers: list[Prefetcher]) -> None:
+    w, packed = context.w, _packed_product(dot)
+    with contextlib.ExitStack() as branch:
+        if packed and packed.flushes:
+            otherwise = branch.enter_context(w.when(may_meet_denormals(context, dot, matrix), likely=False))
+            with w.count(0, context.extents(dot, dot.op.result.shape)[-2]) as row:
+                _multiply_strip(context, dot, matrix, row, 1, lambda: None, widens=True)
             otherwise()
-        strip = loops.enter_context(w.count(0, strips))
+        if packed and packed.tile_instruction and w.chip.has_amx and fits_tiles(dot):
+            multiply_tiles(context, dot, matrix, packed, prefetchers)
+        else:
+            _multiply_strips(context, dot, matrix, prefetchers)
+
+
+def _multiply_strips(context: Context, dot: Dot, matrix: Index, prefetchers: list[Prefetcher]) -> None:
+    w, shape = context.w, dot.op.result.shape
+    block, wanted_rows = RegisterBlock.choose(w.chip, dot.op.result.type), context.extents(dot, shape)[-2]
+    # A very thin strip has too few sums to hide the latency of an FMA, so all have one of two heights.
+    strips = math.ceil(shape[-2] / block.rows)
+    short, tall_ones = divmod(shape[-2], strips)
+    fetch = share_out(prefetchers, strips * math.ceil(shape[-1] / block.columns), _MOST_LINES_AT_ONCE)
+    with w.count(0, strips) as strip, contextlib.ExitStack() as branches:
         row = w.op(ops.add, w.op(ops.mul, strip, short), w.op(ops.minimum, strip, tall_ones))
         if wanted_rows.known is None:
-            loops.enter_context(w.when(w.op(ops.lt, row, wanted_rows)))
+            branches.enter_context(w.when(w.op(ops.lt, row, wanted_rows)))
         if tall_ones:
-            otherwise = loops.enter_context(w.when(w.op(ops.lt, strip, tall_ones)))
-            multiply_strip(matrix, row, short + 1)
+            otherwise = branches.enter_context(w.when(w.op(ops.lt, strip, tall_ones)))
+            _multiply_strip(context, dot, matrix, row, short + 1, fetch)
             otherwise()
-        multiply_strip(matrix, row, short)
+        _multiply_strip(context, dot, matrix, row, short, fetch)
+
+
+def _multiply_strip(
+    context: Context,
+    dot: Dot,
+    matrix: Index,
+    row: Reg,
+    height: int,
+    fetch: Callable[[], None],
+    widens: bool = False,
+) -> None:
+    w, shape = context.w, dot.op.result.shape
+    block, wanted = RegisterBlock.choose(w.chip, dot.op.result.type), context.extents(dot, shape)[-1]
+    whole = shape[-1] - shape[-1] % block.columns
+    for start, stop, width in ((0, whole, block.columns), (whole, shape[-1], shape[-1] - whole)):
+        if start < stop:
+            with w.count(start, w.op(ops.minimum, wanted, stop), width) as column:
+                fetch()
+                _multiply_block(context, dot, matrix, row, column, (height, width), block.lanes, widens)
 
 
 def _packed_product(dot: Dot) -> PackedProduct | None:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from terrazzo.codegen.llvm import Reg
 
 from terrazzo_cpu.emit.context import Context, Coord
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher
+from terrazzo_cpu.emit.dot_prefetch import Prefetcher, share_out
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.schedule.steps import Dot, Nest, Transpose
@@ -32,13 +32,7 @@ def emit_thin_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher])
     rows, columns = context.extents(dot, dot.op.result.shape)
     transposer = TransposeEmitter(context, dot.packing) if isinstance(dot.packing, Transpose) else None
     blocks = depth * width // (height * vectors * lanes) + (transposer.blocks if transposer else 0)
-    for prefetcher in prefetchers:
-        prefetcher.begin(blocks, _MOST_LINES_AT_ONCE)
-
-    def fetch() -> None:
-        for prefetcher in prefetchers:
-            prefetcher.fetch()
-
+    fetch = share_out(prefetchers, blocks, _MOST_LINES_AT_ONCE)
     if transposer:
         transposer.emit(fetch)
     _start_sums(context, dot, rows, columns)

@@ -13,11 +13,20 @@ from collections.abc import Iterator, Sequence
 from terrazzo.ir import Block, Builder, Function, Op, Value, ops, unbroadcast
 from terrazzo.ir.nodes import reachable
 from terrazzo.ir.types import i32
-from terrazzo.passes import Copier, MaskBounds, copy_function, index_along, rewrite, single_combiner
-from terrazzo.passes.idioms import reduce_all
+from terrazzo.passes import (
+    Copier,
+    MaskBounds,
+    copy_function,
+    index_along,
+    reduce_all,
+    rewrite,
+    single_combiner,
+)
+
+from terrazzo_cpu.passes.float_atomics import float_atomic
 
 #: The accesses whose second operand is a value that only their live lanes use.
-WRITES = (ops.store, ops.atomic_rmw)
+WRITES = (ops.store, ops.atomic_rmw, float_atomic)
 _DEEPEST_TERM = 4
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, C, Pointer, Value
+from terrazzo.host.systems.linux import REQUEST_TILES
 from terrazzo.plugin import Metadata
 from terrazzo.plugin.launch_record import LaunchRecord
 
@@ -75,7 +76,7 @@ def _shared() -> dict[str, Value]:
 def launcher_text(metadata: Metadata, chip: Chip, attributes: str) -> str:
     """A `CLauncher`'s code. It lacks the kernel, and its `POLL` and `WAIT` must replace the kernel's own."""
     bits = _FEATURE_BITS[chip.machine]
-    needs = sum(1 << bits[name] for name in (chip.features & bits.keys()) | chip.extensions)
+    needs = sum(1 << bits[name] for name in chip.features & bits.keys())
     words = len(metadata["parameters"])
     kernel = c.Global(
         "kernel", Kernel, c.External(metadata["symbol"]), bytes(Kernel.of(metadata))[Kernel.cost.offset :]
@@ -84,6 +85,8 @@ def launcher_text(metadata: Metadata, chip: Chip, attributes: str) -> str:
     @c.function
     def launch(threads: I32, x: I32, y: I32, z: I32, arguments: Annotated[Value, POINTER(c_int64)]) -> I32:
         c.return_if(_processor_features(chip.machine) & needs != needs, OTHER_PROCESSOR)
+        if chip.has_amx:
+            c.return_if(C.syscall(*map(c_int64, REQUEST_TILES), returns=c_int64) != 0, OTHER_PROCESSOR)
         C.pthread_once(once, set_up)
         room = c.local(c_char * (sizeof(LaunchRecord) + 8 * words), align=8)
         record = room.cast(POINTER(LaunchRecord))

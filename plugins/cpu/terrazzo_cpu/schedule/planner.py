@@ -14,6 +14,7 @@ from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops, unb
 from terrazzo.passes import source_axes
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.passes.float_atomics import float_atomic
 from terrazzo_cpu.products import DOTS, TRANSPOSE_BLOCK, RegisterBlock, may_be_thin, transposed_words
 from terrazzo_cpu.schedule.borrowing import can_borrow
 from terrazzo_cpu.schedule.extents import Extents
@@ -35,8 +36,17 @@ from terrazzo_cpu.schedule.tails import CONTROL
 
 _VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
 _INDEX_SOURCES = (ops.iota, ops.interval, ops.strided)
-#: Ops that run one element at a time, in nests with nothing fused into them.
-SERIAL = (ops.atomic_rmw, ops.atomic_cas, ops.histogram, ops.print_, ops.extern, ops.clock, ops.fence)
+#: Ops that run an element or a few at a time, in nests with nothing fused into them.
+SERIAL = (
+    ops.atomic_rmw,
+    ops.atomic_cas,
+    float_atomic,
+    ops.histogram,
+    ops.print_,
+    ops.extern,
+    ops.clock,
+    ops.fence,
+)
 
 #: Index arithmetic of more ops than this is worth computing once, like any other tile.
 _MAX_RECOMPUTED_OPS = 32

@@ -1,0 +1,94 @@
+"""Atomics. Those on integers go one element at a time, and those on floats up to sixteen bytes at a time."""
+
+from __future__ import annotations
+
+from terrazzo.codegen.llvm import Reg, Variable, constant
+from terrazzo.ir import ops
+from terrazzo.ir.types import i1, i64
+
+from terrazzo_cpu.emit.context import Index
+from terrazzo_cpu.emit.effects import SerialEmitter
+from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.nest import NestEmitter
+from terrazzo_cpu.emit.vectors import TRUE, VectorWriter
+from terrazzo_cpu.schedule.lane_strides import lane_stride
+from terrazzo_cpu.schedule.steps import Action
+
+_ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
+#: The most that any of the chips compares and swaps at once.
+_WIDEST_BYTES = 16
+
+
+class AtomicEmitter(SerialEmitter):
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, (pointer, *values, mask), attrs = self.w, self.inputs(evaluator, at), self.op.attrs
+        dtype = values[0].dtype
+        old = w.variable(dtype, initial=constant(0, dtype))
+        with w.when(mask):
+            if self.op.kind is ops.atomic_cas:
+                old.set(_compare_and_swap(w, pointer, values[0], values[1], attrs["ordering"])[0])
+            else:
+                update = "u" * (attrs["update"] in ("min", "max") and not dtype.is_signed) + attrs["update"]
+                instruction = f"atomicrmw {update} {pointer}, {values[0]} {_ORDERINGS[attrs['ordering']]}"
+                old.set(w.emit(dtype, 1, instruction))
+        self.set_result(at, old.get())
+
+
+class FloatAtomicEmitter(SerialEmitter):
+    """A compare-and-swap costs the same at any width, so aligned neighbours share one."""
+
+    def __init__(self, loops: NestEmitter, action: Action) -> None:
+        super().__init__(loops, action)
+        pointer, value, _ = action.inputs
+        if pointer.shape and lane_stride(pointer, self.context.schedule.recomputed) in (1, None):
+            self.max_lanes = _WIDEST_BYTES // value.dtype.bytes
+
+    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
+        w, lanes, (pointers, values, mask) = self.w, evaluator.lanes, self.inputs(evaluator, at)
+        mask = w.splat(w.both(mask, evaluator.valid), lanes)
+        old = w.variable(values.dtype, lanes, constant(0, values.dtype))
+        if lanes == 1:
+            with w.when(mask):
+                old.set(self._update(pointers, values))
+        else:
+            self._update_together(*evaluator.as_row(self.action.inputs[0], at), pointers, values, mask, old)
+        self.set_result(at, old.get(), evaluator.valid)
+
+    def _update_together(
+        self, consecutive: Reg, first: Reg, pointers: Reg, values: Reg, mask: Reg, old: Variable
+    ) -> None:
+        w = self.w
+        misalignment = w.op(
+            ops.and_, w.op(ops.bitcast, first, dtype=i64), values.lanes * values.dtype.bytes - 1
+        )
+        with w.when(w.both(consecutive, w.op(ops.eq, misalignment, 0), w.all_of(mask))) as otherwise:
+            old.set(self._update(first, values))
+            otherwise()
+            addresses, each = w.spill(pointers), w.spill(values)
+            with w.each_lane(mask) as lane:
+                w.store(
+                    w.offset(old.address, lane), self._update(w.pick(addresses, lane), w.pick(each, lane))
+                )
+
+    def _update(self, pointer: Reg, value: Reg) -> Reg:
+        """Returns what was there. The first guess may be torn, which the swap then finds."""
+        w = self.w
+        seen, pending = w.spill(w.load(pointer, value.lanes, volatile=True)), w.spill(TRUE)
+        with w.repeat(pending.get):
+            (new,) = self.context.combine(self.op, [guess := seen.get()], [value])
+            found, swapped = _compare_and_swap(w, pointer, guess, new, self.op.attrs["ordering"])
+            seen.set(found)
+            pending.set(w.op(ops.xor, swapped, True))
+        return seen.get()
+
+
+def _compare_and_swap(
+    w: VectorWriter, pointer: Reg, expected: Reg, new: Reg, ordering: str
+) -> tuple[Reg, Reg]:
+    """What was there, and whether it had the expected bits."""
+    bits, on_success = f"i{expected.dtype.bits * expected.lanes}", _ORDERINGS[ordering]
+    on_failure = {"release": "monotonic", "acq_rel": "acquire"}.get(on_success, on_success)
+    words = (f"{bits} {w.emit(i64, 1, f'bitcast {reg} to {bits}').ref}" for reg in (expected, new))
+    pair = w.emit(i64, 1, f"cmpxchg {pointer}, {', '.join(words)} {on_success} {on_failure}").ref
+    found, swapped = (w.emit(i1, 1, f"extractvalue {{{bits}, i1}} {pair}, {k}") for k in range(2))
+    return w.emit(expected.dtype, expected.lanes, f"bitcast {bits} {found.ref} to {expected.type}"), swapped
