@@ -32,6 +32,7 @@ class _Addresses(NamedTuple):
 class Assumptions:
     """What is true throughout one part of a row."""
 
+    #: The conditions that hold, and the strides that are 1.
     scalars: set[Value] = field(default_factory=set)
     #: The start and stop of an interval, and the coordinate that lies in it.
     intervals: set[tuple[Value, Value, Coord]] = field(default_factory=set)
@@ -64,7 +65,7 @@ class Evaluator:
 
     def get(self, value: Value, at: Index = ()) -> Reg:
         if not value.shape:
-            return TRUE if value in self._assumed.scalars else self.context.scalars[value]
+            return constant(1, value.dtype) if value in self._assumed.scalars else self.context.scalars[value]
         reg = self._known.get((value, at))
         if reg is None:
             if value.op and self._is_evaluated_here(value):

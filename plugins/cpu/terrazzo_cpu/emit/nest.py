@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable
 from terrazzo.ir import Op, Value, ops
-from terrazzo.ir.types import i64
+from terrazzo.ir.types import i1, i64
 from terrazzo.passes import Bound, MaskBounds, Strided
 
 from terrazzo_cpu.emit import prefetch
@@ -24,7 +24,7 @@ from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.run_lengths import measure_run
 from terrazzo_cpu.emit.vectors import TRUE, index
-from terrazzo_cpu.schedule.lane_strides import lane_stride, run_stride
+from terrazzo_cpu.schedule.lane_strides import lane_stride, likely_unit_stride, run_stride
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
@@ -87,6 +87,7 @@ class NestEmitter:
             action.end()
 
     def _find_assumptions(self) -> None:
+        #: The scalars that the fast body takes to be 1, or true.
         self._conditions: dict[Value, None] = {}
         self.bounds: dict[Bound, None] = {}
         #: The pointers that are followed run by run.
@@ -99,6 +100,8 @@ class NestEmitter:
                 self.run_strides[pointer] = stride
             elif (strided := Strided.of(pointer)) and strided.guard:
                 self._conditions[strided.guard] = None
+            if unit_stride := likely_unit_stride(pointer):
+                self._conditions[unit_stride] = None
         if len(own := [limit for limit in self.nest.tail or () if isinstance(limit, Bound)]) == 1:
             self.bounds[own[0]._replace(axis=self.axis)] = None
         self._conditions.update((bound.guard, None) for bound in self.bounds if bound.guard)
@@ -200,7 +203,8 @@ class NestEmitter:
     def fast_range(self, row: Index) -> tuple[Reg, Reg]:
         """The columns of this row for which the assumptions hold."""
         w, scalars = self.w, self.context.scalars
-        holds = w.both(*(a.may_be_fast() for a in self.actions), *(scalars[c] for c in self._conditions))
+        tests = (scalars[c] if c.dtype is i1 else w.op(ops.eq, scalars[c], 1) for c in self._conditions)
+        holds = w.both(*(action.may_be_fast() for action in self.actions), *tests)
         start, stop = index(0), self._wanted_columns
         stop = w.op(ops.minimum, stop, self.limit) if self.limit else stop
         for bound in self.bounds:

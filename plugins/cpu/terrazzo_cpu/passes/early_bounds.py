@@ -47,7 +47,7 @@ def _masks(function: Function) -> list[Value]:
 
 
 def _add_bounds(b: Builder, write: Op) -> Sequence[Value]:
-    """A mask of rows that is no interval, such as `tokens < n` for loaded tokens, ends at its last true one."""
+    """A mask of rows that is no interval, such as `tokens < n` for loaded tokens, has a last true one."""
     pointer, value, mask = write.operands
     terms = defaultdict(list)
     for axis, term in _one_dimensional_terms(mask) if mask.shape[1:] else ():

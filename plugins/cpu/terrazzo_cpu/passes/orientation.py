@@ -50,7 +50,7 @@ def _is_matrix(value: Value) -> bool:
 
 
 def _index_arithmetic(function: Function) -> dict[Value, int]:
-    """The tiles that take few ops to make from vectors and scalars, with how many. Broadcasts are among them."""
+    """The broadcasts and integer tiles that take few ops to make from vectors, with how many."""
     sizes: dict[Value, int] = {}
     for op in function.body.walk():
         if len(op.results) != 1 or not op.result.shape or op.regions or op.kind.reads or op.kind.writes:

@@ -1,7 +1,7 @@
 """Find the loads that need not copy: their readers can take the tile from where it lies in memory.
 
-A load is a snapshot, so nothing may be written until the last reader is done. Whether all of the tile is there,
-with no lane masked out, is tested at run time: see `emit/borrowing.py`.
+A load is a snapshot, so nothing may be written until the last reader is done. That no lane is masked out is
+tested at run time: see `emit/borrowing.py`.
 """
 
 from __future__ import annotations

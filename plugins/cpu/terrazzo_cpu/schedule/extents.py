@@ -1,8 +1,9 @@
 """Let a step skip the rows and columns of its tile that no store will write.
 
 The bounds of a store's mask travel backwards from its value: through arithmetic, through a product to the
-rows of its left operand and the columns of its right, and round loops. Beyond them a buffer holds rubbish, and
-a step may compute more rubbish from that. So addresses, masks and all that prints or asserts are wanted whole.
+rows of its left operand and the columns of its right, and round loops. Beyond them a buffer holds rubbish,
+from which a step may compute more rubbish. So addresses, masks and whatever is printed or asserted are
+wanted whole.
 """
 
 from __future__ import annotations

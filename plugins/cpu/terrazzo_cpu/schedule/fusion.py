@@ -177,7 +177,7 @@ class _Fuser:
             self._absorb(done, dot, step, Reach.ROWS)
 
     def _after_transposing(self, done: list[Step], nest: Nest) -> Transpose | None:
-        """One step in the place of a transposition and of a nest that only computes a tile from its result."""
+        """One step in the place of a transposition and of a nest that only computes on its result."""
         if (
             _has_accesses(nest)
             or len(nest.outputs) != 1

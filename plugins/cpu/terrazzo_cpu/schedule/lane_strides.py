@@ -32,11 +32,20 @@ def run_stride(pointer: Value, recomputed: Container[Value]) -> int | None:
 
 
 def lane_stride(pointer: Value, recomputed: Container[Value]) -> int | None:
-    """How far a pointer moves from lane to lane, if that is constant over the tile or in each run."""
+    """How far a pointer moves from lane to lane in a fast body, if that is constant in each run."""
     if strided := Strided.of(pointer):
-        step = constant_of(strided.strides[lane_axis(pointer.shape)])
+        step = 1 if likely_unit_stride(pointer) else constant_of(strided.strides[lane_axis(pointer.shape)])
         return None if step is None else int(step)
     return run_stride(pointer, recomputed)
+
+
+def likely_unit_stride(pointer: Value) -> Value | None:
+    """A lane stride that is known only at run time, if no other axis is known to be the contiguous one."""
+    strided = Strided.of(pointer)
+    if strided is None or 1 in map(constant_of, strided.strides):
+        return None
+    stride = strided.strides[lane_axis(pointer.shape)]
+    return stride if constant_of(stride) is None else None
 
 
 def stride_along(value: Value, axis: int, recomputed: Container[Value]) -> int | None:

@@ -8,9 +8,11 @@ load included, is computed exactly once, and as late as it can be. Only index ar
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops, unbroadcast
+from terrazzo.ir.nodes import reachable
 from terrazzo.passes import source_axes
 
 from terrazzo_cpu.chips import Chip
@@ -78,6 +80,7 @@ class Planner:
         self._owners: dict[Value, Block] = {}
         #: Right operands from outside a loop, which are packed where they are made and not in each iteration.
         self._early_panels: dict[Value, list[Buffer]] = {}
+        self._loop_bodies: set[Block] = set()
         #: Loaded tiles that get a nest to themselves, so that they can be borrowed.
         self._alone: set[Value] = set()
 
@@ -238,6 +241,7 @@ class Planner:
             self._demand(value, nest, fusable=op.kind not in SERIAL and not (may_wait and position != 1))
 
     def _plan_control(self, block: Block, op: Op) -> None:
+        self._loop_bodies.update(op.regions if op.kind is not ops.if_ else ())
         carried = [self._buffer(result) if result.shape else None for result in op.results]
         for region in op.regions:
             for arg, buffer in zip(reversed(region.args), reversed(carried), strict=False):
@@ -264,7 +268,8 @@ class Planner:
         self._demand(left, step)
         self._demand(acc, step)
         assert isinstance(step, Dot)
-        step.may_be_thin = may_be_thin(op, self._chip, self._extents.bounds_rows(op.result))
+        is_streamed = home is block and block in self._loop_bodies and _is_loaded(right)
+        step.may_be_thin = is_streamed and may_be_thin(op, self._chip, self._extents.bounds_rows(op.result))
         if step.may_be_thin and (load := _converted_load(right)) and can_borrow(load):
             self._alone.add(load.result)
         if home is block:
@@ -310,6 +315,17 @@ class Planner:
                 self._demand_buffer(operand, step)
             else:
                 self._demand(operand, step, fusable, depth)
+
+
+def _is_loaded(matrix: Value) -> bool:
+    """Whether it is made from a loaded tile of its own size, with no product or loop between."""
+
+    def sources(value: Value) -> Iterable[Value]:
+        op = value.op
+        return op.operands if op and value.shape and (op.kind.elementwise or op.kind in _VIEWS) else ()
+
+    tiles = reachable([matrix], sources)
+    return any(tile.defined_by(ops.load) and tile.type.size == matrix.type.size for tile in tiles)
 
 
 def _converted_load(value: Value) -> Op | None:

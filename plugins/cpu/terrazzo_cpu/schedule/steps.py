@@ -176,7 +176,7 @@ class Dot(Step):
 
 @dataclass(eq=False, kw_only=True)
 class Transpose(Step):
-    """Makes the permutation `moved` of the tile in `source`. It writes that, or what it computes from that."""
+    """Makes the permutation `moved` of the tile in `source`, and writes that or a tile computed from it."""
 
     moved: Value
     source: Buffer
