@@ -80,7 +80,7 @@ def test_a_right_operand_from_outside_the_loop(level):
 def product_onto(a, b, c, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
     i, j, k = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, K)
     left, right = tl.load(a + i * K + k[None, :]), tl.load(b + k[:, None] * N + j)
-    tl.store(c + i * N + j, tl.dot(left, right, tl.load(c + i * N + j)))
+    tl.store(c + i * N + j, tl.dot(left, right, tl.load(c + i * N + j), out_dtype=c.dtype.element_ty))
 
 
 @pytest.mark.parametrize("shape", [(7, 83, 38), (16, 16, 16)])

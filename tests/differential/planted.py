@@ -11,7 +11,8 @@ import sys
 from types import CodeType, FunctionType
 
 from .compare import LEVELS, examine_each
-from .kernels import generate
+from .kernels import Statements, generate
+from .tiled import Tiled
 
 PASSES, SIMT, CPU = "terrazzo.passes", "terrazzo.codegen.simt", "terrazzo_cpu.emit"
 HOST = LEVELS[0]
@@ -84,6 +85,65 @@ MISCOMPILES = {
         0,
     ),
 }
+#: The same, for the seeds of `Tiled`.
+IN_TILED_KERNELS = {
+    "a tile is borrowed past a store": (
+        "terrazzo_cpu.schedule.borrowing",
+        "unharmed.clear()",
+        "pass",
+        HOST,
+        73,
+    ),
+    "a masked tile is borrowed": (f"{CPU}.borrowing", "w.both(*tests)", "w.both()", HOST, 3),
+    "a product skips the rows of its right operand": (
+        "terrazzo_cpu.schedule.extents",
+        "(*batch, None, columns)",
+        "(*batch, rows, columns)",
+        HOST,
+        34,
+    ),
+    "the last live row is left out": (
+        "terrazzo_cpu.passes.early_bounds",
+        "(size,)) + 1)",
+        "(size,)) + 0)",
+        HOST,
+        9,
+    ),
+    "a thin product forgets its start": (
+        f"{CPU}.thin_dot",
+        "    _start_sums(context, dot, rows, columns)",
+        "",
+        HOST,
+        7,
+    ),
+    "a turned sum keeps its axis": (
+        "terrazzo_cpu.passes.orientation",
+        'order.index(gone := op.attrs["axis"])',
+        '(gone := op.attrs["axis"])',
+        HOST,
+        16,
+    ),
+    "a loop of two trips runs once": (
+        "terrazzo_cpu.passes.straightening",
+        "start + step",
+        "start + 3 * step",
+        HOST,
+        1,
+    ),
+    "a masked term joins an early sum": (
+        "terrazzo_cpu.passes.early_reductions",
+        "        if choice:",
+        "        if False:",
+        HOST,
+        2,
+    ),
+    "masked neighbours share a swap": (f"{CPU}.atomics", "w.all_of(mask)", "w.any_of(mask)", HOST, 13),
+}
+MISCOMPILES |= IN_TILED_KERNELS
+
+
+def style_for(name):
+    return Tiled if name in IN_TILED_KERNELS else Statements
 
 
 def _changes(old, new):
@@ -120,7 +180,7 @@ def planted(module, right, wrong):
 if __name__ == "__main__":
     for name in sys.argv[1:] or MISCOMPILES:
         *change, stage, _ = MISCOMPILES[name]
-        verdicts = examine_each(map(generate, range(200)), only=[stage])
+        verdicts = examine_each([generate(seed, style=style_for(name)) for seed in range(200)], only=[stage])
         with planted(*change), contextlib.closing(verdicts):
             seed = next((seed for seed, verdict in enumerate(verdicts) if verdict.is_fault), "MISSED")
         print(f"{name}: {seed}", flush=True)

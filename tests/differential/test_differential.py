@@ -7,10 +7,11 @@ from terrazzo import passes
 from terrazzo.ir import ops
 
 from .cases import Case, Pointer
-from .compare import FOREIGN, LEVELS, PASSES, examine, examine_each, minimised
+from .compare import FOREIGN, LEVELS, LIKE_AMX, PASSES, examine, examine_each, minimised
 from .gpus import SIMULATORS
 from .kernels import generate
-from .planted import MISCOMPILES, planted
+from .planted import MISCOMPILES, planted, style_for
+from .tiled import Tiled
 
 ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "n": 3}
 
@@ -28,15 +29,24 @@ def test_generated_kernels_agree(first):
     assert agreed >= 5
 
 
+@pytest.mark.parametrize("first", [0, 8])
+def test_kernels_tiled_for_a_gpu_agree(first):
+    cases = [generate(seed, style=Tiled) for seed in range(first, first + 8)]
+    verdicts = list(examine_each(cases, only=["the CPU's passes", *LEVELS[-2:], LIKE_AMX]))
+    assert [verdict for verdict in verdicts if verdict.is_fault] == []
+    assert sum(verdict.outcome == "agreed" for verdict in verdicts) >= 6
+
+
 @pytest.mark.parametrize("name", MISCOMPILES)
 def test_a_planted_miscompile_is_caught(name):
     *change, stage, seed = MISCOMPILES[name]
+    case = generate(seed, style=style_for(name))
     with planted(*change):
-        verdict = examine(generate(seed), only=[stage])
+        verdict = examine(case, only=[stage])
     assert verdict.is_fault and verdict.stage == stage, (
         "find another seed: python -m tests.differential.planted"
     )
-    assert examine(generate(seed), only=[stage]).outcome == "agreed"
+    assert examine(case, only=[stage]).outcome == "agreed"
 
 
 def test_a_planted_fault_is_found_and_shrunk():

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from terrazzo import passes
 from terrazzo.codegen import math
 from terrazzo.errors import CompilationError
-from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Type, Value, ops, types
-from terrazzo.ir.types import f16, f32, f64, i32
+from terrazzo.ir import Builder, Function, Kind, Op, OpKind, Type, Value, ops
+from terrazzo.ir.types import f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule, single_combiner
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.passes.early_bounds import bound_early
 from terrazzo_cpu.passes.early_reductions import reduce_early
 from terrazzo_cpu.passes.float_atomics import spell_out_update
+from terrazzo_cpu.passes.operands import pack_operands, widen_operands
 from terrazzo_cpu.passes.orientation import orient
 from terrazzo_cpu.passes.straightening import straighten
-from terrazzo_cpu.products import pack_operands
 
 
 def structure(function: Function) -> Function:
@@ -34,7 +34,7 @@ def legalize(function: Function, chip: Chip) -> Function:
     function = bound_early(reduce_early(orient(function)))
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
-    own: dict[OpKind, Rule] = {ops.dot: _dot, ops.atomic_rmw: spell_out_update}
+    own: dict[OpKind, Rule] = {ops.dot: widen_operands, ops.atomic_rmw: spell_out_update}
     tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)
@@ -69,29 +69,3 @@ _GENERIC: dict[OpKind, Rule] = {
     ops.barrier: lambda b, op: (),  # A program is one thread.
     ops.inline_asm: _refuse_assembly,
 }
-
-
-def _dot(b: Builder, op: Op) -> Value | None:
-    """The micro-kernel takes one type, of 32 bits or more. The casts happen as the operands are packed."""
-    left, right, acc = (Expr(b, operand) for operand in op.operands)
-    if left.dtype is right.dtype is acc.dtype and acc.dtype.bits >= 32:
-        return None
-
-    def product(dtype: types.DType, start: Expr) -> Expr:
-        operands = _cast_before_permute(left, dtype), right.cast(dtype).value
-        return Expr(b, b.emit(ops.dot, *operands, start.cast(dtype).value)).cast(acc.dtype)
-
-    if acc.dtype.is_float:
-        return product(f64 if f64 in (left.dtype, right.dtype, acc.dtype) else f32, acc).value
-    largest = max(left.dtype.highest, -left.dtype.lowest) * max(right.dtype.highest, -right.dtype.lowest)
-    if largest * left.value.shape[-1] <= 1 << 24:
-        # Every partial sum is exact in f32, where a multiply and an add are one instruction.
-        return (acc + product(f32, Expr(b, b.const(0, f32, op.result.shape)))).value
-    return product(acc.dtype if acc.dtype.bits >= 32 else i32, acc).value
-
-
-def _cast_before_permute(tile: Expr, dtype: types.DType) -> Value:
-    """A left operand is read in any order, and so is never really transposed."""
-    if permute := tile.value.defined_by(ops.permute):
-        return tile.b.emit(ops.permute, tile.b.cast(permute.operands[0], dtype), **permute.attrs)
-    return tile.cast(dtype).value

@@ -6,9 +6,9 @@ What differs for generated code is in `codegen.llvm.systems`.
 import sys
 
 from terrazzo.errors import TargetError
-from terrazzo.host.systems.interface import TITLES, System
+from terrazzo.host.systems.interface import REQUEST_TILES, TITLES, System
 
-__all__ = ["TITLES", "System", "system"]
+__all__ = ["REQUEST_TILES", "TITLES", "System", "system"]
 
 
 def _this_system() -> System:

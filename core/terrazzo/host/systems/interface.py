@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 #: How each system is spelt in messages, by its name.
 TITLES = {"linux": "Linux", "macos": "macOS", "windows": "Windows"}
+#: What asks Linux's `syscall` for AMX's registers: `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`.
+REQUEST_TILES = 158, 0x1023, 18
 
 
 class Region(NamedTuple):

@@ -10,12 +10,10 @@ import os
 import re
 from ctypes import c_int, c_uint64, c_void_p
 
-from terrazzo.host.systems.interface import Region
+from terrazzo.host.systems.interface import REQUEST_TILES, Region
 from terrazzo.host.systems.posix import Posix
 
 _FORKED_WITHOUT_EXEC = 0x40
-#: The call of `syscall` that asks for AMX's registers: `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`.
-REQUEST_TILES = 158, 0x1023, 18
 
 
 class _SignalAction(ctypes.Structure):

@@ -32,7 +32,7 @@ from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tail_tracker import TailTracker
 from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, get_all, set_all
-from terrazzo_cpu.passes.float_atomics import float_atomic
+from terrazzo_cpu.own_ops import float_atomic
 from terrazzo_cpu.schedule import make_schedule
 from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
 

@@ -10,6 +10,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from terrazzo import passes
 from terrazzo.ir import Block, Builder, Function, Op, Value, ops, unbroadcast
 from terrazzo.ir.nodes import reachable
 from terrazzo.ir.types import i32
@@ -19,14 +20,11 @@ from terrazzo.passes import (
     copy_function,
     index_along,
     reduce_all,
-    rewrite,
     single_combiner,
 )
 
-from terrazzo_cpu.passes.float_atomics import float_atomic
+from terrazzo_cpu.own_ops import WRITES
 
-#: The accesses whose second operand is a value that only their live lanes use.
-WRITES = (ops.store, ops.atomic_rmw, float_atomic)
 _DEEPEST_TERM = 4
 
 
@@ -34,7 +32,7 @@ def bound_early(function: Function) -> Function:
     if not any(op.kind is ops.dot for op in function.body.walk()):
         return function
     if not all(MaskBounds.of(mask).complete for mask in _masks(function)):
-        function = rewrite(function, dict.fromkeys(WRITES, _add_bounds))
+        function = passes.rewrite(function, dict.fromkeys(WRITES, _add_bounds))
     bounds = [bound for mask in _masks(function) for bound in MaskBounds.of(mask).bounds]
     scalars = [scalar for bound in bounds for scalar in (bound.stop, bound.guard) if scalar]
     needed = reachable(scalars, lambda value: value.op.operands if value.op and _can_move(value.op) else ())

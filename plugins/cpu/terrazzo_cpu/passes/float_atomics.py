@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from terrazzo.ir import Builder, Op, Trait, Type, Value, define, ops
-from terrazzo.ir.numerics import Array
+from terrazzo.ir import Builder, Op, Type, Value, ops
+
+from terrazzo_cpu.own_ops import float_atomic
 
 _UPDATES = {"add": ops.add, "max": ops.maximum, "min": ops.minimum}
-
-
-@define(lambda op: op.operands[1].type, Trait.READS | Trait.WRITES, name="cpu.float_atomic", regions=1)
-def float_atomic(
-    pointer: Array, value: Array, mask: Array, *, update: str, ordering: str, scope: str, op: Op, machine: Any
-) -> Array:
-    """`atomic_rmw`, with a region that makes the new element from the old one and the value."""
-    return ops.atomic_rmw.meaning(pointer, value, mask, update=update, op=op, machine=machine)
 
 
 def spell_out_update(b: Builder, op: Op) -> Sequence[Value] | None:

@@ -13,12 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from terrazzo.ir import Block, Builder, Function, Op, Shape, Type, Value, constant_of, ops
-from terrazzo.passes import ACCESSES, Copier, Strided, copy_function, remove_dead_code
+from terrazzo.passes import ACCESSES, CONTROL, Copier, Strided, copy_function, flows, remove_dead_code
 
 from terrazzo_cpu.products import TRANSPOSE_BLOCK
 from terrazzo_cpu.schedule.lane_strides import stride_along
 from terrazzo_cpu.schedule.steps import lane_axis
-from terrazzo_cpu.schedule.tails import CONTROL, flows
 
 #: For each axis of a turned tile, which of the original's it is.
 Order = tuple[int, ...]

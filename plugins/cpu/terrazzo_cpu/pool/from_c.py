@@ -7,7 +7,7 @@ from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import I32, C, Pointer, Value
-from terrazzo.host.systems.linux import REQUEST_TILES
+from terrazzo.host.systems import REQUEST_TILES
 from terrazzo.plugin import Metadata
 from terrazzo.plugin.launch_record import LaunchRecord
 

@@ -11,12 +11,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from terrazzo.ir import Function, Op, Value, ops
-from terrazzo.passes import Bound, MaskBounds, source_axes
+from terrazzo.passes import CONTROL, Bound, MaskBounds, flows, source_axes
 
-from terrazzo_cpu.passes.early_bounds import WRITES
-from terrazzo_cpu.products import DOTS, transposed_words
+from terrazzo_cpu.own_ops import DOTS, WRITES, transposed_words
 from terrazzo_cpu.schedule.steps import Dot, Extent, Nest, Schedule, Step, Transpose, Wanted
-from terrazzo_cpu.schedule.tails import CONTROL, flows
 
 _MOST_BOUNDS = 2
 _Use = tuple[Value, Wanted]

@@ -8,16 +8,15 @@ load included, is computed exactly once, and as late as it can be. Only index ar
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops, unbroadcast
-from terrazzo.ir.nodes import reachable
-from terrazzo.passes import source_axes
+from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops
+from terrazzo.ir.nodes import all_blocks
+from terrazzo.passes import CONTROL
 
 from terrazzo_cpu.chips import Chip
-from terrazzo_cpu.passes.float_atomics import float_atomic
-from terrazzo_cpu.products import DOTS, TRANSPOSE_BLOCK, RegisterBlock, may_be_thin, transposed_words
+from terrazzo_cpu.own_ops import DOTS, float_atomic
+from terrazzo_cpu.products import RegisterBlock
 from terrazzo_cpu.schedule.borrowing import can_borrow
 from terrazzo_cpu.schedule.extents import Extents
 from terrazzo_cpu.schedule.lane_strides import can_share_nest, lane_stride
@@ -34,10 +33,9 @@ from terrazzo_cpu.schedule.steps import (
     Transpose,
     dense_strides,
 )
-from terrazzo_cpu.schedule.tails import CONTROL
+from terrazzo_cpu.schedule.thin_products import converted_load, is_loaded, may_be_thin
+from terrazzo_cpu.schedule.views import MAX_DEPTH, VIEWS, find_recomputed, regroups, transposes
 
-_VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
-_INDEX_SOURCES = (ops.iota, ops.interval, ops.strided)
 #: Ops that run an element or a few at a time, in nests with nothing fused into them.
 SERIAL = (
     ops.atomic_rmw,
@@ -49,13 +47,6 @@ SERIAL = (
     ops.clock,
     ops.fence,
 )
-
-#: Index arithmetic of more ops than this is worth computing once, like any other tile.
-_MAX_RECOMPUTED_OPS = 32
-#: The longest chain of ops in one nest. It bounds the emitter's recursion, and the size of LLVM's blocks.
-_MAX_DEPTH = 100
-#: The most ops between a load and a product that count as a mere conversion.
-_LONGEST_CONVERSION = 4
 
 
 @dataclass
@@ -85,46 +76,11 @@ class Planner:
         self._alone: set[Value] = set()
 
     def plan(self, function: Function) -> Schedule:
-        self._classify(function.body, {})
+        self._schedule.recomputed = find_recomputed(function)
+        for block in all_blocks(function.body):
+            self._owners.update((result, block) for op in block.ops for result in op.results)
         self._plan_block(function.body, [])
         return self._schedule
-
-    def _classify(self, block: Block, index_sizes: dict[Value, int]) -> None:
-        """Find the tiles that are recomputed. `index_sizes` counts the ops of those that read no buffer."""
-        for op in block.ops:
-            for region in op.regions:
-                self._classify(region, index_sizes)
-            self._owners.update(dict.fromkeys(op.results, block))
-            if len(op.results) != 1 or not op.result.shape:
-                continue
-            tiles = [operand for operand in op.operands if operand.shape]
-            size = sum(index_sizes.get(tile, _MAX_RECOMPUTED_OPS + 1) for tile in tiles)
-            arithmetic = op.kind.elementwise and not op.regions
-            arithmetic = arithmetic and not any(value.dtype.is_float for value in (*op.operands, op.result))
-            if op.kind in _VIEWS:
-                if not self._is_worth_transposing(op, size) and self._view_depth(op.result) < _MAX_DEPTH // 8:
-                    self._schedule.recomputed.add(op.result)
-                    if size <= _MAX_RECOMPUTED_OPS and not regroups(op):
-                        index_sizes[op.result] = size
-                    elif op.kind is ops.broadcast and tiles[0].shape[-1] == 1 < op.result.shape[-1]:
-                        index_sizes[op.result] = 1  # one scalar for each row, such as where that row starts
-            elif op.kind in _INDEX_SOURCES or (arithmetic and size < _MAX_RECOMPUTED_OPS):
-                self._schedule.recomputed.add(op.result)
-                index_sizes[op.result] = size + 1
-
-    def _view_depth(self, value: Value) -> int:
-        depth = 0
-        while (
-            value.op
-            and value.op.kind in _VIEWS
-            and (value := value.op.operands[-1]) in self._schedule.recomputed
-        ):
-            depth += 1
-        return depth
-
-    @staticmethod
-    def _is_worth_transposing(op: Op, index_size: int) -> bool:
-        return index_size > _MAX_RECOMPUTED_OPS and transposes(op)
 
     def _buffer(self, value: Value) -> Buffer:
         """The buffer of a tile, which asking for obliges its op to fill."""
@@ -268,9 +224,9 @@ class Planner:
         self._demand(left, step)
         self._demand(acc, step)
         assert isinstance(step, Dot)
-        is_streamed = home is block and block in self._loop_bodies and _is_loaded(right)
+        is_streamed = home is block and block in self._loop_bodies and is_loaded(right)
         step.may_be_thin = is_streamed and may_be_thin(op, self._chip, self._extents.bounds_rows(op.result))
-        if step.may_be_thin and (load := _converted_load(right)) and can_borrow(load):
+        if step.may_be_thin and (load := converted_load(right)) and can_borrow(load):
             self._alone.add(load.result)
         if home is block:
             self._copy(block, right, panels)
@@ -290,14 +246,14 @@ class Planner:
             self._transpose(block, op, self._buffer(value))
             return
         nest, depth = demand.first, demand.depth + 1
-        fused = demand.fusable and nest.block is block and depth < _MAX_DEPTH and value not in self._alone
+        fused = demand.fusable and nest.block is block and depth < MAX_DEPTH and value not in self._alone
         fused = fused and (op.kind is not ops.load or self._may_sink(op, nest, next_write))
         if not (fused and isinstance(nest, Nest)):
             nest, depth, kept = self._nest(block, value.shape), 0, True
         if kept or demand.shared:
             nest.outputs.append(Output(value, self._buffer(value)))
         nest.computed[value] = None
-        self._demand_operands(op, nest, fusable=op.kind not in _VIEWS, depth=depth)
+        self._demand_operands(op, nest, fusable=op.kind not in VIEWS, depth=depth)
 
     def _may_sink(self, load: Op, step: Step, next_write: Step | None) -> bool:
         """Whether a load may wait for `step`. It is a snapshot, so it cannot pass a write."""
@@ -315,40 +271,6 @@ class Planner:
                 self._demand_buffer(operand, step)
             else:
                 self._demand(operand, step, fusable, depth)
-
-
-def _is_loaded(matrix: Value) -> bool:
-    """Whether it is made from a loaded tile of its own size, with no product or loop between."""
-
-    def sources(value: Value) -> Iterable[Value]:
-        op = value.op
-        return op.operands if op and value.shape and (op.kind.elementwise or op.kind in _VIEWS) else ()
-
-    tiles = reachable([matrix], sources)
-    return any(tile.defined_by(ops.load) and tile.type.size == matrix.type.size for tile in tiles)
-
-
-def _converted_load(value: Value) -> Op | None:
-    """The load that `value` comes from, by a few ops that use no other tile."""
-    for _ in range(_LONGEST_CONVERSION + 1):
-        if value.op is None or not value.op.kind.elementwise or value.op.kind is ops.load:
-            break
-        value, *others = value.op.operands
-        if any(unbroadcast(other).shape for other in others):
-            return None
-    return value.defined_by(ops.load)
-
-
-def regroups(op: Op) -> bool:
-    """Whether `op` is a reshape that no mapping of axes describes. It reads its operand's buffer as is."""
-    return op.kind is ops.reshape and source_axes(op) is None
-
-
-def transposes(op: Op) -> bool:
-    """Whether `op` is a permutation that moves the last axis, and that can be done in square blocks."""
-    if op.kind is not ops.permute or op.attrs["order"][-1] == len(op.result.shape) - 1:
-        return op.kind is transposed_words
-    return all(value.shape[-1] % TRANSPOSE_BLOCK == 0 for value in (op.result, *op.operands))
 
 
 def _runs(step: Step, op: Op) -> bool:

@@ -6,8 +6,8 @@ from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.passes import source_axes
 
 from terrazzo_cpu.schedule.lane_strides import lane_stride
-from terrazzo_cpu.schedule.planner import regroups
 from terrazzo_cpu.schedule.steps import Control, Dot, Nest, Reach, Scalar, Schedule, Step, Transpose
+from terrazzo_cpu.schedule.views import regroups
 
 
 def record_accesses(schedule: Schedule, block: Block) -> None:

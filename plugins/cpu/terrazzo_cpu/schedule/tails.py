@@ -14,12 +14,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from terrazzo.ir import Block, Function, Op, Value, ops
-from terrazzo.passes import Bound, MaskBounds, single_combiner
+from terrazzo.passes import CONTROL, Bound, MaskBounds, flows, single_combiner
 
 from terrazzo_cpu.schedule.steps import Action, Buffer, Nest, Reach, Schedule, Step, Tail
 
 _COUNTABLE = (ops.add, ops.maximum, ops.minimum, ops.and_, ops.or_)
-CONTROL = (ops.if_, ops.for_, ops.while_)
 _MOST_LIMITS = 4
 _MOST_ROUNDS = 4
 
@@ -87,17 +86,6 @@ class Tails:
 
 def _has_rows(value: Value) -> bool:
     return bool(value.shape) and value.shape[-1] > 1
-
-
-def flows(op: Op) -> Iterable[tuple[Value, list[Value]]]:
-    """The results and region arguments of a loop or a branch, each with the values that it may be."""
-    yielding = op.regions if op.kind is ops.if_ else op.regions[-1:]
-    for position in range(-len(op.results), 0):
-        sources = [region.results[position] for region in yielding]
-        yield op.results[position], sources
-        if op.kind is not ops.if_:
-            sources.append(op.operands[position])
-            yield from ((region.args[position], sources) for region in op.regions)
 
 
 def _join(tails: Iterable[Tail]) -> Tail:

@@ -1,0 +1,47 @@
+"""The ops that only the CPU's passes make."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from terrazzo.ir import Op, Trait, Type, define, numerics, ops
+from terrazzo.ir.numerics import Array
+from terrazzo.ir.types import i32
+
+from terrazzo_cpu.products import PACKED_PRODUCTS
+
+
+@define(lambda op: op.operands[2].type, Trait.NONE, name="cpu.packed_dot")
+def packed_dot(left: Array, right: Array, acc: Array, *, instruction: str) -> Array:
+    """`dot` in which each i32 of `right` holds neighbours along the summed axis, lowest first."""
+    product = PACKED_PRODUCTS[instruction]
+    parts = np.ascontiguousarray(right).view(numerics.numpy_dtype(product.right))
+    parts = parts.reshape(*right.shape, product.terms)
+    rows = np.swapaxes(parts, -1, -2).reshape(*right.shape[:-2], -1, right.shape[-1])
+    wide_left = numerics.convert(left, product.left, product.total)
+    return acc + np.matmul(wide_left, numerics.convert(rows, product.right, product.total))
+
+
+def _transposed_words_type(op: Op) -> Type:
+    (matrix,) = op.operands
+    return Type(i32, (matrix.shape[1] * matrix.dtype.bytes // 4, matrix.shape[0]))
+
+
+@define(_transposed_words_type, name="cpu.transposed_words")
+def transposed_words(matrix: Array) -> Array:
+    """The transpose of a matrix whose rows are read as i32, and so the packed form of its own transpose."""
+    return np.ascontiguousarray(matrix).view(np.int32).T
+
+
+@define(lambda op: op.operands[1].type, Trait.READS | Trait.WRITES, name="cpu.float_atomic", regions=1)
+def float_atomic(
+    pointer: Array, value: Array, mask: Array, *, update: str, ordering: str, scope: str, op: Op, machine: Any
+) -> Array:
+    """`atomic_rmw`, with a region that makes the new element from the old one and the value."""
+    return ops.atomic_rmw.meaning(pointer, value, mask, update=update, op=op, machine=machine)
+
+
+DOTS = (ops.dot, packed_dot)
+#: The accesses whose second operand is a value that only their live lanes use.
+WRITES = (ops.store, ops.atomic_rmw, float_atomic)
