@@ -1,9 +1,12 @@
 """Generated kernels for Hopper, simulated against the interpreter."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
+from terrazzo.codegen.simt.emitter import context
+from terrazzo_nvidia.writer import PTXWriter
 
 from ..simt import paper, recurrences, reuses
 from .hopper_kernels import Generated
@@ -13,6 +16,16 @@ from .hopper_kernels import Generated
 def test_a_generated_kernel(seed, tmp_path, simulate, monkeypatch):
     simulate("sm90")
     Generated(seed).check(tmp_path, monkeypatch)
+
+
+def test_loops_that_take_the_number_of_a_thread_afresh(tmp_path, simulate, monkeypatch):
+    """As long ones do. This kernel has a producer, whose threads are numbered after the others."""
+    simulate("sm90")
+    monkeypatch.setenv("TERRAZZO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(context, "_LONG_LOOP", 0)
+    with mock.patch.object(PTXWriter, "opaque", autospec=True, side_effect=PTXWriter.opaque) as opaque:
+        Generated(5).check(tmp_path, monkeypatch)
+    assert opaque.called
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HOPPER_SEEDS", 3))))

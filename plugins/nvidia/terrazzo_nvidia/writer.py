@@ -127,6 +127,9 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     def thread_id(self) -> Reg:
         return self._special_register("tid.x")
 
+    def opaque(self, word: Reg) -> Reg:
+        return self.assemble("mov.b32 $0, $1;", "=r,r", [i32], [word], "")[0]
+
     @property
     def _program_unit(self) -> str:
         return "cluster" if self.cluster_size > 1 else "cta"

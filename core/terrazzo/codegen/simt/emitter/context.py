@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -21,6 +22,8 @@ from terrazzo.ir.types import i1, i32
 Tile = dict[int, Reg]
 #: Writes an op, and returns the tiles of its results, if it has any.
 Emitter = Callable[["Context", Op], Sequence[Tile] | None]
+#: In ops. The loops that kernels spend their time in have a few hundred.
+_LONG_LOOP = 1000
 
 
 class Context:
@@ -35,6 +38,8 @@ class Context:
         self.tiles: dict[Value, Tile] = {}
         self._emitters = emitters
         self._default = default
+        #: Within a long loop, the thread's number for this trip.
+        self._thread: Reg | None = None
         self._needed: dict[Value, int] = defaultdict(int)
         self._find_needed(program.function.body)
 
@@ -72,6 +77,19 @@ class Context:
         self.w.locate(outer)
         return [self.tiles[value] for value in block.results]
 
+    def run_trip(self, body: Block, args: Sequence[Tile]) -> list[Tile]:
+        """`run` for a loop's body. In a long one, each trip takes the thread's number afresh.
+
+        LLVM would otherwise hoist all the addresses and masks that follow from it, which are cheap to make
+        and too many to keep.
+        """
+        outer = self._thread
+        if next(itertools.islice(body.walk(), _LONG_LOOP, None), None):
+            last = self.hardware.threads + self.program.extra_warps * self.hardware.warp_size - 1
+            self._thread = self.w.op(ops.and_, self.w.opaque(self.thread), (1 << last.bit_length()) - 1)
+        results, self._thread = self.run(body, args), outer
+        return results
+
     def call(self, region: Block, args: Sequence[Reg]) -> list[Reg]:
         """Run a region over scalars."""
         return [tile[0] for tile in self.run(region, [{0: arg} for arg in args])]
@@ -98,7 +116,7 @@ class Context:
 
     @property
     def thread(self) -> Reg:
-        return self.w.remember("thread", self.w.thread_id)
+        return self._thread or self.w.remember("thread", self.w.thread_id)
 
     def linear(self, matrix: Sequence[int], vector: Reg) -> Reg:
         """`gf2.apply` at run time. Bits that move equally far share a shift: (4, 8) is `(x & 3) << 2`."""
@@ -119,7 +137,7 @@ class Context:
 
     def of_thread(self, matrix: Sequence[int]) -> Reg:
         """A linear function of the thread's number."""
-        return self.w.remember(tuple(matrix), lambda: self.linear(matrix, self.thread))
+        return self.w.remember((self._thread, *matrix), lambda: self.linear(matrix, self.thread))
 
     def any_of(self, conditions: Iterable[Reg]) -> Reg:
         return self._joined(ops.or_, tuple(dict.fromkeys(conditions)))
@@ -141,7 +159,8 @@ class Context:
         if not mask:
             return constant(True, i1)
         return self.w.remember(
-            ("bits", mask, bits), lambda: self.w.op(ops.eq, self.w.op(ops.and_, self.thread, mask), bits)
+            ("bits", self._thread, mask, bits),
+            lambda: self.w.op(ops.eq, self.w.op(ops.and_, self.thread, mask), bits),
         )
 
     def lacks(self, layout: Layout, bits: int) -> Reg:

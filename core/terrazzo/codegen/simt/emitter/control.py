@@ -61,7 +61,7 @@ def _while(context: Context, op: Op) -> Sequence[Tile]:
     results = context.w.loop(
         carrier.flatten(context.operands(op)),
         lambda state: context.run(condition, carrier.tiles(state))[0][0],
-        lambda state: carrier.flatten(context.run(body, carrier.tiles(state))),
+        lambda state: carrier.flatten(context.run_trip(body, carrier.tiles(state))),
     )
     return carrier.tiles(results)
 
@@ -80,7 +80,7 @@ def emit_for(context: Context, op: Op, leave: Callable[[], None] | None = None) 
 
     def iterate(state: list[Reg]) -> list[Reg]:
         _, index, *carried = state
-        results = carrier.flatten(context.run(op.regions[0], [{0: index}, *carrier.tiles(carried)]))
+        results = carrier.flatten(context.run_trip(op.regions[0], [{0: index}, *carrier.tiles(carried)]))
         left = w.op(ops.select, up, w.op(ops.sub, stop, index), w.op(ops.sub, index, stop))
         return [w.op(ops.lt, stride, w.cast(left, unsigned)), w.op(ops.add, index, step), *results]
 

@@ -87,6 +87,10 @@ class ThreadWriter(KernelText, abc.ABC):
 
     # Threads
 
+    def opaque(self, word: Reg) -> Reg:
+        """The same i32, if possible in a form of which LLVM knows nothing, and which it does not move."""
+        return word
+
     @abc.abstractmethod
     def thread_id(self) -> Reg:
         """The i32 number of the thread in its program: its warp times the warp size, plus its lane."""
