@@ -7,9 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import terrazzo
-from machine_code import BARRIER, MATRIX, MULTIPROCESSORS, kernel_and_main_loop, multiplications
+from machine_code import BARRIER, MATRIX, kernel_and_main_loop, multiplications
 from terrazzo import knobs
+from terrazzo.plugin.registry import registry
+from terrazzo.runtime.driver import make_backend
 
+TARGETS = "sm80", "sm90", "sm100", "sm120", "gfx942", "gfx950"
 #: `wgmma`, and its successor `tcgen05.mma`.
 _ASYNCHRONOUS = re.compile("GMMA|UTC.MMA")
 
@@ -30,13 +33,13 @@ def their_code(peer, variant):
 
 def figures(code, target, dump):
     if "amdgcn" in code:
-        fields = "vgpr_count", "private_segment_fixed_size"
-        registers, stack = (int(re.search(rf"\.{field}:\s+(\d+)", code["amdgcn"])[1]) for field in fields)
+        code["hsaco"] = code["binary"]
     else:
-        from terrazzo_nvidia import cubin, tools
+        from terrazzo_nvidia import tools
 
-        registers, stack, _ = cubin.resources(code["binary"], re.search(r"\.entry (\w+)", code["ptx"])[1])
+        code["cubin"], code["symbol"] = code["binary"], re.search(r"\.entry (\w+)", code["ptx"])[1]
         code["sass"] = tools.disassemble(code["binary"])
+    usage = make_backend(registry().parse_architecture(target)).usage(code, code)
     whole, loop = kernel_and_main_loop(code.get("sass") or code["amdgcn"])
     code["loop"] = "\n".join([*loop, ""])
     for stage in ("ttgir", "llir", "ptx", "sass", "amdgcn", "loop") if dump else ():
@@ -51,10 +54,10 @@ def figures(code, target, dump):
         "work": sum(map(multiplications, loop)),
         "products": sum(bool(MATRIX.search(line)) for line in loop),
         "barriers": sum(bool(BARRIER.search(line)) for line in loop),
-        "registers": registers,
-        "spills": stack // 4,
-        "shared": code["shared"],
-        "occupancy": MULTIPROCESSORS[target].resident_warps(code["num_warps"], registers, code["shared"]),
+        "registers": usage.registers,
+        "spills": usage.spills,
+        "shared": usage.shared,
+        "occupancy": usage.resident_warps,
         "compile": round(sum(stages.values()) / 1e3),
         "stages": stages,
     }

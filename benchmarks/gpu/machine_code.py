@@ -1,8 +1,7 @@
-"""Reading SASS and AMDGCN: a kernel's main loop, and how many of its warps a multiprocessor holds."""
+"""Reading SASS and AMDGCN: a kernel's main loop, and its matrix instructions."""
 
 import math
 import re
-from typing import NamedTuple
 
 #: A branch's target, or a function that was not inlined. The assembler's own routines are left out.
 _TARGET = re.compile(r"\.L\w+|(?<![\w$])\$(?!__internal)[\w$]+")
@@ -81,33 +80,3 @@ def multiplications(instruction):
     if not (shape := MATRIX.search(instruction) and _SHAPE.search(instruction)):
         return 0
     return math.prod(int(side) for side in shape.groups() if side) // (4 if "GMMA" in instruction else 1)
-
-
-class Multiprocessor(NamedTuple):
-    """It has four quarters, each with its own registers and warps."""
-
-    lane_registers: int
-    quarter_warps: int
-    shared_bytes: int
-    #: What the driver adds to each block's shared memory, and the unit in which that is handed out.
-    reserved_bytes: int
-    shared_unit: int
-
-    def resident_warps(self, warps, registers, shared):
-        by_registers = 4 * min(self.lane_registers // _round_up(max(registers, 1), 8), self.quarter_warps)
-        by_shared = self.shared_bytes // max(_round_up(shared + self.reserved_bytes, self.shared_unit), 1)
-        return min(by_registers // warps, by_shared, 32) * warps
-
-
-MULTIPROCESSORS = {
-    "sm80": Multiprocessor(512, 16, 164 * 1024, 1024, 128),
-    "sm90": Multiprocessor(512, 16, 228 * 1024, 1024, 128),
-    "sm100": Multiprocessor(512, 16, 228 * 1024, 1024, 128),
-    "sm120": Multiprocessor(512, 12, 100 * 1024, 1024, 128),
-    "gfx942": Multiprocessor(512, 8, 64 * 1024, 0, 512),
-    "gfx950": Multiprocessor(512, 8, 160 * 1024, 0, 1280),
-}
-
-
-def _round_up(number, unit):
-    return -(-number // unit) * unit

@@ -17,9 +17,8 @@ from unittest import mock
 
 import numpy as np
 import terrazzo
-from figures import attempt, figures, our_code, their_code
+from figures import TARGETS, attempt, figures, our_code, their_code
 from launches import LAUNCHES, normal, vector_add
-from machine_code import MULTIPROCESSORS
 from terrazzo import knobs, simulator
 
 ROOT = Path(__file__).parents[2]
@@ -144,7 +143,7 @@ def main():
         description=__doc__, epilog=legend, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", default=["*"], help=f"patterns for: {', '.join(LAUNCHES)}")
-    parser.add_argument("-t", "--targets", type=some_of(MULTIPROCESSORS), default="all")
+    parser.add_argument("-t", "--targets", type=some_of(TARGETS), default="all")
     parser.add_argument("-c", "--columns", type=some_of(COLUMNS), default=[*COLUMNS][:7], help="or all")
     parser.add_argument("--dump", type=Path, help="a folder for both sides' code and main loops")
     parser.add_argument("--keep", type=Path, default=ROOT / "build" / "peer", help="for Triton's results")

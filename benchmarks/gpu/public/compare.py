@@ -20,8 +20,7 @@ from terrazzo import knobs
 from terrazzo.runtime.driver import current_target
 
 sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[3] / "tests" / "support")]
-from figures import attempt, figures, our_code, their_code
-from machine_code import MULTIPROCESSORS
+from figures import TARGETS, attempt, figures, our_code, their_code
 from peer import Peer
 
 COLUMNS = ("instructions", "loop", "wgmma", "registers", "spills", "shared", "occupancy", "compile")
@@ -33,10 +32,6 @@ def ratio(column, ours, theirs):
     """A main loop's length is taken for each of its multiplications, since either may be unrolled."""
     unrolling = ours["work"] / theirs["work"] if column == "loop" and ours["work"] and theirs["work"] else 1
     return ours[column] / theirs[column] / unrolling
-
-
-def fits(code, target):
-    return bool(code) and code["shared"] <= MULTIPROCESSORS[target].shared_bytes
 
 
 MISSES = {
@@ -61,7 +56,7 @@ def measure(file, target, peer, options):
     kept = options.keep / f"{file.stem}.{target}.json"
     if options.dump or not kept.exists():
         kept.write_text(json.dumps(side("triton", lambda: their_code(peer, variant))))
-    if not fits(theirs := json.loads(kept.read_text()), target):
+    if not (theirs := json.loads(kept.read_text())).get("occupancy"):
         return {}, {}
     return side("terrazzo", lambda: our_code(variant)), theirs
 
@@ -96,7 +91,7 @@ def report(files, target, peer, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("-t", "--target", choices=MULTIPROCESSORS, default="sm90")
+    parser.add_argument("-t", "--target", choices=TARGETS, default="sm90")
     parser.add_argument(
         "--cold", action="store_true", help="empty both caches, so that compile times compare"
     )

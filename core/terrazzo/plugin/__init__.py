@@ -18,6 +18,7 @@ from terrazzo.plugin.interfaces import (
     Retry,
     Stage,
     Target,
+    Usage,
 )
 
 __all__ = [
@@ -37,5 +38,6 @@ __all__ = [
     "Retry",
     "Stage",
     "Target",
+    "Usage",
     "hookimpl",
 ]

@@ -132,6 +132,22 @@ class Retry(OutOfResources):
         self.stage, self.attrs = stage, attrs
 
 
+class Usage(NamedTuple):
+    """What one program of a kernel takes of a GPU's multiprocessor."""
+
+    threads: int
+    #: Of each thread: its registers, and the words of its stack.
+    registers: int
+    spills: int
+    #: Bytes of shared memory.
+    shared: int
+    #: How many of the kernel's warps a multiprocessor has room for, and how many it can hold at most.
+    resident_warps: int
+    most_warps: int
+    #: How often each is in the code, by the vendor's name for it.
+    matrix_instructions: dict[str, int]
+
+
 class Backend(abc.ABC):
     """The compiler for one target. Making one, and compiling with it, needs no device."""
 
@@ -171,6 +187,10 @@ class Backend(abc.ABC):
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
         """Entries of `kernel.asm` that are made from the others when first asked for."""
         return {}
+
+    def usage(self, outputs: Mapping[str, Any], metadata: Metadata) -> Usage | None:
+        """A GPU's figures, from a kernel's `asm` and metadata."""
+        return None
 
 
 Grid = tuple[int, int, int]

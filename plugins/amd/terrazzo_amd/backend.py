@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
 from terrazzo import knobs
-from terrazzo.plugin import Metadata, OptionError, Stage, Target
+from terrazzo.plugin import GPU_OPTIONS, Metadata, OptionError, Stage, Target, Usage
 from terrazzo.plugin.gpu import GPUOptions
 from terrazzo.runtime.gpu import GPUBackend
 
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 #: All but the first are NVIDIA's. They have no effect, so that one list of configs serves both vendors.
 _SCHEDULES = "pingpong", "cluster", "longest_first", "multicast", "overlap", "persistent", "producer", "tma"
+#: Its group is the intrinsic's name, without the suffixes for the types of its vectors.
+_MATRIX_CALL = r"= .*call .*@llvm\.amdgcn\.((?:mfma|wmma)[\w.]*?)(?:\.v\d+\w+)*\("
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,7 @@ class HIPOptions(GPUOptions):
 
 class HIPBackend(GPUBackend):
     options_class = HIPOptions
-    ignored_options = frozenset(
-        {"num_ctas", "maxnreg", "launch_pdl", "enable_reflect_ftz", "max_num_imprecise_acc_default"}
-        | {"schedule_hint", "wgp_cu_mode", "llvm_fn_attrs"}
-    )
+    ignored_options = GPU_OPTIONS - {option.name for option in fields(HIPOptions)} | {"num_ctas"}
 
     def __init__(self, target: Target) -> None:
         self._chip = chip = chip_for(target.arch)
@@ -109,6 +110,21 @@ class HIPBackend(GPUBackend):
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
         return {"amdgcn": lambda outputs: self._assembly(outputs["llir"])}
+
+    def usage(self, outputs: Mapping[str, Any], metadata: Metadata) -> Usage:
+        from terrazzo_amd import hsaco
+
+        kernel, processor = hsaco.kernel_metadata(outputs["hsaco"]), self._chip.processor
+        waves, shared, registers = metadata["num_warps"], metadata["shared"], kernel[".vgpr_count"]
+        return Usage(
+            threads=waves * self._chip.warp_size,
+            registers=registers,
+            spills=kernel[".private_segment_fixed_size"] // 4,
+            shared=shared,
+            resident_warps=waves * processor.workgroups(waves, shared, registers),
+            most_warps=processor.waves,
+            matrix_instructions=Counter(re.findall(_MATRIX_CALL, outputs.get("llir", ""))),
+        )
 
     def _assembly(self, llir: str) -> str:
         from terrazzo.host.workers import isolated

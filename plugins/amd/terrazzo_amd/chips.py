@@ -8,7 +8,33 @@ from typing import NamedTuple
 from terrazzo.errors import TargetError
 from terrazzo.plugin import Grid, Target
 
-_WAVES_OF_A_UNIT = 32
+_SIMDS = 4
+
+
+class Processor(NamedTuple):
+    """Four SIMDs and their LDS: a compute unit on CDNA, and a pair of them on RDNA."""
+
+    #: What each SIMD has: room for waves, and vector registers for each lane.
+    simd_waves: int
+    registers: int
+    #: The units in which a wave is given registers, and a workgroup LDS.
+    register_unit: int
+    shared_unit: int
+    shared_bytes: int
+
+    @property
+    def waves(self) -> int:
+        return _SIMDS * self.simd_waves
+
+    def workgroups(self, waves: int, shared_bytes: int, registers: int = 0) -> int:
+        """How many with these needs it holds."""
+        by_registers = self.registers // _rounded_up(registers, self.register_unit)
+        by_shared = self.shared_bytes // _rounded_up(shared_bytes, self.shared_unit)
+        return min(_SIMDS * min(self.simd_waves, by_registers) // waves, by_shared)
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return max(-(-count // unit), 1) * unit
 
 
 class Chip(NamedTuple):
@@ -34,13 +60,19 @@ class Chip(NamedTuple):
         """Whether one register has a workgroup's Y id in its low half, and its Z id in its high half."""
         return self.isa.startswith("gfx12")
 
+    @property
+    def processor(self) -> Processor:
+        if self.is_cdna:
+            return Processor(8, 512, 8, 1280 if self.isa == "gfx950" else 512, self.shared_bytes)
+        registers = (1024, 16) if self.name in _FEWER_REGISTERS else (1536, 24)
+        return Processor(16, *registers, 512, max(self.shared_bytes, 128 * 1024))
+
     def resident_programs(self, waves: int, shared_bytes: int) -> int | None:
-        """How many workgroups the whole die has waves and LDS for. RDNA's compute units work in pairs."""
+        """How many workgroups the whole die has waves and LDS for."""
         if self.compute_units is None:
             return None
-        units = 1 if self.is_cdna else 2
-        by_shared = units * self.shared_bytes // max(shared_bytes, 1)
-        return self.compute_units // units * min(units * _WAVES_OF_A_UNIT // waves, by_shared)
+        processors = self.compute_units // (1 if self.is_cdna else 2)
+        return processors * self.processor.workgroups(waves, shared_bytes)
 
 
 def grid_limits(threads: int, reported: Grid = (2**31 - 1, 2**16, 2**16)) -> Grid:
@@ -66,6 +98,7 @@ CHIPS = {
 RELATIVES = dict.fromkeys(["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"], "gfx1100") | {
     "gfx1200": "gfx1201"
 }
+_FEWER_REGISTERS = ("gfx1102", "gfx1103", "gfx1150", "gfx1250")
 
 
 def _find(arch: int | str) -> Chip | None:

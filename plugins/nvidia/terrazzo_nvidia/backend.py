@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
 from terrazzo import knobs
 from terrazzo.errors import CompilationError, OutOfResources
-from terrazzo.plugin import Capabilities, Metadata, OptionError, Retry, Stage, Target
+from terrazzo.plugin import GPU_OPTIONS, Capabilities, Metadata, OptionError, Retry, Stage, Target, Usage
 from terrazzo.plugin.gpu import GPUOptions
 from terrazzo.plugin.tools import ToolError
 from terrazzo.runtime.gpu import GPUBackend
@@ -56,10 +56,7 @@ class CUDAOptions(GPUOptions):
 
 class CUDABackend(GPUBackend):
     options_class = CUDAOptions
-    ignored_options = frozenset(
-        {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "unsafe_atomics"}
-        | {"sched4reg", "clc", "min_shared_mem"}
-    )
+    ignored_options = GPU_OPTIONS - {option.name for option in fields(CUDAOptions)}
     capabilities = Capabilities(default_dot_precision="tf32", assembles_ptx=True)
 
     def __init__(self, target: Target) -> None:
@@ -173,6 +170,21 @@ class CUDABackend(GPUBackend):
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
         return {"sass": lambda outputs: tools.disassemble(outputs["cubin"])}
+
+    def usage(self, outputs: Mapping[str, Any], metadata: Metadata) -> Usage:
+        from terrazzo_nvidia.cubin import resources
+
+        needs = resources(outputs["cubin"], metadata["symbol"])
+        warps, shared = metadata["num_warps"], metadata["shared"]
+        return Usage(
+            threads=warps * WARP_SIZE,
+            registers=needs.registers,
+            spills=needs.local_bytes // 4,
+            shared=shared,
+            resident_warps=warps * self._chip.blocks_on_multiprocessor(needs.registers, warps, shared),
+            most_warps=self._chip.resident_warps,
+            matrix_instructions=ptx.matrix_instructions(outputs.get("ptx", "")),
+        )
 
     def _ptx_version(self, requested: int | None) -> int:
         """The newest that ptxas reads, and the driver too, so that a later device can be given the PTX."""

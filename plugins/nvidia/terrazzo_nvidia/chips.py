@@ -89,8 +89,11 @@ class Chip(NamedTuple):
 
     def resident_programs(self, registers: int, warps: int, shared_bytes: int) -> int:
         """How many blocks with these needs the whole die runs at once."""
+        return self.multiprocessors * self.blocks_on_multiprocessor(registers, warps, shared_bytes)
+
+    def blocks_on_multiprocessor(self, registers: int, warps: int, shared_bytes: int) -> int:
         by_warps = min(self.resident_warps, 4 * _warps_in_a_quarter(registers)) // warps
-        return self.multiprocessors * min(by_warps, self._blocks_sharing(shared_bytes), self.resident_blocks)
+        return min(by_warps, self._blocks_sharing(shared_bytes), self.resident_blocks)
 
     def runs_on(self, capability: int) -> bool:
         """Whether a device loads this chip's cubins. Tegra's, such as sm_87, load no other chip's."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 
 from terrazzo.errors import CompilationError, Span
 
@@ -73,3 +74,9 @@ def source_of(ptx: str, line_number: int, function: str) -> Span | None:
         return None
     path = file[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
     return Span(path, int(line), start, start, function)
+
+
+def matrix_instructions(text: str) -> Counter[str]:
+    """Their names leave out the qualifiers that nearly all have, as in `wgmma.m64n128k16.f32.f16.f16`."""
+    found = re.findall(r"(?<![\w.])(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)[\w.:]*", text)
+    return Counter(re.sub(r"\.(mma_async|sync|aligned|row|col|cta_group::1)\b", "", name) for name in found)
