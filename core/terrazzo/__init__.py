@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+from os import environ as _environ
 from typing import TYPE_CHECKING, Any
 
-from terrazzo import knobs
+from terrazzo import _survey, knobs
 from terrazzo.compat.site._terrazzo_watch import Watcher as _Watcher
 from terrazzo.errors import CompilationError, OutOfResources, TerrazzoError
 from terrazzo.errors import LocatedError as InterpreterError
@@ -123,4 +124,6 @@ def _plugin_extras() -> dict[str, str]:
 
 knobs.group_sources.append(_plugin_knobs)
 _Watcher("terrazzo.compat", {"terrazzo.plugin.interfaces": "_driver:add_members"}).start()
+if _survey.VARIABLE in _environ:
+    _Watcher("terrazzo._survey", {"terrazzo.runtime": "recorder:attach"}).start()
 _Watcher("terrazzo.runtime.torch", {"torch._dynamo": "frames:adapt_dynamo"}).start()

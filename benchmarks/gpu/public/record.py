@@ -77,11 +77,10 @@ class Recorder:
 def pose_as_h100():
     """Packages choose their kernels and configs by these."""
     from terrazzo.compat._driver import Utils
-    from terrazzo.compat._torch.cuda import api, driver
+    from terrazzo.compat._torch.cuda import driver
 
-    driver.CAPABILITY = api.CAPABILITY = 90
+    driver._CAPABILITY = 90
     Utils.get_device_properties = lambda self, device: _H100
-    torch.cuda.get_device_capability = lambda device=None: (9, 0)
     torch.cuda.get_device_name = lambda device=None: "NVIDIA H100 80GB HBM3"
 
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import signal
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -15,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from terrazzo._table import format_table
-from terrazzo.host.systems import system
+from terrazzo.cli._program import run_and_wait
 from terrazzo.runtime.profiler import SUFFIX
 
 Event = dict[str, Any]
@@ -27,7 +24,7 @@ def run_profiled(command: list[str], trace_path: str) -> int:
         open(trace_path, "w", encoding="utf-8") as trace,
         tempfile.TemporaryDirectory(prefix="terrazzo-profile-", ignore_cleanup_errors=True) as folder,
     ):
-        status = _wait(subprocess.Popen(command, env=os.environ | {"TERRAZZO_PROFILE_DIR": folder}))
+        status = run_and_wait(command, TERRAZZO_PROFILE_DIR=folder)
         summary = _Summary()
         trace.write('{"displayTimeUnit": "ms", "traceEvents": [')
         for index, event in enumerate(_events(Path(folder))):
@@ -35,18 +32,7 @@ def run_profiled(command: list[str], trace_path: str) -> int:
             trace.write(f"{',' * bool(index)}\n{json.dumps(event)}")
         trace.write("\n]}\n")
     print(f"\n{summary}\n\nPerfetto opens the trace {trace_path}", file=sys.stderr)
-    return system.exit_status(status)
-
-
-def _wait(child: subprocess.Popen[bytes]) -> int:
-    """A program that is interrupted still gets its report. A terminal sends Ctrl-C to the child itself."""
-    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    on_terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-    try:
-        return child.wait()
-    finally:
-        signal.signal(signal.SIGINT, on_interrupt)
-        signal.signal(signal.SIGTERM, on_terminate)
+    return status
 
 
 def _events(folder: Path) -> Iterator[Event]:

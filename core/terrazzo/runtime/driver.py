@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +84,8 @@ class DriverConfig:
         self._default: Driver | None = None
         self._active: Driver | None = None
         self._instances: dict[type[Driver], Driver] = {}
+        #: By thread. Dynamo can trace a look at an empty dict, but not at a context variable.
+        self._shown: dict[int, Driver] = {}
 
     @property
     def default(self) -> Driver:
@@ -97,6 +102,8 @@ class DriverConfig:
     @property
     def active(self) -> Driver:
         """The driver for launches that have no tensor to say where they go."""
+        if self._shown and (shown := self._shown.get(threading.get_ident())):
+            return shown
         if SimulatorDriver.is_active():
             return SIMULATOR
         if self._active is None:
@@ -113,6 +120,19 @@ class DriverConfig:
     def set_active(self, driver: Driver) -> None:
         if driver is not SIMULATOR:  # the knob chooses that one, and code that restores `active` must not
             self._active = driver
+
+    @contextlib.contextmanager
+    def showing(self, driver: Driver) -> Iterator[None]:
+        """Make `driver` the active one for this thread, to answer questions in place of an absent device."""
+        thread = threading.get_ident()
+        outer, self._shown[thread] = self._shown.get(thread), driver
+        try:
+            yield
+        finally:
+            if outer:
+                self._shown[thread] = outer
+            else:
+                del self._shown[thread]
 
     def reset_active(self) -> None:
         self._active = self.default

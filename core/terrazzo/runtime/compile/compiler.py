@@ -73,7 +73,7 @@ class Compilation:
 
     def __init__(self, src: Source, target: Target, options: Mapping[str, Any]) -> None:
         self._started = time.perf_counter_ns()
-        self.src = src
+        self.src, self.given_options = src, options
         self.backend = backend = make_backend(target)
         self.options = backend.parse_options(options)
         self._settings = knobs.code_settings()

@@ -54,7 +54,13 @@ def launches(
     """
     if hooks and config.pre_hook is not None:
         config.pre_hook(tuner._named(args, kwargs, config))
-    kernel, kwargs = tuner.fn, with_config(kwargs, config)
+    yield from launches_through(tuner.fn, args, with_config(kwargs, config), hooks)
+
+
+def launches_through(
+    kernel: Any, args: Sequence[Any], kwargs: dict[str, Any], hooks: bool = False
+) -> Iterator[Launch]:
+    """Like `launches`, from any layer of a kernel. Heuristics alter `kwargs`."""
     while kernel is not None and not isinstance(kernel, JITFunction) and not is_tuner(kernel):
         if isinstance(kernel, Heuristics):
             kernel._apply(args, kwargs)

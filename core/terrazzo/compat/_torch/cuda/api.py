@@ -19,16 +19,15 @@ from terrazzo.compat._torch.cuda.callers import (
     for_the_program,
     stand_in,
 )
-from terrazzo.compat._torch.cuda.driver import CAPABILITY
+from terrazzo.compat._torch.cuda.driver import shown_driver, shown_target
 from terrazzo.compat._torch.cuda.generators import Generator
 from terrazzo.compat._torch.cuda.hooks import redirect_calls
 from terrazzo.compat._torch.cuda.operators import redirect_operators
 from terrazzo.compat._torch.cuda.sides import CPU, names_cuda, restore_storage
+from terrazzo.compat._torch.cuda.versions import disguise_versions
 from terrazzo.host.systems import system
 
 _NAME = "CPU (terrazzo --cuda-as-cpu)"
-#: For a build of torch that has none. Libraries tell NVIDIA's GPUs from AMD's by it, and parse it.
-_CUDA_VERSION = "12.8"
 _fork_rng, _get_device_module = torch.random.fork_rng, torch.get_device_module
 
 Answers = dict[str, Any]
@@ -49,7 +48,7 @@ def redirect(_: ModuleType) -> None:
     for module, answers in FOR_ALL.items():
         for name, answer in answers.items():
             _replace(module, name, answer)
-    torch.version.cuda = torch.version.cuda or _CUDA_VERSION
+    disguise_versions()
     torch.serialization.register_package(0, lambda _: None, restore_storage)
 
 
@@ -109,28 +108,39 @@ def _memory(device: object = None) -> tuple[int, int]:
 
 
 @constant_when_traced
-def _properties() -> SimpleNamespace:
-    from terrazzo.compat._driver import Utils
-    from terrazzo.runtime.driver import driver
+def _capability() -> tuple[int, int]:
+    """ROCm's builds of torch take it from the chip's name: (9, 4) for gfx942, and (11, 0) for gfx1100."""
+    arch = shown_target().arch
+    return divmod(arch if isinstance(arch, int) else int(arch[3:-1]), 10)
 
-    facts = Utils(driver.active).get_device_properties(0)
+
+@constant_when_traced
+def _arch_name() -> str:
+    arch = shown_target().arch
+    return f"sm_{arch}" if isinstance(arch, int) else arch
+
+
+@constant_when_traced
+def _properties() -> SimpleNamespace:
+    facts, target = shown_driver().utils.get_device_properties(0), shown_target()
+    major, minor = _capability()
     return SimpleNamespace(
         name=_NAME,
-        major=CAPABILITY // 10,
-        minor=CAPABILITY % 10,
+        major=major,
+        minor=minor,
         total_memory=_memory()[1],
         multi_processor_count=facts["multiprocessor_count"],
         shared_memory_per_block=facts["max_shared_mem"],
         shared_memory_per_block_optin=facts["max_shared_mem"],
         shared_memory_per_multiprocessor=facts["max_shared_mem"],
         regs_per_multiprocessor=facts["max_num_regs"],
-        warp_size=32,
+        warp_size=target.warp_size,
         max_threads_per_block=1024,
         max_threads_per_multi_processor=2048,
         L2_cache_size=1 << 20,
         is_integrated=0,
         is_multi_gpu_board=0,
-        gcnArchName="",
+        gcnArchName=target.arch if target.backend == "hip" else "",
         uuid=uuid.UUID(int=0),
     )
 
@@ -173,7 +183,7 @@ _CUDA = {
     **_each("current_device get_sync_debug_mode", _constant(0)),
     "set_device": _set_device,
     "_lazy_call": lambda callable, **kwargs: callable(),
-    "get_arch_list": lambda: [f"sm_{CAPABILITY}"],
+    "get_arch_list": lambda: [_arch_name()],
     "get_device_name": _constant(_NAME),
     "default_stream": _constant(streams.DEFAULT),
     "stream": lambda stream: streams.StreamContext(stream),
@@ -225,7 +235,7 @@ FOR_ALL: dict[ModuleType, Answers] = {
     },
     torch.cuda: {
         "get_device_properties": lambda device=None: _properties(),
-        "get_device_capability": _constant(divmod(CAPABILITY, 10)),
+        "get_device_capability": lambda device=None: _capability(),
         # Dynamo keeps a rule for each of these two functions, so they must be distinct.
         "_exchange_device": lambda device: _select(device),
         "_maybe_exchange_device": lambda device: _select(device),

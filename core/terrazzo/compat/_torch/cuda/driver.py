@@ -10,7 +10,24 @@ from typing import Any
 from terrazzo.compat._torch.cuda.callers import called_by_program
 
 #: The GPU that the CPU passes for: it has bf16, and none of the features that later ones need assembly for.
-CAPABILITY = 80
+_CAPABILITY = 80
+
+
+def shown_driver() -> Any:
+    """What answers for the GPU: the chip that is simulated or compiled for, or else the CPU's driver."""
+    from terrazzo._survey.request import received
+    from terrazzo.runtime.driver import SimulatorDriver, driver
+
+    if isinstance(active := driver.active, SimulatorDriver):
+        return active
+    return next((chip for chip in received().chips if chip.is_gpu), active)
+
+
+def shown_target() -> Any:
+    from terrazzo.plugin import Target
+
+    target = shown_driver().get_current_target()
+    return Target("cuda", _CAPABILITY, 32) if target.backend == "cpu" else target
 
 
 def disguise(drivers: ModuleType) -> None:
@@ -73,10 +90,14 @@ class _Disguised:
         return getattr(self._undisguised, name)
 
     def get_current_target(self) -> Any:
-        from terrazzo.plugin import Target
+        return shown_target()
 
-        target = self._undisguised.get_current_target()
-        return Target("cuda", CAPABILITY, 32) if target.backend == "cpu" else target
+    def get_device_properties(self, device: int) -> Any:
+        return shown_driver().get_device_properties(device)
+
+    @property
+    def utils(self) -> Any:
+        return shown_driver().utils
 
     def get_active_torch_device(self) -> Any:
         import torch
