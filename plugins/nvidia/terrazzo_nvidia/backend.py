@@ -13,7 +13,7 @@ from terrazzo import knobs
 from terrazzo.errors import CompilationError, OutOfResources
 from terrazzo.plugin import GPU_OPTIONS, Capabilities, Metadata, OptionError, Retry, Stage, Target, Usage
 from terrazzo.plugin.gpu import GPUOptions
-from terrazzo.plugin.tools import ToolError
+from terrazzo.plugin.tools import ToolError, dotted
 from terrazzo.runtime.gpu import GPUBackend
 
 from terrazzo_nvidia import ptx, schedules, tools
@@ -71,7 +71,7 @@ class CUDABackend(GPUBackend):
         super().__init__(Target("cuda", self._chip.capability, WARP_SIZE))
 
     def hash(self) -> str:
-        versions = self._ptxas.locate().version, self._ptx_version(None), llvmlite.__version__
+        versions = self._ptxas.release(), self._ptx_version(None), llvmlite.__version__
         return f"{self._chip.name} {versions}"
 
     def semantic_class(self) -> type[Semantic]:
@@ -90,7 +90,7 @@ class CUDABackend(GPUBackend):
 
     def _has_maps(self) -> bool:
         """Older releases of ptxas read the strides of a tensor map in another unit."""
-        return tools.newest_ptx(self._ptxas.locate().version) >= 86
+        return tools.newest_ptx(self._ptxas.release()) >= 86
 
     def passes(self, options: CUDAOptions) -> list[Pass]:
         from terrazzo_nvidia import clusters, lowering
@@ -163,12 +163,13 @@ class CUDABackend(GPUBackend):
         }
 
     def binary_stages(self, options: CUDAOptions) -> list[Stage]:
-        return [
-            Stage("ptx", lambda text, metadata: self._ptx(text, options, metadata), kept=True),
-            Stage("cubin", lambda text, metadata: self._cubin(text, options, metadata), kept=True),
-        ]
+        text = Stage("ptx", lambda text, metadata: self._ptx(text, options, metadata), kept=True)
+        cubin = Stage("cubin", lambda text, metadata: self._cubin(text, options, metadata), kept=True)
+        return [text] if self._ptxas.is_unobtainable else [text, cubin]
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
+        if self._ptxas.is_unobtainable:  # asking for either says what is missing
+            return dict.fromkeys(("cubin", "sass"), lambda _: self._ptxas.locate().path)
         return {"sass": lambda outputs: tools.disassemble(outputs["cubin"])}
 
     def usage(self, outputs: Mapping[str, Any], metadata: Metadata) -> Usage:
@@ -188,14 +189,14 @@ class CUDABackend(GPUBackend):
 
     def _ptx_version(self, requested: int | None) -> int:
         """The newest that ptxas reads, and the driver too, so that a later device can be given the PTX."""
-        program = self._ptxas.locate()
-        oldest, newest = self._chip.oldest_ptx, tools.newest_ptx(program.version)
+        release = self._ptxas.release()
+        oldest, newest = self._chip.oldest_ptx, tools.newest_ptx(release)
         if requested is None:
-            return max(min(newest, tools.newest_ptx(driver_version() or program.version)), oldest)
+            return max(min(newest, tools.newest_ptx(driver_version() or release)), oldest)
         if not oldest <= requested <= newest:
             raise CompilationError(
-                f"ptx_version must be from {oldest} to {newest} for {self._chip.name} and {program}, "
-                f"not {requested}"
+                f"ptx_version must be from {oldest} to {newest} for {self._chip.name} and the ptxas of "
+                f"CUDA {dotted(release[:2])}, not {requested}"
             )
         return requested
 

@@ -7,6 +7,8 @@ from terrazzo.errors import TargetError
 from terrazzo.host.systems import system
 from terrazzo.plugin.export import Binary, CLauncher, Exporter
 
+from terrazzo_nvidia.tools import Ptxas
+
 _NOTES = (
     "Puts the kernel on `stream`, a CUstream or a cudaStream_t, in the calling thread's current context, and "
     "does not wait for it. Pointers are the device's. A status above 0 is a CUresult. "
@@ -16,6 +18,11 @@ _NOTES = (
 
 class CUDAExporter(Exporter):
     """ABI 1 is the kernel's parameters and then two scratch pointers, with what `launcher.py` reads."""
+
+    def for_bundle(self, binary: Binary) -> Binary:
+        if "cubin" not in binary.outputs:
+            raise TargetError(f"{binary.metadata['name']} has no cubin without ptxas: {Ptxas().advice}")
+        return binary
 
     def c_launcher(self, binary: Binary) -> CLauncher:
         target, _, metadata = binary

@@ -13,6 +13,8 @@ from terrazzo_nvidia.chips import Chip
 from terrazzo_nvidia.libcuda import driver_version
 
 _WHEELS = {"nvidia/cuda_nvcc": "the CUDA 12 wheel", "nvidia/cu13": "the CUDA 13 wheel"}
+#: That of the ptxas which this plugin depends on.
+_WHEELS_RELEASE = (12, 9)
 
 
 def newest_ptx(release: Version) -> int:
@@ -63,6 +65,15 @@ class Ptxas(_CUDATool):
         if self.chip and self.chip.capability >= 100 and (path := knobs.nvidia.ptxas_blackwell):
             return Candidate(path, "TERRAZZO_PTXAS_BLACKWELL_PATH")
         return super().requested()
+
+    @property
+    def is_unobtainable(self) -> bool:
+        """As on macOS. There a compilation ends with the PTX, which is enough for the simulator."""
+        return system.name not in self.systems and self.requested() is None
+
+    def release(self) -> Version:
+        """The release of CUDA that PTX is written for."""
+        return _WHEELS_RELEASE if self.is_unobtainable else self.locate().version
 
     def objection(self, version: Version) -> str | None:
         if self.chip and newest_ptx(version) < self.chip.oldest_ptx:

@@ -44,8 +44,9 @@ def _blocks(metadata: Any) -> int:
 
 
 def _limits(chip: Chip, metadata: Any) -> simulator.Limits:
-    resident = chip.resident_programs(metadata.n_regs, metadata.num_warps, metadata.shared)
-    return simulator.Limits(most_threads(metadata.n_regs), largest_grid(_blocks(metadata)), resident)
+    registers = getattr(metadata, "n_regs", 1)  # only ptxas knows, and macOS has none
+    resident = chip.resident_programs(registers, metadata.num_warps, metadata.shared)
+    return simulator.Limits(most_threads(registers), largest_grid(_blocks(metadata)), resident)
 
 
 def _arguments(metadata: Any, grid: Sequence[int], numbers: list[Any]) -> list[Any]:
