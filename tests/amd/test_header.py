@@ -3,11 +3,11 @@
 import ctypes
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from needs import require
 from terrazzo_amd import libhip
 
 #: What came with HIP 6, or just before it.
@@ -61,8 +61,9 @@ def headers(request):
     else:
         folders = [request.getfixturevalue("peer").package / "backends/amd/include"]
     found = [Path(folder) for folder in folders if Path(folder, "hip/hip_runtime_api.h").is_file()]
-    if not found or not shutil.which("g++"):
-        pytest.skip("needs g++, and HIP's headers in TERRAZZO_HIP_INCLUDE")
+    require("elf toolchain")
+    if not found:
+        pytest.skip("needs HIP's headers in TERRAZZO_HIP_INCLUDE")
     return found[0]
 
 

@@ -9,6 +9,7 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 from elftools.elf.elffile import ELFFile
+from needs import require
 from terrazzo.codegen.llvm import machine
 from terrazzo.errors import CompilationError, TargetError
 from terrazzo.host.workers import isolated
@@ -134,6 +135,7 @@ def test_what_it_cannot_link_is_an_error():
 @pytest.fixture
 def lld(write):
     """`lld(path, version)` makes a program that only says its version."""
+    require("shell")
 
     def lld(path, version):
         program = write(path, f"#!/bin/sh\necho 'Debian LLD {version} (compatible with GNU linkers)'\n")
@@ -185,6 +187,7 @@ def test_lld_links_the_same_from_a_pipe(compile_for):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.needs("fork")
 def test_a_process_that_is_forked_meanwhile_does_not_hold_up_lld(monkeypatch):
     if tools.linker() is None:
         pytest.skip("needs ld.lld")

@@ -1,7 +1,6 @@
 """C programs that call CPU kernels. Those for NVIDIA are with that plugin's tests."""
 
 import platform
-import shutil
 import subprocess
 
 import numpy as np
@@ -13,7 +12,7 @@ from terrazzo.errors import TargetError
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
 from terrazzo_cpu.chips import CHIPS, runs_here
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs gcc and g++")
+pytestmark = pytest.mark.needs("elf toolchain")
 
 PRELUDE = r"""
 #define _POSIX_C_SOURCE 200809L

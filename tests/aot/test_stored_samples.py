@@ -5,6 +5,7 @@ import pathlib
 import numpy as np
 import pytest
 import terrazzo
+from needs import require
 from terrazzo import aot
 from terrazzo.errors import DeviceAssertionError
 from terrazzo.tools.tensor_descriptor import TensorDescriptor
@@ -28,7 +29,9 @@ def device(request, simulate, monkeypatch):
     pytest.importorskip(PLUGINS[request.param])
     monkeypatch.setenv("TERRAZZO_PTXAS_PATH", "absent")
     monkeypatch.setenv("TERRAZZO_HIP_LLD_PATH", "absent")
-    if request.param != "cpu":
+    if request.param == "cpu":
+        require("linux")  # the samples' code is for it
+    else:
         simulate(request.param)
 
 

@@ -231,6 +231,7 @@ def test_torch(kind, restored, company):
     assert kind == "inference" or x._version == 0
 
 
+@pytest.mark.needs("linux")
 def test_a_mapping_is_not_read_beyond_what_the_kernel_reads(company):
     memory = mmap.mmap(-1, 1 << 36, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
     x = np.frombuffer(memory, np.int32)[:8]
@@ -410,6 +411,7 @@ def test_with_no_memory_for_a_copy(company, monkeypatch):
     assert x.tolist() == [2, 64, 64, *range(3, 128)]
 
 
+@pytest.mark.needs("linux")
 def test_large_inputs_and_outputs_cost_no_memory(python, write):
     program = """
         import resource, threading, numpy as np, terrazzo, terrazzo.language as tl

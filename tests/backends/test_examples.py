@@ -3,7 +3,6 @@
 import ast
 import importlib
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,7 @@ SAMPLE = (
     *("means_what_it_does_in_python[branches", "a_lock", "printed_text", "names_its_program"),
 )
 
-needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+needs_cc = pytest.mark.needs("elf toolchain")
 
 
 @needs_cc

@@ -1,6 +1,5 @@
 """What fusing, trimming and updating in place must not change."""
 
-import ctypes
 import mmap
 
 import ml_dtypes
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from pages import protect
 
 
 @terrazzo.jit
@@ -51,8 +51,7 @@ def test_a_masked_tail_does_not_touch_the_next_page(level, dtype):
     pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)
     whole = np.frombuffer(pages, dtype)
     for page in (0, 2):
-        address = ctypes.c_void_p(whole.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+        protect(whole.ctypes.data + page * mmap.PAGESIZE)
     page = whole.reshape(3, -1)[1]
     for n in (1, 5, 37):
         page[:] = 3

@@ -8,7 +8,8 @@ import textwrap
 import pytest
 
 PRELUDE = """
-import os, threading, time
+import os, sys, threading, time
+sys.path.append(sys.argv[1])
 import numpy as np
 import terrazzo, terrazzo.language as tl
 
@@ -34,7 +35,12 @@ def run(request, tmp_path):
         script = tmp_path / "script.py"
         script.write_text("import torch\n" * with_torch + PRELUDE + textwrap.dedent(code))
         environment = os.environ | {"TERRAZZO_NUM_THREADS": "4"}
-        subprocess.run([sys.executable, script], env=environment, check=True, timeout=120)
+        subprocess.run(
+            [sys.executable, script, request.config.rootpath / "tests/support"],
+            env=environment,
+            check=True,
+            timeout=120,
+        )
 
     return run
 
@@ -46,13 +52,15 @@ def test_each_program_runs_once_from_any_thread_and_after_a_fork(run):
         with ThreadPoolExecutor(4) as callers:
             list(callers.map(lambda grid: check(*grid), grids * 20))
         check(100_000)
-        if (child := os.fork()) == 0:
-            check(100_000)
-            os._exit(0)
-        assert os.waitpid(child, 0)[1] == 0
+        if hasattr(os, "fork"):
+            if (child := os.fork()) == 0:
+                check(100_000)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
     """)
 
 
+@pytest.mark.needs("fork")
 def test_a_first_launch_in_the_child_of_a_fork(run):
     run("""
         import sys
@@ -63,6 +71,14 @@ def test_a_first_launch_in_the_child_of_a_fork(run):
             check(100_000)
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_threads_are_borrowed_from_torch_if_it_is_there(run):
+    run("""
+        from terrazzo_cpu.pool.loaded import process_pool
+        check(100_000)
+        assert process_pool().borrows_threads == ("torch" in sys.modules)
     """)
 
 
@@ -123,16 +139,16 @@ def test_a_failed_assertion_names_its_program_and_the_pool_goes_on(run):
 
 def test_programs_run_in_the_floating_point_mode_of_their_launch(run):
     run("""
-        import ctypes, platform
+        import contextlib
+        from rounding import downward
+
         @terrazzo.jit
         def third(x):
             tl.store(x + tl.program_id(0), tl.div_rn(tl.load(x + tl.program_id(0)), 3.0))
 
-        libm, downward = ctypes.CDLL("libm.so.6"), 0x400 if platform.machine() == "x86_64" else 0x800000
-        for rounding, bits in [(downward, 0x3EAAAAAA), (0, 0x3EAAAAAB)] * 3:
+        for rounding, bits in [(downward, 0x3EAAAAAA), (contextlib.nullcontext, 0x3EAAAAAB)] * 3:
             x = np.ones(1 << 22, np.float32)
-            libm.fesetround(rounding)
-            third[(x.size,)](x)
-            libm.fesetround(0)
+            with rounding():
+                third[(x.size,)](x)
             assert (x.view(np.int32) == bits).all()
     """)

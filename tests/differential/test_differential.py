@@ -13,6 +13,8 @@ from .kernels import generate
 from .planted import MISCOMPILES, planted, style_for
 from .tiled import Tiled
 
+pytestmark = pytest.mark.needs("fork")
+
 ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "n": 3}
 
 

@@ -5,6 +5,8 @@ import pytest
 from .cases import Case, Pointer
 from .compare import examine
 
+pytestmark = pytest.mark.needs("fork")
+
 ARGUMENTS = {"x": Pointer("float32", 0), "y": Pointer("float32", 1), "out": Pointer("float32", 2), "n": 3}
 
 KERNELS = {

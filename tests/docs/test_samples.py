@@ -24,6 +24,7 @@ import sys
 import textwrap
 
 import pytest
+from needs import require
 
 from .contexts import CONTEXTS, NEEDS
 
@@ -76,6 +77,7 @@ def settings(page, kind):
 @pytest.fixture
 def run_samples(write, python):
     def run_samples(page, status=0):
+        require(*["shell"] * ("<!-- run -->" in page), *["elf toolchain"] * ("cc" in settings(page, "needs")))
         for need in settings(page, "needs"):
             if not (shutil.which(need) or importlib.util.find_spec(need)):
                 pytest.skip(f"{need} is not installed")

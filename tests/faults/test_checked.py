@@ -1,6 +1,5 @@
 """Checked mode on the CPU, whose verdicts must be the interpreter's."""
 
-import ctypes
 import mmap
 import types
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from pages import protect
 from terrazzo.interpreter import OutOfBoundsError
 
 
@@ -173,8 +173,8 @@ def pages():
     """The addresses of a writable page, a read-only one and one that cannot be touched."""
     memory = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
     addresses = [memory.ctypes.data + page * mmap.PAGESIZE for page in range(3)]
-    for address, protection in zip(addresses[1:], (mmap.PROT_READ, 0), strict=True):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), mmap.PAGESIZE, protection) == 0
+    protect(addresses[1], readable=True)
+    protect(addresses[2])
     yield addresses
 
 

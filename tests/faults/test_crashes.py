@@ -1,5 +1,6 @@
 """What could end the process: a wild access says whose it was, and a division does not."""
 
+import os
 import signal
 
 import numpy as np
@@ -7,9 +8,13 @@ import pytest
 import terrazzo
 import terrazzo.language as tl
 
+CRASHED = 0xC0000005 if os.name == "nt" else -signal.SIGSEGV
+
 WILD = """
-import ctypes, faulthandler, resource
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+import ctypes, faulthandler
+if os.name == "posix":
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 @terrazzo.jit
 def runaway(x):
@@ -30,13 +35,14 @@ def crash():
     ],
 )
 def test_a_crash_names_its_kernel_once_and_faulthandler_still_speaks(script, steps, tracebacks):
-    said = script(WILD + steps, status=-signal.SIGSEGV, TERRAZZO_NUM_THREADS=1 if tracebacks else 4).stderr
+    said = script(WILD + steps, status=CRASHED, TERRAZZO_NUM_THREADS=1 if tracebacks else 4).stderr
     assert said.count("the kernel runaway of ") == said.count("TERRAZZO_CHECK=1") == 1
-    assert said.count("Fatal Python error") == tracebacks
+    assert said.count("most recent call first") == tracebacks
 
 
 def test_a_crash_elsewhere_is_not_blamed_on_a_kernel(script):
-    assert not script(WILD + "still_works(); ctypes.string_at(8)", status=-signal.SIGSEGV).stderr
+    steps = "still_works(); ctypes.c_char.from_address(8).value"
+    assert "terrazzo" not in script(WILD + steps, status=CRASHED).stderr
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])

@@ -3,7 +3,7 @@
 import pytest
 
 ENDLESS = """
-import threading
+import faulthandler, threading
 
 @terrazzo.jit
 def spin(flag, first):
@@ -27,14 +27,14 @@ def brief(out):
     tl.store(out, 1, tl.program_id(0) < 0)
 
 def interrupted(launch, *args):
-    ctrl_c = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
+    ctrl_c = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
         ctrl_c.start()
         launch(*args)
     still_works()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.alarm(100)
+faulthandler.dump_traceback_later(200, exit=True)
 flag, x = np.int32([0, 0]), np.zeros(64, np.int32)
 spin.warmup(flag, 0, grid=(1,)), count.warmup(x, 2**62, grid=(1,)), brief.warmup(x, grid=(1,))
 """
@@ -58,11 +58,12 @@ spin.warmup(flag, 1, grid=(1,))
 threading.Timer(0.02, flag.__setitem__, [1, 1]).start()
 interrupted(spin[(2,)], flag, 1)
 
-if not os.fork():
-    signal.alarm(100)
-    interrupted(spin[(8,)], flag, 0)
-    os._exit(0)
-assert os.wait()[1] == 0
+if hasattr(os, "fork"):
+    if not os.fork():
+        signal.alarm(100)
+        interrupted(spin[(8,)], flag, 0)
+        os._exit(0)
+    assert os.wait()[1] == 0
 """
     script("import torch\n" * (threads != "own") + ENDLESS + launches, TERRAZZO_NUM_THREADS=3)
 
@@ -81,8 +82,8 @@ def release(*_):
     flag[0] = 1
 
 keep.warmup(x, flag, grid=(1,))
-signal.signal(signal.SIGUSR1, release)
-threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+signal.signal(signal.SIGTERM, release)
+threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
 keep[(1,)](x, flag)
 assert (x == 1).all()
 
@@ -100,6 +101,7 @@ with pytest.raises(AssertionError, match="with the lock held"):
     script(ENDLESS + launches, TERRAZZO_NUM_THREADS=3)
 
 
+@pytest.mark.needs("fork")
 def test_a_first_compilation_can_be_interrupted_anywhere(script):
     """Each child raises at another call or return, as a signal handler would. Imports are among them."""
     script(
@@ -137,6 +139,7 @@ def test_a_first_compilation_can_be_interrupted_anywhere(script):
     )
 
 
+@pytest.mark.needs("signals", "shell")
 def test_ctrl_c_stops_a_worker_and_the_tool_that_it_runs(script):
     script(
         """

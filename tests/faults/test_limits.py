@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+pytestmark = pytest.mark.needs("limits")
+
 CAPPED = """
 import linecache, resource, textwrap
 from terrazzo import CompilationError, OutOfResources

@@ -1,11 +1,13 @@
 """Names, messages and paths stay text on their way through LLVM IR, PTX, assembly, C and tools' commands."""
 
+import re
 import runpy
-import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
+from needs import HERE
 from terrazzo import aot, knobs
 
 AWKWARD = "a \"b\" 'c' 100%s %n \\0A {d} $(e) `f`; // */ é😀\n\t.entry g"
@@ -22,7 +24,7 @@ def größe(données, é, NOTE: tl.constexpr = {AWKWARD!r}):
 
 @pytest.mark.parametrize("arch", ["cpu", "checked", "sm80", "gfx942"])
 def test_awkward_text(arch, tmp_path, write, simulate, monkeypatch, capfd):
-    folder = AWKWARD.replace("/", "")
+    folder = re.sub("/" if HERE["posix files"] else '[/"\\\\*\n\t]', "", AWKWARD)
     if arch in ("sm80", "gfx942"):
         pytest.importorskip("terrazzo_nvidia" if arch == "sm80" else "terrazzo_amd")
         simulate(arch)
@@ -43,10 +45,10 @@ def test_awkward_text(arch, tmp_path, write, simulate, monkeypatch, capfd):
             assert AWKWARD in str(failure.value) and str(path) in str(failure.value)
             capfd.readouterr()
     assert hits == [False, True]
-    assert compiled.kernel.startswith(b"\x7fELF")
+    assert compiled.kernel.startswith(b"\x7fELF") or sys.platform == "darwin"
 
 
-@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.needs("elf toolchain")
 def test_awkward_text_in_c(tmp_path, write):
     folder = AWKWARD.replace("/", "")
     kernel = runpy.run_path(str(write(f"{folder}*/{folder}.py", SOURCE)))["größe"]

@@ -1,6 +1,5 @@
 """An assembler that dies or hangs in the middle of a compilation."""
 
-import os
 import shlex
 
 import numpy as np
@@ -11,7 +10,7 @@ from terrazzo import knobs
 from terrazzo.plugin.tools import Tool, ToolError
 from terrazzo.testing import fresh_triton_cache  # noqa: F401
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-in is a shell script")
+pytestmark = pytest.mark.needs("shell", "ptxas")
 
 
 @pytest.mark.usefixtures("fresh_triton_cache")

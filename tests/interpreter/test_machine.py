@@ -184,7 +184,7 @@ class TestPointersWithoutExtents:
             launch(increment_through_table, table=np.array([x.ctypes.data, address]))
 
     def test_read_only_pages_are_not_written(self):
-        pages = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ), np.int64)
+        pages = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE, access=mmap.ACCESS_READ), np.int64)
         with pytest.raises(OutOfBoundsError, match=r"store .* not in writable memory"):
             launch(increment_through_table, table=np.array([pages.ctypes.data] * 2))
 

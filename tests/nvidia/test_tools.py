@@ -1,7 +1,6 @@
 """Choosing among assemblers, with scripts that stand for them."""
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from terrazzo.plugin.tools import Candidate, ToolError
 from terrazzo_nvidia import tools
 from terrazzo_nvidia.chips import CHIPS
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-ins are shell scripts")
+pytestmark = pytest.mark.needs("shell", "ptxas")
 
 
 @pytest.fixture

@@ -2,14 +2,13 @@
 
 import importlib.util
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"),
-    pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler"),
+    pytest.mark.needs("elf toolchain"),
 ]
 
 PROGRAMS = Path(__file__).with_name("programs")

@@ -125,6 +125,7 @@ def test_a_read_only_or_full_cache_is_still_read(add, compiled, monkeypatch, cac
     assert len(compiled) == 1 and not list(cache_dir.rglob("tmp.*"))
 
 
+@pytest.mark.needs("limits")
 def test_a_disk_that_fills_in_the_middle_of_a_file(python, cache_dir):
     code = """
     import resource, warnings

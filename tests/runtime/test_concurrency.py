@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import terrazzo
 import terrazzo.language as tl
@@ -13,8 +14,6 @@ from terrazzo.errors import CompileTimeAssertionFailure
 from terrazzo.host.workers import WorkerError
 from terrazzo.runtime import CompileWorkers
 from terrazzo.runtime.compile import pipeline
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 
 
 def dask_executor():
@@ -158,7 +157,7 @@ def test_a_driver_loads_one_kernel_at_a_time(python):
     assert python(code) == "True"
 
 
-@needs_fork
+@pytest.mark.needs("fork")
 def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     code = """
     import signal, threading, time
@@ -182,7 +181,7 @@ def test_fork_while_another_thread_compiles_and_after_workers_started(python):
     assert python(code) == "0 True True"
 
 
-@needs_fork
+@pytest.mark.needs("fork")
 def test_a_child_forked_after_a_launch_has_threads_of_its_own(python):
     code = """
     import signal
@@ -203,7 +202,7 @@ def test_a_child_forked_after_a_launch_has_threads_of_its_own(python):
     assert python(code, TERRAZZO_NUM_THREADS=3) == "0"
 
 
-@needs_fork
+@pytest.mark.needs("fork")
 def test_a_forked_child_does_not_wait_for_its_parents_executor(python):
     code = """
     import signal, threading
@@ -232,8 +231,7 @@ def test_workers_do_not_run_the_users_script_and_end_with_it(python, tmp_path):
     """
     worker = int(python(code))
     assert (tmp_path / "runs").read_text() == "once"
-    with pytest.raises(ProcessLookupError):
-        os.kill(worker, 0)
+    assert not psutil.pid_exists(worker)
 
 
 def test_a_worker_is_reused_and_passes_errors_on(workers):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from needs import require
 from stand_ins import StandIn, build
 
 
@@ -16,8 +17,9 @@ def cuda_headers():
     wheels = [Path(folder, "nvidia/cuda_runtime/include") for folder in sys.path]
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
     folders = [folder for folder in (*wheels, toolkit) if (folder / "cuda.h").is_file()]
-    if not folders or not shutil.which("g++"):
-        pytest.skip("needs g++, and cuda.h from nvidia-cuda-runtime-cu12")
+    require("elf toolchain")
+    if not folders:
+        pytest.skip("needs cuda.h from nvidia-cuda-runtime-cu12")
     return folders
 
 

@@ -16,12 +16,17 @@ HERE = {
     "shell": _IS_POSIX,  # scripts that start with #!, and pipelines
     "posix files": _IS_POSIX,  # permissions, symbolic links, FIFOs, /dev, and any character in a name
     "limits": _IS_LINUX,  # `resource` limits that are enforced
-    "elf toolchain": _IS_LINUX and bool(shutil.which("cc")),  # a C compiler that makes and links ELF files
+    "elf toolchain": _IS_LINUX and bool(shutil.which("g++")),  # gcc and g++, making ELF files
     "ptxas": sys.platform != "darwin",  # NVIDIA makes its tools and its driver for Linux and Windows
 }
 
 
+def require(*things):
+    """The same for a fixture, or for a part of a test."""
+    if missing := [thing for thing in things if not HERE[thing]]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
-        if missing := [need for need in mark.args if not HERE[need]]:
-            pytest.skip(f"needs {' and '.join(missing)}")
+        require(*mark.args)

@@ -1,7 +1,6 @@
 """What the tests of the GPU drivers share. Each vendor's library has a stand-in, which runs no kernel."""
 
 import ctypes
-import shutil
 import struct
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from needs import require
 from terrazzo.errors import TargetError
 from terrazzo.runtime.arguments import dlpack
 from terrazzo.runtime.replay import LAUNCHES_PER_RECORDING
@@ -20,8 +20,7 @@ ADDRESS, STREAM = 0x7F00_1234_5600, 0x5500_0000_0000
 
 
 def build(source, folder, *flags):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc")
+    require("elf toolchain")
     binary = folder / "stand_in.so"
     subprocess.run(
         ["gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-Werror", *flags, source, "-o", binary], check=True
