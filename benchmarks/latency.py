@@ -76,16 +76,9 @@ def tune():
 
 
 def thread_gain():
-    from run import seconds_per_call
-    from terrazzo import knobs
+    from threads import speed_up
 
-    def on(threads):
-        knobs.runtime.num_threads = threads
-        launch()
-
-    launch = matmul_launch(1024, (256, 256, 64))
-    times = seconds_per_call({1: lambda: on(1), 2: lambda: on(2)}, duration=0.3)
-    return times[1] / times[2]
+    return speed_up(2)
 
 
 def launch_cost(tuned=False):

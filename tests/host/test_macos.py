@@ -71,7 +71,6 @@ FUNCTIONS_FOR_PYTHON = {
     "_dyld_get_image_name": "const char *(uint32_t)",
     "_dyld_image_count": "uint32_t (void)",
     "fflush": "int (FILE *)",
-    "mach_vm_region": "int (uint32_t, uint64_t *, uint64_t *, int, int *, uint32_t *, uint32_t *)",
     "sigaction": "int (int, const struct sigaction *, struct sigaction *)",
     "sysctlbyname": "int (const char *, void *, size_t *, void *, size_t)",
 }
@@ -180,14 +179,15 @@ def test_apples_headers_agree(write):
         "sizeof(struct timespec) == 16 && offsetof(struct timespec, tv_nsec) == 8",
         "SIGSEGV < 32 && SIGBUS < 32 && FE_DFL_ENV == &_FE_DFL_ENV && FE_DOWNWARD == 0x800000",
     ]
-    headers = "fenv mach/mach mach/mach_vm mach-o/dyld math pthread sched signal stddef stdio stdlib string"
-    symbols = [*functions, "_FE_DFL_ENV", "mach_task_self_"]
+    headers = "fenv mach/mach mach-o/dyld math pthread sched signal stddef stdio stdlib string"
+    symbols = [*functions, "_FE_DFL_ENV", "mach_task_self_", "mach_vm_region"]
     lines = [
         *(f"#include <{name}.h>" for name in [*headers.split(), "strings", "sys/sysctl", "time", "unistd"]),
+        "int mach_vm_region();",  # its header is not among these
         *(f'_Static_assert({fact}, "");' for fact in facts),
         f"const void *symbols[] = {{{', '.join(f'&{name}' for name in symbols)}}};",
     ]
     source = write("facts.c", "\n".join(lines))
-    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos", "-w", "-c"]
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos.11.0", "-w", "-c"]
     subprocess.run([*compiler, source, "-o", source.with_suffix(".o")], check=True)
     link_with_lld(source.with_suffix(".o"))

@@ -17,6 +17,7 @@ HERE = {
     "posix files": _IS_POSIX,  # permissions, symbolic links, FIFOs, /dev, and any character in a name
     "limits": _IS_LINUX,  # `resource` limits that are enforced
     "elf toolchain": _IS_LINUX and bool(shutil.which("g++")),  # gcc and g++, making ELF files
+    "jitlink": _IS_POSIX,  # LLVM's newer linker, which llvmlite leaves out on Windows
     "ptxas": sys.platform != "darwin",  # NVIDIA makes its tools and its driver for Linux and Windows
 }
 
