@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import json
 import pickle
-import platform
 
 import numpy as np
 import pytest
@@ -14,9 +13,10 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import aot
 from terrazzo.errors import DeviceAssertionError, TargetError
+from terrazzo.host.systems import system
 from terrazzo_cpu.export import CPUExporter
 
-FOREIGN = "armv8-a" if platform.machine() == "x86_64" else "x86-64-v2"
+FOREIGN = "armv8-a" if system.machine == "x86_64" else "x86-64-v2"
 
 
 @terrazzo.jit
@@ -248,7 +248,7 @@ def mark(out, BLOCK: tl.constexpr):
     tl.store(out + tl.program_id(0), BLOCK)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compares levels of x86-64")
+@pytest.mark.skipif(system.machine != "x86_64", reason="it compares levels of x86-64")
 def test_the_best_target_that_runs_here_is_chosen(bundled, monkeypatch):
     sizes = {"x86-64-v4": 4, "x86-64-v2": 2, "armv8-a": 8, "x86-64-v3": 3}
     kernel = bundled(*[build(mark, "*i32", arch=arch, BLOCK=size) for arch, size in sizes.items()])

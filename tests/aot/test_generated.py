@@ -1,5 +1,6 @@
 """Generated kernels leave the same memory from a bundle and as compiled kernels as under `@jit`."""
 
+import pytest
 import random
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ from terrazzo import aot, knobs
 from ..differential.cases import REACH, Pointer
 from ..differential.compare import examine_each
 from ..differential.kernels import generate
+
+pytestmark = pytest.mark.needs("fork")
 
 
 def memory_after(kernel, case, keywords):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from needs import HERE, require
 from terrazzo import aot
 from terrazzo.errors import DeviceAssertionError, TargetError
 
@@ -100,12 +101,14 @@ def small(write):
 @pytest.mark.parametrize("arch", PLUGINS)
 def test_no_folder_is_shipped(arch, small, path, simulate, tmp_path):
     plugin = pytest.importorskip(PLUGINS[arch])
+    if arch == "sm80":
+        require("ptxas")
     kernel = small.warmup(np.int32, grid=(1,), arch=arch)
     aot.save(path, [kernel])
     text = gzip.decompress(path.read_bytes().split(b"\n", 2)[2])
     (stored,) = json.loads(text)["kernels"]
     shipped = [text, *[base64.b64decode(output.get("base64", "")) for output in stored["outputs"].values()]]
-    if arch != "gfx942":
+    if arch != "gfx942" and HERE["linux"]:
         aot.export_c(kernel, tmp_path / "small.h")
         shipped += [(tmp_path / name).read_bytes() for name in ("small.h", "small.o")]
     for folder in (
@@ -115,7 +118,8 @@ def test_no_folder_is_shipped(arch, small, path, simulate, tmp_path):
         str(tmp_path.parent),
         plugin.__path__[0],
     ):
-        assert not any(folder.encode() in content for content in shipped), folder
+        for spelling in (folder, json.dumps(folder)[1:-1]):
+            assert not any(spelling.encode() in content for content in shipped), folder
     if arch != "x86-64-v2":
         simulate(arch)
         with pytest.raises(DeviceAssertionError, match=r'/ too large\n  File "kernels.py", line 6'):

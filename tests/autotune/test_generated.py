@@ -12,6 +12,8 @@ from ..differential.cases import REACH, Pointer
 from ..differential.compare import examine_each
 from ..differential.kernels import generate
 
+pytestmark = pytest.mark.needs("fork")
+
 SEEDS = range(24)
 #: Which programs a config runs. Neither value is specialised on, so that both share one compilation.
 ALL, FIRST = 2, 3

@@ -169,6 +169,8 @@ VIEWS = {
 
 @pytest.mark.parametrize("views", VIEWS)
 def test_views(views, company):
+    if views == "through DLPack" and not np.from_dlpack(np.zeros(1)).flags.writeable:
+        pytest.skip("needs a NumPy whose from_dlpack gives a writable array")
     check(bump, VIEWS[views])
 
 

@@ -141,6 +141,7 @@ def test_compile_writes_any_stage_for_any_architecture(terrazzo, tmp_path):
     assert (tmp_path / "scale.o").read_bytes().startswith(b"\x7fELF")
 
 
+@pytest.mark.needs("linux")
 def test_compile_for_several_targets(terrazzo, tmp_path):
     both = [
         "compile",

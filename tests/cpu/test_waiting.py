@@ -103,9 +103,9 @@ def test_a_timeout_is_read_from_the_clock(interpret, monkeypatch):
     flags, seen = np.int32([1, 0]), np.zeros(2, np.int32)
     for timeout in -5, 0, 200_000_000:
         patient.warmup(flags, seen, timeout, grid=(1,))
-        start = time.monotonic_ns()
+        start = time.perf_counter_ns()
         patient[(1,)](flags, seen, timeout)
-        assert time.monotonic_ns() - start >= timeout and seen.tolist() == [1, 0]
+        assert time.perf_counter_ns() - start >= timeout and seen.tolist() == [1, 0]
 
 
 @terrazzo.jit

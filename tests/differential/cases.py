@@ -1,13 +1,15 @@
 """A kernel's source with all that is needed to launch it."""
 
-import ctypes
 import dataclasses
 import linecache
 import mmap
 
 import numpy as np
 from terrazzo import ir
+from terrazzo.host.systems import system
 from terrazzo.ir import numerics
+
+from ..support.pages import protect
 
 #: A pointer argument points at the middle of its buffer, with this many elements on either side.
 REACH = 1 << 15
@@ -115,7 +117,6 @@ class Case:
 def _before_a_guard_page(size, dtype):
     """An array whose next byte cannot be touched, not even by a masked lane."""
     length = size * dtype.itemsize
-    array = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE, mmap.MAP_PRIVATE), dtype, size)
-    guard = ctypes.c_void_p(array.ctypes.data + length)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    array = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE, **system.private_mapping), dtype, size)
+    protect(array.ctypes.data + length)
     return array

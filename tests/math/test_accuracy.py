@@ -17,7 +17,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "math.md"
 
 def documented_bounds():
     """The manual's table is the one place that holds them."""
-    rows = re.findall(r"^\| (`.*`) \| ([\d.]+) \| ([\d.]+) \|", MANUAL.read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| (`.*`) \| ([\d.]+) \| ([\d.]+) \|", MANUAL.read_text("utf-8"), re.MULTILINE)
     return {name: (float(f32), float(f64)) for names, f32, f64 in rows for name in re.findall(r"\w+", names)}
 
 

@@ -103,6 +103,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(add, tmp_path):
     assert len(warnings) == 1 and cache.info().entries == 0
 
 
+@pytest.mark.needs("posix files")
 def test_a_missing_home_means_no_cache(add, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     knobs.cache.dir = "~no such user/cache"

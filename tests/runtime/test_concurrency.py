@@ -282,6 +282,7 @@ FIRST_USES = {
 
 
 @pytest.mark.parametrize("use", FIRST_USES)
+@pytest.mark.needs("fork")
 def test_no_fork_can_catch_a_first_use_in_an_import(python, use):
     """The child would wait for ever for that module's lock."""
     python(f"""

@@ -28,11 +28,11 @@ def current_page():
         *["", "## Hooks", "", "| Hook | Called as |", "|---|---|", *hooks],
         *["", "## Accepted, with no effect", "", "| Knob | Variable |", "|---|---|", *inert, ""],
     ]
-    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines)
+    return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "\n".join(lines)
 
 
 def test_the_page_is_current():
-    assert PAGE.read_text() == current_page(), f"run `python {__file__}`"
+    assert PAGE.read_text("utf-8") == current_page(), f"run `python {__file__}`"
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def exported(module):
 
 def words_by_page(root):
     """The words that each page sets as code."""
-    texts = (page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+    texts = (page.read_text("utf-8") for page in (root / "README.md", *root.glob("docs/*.md")))
     return [set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text)))) for text in texts]
 
 

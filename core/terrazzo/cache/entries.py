@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from terrazzo import knobs
+from terrazzo.cache import eviction
 from terrazzo.cache.keys import compiler_key, digest, folder_name
 from terrazzo.cache.managers import CacheManager, FileCacheManager
 from terrazzo.cache.remote import RemoteCacheManager
@@ -46,11 +48,11 @@ def store(key: str, group: str, files: Mapping[str, bytes]) -> Entry:
     try:
         paths = {name: manager.put(data, name) for name, data in files.items()}
         manager.put_group(group, paths | {_MANIFEST: manager.put(_manifest(key, files), _MANIFEST)})
-    except FileNotFoundError:  # another process has just evicted the folder, or there is no home
-        paths = {}
     except OSError as error:
         paths = {}
-        if knobs.cache.dir not in _unwritable:
+        # Windows has the same error for a cache's folder that cannot be made.
+        was_evicted = isinstance(error, FileNotFoundError) and os.path.isdir(eviction.root())
+        if not was_evicted and knobs.cache.dir not in _unwritable:
             _unwritable.add(knobs.cache.dir)
             message = f"kernels cannot be cached ({error}); set TERRAZZO_CACHE_DIR to a writable folder"
             warnings.warn(message, RuntimeWarning, stacklevel=2)

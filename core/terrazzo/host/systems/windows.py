@@ -16,6 +16,7 @@ from typing import Any
 
 from terrazzo.host.systems.interface import Region, System, addresses_in
 
+_THIS_PROCESS = c_void_p(-1)
 _CREATE_NEW_PROCESS_GROUP = 0x200
 #: The bits of `_control87` for rounding and for denormals. Zero is the default of both.
 _ROUNDING_AND_DENORMALS = 0x300 | 0x3000000
@@ -85,10 +86,9 @@ class Windows(System):
 
     def cores(self) -> int:
         """Affinity covers only one group of 64 processors, so it counts where there are no more."""
-        import psutil
-
-        installed = os.cpu_count() or 1
-        return len(psutil.Process().cpu_affinity()) if installed <= 64 else installed
+        installed, allowed = os.cpu_count() or 1, c_uint64()
+        self._kernel32.GetProcessAffinityMask(_THIS_PROCESS, byref(allowed), byref(c_uint64()))
+        return allowed.value.bit_count() if installed <= 64 and allowed.value else installed
 
     def reset_floating_point(self) -> int:
         state = self.c_library._control87(0, 0)
@@ -134,10 +134,10 @@ class Windows(System):
         return next((at for library in self._libraries for at in addresses_in(library, [symbol])), None)
 
     def loaded_libraries(self) -> list[str]:
-        process, needed = c_void_p(-1), c_uint32()
-        self._kernel32.K32EnumProcessModules(process, None, 0, byref(needed))
+        needed = c_uint32()
+        self._kernel32.K32EnumProcessModules(_THIS_PROCESS, None, 0, byref(needed))
         modules, path = (c_void_p * (needed.value // 8))(), ctypes.create_unicode_buffer(32768)
-        self._kernel32.K32EnumProcessModules(process, modules, sizeof(modules), byref(needed))
+        self._kernel32.K32EnumProcessModules(_THIS_PROCESS, modules, sizeof(modules), byref(needed))
         name_into = self._kernel32.GetModuleFileNameW
         return [path.value for module in modules if module and name_into(c_void_p(module), path, len(path))]
 

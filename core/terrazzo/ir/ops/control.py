@@ -32,7 +32,7 @@ def num_programs(*, axis: int, machine: Machine) -> Array:
 @define(lambda op: Type(i64), Trait.WRITES, name="host.clock")
 def clock() -> Array:
     """Nanoseconds on a steady clock. Only for targets whose `Semantic` has `has_clock`."""
-    return np.int64(time.monotonic_ns())
+    return np.int64(time.perf_counter_ns())
 
 
 def _if_types(op: Op) -> Sequence[Type]:

@@ -232,7 +232,8 @@ class Sandbox:
             return None
         path = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "dry_run.ttir")
         path.write_text(ir.to_text(function), encoding="utf-8")
-        self._cleanup.callback(_forget_variants, launch.kernel, str(path))
+        # A key has the path's `repr`, which may escape any of it but the folder's random name.
+        self._cleanup.callback(_forget_variants, launch.kernel, path.parent.name)
         return str(path)
 
 
@@ -245,9 +246,9 @@ def _add(effects: _Effects, launch: Launch, compiled: Any) -> None:
     effects.compiled.append((launch, compiled))
 
 
-def _forget_variants(kernel: JITFunction, path: str) -> None:
+def _forget_variants(kernel: JITFunction, mark: str) -> None:
     for kernels, *_ in list(kernel.device_caches.values()):
-        for key in [key for key in list(kernels) if path in key]:
+        for key in [key for key in list(kernels) if mark in key]:
             del kernels[key]
 
 
