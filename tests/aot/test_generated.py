@@ -1,9 +1,9 @@
 """Generated kernels leave the same memory from a bundle and as compiled kernels as under `@jit`."""
 
-import pytest
 import random
 from dataclasses import replace
 
+import pytest
 from terrazzo import aot, knobs
 
 from ..differential.cases import REACH, Pointer

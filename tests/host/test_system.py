@@ -107,6 +107,11 @@ def test_a_long_line_is_printed_whole(capfd):
     assert capfd.readouterr().out == f"pid (0, 0, 0) idx () {prefix}: {-1e308:f}\n"
 
 
+def test_a_command_prints_a_path_that_its_output_cannot_encode(python):
+    done = python("-m", "terrazzo", "cache", "info", TERRAZZO_CACHE_DIR="漢", PYTHONIOENCODING="cp1252")
+    assert "\\u6f22" in done.stdout
+
+
 @pytest.mark.needs("linux")
 def test_another_system_is_refused_by_name(python):
     code = "import sys, terrazzo.errors; sys.platform = 'freebsd14'; import terrazzo.host.systems"

@@ -7,7 +7,6 @@ import collections
 import enum
 import importlib
 import pickle
-import platform
 import shutil
 import sys
 from pathlib import Path
@@ -18,12 +17,15 @@ import terrazzo
 import terrazzo.language as tl
 from terrazzo import ir, knobs
 from terrazzo.cli import _profile
+from terrazzo.host.systems import system
 from terrazzo.runtime.arguments.constants import constant_key
 
 STORED = Path(__file__).with_name("stored")
 FORM = (tl.float32, 2.5)
 
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample is for x86-64-v2")
+on_x86 = pytest.mark.skipif(
+    (system.name, system.machine) != ("linux", "x86_64"), reason="the sample is for Linux on x86-64-v2"
+)
 
 
 def check(launch):

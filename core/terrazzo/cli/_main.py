@@ -6,6 +6,7 @@ A command is a module with `configure(parser)` and `execute(arguments)`; its doc
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 allow_abbrev=False,
             )
         )
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows lacks most letters
     words = list(sys.argv[1:] if argv is None else argv)
     ours, program = _run.split(words) if words[:1] == ["run"] else (words, [])
     arguments = parser.parse_args(ours, argparse.Namespace(program=program))
