@@ -34,6 +34,8 @@ class GPUBackend(Backend):
 
     max_shared_bytes: int
     max_threads = 1024
+    #: Of LLVM's optimiser, as in `-O3`.
+    optimization_level = 3
 
     @abc.abstractmethod
     def hardware(self, options: Any) -> Hardware: ...
@@ -144,9 +146,8 @@ class GPUBackend(Backend):
         from terrazzo.ir import ops
 
         calls = {op.attrs["symbol"]: op.span for op in function.body.walk() if op.kind is ops.extern}
-        text = isolated(
-            machine.optimize, text, self.machine(), self.libraries(options, calls) if calls else []
-        )
+        libraries = self.libraries(options, calls) if calls else []
+        text = isolated(machine.optimize, text, self.machine(), libraries, self.optimization_level)
         for name, span in calls.items():
             spelling = f"{re.escape(name)}|{re.escape(quoted(name))}"
             if not name.startswith("llvm.") and re.search(rf"^declare .* @({spelling})\(", text, re.M):
