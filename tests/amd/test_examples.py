@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import terrazzo
+import terrazzo.language as tl
 from terrazzo_amd.chips import CHIPS
 
 
@@ -48,3 +49,22 @@ def test_no_spills_wide_accesses_and_matrix_cores(example, monkeypatch, arch, na
         accesses = [each for each in accesses if each[0] == "store" or not re.search("16|short", each[1])]
     assert len(wide) == len(accesses)
     assert bool(re.search(r"v_(mfma|wmma)", assembly)) == (name in ("matmul", "attention"))
+
+
+@terrazzo.jit
+def tiles_in_turn(a, b, c, tiles, stride, depth):
+    for tile in range(tiles):
+        i, k = tl.arange(0, 128).to(tl.int64), tl.arange(0, 32)
+        total = tl.zeros((128, 128), tl.float32)
+        for done in range(0, depth, 32):
+            x, y = tl.load(a + i[:, None] * 32 + done + k), tl.load(b + (done + k[:, None]) * 128 + i)
+            total = tl.dot(x, y, total)
+        tl.store(c + tile * 128 + (i[:, None] * stride + i), total)
+
+
+def test_an_epilogues_addresses_take_no_registers_from_the_loop_of_products():
+    one, many = (
+        tiles_in_turn.warmup(np.float16, np.float16, np.float32, tiles, 1001, 64, grid=(1,), arch="gfx950")
+        for tiles in (1, 3)
+    )
+    assert many.n_regs < one.n_regs + 64  # a lane's 64 addresses would take 128

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from terrazzo.ir import Builder, Function, Op, Value, ops
+from terrazzo.ir import Block, Builder, Function, Op, Value, ops
 from terrazzo.passes.rewrite import Copier, copy_function
 
 
-def hoist_invariants(function: Function) -> Function:
-    """Pure ops cannot trap, so it does no harm if the loop then runs no iteration."""
-    return copy_function(function, _Hoister)
+def hoist_invariants(function: Function, keeps_indices: Callable[[Block], bool] | None = None) -> Function:
+    """Pure ops cannot trap, so it does no harm if the loop then runs no iteration.
+
+    A loop for whose body `keeps_indices` is true keeps its tiles of integers and pointers.
+    """
+    return copy_function(function, lambda builder: _Hoister(builder, keeps_indices))
 
 
 class _Hoister(Copier):
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, keeps_indices: Callable[[Block], bool] | None) -> None:
         super().__init__(builder)
+        self._keeps_indices = keeps_indices
         self._hoisted: set[Op] = set()
 
     def copy_op(self, op: Op) -> Sequence[Value]:
@@ -27,9 +31,16 @@ class _Hoister(Copier):
 
     def _hoist_from(self, loop: Op) -> None:
         span, body = self.b.span, loop.regions[-1]
-        varying = set(body.args)
+        varying, keeps_indices = set(body.args), self._keeps_indices and self._keeps_indices(body)
         for op in body.ops:
-            if op.regions or op.kind.reads or op.kind.writes or not varying.isdisjoint(op.operands):
+            is_kept = keeps_indices and any(x.shape and not x.dtype.is_float for x in op.results)
+            if (
+                is_kept
+                or op.regions
+                or op.kind.reads
+                or op.kind.writes
+                or not varying.isdisjoint(op.operands)
+            ):
                 varying.update(op.results)
             else:
                 self.b.span = op.span or span

@@ -59,6 +59,7 @@ class HIPOptions(GPUOptions):
 
 class HIPBackend(GPUBackend):
     options_class = HIPOptions
+    #: The core has done what higher levels add, so they only take longer.
     optimization_level = 1
     ignored_options = GPU_OPTIONS - {option.name for option in fields(HIPOptions)} | {"num_ctas"}
 

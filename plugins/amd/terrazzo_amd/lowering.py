@@ -32,6 +32,7 @@ def hardware(chip: Chip, options: HIPOptions) -> Hardware:
         # A program's waves share four SIMDs, and on CDNA a SIMD has 512 registers for each lane.
         registers=min(2048 // options.num_warps, 256) if chip.is_cdna else 256,
         has_estimates=True,
+        rematerializes=False,
         async_copy_bytes=(4, 16) if is_cdna4 else (),
         scaled_instructions=scaled_instructions(options.matrix_instr_nonkdim) if is_cdna4 else (),
         thread_copy=DirectCopy(),

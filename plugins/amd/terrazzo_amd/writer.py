@@ -31,6 +31,8 @@ _TRUE, _FALSE = constant(True, i1), constant(False, i1)
 #: For a mask, the DPP control with which a lane reads lane `lane ^ mask` of its row of 16, on every chip.
 #: 0xB1 is quad_perm:[1,0,3,2], 0x141 is row_half_mirror, 0x128 is row_ror:8, and 0x140 is row_mirror.
 _ROW_XOR = {1: 0xB1, 2: 0x4E, 3: 0x1B, 7: 0x141, 8: 0x128, 15: 0x140}
+#: quad_perm:[0,1,2,3].
+_OWN_LANE = 0xE4
 #: RDNA's row_xmask, which takes any mask in its low four bits.
 _ROW_XMASK = 0x160
 
@@ -149,6 +151,10 @@ class GCNWriter(ArithmeticInstructions, MemoryInstructions, ReportWriter):
     def _dpp(self, word: Reg, control: int) -> Reg:
         """With nothing to keep of the destination, LLVM can fold this into the instruction that uses it."""
         return self._gcn("update.dpp.i32", word.dtype, self.zero(), word, control, 15, 15, _TRUE)
+
+    def opaque(self, word: Reg) -> Reg:
+        """Each lane reads itself. LLVM moves no exchange between lanes out of its block."""
+        return self._dpp(word, _OWN_LANE)
 
     def atomic_width(self, op: Op) -> int:
         return 2 if op.attrs["update"] == "add" and op.result.dtype in (f16, bf16) else 1

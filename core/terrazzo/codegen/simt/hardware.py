@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from terrazzo.codegen.simt.layouts.layout import Layout
-from terrazzo.ir import DType, Op, Value, record
+from terrazzo.codegen.simt.ops import LOOPS, PRODUCTS
+from terrazzo.ir import Block, DType, Op, Value, record
 from terrazzo.passes import ACCESSES
 
 if TYPE_CHECKING:
@@ -128,6 +129,8 @@ class Hardware:
     roles: tuple[WarpRole, ...] = ()
     #: Whether the writer has `_op_rcp_ftz` and `_op_exp2_ftz`, for the pass `estimates`.
     has_estimates: bool = False
+    #: Whether the assembler computes cheap values again where they would crowd the registers, as ptxas does.
+    rematerializes: bool = field(default=True, kw_only=True)
     #: Whether the writer's `shift_lanes` is as cheap as its `exchange_lanes`. Scans then need half the work.
     shifts_lanes: bool = False
     #: The most programs along each axis of a grid.
@@ -148,6 +151,12 @@ class Hardware:
     def accesses_memory(self, op: Op) -> bool:
         """Whether `op` reads or writes global memory, at a place that its first operand gives."""
         return op.kind in ACCESSES or self.bulk_copy(op) is not None
+
+    def is_crowded(self, body: Block) -> bool:
+        """Whether addresses must stay in this loop: hoisted, they would be held all through an inner loop
+        of products, which needs the registers."""
+        inner = () if self.rematerializes else (op.regions[-1] for op in body.walk() if op.kind in LOOPS)
+        return any(op.kind in PRODUCTS for loop in inner for op in loop.ops)
 
     def transposes(self, element_bytes: int) -> bool:
         """Whether shared memory has a read that transposes such elements."""

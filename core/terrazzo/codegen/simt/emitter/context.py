@@ -78,13 +78,13 @@ class Context:
         return [self.tiles[value] for value in block.results]
 
     def run_trip(self, body: Block, args: Sequence[Tile]) -> list[Tile]:
-        """`run` for a loop's body. In a long one, each trip takes the thread's number afresh.
+        """`run` for a loop's body. In a long or crowded one, each trip takes the thread's number afresh.
 
         LLVM would otherwise hoist all the addresses and masks that follow from it, which are cheap to make
         and too many to keep.
         """
         outer = self._thread
-        if next(itertools.islice(body.walk(), _LONG_LOOP, None), None):
+        if next(itertools.islice(body.walk(), _LONG_LOOP, None), None) or self.hardware.is_crowded(body):
             last = self.hardware.threads + self.program.extra_warps * self.hardware.warp_size - 1
             self._thread = self.w.op(ops.and_, self.w.opaque(self.thread), (1 << last.bit_length()) - 1)
         results, self._thread = self.run(body, args), outer

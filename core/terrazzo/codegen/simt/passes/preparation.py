@@ -38,7 +38,7 @@ def prepare_dots(function: Function, hardware: Hardware) -> Function:
     if not any(op.kind in simt.PRODUCTS for op in function.body.walk()):
         return function
     # Without hoisting, an operand that a loop only transposes would be shared again in each trip.
-    function = passes.fuse_dot_sums(passes.hoist_invariants(function))
+    function = passes.fuse_dot_sums(passes.hoist_invariants(function, hardware.is_crowded))
     return passes.decompose(function, {ops.dot: functools.partial(_dot, hardware)})
 
 
