@@ -172,6 +172,30 @@ def test_the_programs_status_survives_and_namesakes_share_a_bundle(run, write):
 
 
 @pytest.mark.usefixtures("_plugins")
+def test_hooks_shape_a_descriptor_for_each_config(run, write):
+    """It is also the first job of a compile worker, which has yet to import the ops of descriptors."""
+    write(
+        "main.py",
+        """
+        import numpy as np, triton
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        def shape(arguments):
+            arguments["d"].block_shape = [arguments["ROWS"], 16]
+
+        @triton.autotune([triton.Config({"ROWS": rows}, pre_hook=shape) for rows in (8, 16)], key=[])
+        @triton.jit
+        def increment(d, ROWS: triton.language.constexpr):
+            d.store([0, 0], d.load([0, 0]) + 1)
+
+        increment[(1,)](TensorDescriptor.from_tensor(x := np.zeros((8, 16), np.float32), [1, 16]))
+        assert (x == 1).all()
+        """,
+    )
+    assert re.search(r"increment +sm90 +2/2", run("--compile-for", "sm90", "main.py").stderr)
+
+
+@pytest.mark.usefixtures("_plugins")
 def test_a_torch_program_is_shown_each_chip(run, write):
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs torch")

@@ -59,10 +59,10 @@ def lower_if_able(job: Job) -> Lowered | None:
 
 def lower(job: Job, visit: Visitor | None = None) -> Lowered:
     with unforked(), knobs.pinned(job.settings), default_environment():
+        outputs, times, backend = {}, Counter[str](), make_backend(job.target)
+        stages = _stages(backend, job.options)  # first, since it imports the ops that the text may name
         value: Any = ir.parse(job.function) if isinstance(job.function, str) else job.function
         metadata: Metadata = {"name": value.name, "parameters": _parameter_types(value)}
-        outputs, times, backend = {}, Counter[str](), make_backend(job.target)
-        stages = _stages(backend, job.options)
         inputs: dict[str, tuple[int, Any]] = {}
         position = 0
         while position < len(stages):
