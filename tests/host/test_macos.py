@@ -169,6 +169,7 @@ def test_apples_headers_agree(write):
         f"offsetof(struct sigaction, sa_sigaction) == {action.handler.offset}",
         f"offsetof(struct sigaction, sa_flags) == {action.flags.offset}",
         f"(SA_SIGINFO | SA_ONSTACK | SA_NODEFER) == {macos.MacOS._fault_flags}",
+        f"MAP_PRIVATE == {macos.MacOS().private_mapping['flags']}",
         f"CLOCK_UPTIME_RAW == {posix.MacOSCalls._clock_id}",
         f"VM_REGION_BASIC_INFO_64 == {macos._VM_REGION_BASIC_INFO_64}",
         f"VM_REGION_BASIC_INFO_COUNT_64 == {macos._VM_REGION_BASIC_INFO_COUNT_64}",
@@ -182,7 +183,10 @@ def test_apples_headers_agree(write):
     headers = "fenv mach/mach mach-o/dyld math pthread sched signal stddef stdio stdlib string"
     symbols = [*functions, "_FE_DFL_ENV", "mach_task_self_", "mach_vm_region"]
     lines = [
-        *(f"#include <{name}.h>" for name in [*headers.split(), "strings", "sys/sysctl", "time", "unistd"]),
+        *(
+            f"#include <{name}.h>"
+            for name in [*headers.split(), "strings", "sys/mman", "sys/sysctl", "time", "unistd"]
+        ),
         "int mach_vm_region();",  # its header is not among these
         *(f'_Static_assert({fact}, "");' for fact in facts),
         f"const void *symbols[] = {{{', '.join(f'&{name}' for name in symbols)}}};",

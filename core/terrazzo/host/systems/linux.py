@@ -53,7 +53,7 @@ class Linux(Posix):
     def cpu_features(self) -> frozenset[str]:
         """A process that has not been granted the tile registers is killed when it uses them."""
         features = super().cpu_features()
-        if "amx-tile" in features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, REQUEST_TILES)):
+        if "amx-tile" in features and self.c_library.syscall(*map(ctypes.c_long, REQUEST_TILES)):
             return features - {"amx-tile"}
         return features
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import mmap
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from terrazzo.host.systems.interface import System, addresses_in
 
+_MAP_PRIVATE = 2
 #: Larger than any system's `fenv_t`.
 _Environment = ctypes.c_uint64 * 8
 
@@ -28,7 +28,7 @@ class Posix(System):
     def __init__(self) -> None:
         self.machine = os.uname().machine.replace("arm64", "aarch64")
         self.detached = {"start_new_session": True}
-        self.private_mapping = {"flags": mmap.MAP_PRIVATE}
+        self.private_mapping = {"flags": _MAP_PRIVATE}
         self._watched: set[int] = set()
 
     def reset_floating_point(self) -> Any:

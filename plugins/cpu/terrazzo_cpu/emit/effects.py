@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from terrazzo.codegen import printing
 from terrazzo.codegen.llvm import Reg, constant
-from terrazzo.codegen.llvm.systems.calls import calls_of
+from terrazzo.codegen.llvm.systems import calls_of
 from terrazzo.ir import ops
 from terrazzo.ir.types import i32, i64, u64
 

@@ -4,7 +4,8 @@ from ctypes import c_void_p
 
 from terrazzo.codegen.llvm import clike as c
 from terrazzo.codegen.llvm.clike import Bool, C
-from terrazzo.codegen.llvm.systems.calls import OS, calls_of
+from terrazzo.codegen.llvm.systems import calls_of
+from terrazzo.codegen.llvm.systems.calls import OS
 from terrazzo.host import systems
 
 from terrazzo_cpu.pool.abi import INTERRUPTED, PreviousHandlers

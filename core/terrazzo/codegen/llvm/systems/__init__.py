@@ -1,16 +1,30 @@
 """All that differs between Linux, macOS and Windows for generated code: its target, and its system calls.
 
-Code can be generated for any of them on each. Importing this is cheap; the calls are in `calls`.
+Code can be generated for any of them on each. Code that is written with `clike` makes its calls by `calls`.
 """
 
 from __future__ import annotations
 
+import functools
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
 from terrazzo.codegen.llvm.machine import Machine
 from terrazzo.errors import TargetError
+
+if TYPE_CHECKING:
+    from terrazzo.codegen.llvm.systems.interface import SystemCalls
 
 #: Windows gets its own calling convention and stack probes, in an ELF file: LLVM's loader for COFF knows
 #: neither weak variables nor sections that lie far apart.
 _TRIPLES = {"linux": "unknown-linux-gnu", "macos": "apple-macosx11.0.0", "windows": "pc-windows-msvc-elf"}
+_CALLS = {"linux": "posix:LinuxCalls", "macos": "posix:MacOSCalls", "windows": "windows:WindowsCalls"}
+
+
+@functools.cache
+def calls_of(system: str) -> SystemCalls:
+    """Imported only now, since few kernels make any."""
+    return resolve_name(f"{__name__}.{_CALLS[system]}")()
 
 
 def machine_for(system: str, kind: str, cpu: str = "", features: str = "") -> Machine:

@@ -15,18 +15,11 @@ from typing import Any, cast
 
 from terrazzo.codegen.llvm.clike import Value
 from terrazzo.codegen.llvm.clike.writer import current
+from terrazzo.codegen.llvm.systems import calls_of
 from terrazzo.codegen.llvm.systems.interface import SystemCalls
-from terrazzo.codegen.llvm.systems.posix import LinuxCalls, MacOSCalls
-from terrazzo.codegen.llvm.systems.windows import WindowsCalls
 
 #: Room for any system's mutex, condition variable or floating-point environment.
 Opaque = c_int64 * 8
-
-_CALLS = {"linux": LinuxCalls(), "macos": MacOSCalls(), "windows": WindowsCalls()}
-
-
-def calls_of(system: str) -> SystemCalls:
-    return _CALLS[system]
 
 
 class _Current:
