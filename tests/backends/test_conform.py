@@ -93,7 +93,9 @@ def on_launch(acme, name, statement):
 
 
 def test_it_survives_a_back_end_that_crashes(acme, conform):
-    on_launch(acme, "int", "import ctypes; print('last words', flush=True); ctypes.string_at(0)")
+    on_launch(
+        acme, "int", "import ctypes; print('last words', flush=True); ctypes.c_int.from_address(8).value"
+    )
     crash, *rest = json.loads(conform("acme", "names_stay_text", flags="--json", status=1))[0]["cases"]
     assert [case["outcome"] for case in (crash, *rest)] == ["crashed", "passed", "passed", "passed"]
     assert crash["output"].startswith("last words") and "driver.py" in crash["output"]

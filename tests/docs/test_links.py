@@ -44,7 +44,7 @@ def test_the_index_lists_every_page():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_source_files_that_a_page_names_exist(page):
-    sources = [str(path).replace("terrazzo_", "") for path in ROOT.glob("[!.]*/**/*.py")]
+    sources = [path.as_posix().replace("terrazzo_", "") for path in ROOT.glob("[!.]*/**/*.py")]
     named = re.findall(r"`([\w/]+/\w+\.py)`", prose(page))
     written_by_the_reader = [name for name in named if name.startswith("acme/")]
     missing = [

@@ -62,7 +62,7 @@ def test_breakpoint_opens_pdb_in_the_kernel(tmp_path):
         [sys.executable, script], input=commands, env=environment, text=True, capture_output=True
     )
     assert done.returncode == 0, done.stderr
-    assert f"{script}(" in done.stdout and ")double()" in done.stdout
+    assert f"{os.path.normcase(script)}(" in done.stdout and ")double()" in done.stdout
     assert "('seen', 1, [2, 3], 2, [8])" in done.stdout and "(Pdb) array([" in done.stdout
     assert "result [0 2 4 6]" in done.stdout
 
