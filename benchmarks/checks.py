@@ -2,13 +2,15 @@
 
 python benchmarks/checks.py [--side 1024] [--threads 2] [workload ...]
 
-Each workload has about `side` squared elements. Memory is what the monitor has in use as a launch ends.
+Each workload has about `side` squared elements. Memory is the most that the checks allocate for one launch.
 """
 
 import argparse
+import math
 import sys
-import time
+import timeit
 from pathlib import Path
+from unittest import mock
 
 import cooperating
 import kernels
@@ -68,17 +70,21 @@ def workloads(n):
     }
 
 
+def peak_megabytes(launch):
+    """The monitor's buffers only grow during a launch, and are empty before it if it keeps none."""
+    with mock.patch.object(monitor, "_MOST_BYTES_KEPT", 0):
+        launch()
+    with mock.patch.object(monitor, "_MOST_BYTES_KEPT", math.inf):
+        launch()
+    return sum(each.arena.capacity + each.journal.capacity for each in monitor._idle) / 1e6
+
+
 def measure(launch, checks):
-    """The least seconds of a launch, and the megabytes that the monitor has in use at the end of one."""
+    """The least seconds that a launch takes, and its megabytes."""
     with knobs.runtime.scope():
         for name in checks:
             setattr(knobs.runtime, name, True)
-        times = []
-        for _ in range(ROUNDS):
-            start = time.perf_counter()
-            launch()
-            times.append(time.perf_counter() - start)
-    return min(times), sum(m.arena.used + m.journal.used for m in monitor._idle) / 1e6
+        return min(timeit.repeat(launch, number=1, repeat=ROUNDS)), peak_megabytes(launch)
 
 
 def main():

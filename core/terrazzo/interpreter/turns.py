@@ -18,7 +18,7 @@ ProgramId = tuple[int, int, int]
 MOST_WAITING = 8192
 
 
-class _Abandoned(BaseException):
+class Abandoned(BaseException):
     """Unwinds a waiting program after another has failed."""
 
 
@@ -52,13 +52,13 @@ class Turns:
     def give_way(self) -> None:
         """Let a new program run, or else the one that has waited longest. Returns at this one's next turn."""
         if self._failure:
-            raise _Abandoned
+            raise Abandoned
         self._waiting.append(turn := threading.Semaphore(0))
         if not self._start_helper():
             self._waiting.popleft().release()
         turn.acquire()
         if self._failure:
-            raise _Abandoned
+            raise Abandoned
 
     def _start_helper(self) -> bool:
         if len(self._waiting) > self._most_waiting or not (program := next(self._programs, None)):

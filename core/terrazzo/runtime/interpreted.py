@@ -20,6 +20,9 @@ from terrazzo.runtime.sources import ASTSource
 
 
 class InterpretedKernel(CompiledKernel):
+    #: Whether to look for races, and for NaNs.
+    _checks = (False, False)
+
     def __init__(self, src: ASTSource, options: Mapping[str, Any]) -> None:
         parsed = Options.parse(options)
         with default_environment(), recording(src.roots()) as record:

@@ -64,8 +64,9 @@ class CPUExporter(Exporter):
 
 def _refuse_checked(metadata: Metadata) -> None:
     if metadata.get("checked"):
+        variables = " and ".join(f"TERRAZZO_{name.upper()}" for name in metadata["checks"])
         raise TargetError(
-            f"{metadata['name']} is compiled in checked mode, which cannot be shipped; unset TERRAZZO_CHECK"
+            f"{metadata['name']} is compiled in checked mode, which cannot be shipped; unset {variables}"
         )
 
 

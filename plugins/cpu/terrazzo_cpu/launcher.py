@@ -110,6 +110,6 @@ def _require_this_system(metadata: Metadata) -> None:
 
 def _crash_message(metadata: Metadata) -> bytes:
     place = f" of {file}" if (file := metadata.get("source_file")) else ""
-    advice = "" if metadata.get("checked") else " Run with TERRAZZO_CHECK=1 to find the line."
+    advice = "" if "check" in metadata.get("checks", ()) else " Run with TERRAZZO_CHECK=1 to find the line."
     text = f"terrazzo: the kernel {metadata['name']}{place} made an invalid memory access.{advice}\n"
     return text.encode(errors="backslashreplace").replace(b"\0", b"\\0")

@@ -29,7 +29,7 @@ _SPARE_TURNS, _TRIAL_TURNS, _TRIAL_WAITERS = 2, 8, 2
 _WHOLE_TRIAL, _TRIAL_SHARE = 128, 8
 _FEWEST_SLOTS = 256
 #: Fresh memory costs a fault for each page, so a monitor keeps up to this much for the next launch.
-_MOST_BYTES_KEPT = 1 << 25
+_MOST_BYTES_KEPT = 1 << 26
 
 _idle: list[Monitor] = []
 
@@ -62,11 +62,23 @@ def _margins(grid: Grid) -> tuple[int, ...]:
 class Run:
     """One pass over a launch's grid."""
 
-    def __init__(self, monitor: Monitor, plan: Plan) -> None:
+    def __init__(self, monitor: Monitor, plan: Plan, grid: Grid, is_parallel: bool) -> None:
         self.monitor, self.plan, self.address = monitor, plan, ctypes.addressof(monitor)
-        self.is_trial: bool = monitor.settings.is_trial
+        self.is_trial = plan.purpose is Purpose.TRIAL
         self.most_waiting = _TRIAL_WAITERS if self.is_trial else MOST_WAITING
-        self._turns = 0
+        self.failure: LocatedError | None = None
+        self._turns, programs = 0, math.prod(grid)
+        monitor.settings = Settings(
+            programs,
+            grid,
+            _margins(grid) if self.is_trial else grid,
+            plan.duties,
+            clock_levels=-(-programs.bit_length() // CLOCK_BITS) if plan.ordering_lanes else 0,
+            spare_turns=_SPARE_TURNS,
+            is_parallel=is_parallel,
+            is_trial=self.is_trial,
+            keeps_journal=plan.purpose is not Purpose.FINAL,
+        )
 
     def give_way(self, let_others_run: Callable[[], None]) -> None:
         self._turns += 1
@@ -98,47 +110,34 @@ class Supervisor:
         if (programs := math.prod(grid)) > _MOST_PROGRAMS:
             raise OutOfResources(programs, _MOST_PROGRAMS, "programs to check", "Use a smaller grid.")
         plan_for = functools.partial(self._plan, arguments.groups())
-        plan = plan_for(Purpose.FINAL)
-        levels = max(-(-(programs - 1).bit_length() // CLOCK_BITS), 1) if plan.ordering_lanes else 0
+        final = plan_for(Purpose.FINAL)
         with self._monitor() as monitor:
 
-            def attempt(plan: Plan, **settings: Any) -> tuple[Run, LocatedError | None]:
-                monitor.settings, failure = (
-                    Settings(programs, grid, duties=plan.duties, spare_turns=_SPARE_TURNS, **settings),
-                    None,
-                )
-                run = Run(monitor, plan)
+            def attempt(plan: Plan, is_parallel: bool = False) -> Run:
+                run = Run(monitor, plan, grid, is_parallel)
                 try:
                     if native().prepare(run.address, self._slots):
                         execute(run)
                 except LocatedError as error:
-                    failure = error
+                    run.failure = error
                 if monitor.stop == Stop.NO_MEMORY:
                     raise MemoryError("there is not enough memory to check this launch; use smaller tensors")
-                return run, failure
-
-            def raise_race() -> None:
-                if monitor.stop == Stop.RACE:
+                if monitor.stop == Stop.RACE and plan.purpose is not Purpose.UNORDERED:
                     raise race_error(monitor.race, self._sites, grid, arguments)
+                return run
 
             # Nothing that the kernel reads can change. If it fails, a second run finds the first failure.
-            if plan.is_idle and not self._prints and not attempt(plan, is_parallel=True)[1]:
+            if final.is_idle and not self._prints and not attempt(final, is_parallel=True).failure:
                 return
-            # Clocks for each lane are costly, and are not needed if no two programs share a byte.
-            if plan.ordering_lanes > 1 and not self._prints:
-                run, failure = attempt(plan_for(Purpose.UNORDERED), keeps_journal=True)
-                if not failure:
+            # Clocks for each lane of a tile are costly, so first see whether they are needed.
+            if final.ordering_lanes > 1 and not self._prints:
+                if not (run := attempt(plan_for(Purpose.UNORDERED))).failure:
                     return
                 run.roll_back()
-            # Programs that take a lock in one order may happen to be ordered in all else that they do.
-            if plan.ordering_lanes and programs > 1:
-                backwards = {"is_trial": True, "keeps_journal": True, "clock_levels": levels}
-                attempt(plan_for(Purpose.TRIAL), margins=_margins(grid), **backwards)[0].roll_back()
-                raise_race()
-            run, failure = attempt(plan, clock_levels=levels)
-            raise_race()
-            if failure:
-                raise self.explain(failure, run, grid, arguments) from None
+            if final.ordering_lanes and programs > 1:
+                attempt(plan_for(Purpose.TRIAL)).roll_back()
+            if (run := attempt(final)).failure:
+                raise self.explain(run.failure, run, grid, arguments) from None
 
     def explain(self, failure: LocatedError, run: Run, grid: Grid, arguments: Arguments) -> LocatedError:
         """The error to raise for a failure that is no race."""
@@ -154,6 +153,6 @@ class Supervisor:
             yield monitor
         finally:
             self._slots = max(1 << (2 * monitor.filled).bit_length(), _FEWEST_SLOTS)
-            if monitor.arena.used + monitor.journal.capacity > _MOST_BYTES_KEPT:
+            if monitor.arena.capacity + monitor.journal.capacity > _MOST_BYTES_KEPT:
                 native().release(ctypes.addressof(monitor))
             _idle.append(monitor)

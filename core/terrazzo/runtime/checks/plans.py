@@ -41,8 +41,9 @@ class Purpose(enum.Enum):
 
     #: To show that no two programs conflict, in which case their order does not matter.
     UNORDERED = enum.auto()
-    #: To find the races that the final run's order would hide. A program yields between two releases, so
-    #: that others see its flags in every state.
+    #: To find races that the final run hides: programs that take a lock in one order may happen to be
+    #: ordered in all else that they do. The last program runs first, and a program yields between two
+    #: releases, so that others see its flags in every state.
     TRIAL = enum.auto()
     #: To give the results. A program yields before it draws another job, or the first would take them all.
     FINAL = enum.auto()
@@ -58,7 +59,7 @@ class Plan:
     def __init__(
         self, sites: Sequence[Site], races: bool, replays: bool, groups: Groups, purpose: Purpose
     ) -> None:
-        orders, is_trial = races and purpose is not Purpose.UNORDERED, purpose is Purpose.TRIAL
+        self.purpose, orders = purpose, races and purpose is not Purpose.UNORDERED
         reach = [_reach(site, groups) for site in sites]
 
         def meeting(condition: Callable[[Site], bool]) -> list[bool]:
@@ -73,6 +74,11 @@ class Plan:
         def rivals_of(kind: Access) -> list[bool]:
             return meeting(lambda site: kind.conflicts_with(site.access))
 
+        def yields(site: Site, is_acquired: bool) -> bool:
+            return (
+                site.releases and is_acquired and not site.polls if purpose is Purpose.TRIAL else site.draws
+            )
+
         rivalled = {kind: rivals_of(kind) for kind in Access}
         written, read = meeting(lambda x: x.access.writes), meeting(lambda x: x.access is not Access.WRITE)
         released, acquired = meeting(lambda x: x.releases), meeting(lambda x: x.acquires)
@@ -86,8 +92,7 @@ class Plan:
                 releases=orders and site.releases and acquired[k],
                 compares=site.is_compare_and_swap,
                 polls=site.polls and written[k],
-                yields=races
-                and (site.releases and acquired[k] and not site.polls if is_trial else site.draws),
+                yields=races and yields(site, acquired[k]),
             )
             for k, site in enumerate(sites)
         ]

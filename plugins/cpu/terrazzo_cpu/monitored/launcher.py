@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from terrazzo.errors import DeviceAssertionError, LocatedError, NaNError
-from terrazzo.interpreter.turns import Turns
+from terrazzo.interpreter.turns import Abandoned, Turns
 from terrazzo.plugin import Grid, Metadata
 from terrazzo.runtime.checks.monitor import Run, Supervisor
 from terrazzo.runtime.checks.nans import STORES_A_NAN, authors_span
@@ -78,9 +78,8 @@ class MonitoredKernel(Supervisor):
         try:
             turns.run()
         except DeviceAssertionError:
-            for interruption in interruptions:
-                if isinstance(interruption, KeyboardInterrupt | SystemExit | Exception):
-                    raise interruption from None
+            if interruptions and not isinstance(interruptions[0], Abandoned):
+                raise interruptions[0] from None
             raise
 
     def explain(self, failure: LocatedError, run: Run, grid: Grid, arguments: Arguments) -> LocatedError:
@@ -90,11 +89,9 @@ class MonitoredKernel(Supervisor):
 
         monitor, settings, culprit = run.monitor, run.monitor.settings, run.monitor.actor.program
         run.roll_back()
-        end = (
-            settings.programs
-            if settings.keeps_journal
-            else min(culprit + 1 + _MORE_PROGRAMS, settings.programs)
-        )
+        end = settings.programs
+        if not settings.keeps_journal:  # no program has waited for a later one
+            end = min(culprit + 1 + _MORE_PROGRAMS, end)
         message = (
             f"{STORES_A_NAN}, in program {program_id(culprit, grid)}. The interpreter cannot show where it "
             "is made: either that depends on rounding, or the kernel calls an external function"
