@@ -41,6 +41,7 @@ def workloads(n):
     sources, targets = (rng.permutation(size).astype(np.int32) for _ in range(2))
     keys, order, blocks = sources % 256, np.empty(size, np.int32), cdiv(size, 1024)
     starts = (np.cumsum(counts := np.bincount(keys)) - counts).astype(np.int32)
+    turns = np.full(size, 0.5**0.5, np.float32)
     huge, far = np.zeros(1 << 28, np.float32), np.arange(1024, dtype=np.int32) << 18
 
     def zeros(count):
@@ -49,6 +50,7 @@ def workloads(n):
     return {
         "add": lambda: vector_add.add(a.ravel(), b.ravel(), out.ravel()),
         "add in place": lambda: vector_add.add(flat := own.ravel(), b.ravel(), flat),
+        "rope in place": lambda: kernels.rope[(size // 4096,)](own, turns, turns, own, 32, 32, 64),
         "softmax": lambda: softmax.softmax(a, out),
         "softmax of NaNs": lambda: softmax.softmax(spoiled, out),
         "layer norm backward": lambda: cooperating.locked_norm_backward[(n,)](

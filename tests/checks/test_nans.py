@@ -203,14 +203,15 @@ def test_masks_padding_and_arguments(machine):
 
 def test_a_kernel_that_has_overwritten_its_input(machine):
     @terrazzo.jit
-    def count_down(x, steps):
-        at = x + tl.program_id(0) * 4 + tl.arange(0, 4)
+    def count_down(x, stride, steps):
+        at = x + (tl.program_id(0) * 4 + tl.arange(0, 4)) * stride
         for _ in range(steps):
             tl.store(at, tl.load(at) - 1)
         tl.store(at, tl.log(tl.load(at)))
 
-    x = np.float32([9] * 9 + [2.5] + [9] * 2)
-    assert birth(count_down, (3,), x, 3) == "log(-0.5) makes it in program (2, 0, 0), lane [1]"
+    for stride in (1, 2):
+        x = np.float32([9] * 9 + [2.5] + [9] * 2).repeat(stride)
+        assert birth(count_down, (3,), x, stride, 3) == "log(-0.5) makes it in program (2, 0, 0), lane [1]"
 
 
 def test_atomics_and_programs_that_wait(machine):

@@ -287,8 +287,9 @@ def random_programs(rng):
         return Step(int(rng.random() < 0.3), width, start, stride, rng.choice([0, 1, 2, 64]), 0)
 
     def atomic(sem):
+        # Only the last one releases: between two releases, a trial run would let other programs in.
         start = 0 if rng.random() < care else rng.choice([4, 300])
-        return Step(ATOMIC, 4, start, 0, 1, sem if rng.random() < care else rng.integers(4))
+        return Step(ATOMIC, 4, start, 0, 1, sem if rng.random() < care else rng.integers(2 * sem))
 
     programs = [[atomic(1), plain(), plain(), atomic(2)] for _ in range(count)]
     return [steps if rng.random() < care else [steps[k] for k in rng.permutation(4)] for steps in programs]

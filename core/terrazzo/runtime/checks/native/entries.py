@@ -19,6 +19,8 @@ Addresses = Annotated[Value, POINTER(c_uint64)]
 
 #: A program is taken to be waiting after 256 polls of one address, or after a million of any.
 _PATIENCE, _REPEATED_POLL = 1 << 20, 1 << 12
+#: Elements that are at most this many bytes apart are taken together, and not as a run each.
+_WIDEST_SPACING = 64
 
 
 @c.function
@@ -76,6 +78,12 @@ class _Runs:
         with c.if_(self._shadowed):
             self._cursor.touch(start, end, values)
 
+    def touch_spaced(self, start: Value, end: Value, width: Value, step: Value) -> None:
+        with c.if_(self._journaled):
+            journal.save(self._m, start, end, width, step)
+        with c.if_(self._shadowed):
+            self._cursor.touch_spaced(start, end, width, step)
+
 
 @c.function
 def touch_box(
@@ -102,10 +110,16 @@ def touch_box(
             start.value += c.minimum(step, 0) * (count - 1)
             length.value *= count
             counts[axis].value = 1
-    runs = _Runs(m)
-    with c.for_(0, counts[0].value) as i, c.for_(0, counts[1].value) as j, c.for_(0, counts[2].value) as k:
-        first = start.value + (i * step0 + j * step1 + k * step2)
-        runs.touch(first, first + length.value)
+    runs, width, last = _Runs(m), length.value.cast(c_uint64), counts[2].value - 1
+    is_aligned = ((start.value | step0 | step1 | step2) & (width - 1)) == 0
+    is_spaced = (width == duties.width) & is_aligned & (step2 > 0) & (step2 <= _WIDEST_SPACING)
+    with c.for_(0, counts[0].value) as i, c.for_(0, counts[1].value) as j:
+        row = start.value + (i * step0 + j * step1)
+        with c.if_(is_spaced) as else_:
+            runs.touch_spaced(row, row + last * step2 + width, width, step2.cast(c_uint64))
+            else_()
+            with c.for_(0, last + 1) as k:
+                runs.touch(row + k * step2, row + k * step2 + width)
     return c.as_value(Reply.GO)
 
 
@@ -113,16 +127,23 @@ def touch_box(
 def _each_run(m: Value, addresses: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
     """Loop over the live lanes, a run at a time. Gives its first lane, and its start and end in memory."""
     width, lane, end = m.duties.width.cast(c_uint64), c.local(c_int64, 0), c.local(c_uint64)
+
+    def extend(lanes: int) -> None:
+        with c.loop():
+            c.break_if(lane.value + lanes > count)
+            for k in range(lanes):
+                c.break_if(addresses[lane.value + k] != end.value + width * k)
+            lane.value += lanes
+            end.value += width * lanes
+
     with c.loop():
         c.break_if((first := lane.value) >= count)
         lane.value += 1
         with c.if_(start := addresses[first]):
             end.value = start + width
-            with c.loop():
-                c.break_if(lane.value >= count)
-                c.break_if(addresses[lane.value] != end.value)
-                lane.value += 1
-                end.value += width
+            with c.if_(addresses[c.minimum(lane.value, count - 1)] == end.value):
+                extend(8)
+                extend(1)
             yield first, start, end.value
 
 

@@ -9,7 +9,7 @@ one cell for each chunk, and neighbouring bytes are still told apart where a ker
 from ctypes import POINTER, c_uint8, c_uint32, c_uint64, c_void_p, sizeof
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import U64, Bool, Pointer, Value
+from terrazzo.codegen.llvm.clike import U64, Bool, C, Pointer, Value
 from terrazzo.runtime.checks.layout import Reply
 from terrazzo.runtime.checks.native.arena import (
     Handle,
@@ -34,8 +34,8 @@ def _cells(m: Value, slot: Value) -> Value:
     return c.select(slot.fineness == 0, slot.at.content, at(m, slot.content, c_uint32))
 
 
-def _cell_bits(slot: Value) -> Value:
-    return (_CHUNK_BITS - slot.fineness).cast(c_uint64)
+def _chunk_end(address: Value) -> Value:
+    return (address | (_CHUNK - 1)) + 1
 
 
 def _splits_a_cell(slot: Value, edges: Value) -> Value:
@@ -63,6 +63,7 @@ def refine(m: MonitorPointer, slot: SlotPointer, edges: U64) -> None:
 def stores_the_same(m: MonitorPointer, rival: Handle, address: U64, length: U64, new: Pointer) -> Bool:
     """Memory holds what the rival stored, since any other value would have been a race."""
     held, stored = address.cast(POINTER(c_uint8)), new.cast(POINTER(c_uint8))
+    c.return_if(C.memcmp(held, stored, length) == 0, True)
     with c.for_(0, length) as k, c.if_(held[k] != stored[k]):
         report(m, rival)
         m.race.address = address + k
@@ -83,16 +84,10 @@ class Cursor:
 
         `values` has the bytes that are to be stored. Without it, a store that has a rival must show them.
         """
-        m, position = self._m, c.local(c_uint64, start)
+        position = c.local(c_uint64, start)
         with c.loop():
-            first = position.value
-            stop = c.minimum((first | (_CHUNK - 1)) + 1, end)
-            slot = self._slot_of(first)
-            with c.if_(_splits_a_cell(slot, first | stop), likely=False):
-                refine(m, slot, first | stop)
-            bits = _cell_bits(slot)
-            size = c.as_value(1, c_uint64) << bits
-            cell = c.local(POINTER(c_uint32), _cells(m, slot) + shifted_right(first % _CHUNK, bits))
+            stop = c.minimum(_chunk_end(position.value), end)
+            cell, size = self._cell_at(position.value, edges=position.value | stop)
             with c.loop():
                 address = position.value
                 new_bytes = None if values is None else values.cast(c_void_p) + (address - start)
@@ -100,7 +95,45 @@ class Cursor:
                 cell.value += 1
                 position.value = address + size
                 c.break_if(position.value >= stop)
+                self._repeat(cell, position, size, stop)
+                c.break_if(position.value >= stop)
             c.break_if(stop >= end)
+
+    def touch_spaced(self, start: Value, end: Value, width: Value, step: Value) -> None:
+        """Like `touch`, for elements that start every `step` bytes. Each must be aligned to its `width`."""
+        position = c.local(c_uint64, start)
+        with c.loop():
+            stop = c.minimum(_chunk_end(position.value), end)
+            cell, size = self._cell_at(position.value, edges=width)
+            cells_apart = step // size
+            with c.loop():
+                self._update(cell.value, position.value, size, None)
+                with c.if_(size != width, likely=False), c.for_(1, width // size) as k:
+                    self._update(cell.value + k, position.value + size * k, size, None)
+                cell.value += cells_apart
+                position.value += step
+                c.break_if(position.value >= stop)
+            c.break_if(position.value >= end)
+
+    def _repeat(self, cell: Value, position: Value, size: Value, stop: Value) -> None:
+        """Move on four cells at a time, for as long as they have the last history."""
+        old, new = (each.value.cast(c_uint64) * 0x1_0000_0001 for each in (self._old, self._new))
+        with c.loop():
+            c.break_if(position.value + size * 4 > stop)
+            pairs = cell.value.cast(POINTER(c_uint64))
+            c.break_if((pairs[0] != old) | (pairs[1] != old))
+            pairs[0] = pairs[1] = new
+            cell.value += 4
+            position.value += size * 4
+
+    def _cell_at(self, address: Value, edges: Value) -> tuple[Value, Value]:
+        """A variable that points to the cell of `address`, and a cell's size. See `refine` for `edges`."""
+        m, slot = self._m, self._slot_of(address)
+        with c.if_(_splits_a_cell(slot, edges), likely=False):
+            refine(m, slot, edges)
+        bits = (_CHUNK_BITS - slot.fineness).cast(c_uint64)
+        cell = _cells(m, slot) + shifted_right(address % _CHUNK, bits)
+        return c.local(POINTER(c_uint32), cell), c.as_value(1, c_uint64) << bits
 
     def _slot_of(self, address: Value) -> Value:
         m, key = self._m, address // _CHUNK + 1
