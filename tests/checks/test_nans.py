@@ -226,3 +226,18 @@ def test_atomics_and_programs_that_wait(machine):
 
     assert run(INF, NAN, INF) is None
     assert run(INF, -INF, 1).startswith(("inf + -inf makes it", "-inf + inf makes it"))
+
+
+def test_a_nan_that_the_interpreter_cannot_make(monkeypatch, source_at):
+    monkeypatch.setenv("TERRAZZO_INTERPRET", "0")
+
+    @terrazzo.jit
+    def deviation(x, out):
+        tile = tl.load(x + tl.arange(0, 256).reshape(16, 16))
+        tl.store(out, tl.sqrt(tl.min(tl.dot(tile, tl.full((16, 16), 1, tl.float32))) / 4 - 0.125))
+
+    x = np.zeros((16, 16), np.float32)
+    x[:, :3] = 2**30, 1, -(2**30)  # only a sum in f64 keeps the 1
+    with pytest.raises(NaNError, match="depends on rounding") as raised:
+        deviation[(1,)](x, np.zeros(1, np.float32))
+    assert source_at(raised.value.span).startswith("tl.sqrt(")

@@ -194,6 +194,29 @@ def test_a_lock_does_not_hide_what_is_done_outside_it(machine, capfd):
         assert race(total, (100_000,), out := ints(0), zeros(1), -1) is None and out[0] == 100_000
 
 
+@pytest.mark.parametrize(
+    ("sem", "scope", "fences", "is_ordered"),
+    [("relaxed", "gpu", 2, True), ("relaxed", "gpu", 1, False), ("acq_rel", "cta", 0, False)],
+)
+def test_fences_and_scopes(sem, scope, fences, is_ordered):
+    @terrazzo.jit
+    def fence(IS_WANTED: tl.constexpr):
+        if IS_WANTED:
+            tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+    @terrazzo.jit
+    def second_one_reads(data, arrivals, out, SEM: tl.constexpr, SCOPE: tl.constexpr, FENCES: tl.constexpr):
+        tl.store(data + tl.program_id(0), 1)
+        fence(FENCES > 0)
+        if tl.atomic_add(arrivals, 1, sem=SEM, scope=SCOPE) == 1:
+            fence(FENCES > 1)
+            tl.store(out, tl.load(data) + tl.load(data + 1))
+
+    assert (
+        race(second_one_reads, (2,), zeros(2), zeros(1), zeros(1), sem, scope, fences) is None
+    ) == is_ordered
+
+
 def test_jobs_from_a_queue_race_with_each_other(machine):
     @terrazzo.jit
     def work(out, counter, jobs, step):

@@ -75,5 +75,6 @@ class Turns:
             self._run_program(program)
         except BaseException as error:
             self._failure = self._failure or error
+        # In a chain of programs that each wait for the next, only the last to wait can go on now.
         with contextlib.suppress(IndexError):  # after a failure, `run` lets them all go
-            self._waiting.popleft().release()
+            self._waiting.pop().release()

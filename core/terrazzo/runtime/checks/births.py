@@ -7,13 +7,27 @@ by their maximum: an excused NaN has the greatest, and after that the one that w
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from terrazzo.errors import NaNError, Span
-from terrazzo.ir import Builder, DType, Expr, Function, Machine, Op, Trait, Value, define, numerics, ops
+from terrazzo.ir import (
+    Builder,
+    DType,
+    Expr,
+    Function,
+    Machine,
+    Op,
+    Trait,
+    Value,
+    constant_of,
+    define,
+    numerics,
+    ops,
+)
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import f32, f64, i64
@@ -27,10 +41,24 @@ from terrazzo.runtime.checks.nans import (
     operation_of,
 )
 from terrazzo.runtime.checks.races import unravel
+from terrazzo.runtime.compile.footprint import STORES, closure, flows
 
 _EXCUSED = i64.highest
 _LANE_BITS = 32
 _SYMBOLS = {ops.add: "+", ops.sub: "-", ops.mul: "*", ops.div: "/", ops.rem: "%", ops.atomic_rmw: "+"}
+#: Ops for which a small change to a finite operand can make the result a NaN.
+_PARTIAL = (
+    ops.div,
+    ops.rem,
+    ops.sqrt,
+    ops.rsqrt,
+    ops.pow_,
+    ops.extern,
+    ops.log,
+    ops.log2,
+    ops.log10,
+    ops.log1p,
+)
 
 
 class Birth(NamedTuple):
@@ -54,6 +82,26 @@ _program = _Program()
 def find_births(function: Function) -> Function:
     """The kernel raises `NaNError` in place of storing a fresh NaN."""
     return follow_nans(function, _Births)
+
+
+def unexplained_nan(function: Function, store: Span | None, program_id: Any) -> NaNError:
+    """The error for a NaN that the interpreter does not make. It lists suspects that lead to the store."""
+    sources = defaultdict(list)
+    for value, source in (pair for op in function.body.walk() for pair in flows(op)):
+        sources[value].append(source)
+    stored = [op.operands[-2] for op in function.body.walk() if op.kind in STORES and op.span == store]
+    behind = {value.op for value in closure(stored, sources.__getitem__) if value.dtype.is_float}
+    suspects = [op for op in function.body.walk() if op in behind and op.kind in _PARTIAL]
+    suspects = [op for op in suspects if op.kind is not ops.div or not constant_of(op.operands[1])]
+    spans = [*dict.fromkeys(span for op in suspects if (span := authors_span(op.span)))]
+    message = (
+        f"{STORES_A_NAN}, in program {program_id}. The interpreter cannot show the operands: either the NaN "
+        "depends on rounding, or the kernel calls an external function"
+    )
+    if not spans:
+        return NaNError(message, authors_span(store))
+    lines = [f"{message}. The suspects are:", *(span.render() for span in spans[:-1])]
+    return NaNError("\n".join(lines), spans[-1], authors_span(store))
 
 
 @define(no_results, Trait.WRITES, name="nan.begin")

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from terrazzo.errors import DeviceAssertionError, LocatedError, NaNError
+from terrazzo.errors import DeviceAssertionError, LocatedError
 from terrazzo.interpreter.turns import Abandoned, Turns
 from terrazzo.plugin import Grid, Metadata
 from terrazzo.runtime.checks.monitor import Run, Supervisor
-from terrazzo.runtime.checks.nans import STORES_A_NAN, authors_span
+from terrazzo.runtime.checks.nans import STORES_A_NAN
 from terrazzo.runtime.checks.plans import Arguments
 from terrazzo.runtime.checks.races import program_id
 from terrazzo.runtime.checks.sites import Site
@@ -85,6 +85,7 @@ class MonitoredKernel(Supervisor):
     def explain(self, failure: LocatedError, run: Run, grid: Grid, arguments: Arguments) -> LocatedError:
         if not failure.message.endswith(STORES_A_NAN):
             return failure
+        from terrazzo.runtime.checks.births import unexplained_nan
         from terrazzo.runtime.checks.interpreted import first_birth, unpacked
 
         monitor, settings, culprit = run.monitor, run.monitor.settings, run.monitor.actor.program
@@ -92,12 +93,9 @@ class MonitoredKernel(Supervisor):
         end = settings.programs
         if not settings.keeps_journal:  # no program has waited for a later one
             end = min(culprit + 1 + _MORE_PROGRAMS, end)
-        message = (
-            f"{STORES_A_NAN}, in program {program_id(culprit, grid)}. The interpreter cannot show where it "
-            "is made: either that depends on rounding, or the kernel calls an external function"
-        )
-        found = first_birth(unpacked(*self._source), grid, arguments, range(monitor.checkpoint, end))
-        return found or NaNError(message, authors_span(failure.span))
+        function = unpacked(*self._source)
+        found = first_birth(function, grid, arguments, range(monitor.checkpoint, end))
+        return found or unexplained_nan(function, failure.span, program_id(culprit, grid))
 
 
 def _give_way(run: Run, let_others_run: Callable[[], None], interruptions: list[BaseException]) -> None:
