@@ -24,7 +24,7 @@ DISTRIBUTIONS = {"terrazzo": ".", "terrazzo-nvidia": "plugins/nvidia", "terrazzo
 PYTHON = "3.11"
 #: Later releases of NumPy call functions that Wine 8 lacks.
 NUMPY = "numpy==2.1.3"
-FOR_TESTS = ["pytest", "pytest-timeout", "hypothesis", "mpmath<1.4"]
+FOR_TESTS = ["pytest", "pytest-timeout", "hypothesis", "mpmath<1.4", "nvidia-cuda-nvdisasm"]
 #: pip evaluates markers for the system that it runs on, so what only Windows needs is named here.
 ONLY_ON_WINDOWS = ["psutil", "colorama"]
 TORCH = [
@@ -39,7 +39,10 @@ TORCH = [
 ]
 FOR_WINDOWS = ["--platform", "win_amd64", "--python-version", PYTHON, "--only-binary", ":all:"]
 
-TESTS = "tests/host tests/faults tests/cpu/test_pool.py tests/runtime tests/autotune tests/aot tests/compat"
+TESTS = (
+    "tests/host tests/faults tests/checks tests/runtime tests/autotune tests/aot tests/compat "
+    "tests/cpu/test_pool.py tests/nvidia/test_compile.py"
+)
 
 
 class Wine:

@@ -305,6 +305,7 @@ def test_descriptors(ship):
     refuses(launch, TensorDescriptor.from_tensor(x.view(np.int32), [16, 16]), match="'tiles'")
 
 
+@pytest.mark.needs("ptxas")
 def test_a_descriptor_that_the_copy_engine_cannot_take_has_its_own_variant(simulate, tmp_path):
     pytest.importorskip("terrazzo_nvidia")
     simulate("sm90")

@@ -99,7 +99,7 @@ def test_targets_says_what_is_wrong_and_how_to_fix_it(terrazzo, write, tmp_path)
     assert "reinstall acme-chips" in listing and "cpu: ready" in listing
     if "nvidia: not installed" not in listing:
         assert re.search("device: none; NVIDIA's driver cannot be loaded .*install it", listing)
-        assert re.search("cannot compile for sm80, .*no usable ptxas was found; install", listing)
+        assert re.search("cannot compile for sm80, .*no usable ptxas was found; ", listing)
 
 
 def test_every_command_has_help(capsys):

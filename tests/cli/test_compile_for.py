@@ -85,6 +85,7 @@ def test_a_mistake_is_found_before_the_program_starts(run, words, status, messag
 
 
 @pytest.mark.usefixtures("_plugins")
+@pytest.mark.needs("ptxas")
 def test_every_config_is_reported_and_saved(run, write, tmp_path):
     write(
         "main.py",
@@ -172,6 +173,7 @@ def test_the_programs_status_survives_and_namesakes_share_a_bundle(run, write):
 
 
 @pytest.mark.usefixtures("_plugins")
+@pytest.mark.needs("ptxas")
 def test_hooks_shape_a_descriptor_for_each_config(run, write):
     """It is also the first job of a compile worker, which has yet to import the ops of descriptors."""
     write(
@@ -196,6 +198,7 @@ def test_hooks_shape_a_descriptor_for_each_config(run, write):
 
 
 @pytest.mark.usefixtures("_plugins")
+@pytest.mark.needs("ptxas")
 def test_a_torch_program_is_shown_each_chip(run, write):
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs torch")

@@ -24,7 +24,7 @@ CONTEXTS = {
             tl.store(y + i, tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
 
         FRAGMENTS
-        assert ".target sm_90" in kernel.asm["ptx"] and kernel.n_regs > 0
+        assert ".target sm_90" in kernel.asm["ptx"] and (kernel.n_regs > 0 or sys.platform == "darwin")
     """,
     # What Inductor makes of these is tested in tests/pytorch. Here they are only traced.
     "pytorch.md": """

@@ -77,7 +77,7 @@ def test_a_notebook_cell(mode, monkeypatch):
 def test_python_dash_c():
     script = f"{MODULE}\nimport numpy\nout = numpy.zeros(1, int)\nmake(2)[(1,)](out)\nprint(out[0])"
     environment = os.environ | {"TERRAZZO_INTERPRET": "1"}
-    assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"9\n"
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "9\n"
 
 
 def test_the_prompt_is_searched_for_the_matching_definition(mode, monkeypatch):

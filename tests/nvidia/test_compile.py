@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import terrazzo
 import terrazzo.language as tl
+from needs import HERE
 from terrazzo.errors import CompilationError, OutOfResources, TargetError
 from terrazzo.plugin.registry import registry
 from terrazzo_nvidia.chips import CHIPS
@@ -105,7 +106,7 @@ def test_too_much_shared_memory_for_the_chip(compile_for):
 def test_line_info(compile_for):
     compiled = compile_for(90, axpy, np.float32, 2.0)
     assert re.search(rf"\.loc\s+1 {axpy.starting_line_number + 2} ", compiled.asm["ptx"])
-    assert b".debug_line" in compiled.asm["cubin"] and __file__ in compiled.asm["ptx"]
+    assert b".debug_line" in compiled.asm["cubin"] and __file__.replace("\\", "\\\\") in compiled.asm["ptx"]
     with terrazzo.knobs.compilation.scope():
         terrazzo.knobs.compilation.disable_line_info = True
         compiled = compile_for(90, axpy, np.float32, 2.0)
@@ -121,8 +122,9 @@ def test_any_name_and_any_text(name, write):
             tl.device_print('ü "%s" $0 \\\\', x)
             tl.device_assert(x > 0, 'ü "%n"')
     """
-    scope, path = {"__name__": "odd"}, write('a "földer"\\/größe.py', source)
-    exec(compile(path.read_text(), path, "exec"), scope)
+    folder = 'a "földer"\\' if HERE["posix files"] else "a földer"
+    scope, path = {"__name__": "odd"}, write(f"{folder}/größe.py", source)
+    exec(compile(path.read_text("utf-8"), path, "exec"), scope)
     kernel = terrazzo.jit(scope["kernel"], repr=lambda _: name)
     compiled = kernel.warmup(2, grid=(1,), arch="sm80", debug=True)
     assert f".entry {compiled.metadata.symbol}(" in compiled.asm["ptx"] and compiled.n_regs > 0

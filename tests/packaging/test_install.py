@@ -101,7 +101,7 @@ FAMILIES = """
 @pytest.mark.parametrize(
     ("origin", "order"), [("wheel", ["amd", "nvidia"]), ("git", ["nvidia", "amd"])], ids=["wheel", "git"]
 )
-@pytest.mark.needs("posix files")
+@pytest.mark.needs("posix files", "ptxas")
 def test_each_distribution_installs_and_needs_no_other_program(origin, order, repository, tmp_path, write):
     """The two orders try the core alone, with either plugin, and with both."""
     environment, bare = tmp_path / "environment", {"PATH": "", "HOME": str(tmp_path)}

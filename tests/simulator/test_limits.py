@@ -62,6 +62,7 @@ def test_all_the_programs_of_a_cooperative_grid_can_wait_for_each_other(simulate
     assert seen.tolist() == [3, 3, 3]
 
 
+@pytest.mark.needs("ptxas")
 def test_more_registers_than_a_block_has(simulate):
     @terrazzo.jit
     def center(x):
@@ -80,6 +81,7 @@ def test_more_threads_than_a_workgroup_has(simulate):
         count[(1,)](np.zeros(1, np.int32), num_warps=32)
 
 
+@pytest.mark.needs("ptxas")
 def test_more_parameters_than_a_kernel_has(simulate):
     @terrazzo.jit
     def first(out, numbers):

@@ -24,8 +24,8 @@ _MEM_COMMIT, _PAGE_GUARD = 0x1000, 0x100
 #: The protections that allow reading, and writing: with or without execution and copy on write.
 _READABLE, _WRITABLE = 0xEE, 0xCC
 _EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE, _SILENT_BREAKAWAY_OK = 9, 0x2000, 0x1000
-#: A return code from here on is the NTSTATUS of an error, such as 0xC0000005 for an access violation.
-_FIRST_ERROR = 0xC0000000
+#: The return codes that are an NTSTATUS of an error, such as 0xC0000005 for an access violation.
+_EXCEPTIONS = range(0xC0000000, 0xD0000000)
 
 #: Intel's runtime, which torch's wheels hold, and LLVM's.
 _OPENMP_RUNTIMES = ("libiomp5md.dll", "libomp.dll", "libomp140.x86_64.dll")
@@ -161,8 +161,9 @@ class Windows(System):
                 descendant.kill()
 
     def describe_exit(self, status: int) -> str:
-        is_error = status >= _FIRST_ERROR
-        return f"was ended by exception 0x{status:X}" if is_error else f"exited with status {status}"
+        if status in _EXCEPTIONS:
+            return f"was ended by exception 0x{status:X}"
+        return f"exited with status {self.exit_status(status)}"
 
     def exit_status(self, status: int) -> int:
         return c_int32(status).value
