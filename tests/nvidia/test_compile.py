@@ -106,7 +106,7 @@ def test_too_much_shared_memory_for_the_chip(compile_for):
 def test_line_info(compile_for):
     compiled = compile_for(90, axpy, np.float32, 2.0)
     assert re.search(rf"\.loc\s+1 {axpy.starting_line_number + 2} ", compiled.asm["ptx"])
-    assert b".debug_line" in compiled.asm["cubin"] and __file__.replace("\\", "\\\\") in compiled.asm["ptx"]
+    assert b".debug_line" in compiled.asm["cubin"] and __file__.replace("\\", r"\134") in compiled.asm["ptx"]
     with terrazzo.knobs.compilation.scope():
         terrazzo.knobs.compilation.disable_line_info = True
         compiled = compile_for(90, axpy, np.float32, 2.0)
