@@ -71,6 +71,12 @@ def _check_dot(op, _, lhs, rhs, acc, result):
         _require_exact(_finite(lhs) @ _finite(rhs) + _finite(acc), unit, op.result.dtype)
 
 
+def _check_sum(op, _, lhs, rhs, result):
+    """A product's terms may be added to the other operand one by one."""
+    if op.result.dtype.is_float and any(operand.defined_by(ops.dot) for operand in op.operands):
+        _require_exact(2 * (_finite(lhs) + _finite(rhs)), _unit(lhs, rhs), op.result.dtype)
+
+
 def _check_alignment(size, pointers, mask):
     if np.any(np.asarray(pointers)[mask] % size):
         raise Unspecified("a misaligned access")
@@ -106,4 +112,4 @@ def _check_atomic(op, result_is_used, pointers, values, mask, olds):
 
 
 _CHECKS = {ops.reduce: _check_combiner, ops.scan: _check_combiner, ops.dot: _check_dot}
-_CHECKS |= {ops.store: _check_store, ops.atomic_rmw: _check_atomic}
+_CHECKS |= {ops.store: _check_store, ops.atomic_rmw: _check_atomic, ops.add: _check_sum}
