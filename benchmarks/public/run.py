@@ -85,6 +85,7 @@ def main():
     parser.add_argument("--threads", default="2")
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS=options.threads, TERRAZZO_NUM_THREADS=options.threads)
+    os.environ.setdefault("OMP_PROC_BIND", "true")  # or the system may wake both threads on one core
     os.environ.setdefault("GEMS_VENDOR", "nvidia")
 
     print("| Workload | ms | vs eager | vs compile |\n|---|--:|--:|--:|")

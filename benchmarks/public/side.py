@@ -17,19 +17,31 @@ def as_list(results):
     return [each for each in results if each is not None] if isinstance(results, tuple | list) else [results]
 
 
-def call_of(function, inputs, trains):
-    """A function of no arguments. It returns the results, and in training the gradients after them."""
-    leaves = [each for each in inputs if getattr(each, "requires_grad", False)]
-    seeds = []
+class Call:
+    """Calling it returns the function's results, and in training the gradients after them."""
 
-    def train():
-        results = as_list(function(*inputs))
-        if not seeds:
+    def __init__(self, function, workload, widened=False):
+        self._function, self._trains, self._inputs = function, workload.trains, workload.make_inputs(widened)
+        tensors = [each for each in self._inputs if torch.is_tensor(each)]
+        self._leaves = [each for each in tensors if each.requires_grad]
+        self._originals = [(each.data, each.detach().clone()) for each in tensors if workload.overwrites]
+        self._seeds = None
+
+    def __call__(self):
+        results = as_list(self._function(*self._inputs))
+        if not self._trains:
+            return results
+        if self._seeds is None:
             torch.manual_seed(1)
-            seeds.extend(torch.randn(each.shape).to(each) for each in results)
-        return [*results, *torch.autograd.grad(results, leaves, seeds)]
+            self._seeds = [torch.randn(each.shape).to(each) for each in results]
+        return [*results, *torch.autograd.grad(results, self._leaves, self._seeds)]
 
-    return train if trains else torch.no_grad()(lambda: as_list(function(*inputs)))
+    def seconds(self):
+        for tensor, original in self._originals:
+            tensor.copy_(original)
+        start = time.perf_counter()
+        self()
+        return time.perf_counter() - start
 
 
 class Runner:
@@ -44,18 +56,18 @@ class Runner:
         """Leaves the results of eager torch in fp32 in `file`, and returns the peers' names."""
         each = self._workloads[name]
         torch.compiler.reset()
-        torch.save(call_of(each.eager, each.make_inputs(widened=True), each.trains)(), file)
-        self._calls = {"eager": call_of(each.eager, each.make_inputs(), each.trains)}
+        torch.save(Call(each.eager, each, widened=True)(), file)
+        self._calls = {"eager": Call(each.eager, each)}
         if each.compiles:
             compiled = torch.compile(each.eager, dynamic=each.dynamic)
-            self._calls["compile"] = call_of(compiled, each.make_inputs(), each.trains)
+            self._calls["compile"] = Call(compiled, each)
             self._calls["compile"]()
         return [*self._calls]
 
     def prepare_ours(self, name, file):
         each = self._workloads[name]
         torch.compiler.reset()
-        self._calls = {"terrazzo": call_of(each.ours(), each.make_inputs(), each.trains)}
+        self._calls = {"terrazzo": Call(each.ours(), each)}
         results = self._calls["terrazzo"]()
         for actual, expected in zip(results, torch.load(file), strict=True):
             allowed = (
@@ -67,8 +79,7 @@ class Runner:
         call, times = self._calls[contender], []
         end = time.perf_counter() + duration
         while (start := time.perf_counter()) < end or (len(times) < 3 and start < end + 4 * duration):
-            call()
-            times.append(time.perf_counter() - start)
+            times.append(call.seconds())
         return statistics.median(times)
 
 

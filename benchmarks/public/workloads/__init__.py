@@ -25,6 +25,8 @@ class Workload:
     #: Whether `torch.compile` of `eager` is a peer.
     compiles: bool = True
     dynamic: bool = False
+    #: Whether the package overwrites inputs. Each side then has them put back before each call, untimed.
+    overwrites: bool = False
     #: Such a workload is timed only for the record, and never to find what to improve.
     aside: bool = False
 

@@ -33,20 +33,10 @@ def rope_inputs(random, tokens):
     return q, k, angles.cos(), angles.sin()
 
 
-def on_copies(ours, count):
-    """Some of the functions overwrite their first arguments, which a model would not need again."""
-    return lambda: copying(ours(), count)
-
-
-def copying(function, count):
-    return lambda *args: function(*(x.clone() for x in args[:count]), *args[count:])
-
-
 def by_rows(rows, width, dtype, **more):
-    def each(title, inputs, eager, copies=0, **keywords):
-        ours = on_copies(liger(title, **keywords), copies) if copies else liger(title, **keywords)
-        eager = copying(eager, copies) if copies else eager
-        return Workload(f"{title} {rows}x{width}", dtype, inputs, ours, eager, **more)
+    def each(title, inputs, eager, overwrites=False, **keywords):
+        ours, overwrites = liger(title, **keywords), overwrites and more.get("trains", False)
+        return Workload(f"{title} {rows}x{width}", dtype, inputs, ours, eager, overwrites=overwrites, **more)
 
     def pair(random):
         return random(rows, width), random(rows, width)
@@ -61,17 +51,15 @@ def by_rows(rows, width, dtype, **more):
             lambda r: (r(rows, width), r(width), r(width), 1e-6),
             lambda x, gain, bias, eps: F.layer_norm(x, gain.shape, gain, bias, eps),
         ),
-        "swiglu": each("swiglu", pair, lambda a, b: F.silu(a) * b, copies=2 * more.get("trains", 0)),
-        "geglu": each(
-            "geglu", pair, lambda a, b: F.gelu(a, approximate="tanh") * b, copies=2 * more.get("trains", 0)
-        ),
+        "swiglu": each("swiglu", pair, lambda a, b: F.silu(a) * b, overwrites=True),
+        "geglu": each("geglu", pair, lambda a, b: F.gelu(a, approximate="tanh") * b, overwrites=True),
         "softmax": each("softmax", lambda r: (r(rows, width),), lambda x: x.softmax(-1)),
         "relu_squared": each("relu_squared", lambda r: (r(rows, width),), lambda x: x.relu().square()),
         "cross_entropy": each(
             "cross_entropy",
             lambda r: (r(rows, width), torch.randint(width, (rows,))),
             lambda x, target: F.cross_entropy(x, target),
-            copies=more.get("trains", 0),
+            overwrites=True,
         ),
         "kl_div": each(
             "kl_div",
@@ -83,8 +71,10 @@ def by_rows(rows, width, dtype, **more):
 
 
 def rotary(tokens, dtype, **more):
-    ours, eager = on_copies(liger("rope"), 2), copying(rope, 2)
-    return Workload(f"rope 2x{tokens}x20x128", dtype, lambda r: rope_inputs(r, tokens), ours, eager, **more)
+    title = f"rope 2x{tokens}x20x128"
+    return Workload(
+        title, dtype, lambda r: rope_inputs(r, tokens), liger("rope"), rope, overwrites=True, **more
+    )
 
 
 ALL = [

@@ -21,7 +21,7 @@ from terrazzo.language.function import DeviceFunction, SourceFunction
 from terrazzo.plugin import Target
 from terrazzo.plugin.registry import registry
 from terrazzo.plugin.suggestions import SUGGESTIONS
-from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.constants import constant_key, key_and_named
 from terrazzo.runtime.arguments.validity import check_global_constants
 from terrazzo.runtime.arguments.views import Location
 from terrazzo.runtime.mode import launch_mode
@@ -241,8 +241,8 @@ class CastError(TypeError, RuntimeError):
 
 def _variant(constants: Sequence[Any]) -> Hashable:
     """Stands for the constexprs of a call in a shortcut, whose guards watch only these very functions."""
-    named: list[Any] = []
-    return constant_key(constants, named=named), *named
+    key, named = key_and_named(constants)
+    return key, *named
 
 
 def _device_function(fn: Any) -> DeviceFunction:

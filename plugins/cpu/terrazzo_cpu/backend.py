@@ -40,7 +40,10 @@ class CPUBackend(Backend):
         from terrazzo_cpu import lowering
 
         checks = [name for name in ("check", "check_races", "check_nans") if getattr(knobs.runtime, name)]
-        structure = Stage("structure", lambda function, _: lowering.structure(function))
+        # The checks must see each program apart.
+        structure = Stage(
+            "structure", lambda function, _: lowering.structure(function, may_coarsen=not checks)
+        )
         return [
             *(_with_checks(structure, checks) if checks else [structure]),
             Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),

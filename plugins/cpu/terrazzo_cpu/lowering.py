@@ -12,6 +12,7 @@ from terrazzo.ir.types import f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule, single_combiner
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.passes.coarsening import coarsen
 from terrazzo_cpu.passes.early_bounds import bound_early
 from terrazzo_cpu.passes.early_reductions import reduce_early
 from terrazzo_cpu.passes.float_atomics import spell_out_update
@@ -20,11 +21,12 @@ from terrazzo_cpu.passes.orientation import orient
 from terrazzo_cpu.passes.straightening import straighten
 
 
-def structure(function: Function) -> Function:
+def structure(function: Function, may_coarsen: bool = True) -> Function:
     """Straight-line combiners, and accesses with a base, strides and bounds wherever they have them."""
     function = passes.decompose(passes.flatten_combiners(function), _GENERIC)
     function = passes.fuse_dot_sums(straighten(function))
-    function = passes.recover_accesses(passes.carry_offsets(function))
+    function = passes.carry_offsets(function)
+    function = passes.recover_accesses(coarsen(function) if may_coarsen else function)
     return passes.remove_dead_code(function)
 
 

@@ -12,7 +12,7 @@ from terrazzo_cpu.chips import Chip
 #: A tile is transposed in registers if both axes are multiples of this.
 TRANSPOSE_BLOCK = 4
 #: A product of no more rows than this is thin.
-THIN_ROWS = 16
+THIN_ROWS = 8
 
 
 class RegisterBlock(NamedTuple):

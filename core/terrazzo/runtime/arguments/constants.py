@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from terrazzo.dependencies import Guards
 from terrazzo.language.core import constexpr, dtype
 from terrazzo.language.definition import is_stable
 from terrazzo.language.function import SourceFunction
@@ -18,7 +19,12 @@ _LITERALS = frozenset([bool, int, float, str, bytes, type(None)])
 _DATA = int | float | str | bytes | None | tuple | enum.Enum | constexpr | dtype | SourceFunction
 _CONTAINERS = list | dict | set | frozenset
 _METHODS = types.FunctionType | staticmethod | classmethod | property | functools.cached_property
+_FIXED = enum.Enum | types.CodeType | types.BuiltinFunctionType | staticmethod | classmethod | property
 _IMMUTABLE_TYPE = 1 << 8
+_MOST_MEMBER_KEYS = 1024
+
+#: By the `id` of an enum's member: its key, what that depends on, and the member, which is thereby kept.
+_member_keys: dict[int, tuple[str, Guards, enum.Enum]] = {}
 
 
 def plain(value: Any) -> Any:
@@ -28,11 +34,11 @@ def plain(value: Any) -> Any:
     return value.item() if hasattr(value, "dtype") and getattr(value, "shape", None) == () else value
 
 
-def constant_key(value: Any, seen: list[int] | None = None, named: list[Any] | None = None) -> str:
+def constant_key(value: Any, seen: list[int] | None = None, met: list[Any] | None = None) -> str:
     """Text that differs for values that a kernel could tell apart, as 2 and 2.0, and has no `id` in it.
 
     `seen` has the ids of the objects that hold this one, and of the definitions that are spelt out already.
-    `named` is given the @jit functions and the modules, of which the text cannot tell everything.
+    `met` is given each object that the text is made from, but for literals and types of elements.
     """
     kind = type(value)
     if kind in _LITERALS:
@@ -40,11 +46,13 @@ def constant_key(value: Any, seen: list[int] | None = None, named: list[Any] | N
     if kind is dtype:
         return value.name
     if isinstance(value, constexpr):
-        return constant_key(value.value, seen, named)
+        return constant_key(value.value, seen, met)
     if isinstance(value, dtype):
         return f"dtype {value!r}"
-    if named is not None and isinstance(value, SourceFunction | types.ModuleType):
-        named.append(value)
+    if met is not None:
+        met.append(value)
+    elif seen is None and isinstance(value, enum.Enum):
+        return _member_key(value)
     if isinstance(value, SourceFunction):
         return f"function {value.cache_key}"
     seen = [] if seen is None else seen
@@ -53,16 +61,52 @@ def constant_key(value: Any, seen: list[int] | None = None, named: list[Any] | N
     seen.append(id(value))
     try:
         if isinstance(value, set | frozenset):  # its order differs between processes
-            keys = sorted(constant_key(item, seen.copy(), named) for item in value)
+            keys = sorted(constant_key(item, seen.copy(), met) for item in value)
         else:
-            keys = [constant_key(part, seen, named) for part in _parts(value)]
+            keys = [constant_key(part, seen, met) for part in _parts(value)]
         for name, item in () if kind in (tuple, list, dict) else _surroundings(value):
             with contextlib.suppress(TypeError):  # a member or a global with no key is left out
-                keys.append(f"{name}={constant_key(item, seen, named)}")
+                keys.append(f"{name}={constant_key(item, seen, met)}")
     finally:
         if not isinstance(value, type | types.FunctionType) or is_stable(value):
             seen.remove(id(value))
     return f"{kind.__qualname__}({', '.join(keys)})"
+
+
+def key_and_named(value: Any) -> tuple[str, list[Any]]:
+    """Its key, and the @jit functions and the modules in it, of which that text cannot tell everything."""
+    key = constant_key(value, met=(met := []))
+    return key, [each for each in met if isinstance(each, SourceFunction | types.ModuleType)]
+
+
+def _member_key(member: enum.Enum) -> str:
+    """The key of an enum's member spells out its class, which takes far longer than a launch."""
+    key, guards, _ = _member_keys.get(id(member), ("", None, None))
+    if guards is None or not guards.hold():
+        key, guards = constant_key(member, met=(met := [])), Guards()
+        if all(_guard(guards, each) for each in met) and len(_member_keys) < _MOST_MEMBER_KEYS:
+            _member_keys[id(member)] = key, guards, member
+    return key
+
+
+def _guard(guards: Guards, value: Any) -> bool:
+    """Guard what `constant_key` has read of an object itself. False if that cannot be done."""
+    if isinstance(value, types.FunctionType) and not value.__closure__:
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            guards.watch(value, name)
+        for name in _names(value.__code__):
+            guards.entry(value.__globals__, name)
+    elif isinstance(value, type):
+        for base in value.__mro__:
+            if not is_stable(base):
+                guards.contents(base, lambda each: vars(each).values())
+    elif type(value) is dict:
+        guards.contents(value, lambda table: [*table, *table.values()])
+    elif type(value) in (list, set):
+        guards.contents(value, iter)
+    else:
+        return type(value) in (tuple, frozenset) or isinstance(value, _FIXED)
+    return True
 
 
 def _parts(value: Any) -> Any:

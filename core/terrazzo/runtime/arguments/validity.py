@@ -8,7 +8,7 @@ from typing import Any
 from terrazzo.dependencies import Record
 from terrazzo.dependencies.guards import NEVER, is_same
 from terrazzo.language.function import SourceFunction
-from terrazzo.runtime.arguments.constants import constant_key
+from terrazzo.runtime.arguments.constants import key_and_named
 from terrazzo.runtime.arguments.paths import Path, follow
 
 
@@ -22,12 +22,12 @@ class Validity:
         self.guards, self.global_constants = record.guards, record.constants
         self._calls = record.calls
         #: The constexpr arguments that are or hold functions and modules, with those.
-        self._passed = [(path, x, named) for path, x in constants.items() if (named := _named_in(x))]
+        self._passed = [(path, x, named) for path, x in constants.items() if (named := key_and_named(x)[1])]
 
     def holds(self, arguments: Any, find: Callable[[Any, Path], Any] = follow) -> bool:
         """`find(arguments, path)` is one of the launch's constants."""
         for path, constant, named in self._passed:
-            if (given := find(arguments, path)) is not constant and _named_in(given) != named:
+            if (given := find(arguments, path)) is not constant and key_and_named(given)[1] != named:
                 return False
         return self.guards.hold() or self._renew()
 
@@ -44,12 +44,6 @@ class Validity:
 def unconditional() -> Validity:
     """That of a kernel that has no function in this process, such as one that was pickled."""
     return Validity(Record(), {})
-
-
-def _named_in(constant: Any) -> list[Any]:
-    named: list[Any] = []
-    constant_key(constant, named=named)
-    return named
 
 
 def check_global_constants(fn: SourceFunction) -> None:

@@ -2,33 +2,72 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from terrazzo.codegen.llvm import Reg
-from terrazzo.ir import Op, constant_of, ops
+from terrazzo.ir import Op, Value, constant_of, ops
 from terrazzo.ir.types import i1, i64
-from terrazzo.passes import Strided
+from terrazzo.passes import MaskBounds, Strided
 
-from terrazzo_cpu.emit.run_lengths import measure_run
-from terrazzo_cpu.emit.vectors import TRUE, index, set_all
+from terrazzo_cpu.emit.run_lengths import measure_runs
+from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, index, set_all
 
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
+
+#: The least range of addresses that holds all the live elements of an access.
+_Hull = tuple[Reg, Reg]
 
 
 def are_independent(loops: NestEmitter) -> Reg:
     """Whether no store touches what another access does, other than at the same index."""
     stores = [store.op for store in loops.nest.stores]
-    footprints = {access: _Footprint(loops, access) for access in (*loops.nest.loads, *stores)}
+    accesses, alike, hulls = [*loops.nest.loads, *stores], defaultdict(list), {}
+    for access in accesses:
+        if Strided.of(access.operands[0]) is None:
+            alike[frozenset(MaskBounds.of(access.operands[-1]).bounds)].append(access)
+    for group in alike.values():
+        found = _hulls_of_runs(loops, [access.operands[0] for access in group], loops.live_extents(group[0]))
+        hulls.update(zip(group, found, strict=True))
+    footprints = {access: _Footprint(loops, access, hulls.get(access)) for access in accesses}
     tests = [footprint.is_known for footprint in footprints.values()]
     tests += [footprints[store].is_independent_of(footprints[other]) for other, store in loops.nest.hazards]
     return loops.w.both(*tests)
 
 
-class _Footprint:
-    """The live elements of one access. Its hull is the least range of addresses that holds them all."""
+def _spanned(w: VectorWriter, first: Reg, strides: list[Reg], extents: list[Reg]) -> _Hull:
+    lowest, highest = index(0), index(1)
+    for stride, extent in zip(strides, extents, strict=True):
+        reach = w.op(ops.mul, stride, w.op(ops.sub, extent, 1))
+        if stride.known is None or stride.known < 0:
+            lowest, reach = w.op(ops.add, lowest, w.op(ops.minimum, reach, 0)), w.op(ops.maximum, reach, 0)
+        highest = w.op(ops.add, highest, reach)
+    start, end = (w.op(ops.bitcast, w.offset(first, offset), dtype=i64) for offset in (lowest, highest))
+    return start, end
 
-    def __init__(self, loops: NestEmitter, access: Op) -> None:
+
+def _hulls_of_runs(loops: NestEmitter, pointers: list[Value], extents: list[Reg]) -> list[_Hull]:
+    w = loops.w
+    hulls = [(w.spill(index(i64.highest)), w.spill(index(i64.lowest))) for _ in pointers]
+    with loops.rows(extents) as row:
+        column, stop = w.variable(i64, initial=index(0)), extents[loops.axis]
+        with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), stop)):
+            current = column.get()
+            firsts, length = measure_runs(loops.context, pointers, loops.at(row, current, 2))
+            length = w.op(ops.minimum, length, w.op(ops.sub, stop, current))
+            for pointer, first, (start, end) in zip(pointers, firsts, hulls, strict=True):
+                low, high = _spanned(w, first, [index(loops.run_strides[pointer])], [length])
+                start.set(w.op(ops.minimum, start.get(), low))
+                end.set(w.op(ops.maximum, end.get(), high))
+            column.set(w.op(ops.add, current, length))
+    return [(start.get(), end.get()) for start, end in hulls]
+
+
+class _Footprint:
+    """The live elements of one access."""
+
+    def __init__(self, loops: NestEmitter, access: Op, hull: _Hull | None) -> None:
         self._loops, self._w, self._scalars = loops, loops.w, loops.context.scalars
         self._pointer, self._extents = access.operands[0], loops.live_extents(access)
         self._strided = Strided.of(self._pointer)
@@ -37,52 +76,23 @@ class _Footprint:
         guard = self._strided.guard if self._strided else None
         self._is_strided = self._scalars[guard] if guard else TRUE
         self.is_known = TRUE if self._pointer in loops.run_strides else self._is_strided
-        self._start, self._end = self._hull()
+        self._start, self._end = hull or self._hull()
 
-    def _hull(self) -> tuple[Reg, Reg]:
+    def _hull(self) -> _Hull:
+        assert self._strided is not None
         if self._pointer not in self._loops.run_strides:
             return self._strided_hull()
-        if self._strided is None:
-            return self._hull_of_runs()
         start, end = hull = self._w.variable(i64), self._w.variable(i64)
         with self._w.when(self._is_strided) as otherwise:
             set_all(hull, self._strided_hull())
             otherwise()
-            set_all(hull, self._hull_of_runs())
+            set_all(hull, _hulls_of_runs(self._loops, [self._pointer], self._extents)[0])
         return start.get(), end.get()
 
-    def _strided_hull(self) -> tuple[Reg, Reg]:
+    def _strided_hull(self) -> _Hull:
         assert self._strided is not None
         strides = [self._scalars[stride] for stride in self._strided.strides]
-        return self._spanned(self._scalars[self._strided.base], strides, self._extents)
-
-    def _spanned(self, first: Reg, strides: list[Reg], extents: list[Reg]) -> tuple[Reg, Reg]:
-        w, lowest, highest = self._w, index(0), index(1)
-        for stride, extent in zip(strides, extents, strict=True):
-            reach = w.op(ops.mul, stride, w.op(ops.sub, extent, 1))
-            if stride.known is None or stride.known < 0:
-                lowest, reach = (
-                    w.op(ops.add, lowest, w.op(ops.minimum, reach, 0)),
-                    w.op(ops.maximum, reach, 0),
-                )
-            highest = w.op(ops.add, highest, reach)
-        start, end = (w.op(ops.bitcast, w.offset(first, offset), dtype=i64) for offset in (lowest, highest))
-        return start, end
-
-    def _hull_of_runs(self) -> tuple[Reg, Reg]:
-        w, loops = self._w, self._loops
-        start, end = w.variable(i64, initial=index(i64.highest)), w.variable(i64, initial=index(i64.lowest))
-        with loops.rows(self._extents) as row:
-            column, stop = w.variable(i64, initial=index(0)), self._extents[loops.axis]
-            with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), stop)):
-                current = column.get()
-                first, length = measure_run(loops.context, self._pointer, loops.at(row, current, 2))
-                length = w.op(ops.minimum, length, w.op(ops.sub, stop, current))
-                low, high = self._spanned(first, [index(loops.run_strides[self._pointer])], [length])
-                start.set(w.op(ops.minimum, start.get(), low))
-                end.set(w.op(ops.maximum, end.get(), high))
-                column.set(w.op(ops.add, current, length))
-        return start.get(), end.get()
+        return _spanned(self._w, self._scalars[self._strided.base], strides, self._extents)
 
     def is_independent_of(self, other: _Footprint) -> Reg:
         w = self._w

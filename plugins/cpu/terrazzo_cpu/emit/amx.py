@@ -16,7 +16,7 @@ from terrazzo.ir import ops
 from terrazzo.ir.types import i8, u8
 
 from terrazzo_cpu.emit.context import Context, Coord, Index
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher, share_out
+from terrazzo_cpu.emit.dot_prefetch import Bursts, Prefetcher
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.vectors import VectorWriter, index
 from terrazzo_cpu.products import PackedProduct
@@ -25,7 +25,6 @@ from terrazzo_cpu.schedule.steps import Dot
 #: The most rows of a tile register, and the most 32-bit words in a row.
 _SIDE = 16
 _SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
-_MOST_LINES_AT_ONCE = 32
 
 
 def fits_tiles(dot: Dot) -> bool:
@@ -45,15 +44,15 @@ def multiply_tiles(
     start, strides = context.left_layout(dot)
     left_pitch = w.op(ops.mul, index(product.left.bytes), strides[-2])
     sums = w.variable(dot.op.result.dtype, height * width).address
-    fetch = share_out(prefetchers, shape[-2] * shape[-1] // (height * width), _MOST_LINES_AT_ONCE)
+    fetch = Bursts(w, prefetchers, shape[-2] * shape[-1] // (height * width) * (words // depth)).fetch
 
     # Other libraries configure the registers too, and may have run on this thread since the last product.
     _call(w, "ldtilecfg", w.spill(constants(_configuration(depth), u8)).address)
     with w.count(0, rows, height) as row, w.count(0, columns, width) as column:
-        fetch()
         for i, j in itertools.product(down, across):
             _call(w, "tilezero", _SUMS[i][j])
         with w.count(0, words, depth) as k:
+            fetch()
             for i in down:
                 at = (*matrix, Coord(w.plus(row, i * _SIDE)), Coord(w.op(ops.mul, k, product.terms)))
                 _call(w, "tileloadd64", _LEFT[i], context.locate(start, strides, at).pointer, left_pitch)

@@ -13,8 +13,12 @@ from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.context import Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
-from terrazzo_cpu.emit.vectors import TRUE, get_all, set_all
+from terrazzo_cpu.emit.shuffles import fold_each
+from terrazzo_cpu.emit.vectors import TRUE, get_all, index, set_all
 from terrazzo_cpu.schedule.steps import Action, lane_axis
+
+#: Whose partial results may wait on the stack.
+_MOST_ROWS = 256
 
 
 def combining_emitter(action: Action) -> type[ActionEmitter]:
@@ -62,6 +66,7 @@ class _RowReduction(_Combining):
             self.max_vectors = (4 if len(action.inputs) == 1 else 2) if is_whole else 1
         self.takes_bands = self.identity is not None and action.inputs[0].dtype is not i1
         self._band: list[list[Variable]] = []
+        self._unfolded: Reg | None = None
 
     def begin_band(self, height: int) -> None:
         self._band = [self.variables(self.loops.lanes) for _ in range(height)]
@@ -103,6 +108,30 @@ class _RowReduction(_Combining):
             started.set(TRUE)
         set_all(partials, after)
 
+    def begin_short_rows(self) -> None:
+        """Rows are folded together, as many as a vector has lanes. That takes a third of the shuffles."""
+        shape, lanes = self.loops.nest.shape, self.loops.lanes
+        is_matrix = self.loops.axis == len(shape) - 1 == 1
+        if (
+            self.identity
+            and self.takes_bands
+            and is_matrix
+            and shape[0] % lanes == 0
+            and shape[0] <= _MOST_ROWS
+        ):
+            self._unfolded = self.w.variable(self.identity.dtype, shape[0] * lanes).address
+
+    def end_short_rows(self, rows: Reg) -> None:
+        w, lanes, unfolded = self.w, self.loops.lanes, self._unfolded
+        if unfolded is None:
+            return
+        self._unfolded = None
+        with w.count(0, rows, lanes) as first:
+            start = w.offset(unfolded, w.op(ops.mul, first, lanes))
+            partials = [w.load(w.offset(start, k * lanes), lanes) for k in range(lanes)]
+            folded = fold_each(w, partials, lambda low, high: self.combine([low], [high])[0])
+            self.write_results((Coord(first, 1),), [folded], Evaluator(self.context, lanes))
+
     def end_row(self, row: Index) -> None:
         values = self._fold(get_all(self._partials[self.loops.fast_lanes]), self.loops.lanes)
         if self.loops.fast_lanes != self.loops.lanes:
@@ -114,6 +143,9 @@ class _RowReduction(_Combining):
                 )
                 both = self.choose(has_fast, self.choose(has_rest, both, values), rest)
             values = both
+        if self._unfolded:
+            first = self.w.op(ops.mul, row[0].first, self.loops.lanes)
+            return self.w.store(self.w.offset(self._unfolded, first), values[0])
         self.write_results(
             row[: self.loops.axis] + row[self.loops.axis + 1 :],
             self._fold(values, 1),
@@ -162,9 +194,31 @@ class _AcrossRows(_Combining):
 
     takes_bands = True
 
+    def __init__(self, loops: NestEmitter, action: Action) -> None:
+        super().__init__(loops, action)
+        self._is_matrix_sum = (
+            self.op.kind is ops.reduce
+            and loops.axis == len(loops.nest.shape) - 1 == 1
+            and bool(self.identity)
+        )
+        self._totals: list[Variable] = []
+
+    def begin_short_rows(self) -> None:
+        """The result stays in registers, as the way through memory would take three times as long."""
+        self._totals = self.variables(self.loops.size) if self._is_matrix_sum else []
+
+    def end_short_rows(self, rows: Reg) -> None:
+        if self._totals:
+            self.write_results(
+                (Coord(index(0), 1),), get_all(self._totals), Evaluator(self.context, self.loops.size)
+            )
+        self._totals = []
+
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
         w, context, axis = self.w, self.context, self.op.attrs["axis"]
         values, position = self.inputs(evaluator, at), at[axis].first
+        if self._totals:
+            return set_all(self._totals, self.combine(get_all(self._totals), values))
         if self.op.kind is ops.reduce:
             target = previous = at[:axis] + at[axis + 1 :]
         else:

@@ -209,11 +209,12 @@ class Evaluator:
         in_step = w.all_of(w.op(ops.eq, offsets, w.ramp(start, 1, self.lanes)))
         return w.both(in_step, w.op(ops.le, start, start.dtype.highest - self.lanes)), w.offset(base, start)
 
-    def _is_seldom_scattered(self, pointer: Value, at: Index) -> bool:
-        """Whether this is the general form of a pointer that has a strided one."""
-        guarded = pointer.defined_by(ops.guarded)
+    def _is_better_looped(self, pointer: Value, at: Index) -> bool:
+        """A loop is shorter than a gather's expansion, and will do for a pointer that is mostly strided."""
+        guarded, element = pointer.defined_by(ops.guarded), pointer.dtype.pointee
+        has_instruction = element is not None and self.w.has_scatter(element)
         assumed = guarded is None or guarded.operands[0] in self._assumed.scalars
-        return not assumed and (pointer, at) not in self._assumed.runs
+        return not (has_instruction or assumed or (pointer, at) in self._assumed.runs)
 
     def _load(self, op: Op, at: Index) -> Reg:
         w, pointer, volatile = self.w, op.operands[0], op.attrs["volatile"]
@@ -224,8 +225,11 @@ class Evaluator:
         if addresses.offsets is None and addresses.base.lanes == 1:
             loaded = w.load_row(addresses.base, 1, w.any_of(mask), w.lane(other, 0), volatile)
             return loaded if mask.lanes == other.lanes == 1 else w.op(ops.select, mask, loaded, other)
-        if mask.known and not volatile and addresses.step and addresses.step.known in (-1, 2):
-            return w.load_spaced(addresses.base, self.lanes, int(addresses.step.known))
+        step = None if volatile or addresses.step is None else addresses.step.known
+        if mask.known and step in (-1, 2):
+            return w.load_spaced(addresses.base, self.lanes, int(step))
+        if step in (2, 3, 4) and w.has_masked_access(other.dtype):
+            return w.load_masked_spaced(addresses.base, int(step), w.splat(mask, self.lanes), other)
         consecutive, first = self._as_row(addresses)
         if consecutive.known:
             return w.load_row(first, self.lanes, mask, other, volatile)
@@ -233,7 +237,7 @@ class Evaluator:
         with w.when(consecutive) as otherwise:
             result.set(w.load_row(first, self.lanes, mask, other, volatile))
             otherwise()
-            if volatile or self._is_seldom_scattered(pointer, at):
+            if volatile or self._is_better_looped(pointer, at):
                 result.set(w.gather_compactly(self._pointers(addresses), mask, other, volatile))
             else:
                 result.set(w.gather(self._pointers(addresses), mask, other))
@@ -251,5 +255,5 @@ class Evaluator:
         with w.when(consecutive) as otherwise:
             w.store_row(first, value, mask)
             otherwise()
-            scatter = w.scatter_compactly if self._is_seldom_scattered(pointer, at) else w.scatter
+            scatter = w.scatter_compactly if self._is_better_looped(pointer, at) else w.scatter
             scatter(w.splat(self._pointers(addresses), self.lanes), value, mask)

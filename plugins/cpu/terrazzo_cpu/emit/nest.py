@@ -10,6 +10,7 @@ touches no memory.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable
@@ -22,7 +23,7 @@ from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.bands import band_height, emit_band
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.run_lengths import measure_run
+from terrazzo_cpu.emit.run_lengths import measure_runs
 from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.schedule.lane_strides import lane_stride, likely_unit_stride, run_stride
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
@@ -30,6 +31,7 @@ from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
 _UNROLLING = ((48, 4), (100, 2))
 _SHORT_BODY = 24
+_MANY_ROWS = 16
 
 
 class NestEmitter:
@@ -72,19 +74,56 @@ class NestEmitter:
         if self._only_stores and self.nest.stores:
             live = zip(*(self.live_extents(store.op) for store in self.nest.stores), strict=True)
             extents = list(map(w.greatest, live))
+        self._emit_rows(extents)
+        for action in self.actions:
+            action.end()
+
+    def _emit_rows(self, extents: list[Reg]) -> None:
+        w = self.w
         with contextlib.ExitStack() as loops:
+            if self._has_short_rows():
+                if (is_all_fast := self._is_all_fast()).known:
+                    return self._emit_short_rows(extents)
+                otherwise = loops.enter_context(w.when(is_all_fast))
+                self._emit_short_rows(extents)
+                otherwise()
             first = done = index(0)
             if (height := band_height(self)) > 1:
                 first = loops.enter_context(w.count(0, extents[0], height))
                 done, extents[0] = emit_band(self, first, height), w.op(ops.add, first, height)
-            row = loops.enter_context(self.rows(extents, first))
-            for action in self.actions:
-                action.begin_row(row)
-            self._emit_row(row, done)
-            for action in self.actions:
-                action.end_row(row)
+            with self.rows(extents, first) as row, self._acting_on(row):
+                self._emit_row(row, done)
+
+    def _emit_short_rows(self, extents: list[Reg]) -> None:
         for action in self.actions:
-            action.end()
+            action.begin_short_rows()
+        with self.rows(extents) as row, self._acting_on(row):
+            self.fast_body(self.at(row, index(0), self.size), self.size, {}, self._run_guards)
+        for action in self.actions:
+            action.end_short_rows(extents[0])
+
+    @contextlib.contextmanager
+    def _acting_on(self, row: Index) -> Iterator[None]:
+        for action in self.actions:
+            action.begin_row(row)
+        yield
+        for action in self.actions:
+            action.end_row(row)
+
+    def _has_short_rows(self) -> bool:
+        """Whether a row is one fast step, which takes less time than finding out that it is."""
+        is_short = 1 < self.size == self.fast_lanes and len(self.nest.computed) <= _SHORT_BODY
+        has_many = math.prod(self.nest.shape) >= _MANY_ROWS * self.size
+        can = len(self._run_guards) == len(self.run_strides) and all(a.has_fast_body for a in self.actions)
+        return is_short and has_many and can
+
+    def _is_all_fast(self) -> Reg:
+        w, shape = self.w, self.nest.shape
+        tests = [self.context.scalars[guard] for guard in self._run_guards]
+        for row in ([0] * len(shape), [size - 1 for size in shape]):
+            start, stop = self.fast_range(tuple(Coord(index(position)) for position in row))
+            tests += [w.op(ops.eq, start, 0), w.op(ops.le, self.size, stop)]
+        return w.both(*tests)
 
     def _find_assumptions(self) -> None:
         #: The scalars that the fast body takes to be 1, or true.
@@ -102,6 +141,8 @@ class NestEmitter:
                 self._conditions[strided.guard] = None
             if unit_stride := likely_unit_stride(pointer):
                 self._conditions[unit_stride] = None
+        #: Those under which they are strided after all.
+        self._run_guards = [each.guard for each in map(Strided.of, self.run_strides) if each and each.guard]
         if len(own := [limit for limit in self.nest.tail or () if isinstance(limit, Bound)]) == 1:
             self.bounds[own[0]._replace(axis=self.axis)] = None
         self._conditions.update((bound.guard, None) for bound in self.bounds if bound.guard)
@@ -165,10 +206,10 @@ class NestEmitter:
     def _emit_run(self, row: Index, column: Variable, start: Reg, stop: Reg, end: Reg) -> None:
         """Go up to `start`, or else to the end of the shortest run."""
         w, current, origins = self.w, column.get(), {}
-        for pointer, stride in self.run_strides.items():
-            address, length = measure_run(self.context, pointer, self.at(row, current, 2))
+        addresses, length = measure_runs(self.context, self.run_strides, self.at(row, current, 2))
+        for address, (pointer, stride) in zip(addresses, self.run_strides.items(), strict=True):
             origins[pointer] = w.offset(address, w.op(ops.mul, current, -stride))
-            end = w.op(ops.minimum, end, w.op(ops.add, current, length))
+        end = w.op(ops.minimum, end, w.op(ops.add, current, length))
         if any(output.buffer.panel for output in self.nest.outputs):
             # A step must not straddle two panels.
             start = w.op(ops.add, w.op(ops.maximum, start, current), self.fast_lanes - 1)
@@ -226,9 +267,13 @@ class NestEmitter:
             self.fast_body(self.at(row, current, lanes), lanes, origins)
             column.set(w.op(ops.add, current, lanes))
 
-    def fast_body(self, at: Index, lanes: int, origins: dict[Value, Reg]) -> None:
+    def fast_body(
+        self, at: Index, lanes: int, origins: dict[Value, Reg], guards: Sequence[Value] = ()
+    ) -> None:
         w = self.w
-        assumed = Assumptions(set(self._conditions), {(b.start, b.stop, at[b.axis]) for b in self.bounds})
+        assumed = Assumptions(
+            {*self._conditions, *guards}, {(b.start, b.stop, at[b.axis]) for b in self.bounds}
+        )
         for pointer, origin in origins.items():
             stride = self.run_strides[pointer]
             assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, stride)), stride

@@ -22,7 +22,7 @@ from terrazzo_cpu.schedule.lane_strides import lane_stride
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
 
-_STORE_LEAD_BYTES = 2048
+_LEAD_BYTES = 2048
 
 
 def rows_ahead(loops: NestEmitter, row: Index) -> list[Reg]:
@@ -56,7 +56,7 @@ def _ahead_of_store(loops: NestEmitter, store: Op, row: Index) -> Reg | None:
     w, scalars, strided = loops.w, loops.context.scalars, Strided.of(store.operands[0])
     if strided is None:
         return None
-    address, lead = scalars[strided.base], _STORE_LEAD_BYTES // store.operands[1].dtype.bytes
+    address, lead = scalars[strided.base], _LEAD_BYTES // store.operands[1].dtype.bytes
     for coord, stride in zip(row, strided.strides, strict=True):
         address = w.offset(address, w.op(ops.mul, coord.first, scalars[stride]))
     if loops.axis == 0 or loops.size > lead:
@@ -70,7 +70,8 @@ def _next_looked_up(loops: NestEmitter, load: Op, row: Index) -> Reg | None:
     w, pointer, above = loops.w, load.operands[0], loops.axis - 1
     if Strided.of(pointer) or above < 0:
         return None
-    following = w.op(ops.minimum, w.op(ops.add, row[above].first, 1), pointer.shape[above] - 1)
+    lead = math.ceil(_LEAD_BYTES / (loops.size * load.result.dtype.bytes))
+    following = w.op(ops.minimum, w.op(ops.add, row[above].first, lead), pointer.shape[above] - 1)
     return Evaluator(loops.context).get(pointer, (*row[:above], Coord(following), *row[above + 1 :]))
 
 

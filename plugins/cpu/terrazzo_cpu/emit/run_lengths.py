@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 
 from terrazzo.codegen.llvm import Reg
 from terrazzo.ir import Value, ops
@@ -11,34 +12,45 @@ from terrazzo.passes import Strided
 
 from terrazzo_cpu.emit.context import Context, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.vectors import index, set_all
+from terrazzo_cpu.emit.vectors import index
 from terrazzo_cpu.schedule.lane_strides import stride_along
 
 #: Longer than any row. A 64-bit dividend must be this far from wrapping.
 _ENDLESS = 1 << 60
 
 
-def measure_run(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
-    """The address at one index, and how many elements from there, at least one, keep to its stride."""
-    w, strided = context.w, Strided.of(pointer)
-    if strided is None or strided.guard is None:
-        return _measure(context, pointer, at)
-    address, length = w.variable(pointer.dtype), w.variable(i64, initial=index(_ENDLESS))
-    with w.when(context.scalars[strided.guard]) as otherwise:
-        address.set(Evaluator(context, assumed=Assumptions({strided.guard})).get(pointer, at))
-        otherwise()
-        set_all((address, length), _measure(context, pointer, at))
-    return address.get(), length.get()
+def measure_runs(context: Context, pointers: Iterable[Value], at: Index) -> tuple[list[Reg], Reg]:
+    """Their addresses at one index, and how many elements from there, at least one, keep to their strides."""
+    w, shared, addresses, lengths = context.w, _Measurer(context), [], []
+    for pointer in pointers:
+        if (strided := Strided.of(pointer)) is None or strided.guard is None:
+            addresses.append(shared.measure(pointer, at))
+            continue
+        address, length = w.variable(pointer.dtype), w.variable(i64, initial=index(_ENDLESS))
+        with w.when(context.scalars[strided.guard]) as otherwise:
+            address.set(Evaluator(context, assumed=Assumptions({strided.guard})).get(pointer, at))
+            otherwise()
+            address.set((own := _Measurer(context)).measure(pointer, at))
+            length.set(own.length)
+        addresses.append(address.get())
+        lengths.append(length.get())
+    return addresses, functools.reduce(functools.partial(w.op, ops.minimum), lengths, shared.length)
 
 
-def _measure(context: Context, pointer: Value, at: Index) -> tuple[Reg, Reg]:
-    evaluator, length = Evaluator(context), index(_ENDLESS)
-    for limit in dict.fromkeys(_limits(evaluator, pointer, at)):
-        length = context.w.op(ops.minimum, length, limit)
-    return evaluator.get(pointer, at), length
+class _Measurer:
+    """Pointers that share their divisions, as those of a stencil do, are measured with each done once."""
+
+    def __init__(self, context: Context) -> None:
+        self._evaluator, self._seen = Evaluator(context), set[tuple[Value, Index]]()
+        self.length = index(_ENDLESS)
+
+    def measure(self, pointer: Value, at: Index) -> Reg:
+        for limit in _limits(self._evaluator, pointer, at, self._seen):
+            self.length = self._evaluator.w.op(ops.minimum, self.length, limit)
+        return self._evaluator.get(pointer, at)
 
 
-def _limits(evaluator: Evaluator, value: Value, at: Index) -> Iterator[Reg]:
+def _limits(evaluator: Evaluator, value: Value, at: Index, seen: set[tuple[Value, Index]]) -> Iterator[Reg]:
     """Upper bounds on a run's length.
 
     A run ends where an int32 term wraps before it is widened, or where a dividend reaches a multiple of its
@@ -46,13 +58,14 @@ def _limits(evaluator: Evaluator, value: Value, at: Index) -> Iterator[Reg]:
     """
     op, recomputed = value.op, evaluator.context.schedule.recomputed
     axis = next((k for k, size in enumerate(value.shape) if at[k].step and size > 1), None)
-    if op is None or axis is None:
+    if op is None or axis is None or (value, at) in seen:
         return
+    seen.add((value, at))
     if view := evaluator.look_through(op, at):
-        yield from _limits(evaluator, *view)
+        yield from _limits(evaluator, *view, seen)
         return
     for operand in op.operands:
-        yield from _limits(evaluator, operand, at)
+        yield from _limits(evaluator, operand, at, seen)
     widens = op.kind is ops.addptr or (op.kind is ops.cast and op.operands[0].dtype.bits < value.dtype.bits)
     if not widens and op.kind not in (ops.div, ops.rem):
         return

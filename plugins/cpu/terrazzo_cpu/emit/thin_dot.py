@@ -14,14 +14,13 @@ from collections.abc import Sequence
 from terrazzo.codegen.llvm import Reg
 
 from terrazzo_cpu.emit.context import Context, Coord
-from terrazzo_cpu.emit.dot_prefetch import Prefetcher, share_out
+from terrazzo_cpu.emit.dot_prefetch import Bursts, Prefetcher
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.schedule.steps import Dot, Nest, Transpose
 
 #: The vectors across a block. Each is a chain of dependent additions.
 _VECTORS = 2
-_MOST_LINES_AT_ONCE = 16
 
 
 def emit_thin_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher]) -> None:
@@ -32,7 +31,7 @@ def emit_thin_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher])
     rows, columns = context.extents(dot, dot.op.result.shape)
     transposer = TransposeEmitter(context, dot.packing) if isinstance(dot.packing, Transpose) else None
     blocks = depth * width // (height * vectors * lanes) + (transposer.blocks if transposer else 0)
-    fetch = share_out(prefetchers, blocks, _MOST_LINES_AT_ONCE)
+    fetch = Bursts(w, prefetchers, blocks).fetch
     if transposer:
         transposer.emit(fetch)
     _start_sums(context, dot, rows, columns)

@@ -15,11 +15,9 @@ from terrazzo.ir.types import i1, u32
 
 from terrazzo_cpu.emit.context import Context, Coord, Index
 from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.shuffles import transposed
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, index
 from terrazzo_cpu.schedule.steps import Transpose
-
-#: Shuffles within this many bytes of a vector are the cheapest.
-_GROUP_BYTES = 16
 
 
 class TransposeEmitter:
@@ -87,21 +85,3 @@ def _part_of(w: VectorWriter, words: Reg, part: int, dtype: DType) -> Reg:
         return words
     bits = w.cast(w.op(ops.shr, words, 8 * dtype.bytes * part), types.integer(8 * dtype.bytes))
     return w.cast(bits, i1) if dtype is i1 else w.op(ops.bitcast, bits, dtype=dtype)
-
-
-def transposed(w: VectorWriter, rows: list[Reg]) -> list[Reg]:
-    """Each round pairs the rows whose numbers differ in one bit. It takes one instruction for each row.
-
-    The first rounds interleave lanes within groups: `abcd efgh ijkl mnop` becomes `aibj emfn ckdl gohp`, and
-    then `aeim bfjn cgko dhlp`. The others part a pair's even groups from its odd ones.
-    """
-    side = len(rows)
-    group, lanes = min(side, _GROUP_BYTES // rows[0].dtype.bytes), range(side)
-    zipped = [lane // group * group + lane % group // 2 + lane % 2 * side for lane in lanes], group // 2
-    parted = [lane // group * 2 * group + lane % group for lane in lanes], group
-    bits = [1 << power for power in range(side.bit_length() - 1)]
-    for bit in [*(bit for bit in bits[::-1] if bit < group), *(bit for bit in bits if bit >= group)]:
-        low, distance = zipped if bit < group else parted
-        high = [pick + distance for pick in low]
-        rows = [w.shuffle(rows[k & ~bit], high if k & bit else low, rows[k | bit]) for k in lanes]
-    return rows

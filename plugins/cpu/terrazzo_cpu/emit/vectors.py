@@ -85,7 +85,7 @@ class VectorWriter(ArithmeticWriter):
         """Consecutive elements."""
         if mask.known:
             return self.load(pointer, lanes, volatile)
-        if mask.lanes > 1 and self._has_masked_access(other.dtype) and not volatile:
+        if mask.lanes > 1 and self.has_masked_access(other.dtype) and not volatile:
             name = f"llvm.masked.load.{type_suffix(other.dtype, lanes)}.p0"
             return self.call(name, other.dtype, lanes, pointer, mask, self.splat(other, lanes))
         result = self.variable(other.dtype, lanes, other)
@@ -109,7 +109,7 @@ class VectorWriter(ArithmeticWriter):
             if mask.lanes == 1:
                 return
             otherwise()
-            if self._has_masked_access(value.dtype):
+            if self.has_masked_access(value.dtype):
                 self.call_void(
                     f"llvm.masked.store.{type_suffix(value.dtype, value.lanes)}.p0", value, pointer, mask
                 )
@@ -125,29 +125,41 @@ class VectorWriter(ArithmeticWriter):
         low, high = (self.load(self.offset(pointer, start), lanes) for start in (0, lanes - 1))
         return self.shuffle(low, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)], high)
 
+    def load_masked_spaced(self, pointer: Reg, step: int, mask: Reg, other: Reg) -> Reg:
+        """Elements a few apart, as rows in which the gaps are masked out. `mask` is a vector."""
+        lanes, dtype, result = mask.lanes, other.dtype, self.splat(other, mask.lanes)
+        for start in range(0, step * lanes, lanes):
+            owners = [at // step if at % step == 0 else lanes for at in range(start, start + lanes)]
+            live = self.shuffle(mask, owners, constant(False, i1, lanes))
+            row = self.load_row(self.offset(pointer, start), lanes, live, constant(0, dtype))
+            picks = [lanes + lane * step - start if lane in owners else lane for lane in range(lanes)]
+            result = self.shuffle(result, picks, row)
+        return self.op(ops.select, mask, result, other)
+
+    def has_scatter(self, dtype: DType) -> bool:
+        """And a gather. Otherwise LLVM writes them out lane by lane."""
+        return "avx512f" in self.chip.features and dtype.bits >= 32
+
     def gather(self, pointers: Reg, mask: Reg, other: Reg) -> Reg:
-        """Without branches: masked lanes read from the stack."""
         dtype, lanes = other.dtype, pointers.lanes
         if mask.known is False:
             return other
-        if not mask.known:
-            pointers = self.op(
-                ops.select, mask, pointers, self.variable(dtype, initial=constant(0, dtype)).address
-            )
         name = f"llvm.masked.gather.{type_suffix(dtype, lanes)}.v{lanes}p0"
-        loaded = self.call(
-            name, dtype, lanes, pointers, constant(True, i1, lanes), Reg(dtype, lanes, "poison")
-        )
+        loaded = self.call(name, dtype, lanes, *self._unbranched(pointers, mask), constant(0, dtype, lanes))
         return self.op(ops.select, mask, loaded, other)
 
     def scatter(self, pointers: Reg, value: Reg, mask: Reg) -> None:
-        lanes = pointers.lanes
-        if mask.known is False:
-            return
-        if not mask.known:
-            pointers = self.op(ops.select, mask, pointers, self.variable(value.dtype).address)
-        name = f"llvm.masked.scatter.{type_suffix(value.dtype, lanes)}.v{lanes}p0"
-        self.call_void(name, self.splat(value, lanes), pointers, constant(True, i1, lanes))
+        if mask.known is not False:
+            name = f"llvm.masked.scatter.{type_suffix(value.dtype, pointers.lanes)}.v{pointers.lanes}p0"
+            self.call_void(name, self.splat(value, pointers.lanes), *self._unbranched(pointers, mask))
+
+    def _unbranched(self, pointers: Reg, mask: Reg) -> tuple[Reg, Reg]:
+        """With no instruction, a mask would cost a branch for each lane. Those lanes use the stack instead."""
+        dtype = _pointee(pointers)
+        if not (mask.known or self.has_scatter(dtype)):
+            spare = self.variable(dtype, initial=constant(0, dtype)).address
+            pointers, mask = self.op(ops.select, mask, pointers, spare), TRUE
+        return pointers, self.splat(mask, pointers.lanes)
 
     def gather_compactly(self, pointers: Reg, mask: Reg, other: Reg, volatile: bool = False) -> Reg:
         """`gather` as a loop, for where it seldom runs."""
@@ -186,7 +198,7 @@ class VectorWriter(ArithmeticWriter):
             yield self.cast(self.intrinsic("cttz", current, TRUE), i64)
             left.set(self.op(ops.and_, current, self.op(ops.sub, current, 1)))
 
-    def _has_masked_access(self, dtype: DType) -> bool:
+    def has_masked_access(self, dtype: DType) -> bool:
         return 0 < self.chip.masked_bits <= dtype.bits
 
     def multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
@@ -207,12 +219,30 @@ class VectorWriter(ArithmeticWriter):
         return result if product.accumulates else self.op(ops.add, total, result)
 
     def divide_integers(self, name: str, lhs: Reg, rhs: Reg) -> Reg:
-        """No CPU divides integer vectors, but the f64 quotient of 32-bit numbers truncates rightly."""
-        if lhs.lanes == 1 or rhs.known is not None or lhs.dtype.bits > 32:
+        """No CPU divides integer vectors, so they go through f64. Most often only the dividend varies."""
+        multiplies = rhs.known is not None and (lhs.dtype.bits < 64 or int(rhs.known).bit_count() == 1)
+        if lhs.lanes == 1 or multiplies:
             return super().divide_integers(name, lhs, rhs)
-        ratio = self.instruction("fdiv", self.cast(lhs, f64), self.cast(rhs, f64))
-        quotient = self.convert("fptosi" if lhs.dtype.is_signed else "fptoui", ratio, lhs.dtype)
+        # The excess outweighs the roundings, and is too small to reach the next integer from a 32-bit ratio.
+        reciprocal = self.instruction("fdiv", constant(1 + 2.0**-40, f64, rhs.lanes), self.cast(rhs, f64))
+        if lhs.dtype.bits < 64:
+            quotient = self._quotient(lhs, reciprocal)
+        else:
+            result = self.variable(lhs.dtype, lhs.lanes)
+            is_small = self.all_of(self.op(ops.lt, self.cast(lhs, u64), 1 << 31))
+            with self.when(is_small, likely=True) as otherwise:
+                result.set(self.cast(self._quotient(self.cast(lhs, i32), reciprocal), lhs.dtype))
+                otherwise()
+                dividends, divisors = self.spill(lhs), self.spill(rhs)
+                with self.count(0, lhs.lanes) as lane:
+                    each = self.divide_integers("div", self.pick(dividends, lane), self.pick(divisors, lane))
+                    self.store(self.offset(result.address, lane), each)
+            quotient = result.get()
         return quotient if name == "div" else self.op(ops.sub, lhs, self.op(ops.mul, quotient, rhs))
+
+    def _quotient(self, dividend: Reg, reciprocal: Reg) -> Reg:
+        ratio = self.instruction("fmul", self.cast(dividend, f64), reciprocal)
+        return self.convert("fptosi" if dividend.dtype.is_signed else "fptoui", ratio, dividend.dtype)
 
     def extremum(self, name: str, lhs: Reg, rhs: Reg, propagate_nan: bool) -> Reg:
         """LLVM's own propagation of NaN also orders zeros, which takes x86 twice the instructions."""

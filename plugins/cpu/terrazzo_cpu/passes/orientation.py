@@ -12,17 +12,16 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from terrazzo.ir import Block, Builder, Function, Op, Shape, Type, Value, constant_of, ops
-from terrazzo.passes import ACCESSES, CONTROL, Copier, Strided, copy_function, flows, remove_dead_code
+from terrazzo.ir import Block, Builder, Function, Op, Shape, Type, Value, ops
+from terrazzo.passes import ACCESSES, CONTROL, Copier, copy_function, flows, remove_dead_code
 
+from terrazzo_cpu.passes.contiguity import contiguous_axis, index_arithmetic, is_matrix
 from terrazzo_cpu.products import TRANSPOSE_BLOCK
-from terrazzo_cpu.schedule.lane_strides import stride_along
 from terrazzo_cpu.schedule.steps import lane_axis
 
 #: For each axis of a turned tile, which of the original's it is.
 Order = tuple[int, ...]
 
-_LARGEST_INDEX = 64
 #: A group is not turned to rows shorter than both this and those that it has.
 _FULL_ROW = 16
 #: How many times more a transposition counts for each loop around it.
@@ -30,50 +29,19 @@ _TRIPS = 8
 
 
 def orient(function: Function) -> Function:
-    if not any(op.kind in ACCESSES and _is_matrix(op.operands[0]) for op in function.body.walk()):
+    if not any(op.kind in ACCESSES and is_matrix(op.operands[0]) for op in function.body.walk()):
         return function
-    indices = _index_arithmetic(function)
+    indices = index_arithmetic(function)
     accesses = (op for op in function.body.walk() if op.kind in ACCESSES)
     contiguous = {
-        op: axis for op in accesses if (axis := _contiguous_axis(op.operands[0], indices)) is not None
+        op: axis
+        for op in accesses
+        if (axis := contiguous_axis(op.operands[0], indices, TRANSPOSE_BLOCK)) is not None
     }
     if all(axis == lane_axis(op.operands[0].shape) for op, axis in contiguous.items()):
         return function
     groups = _Groups(function, indices, contiguous)
     return remove_dead_code(copy_function(function, lambda b: _Turner(b, groups)))
-
-
-def _is_matrix(value: Value) -> bool:
-    """Whether the order of its axes makes a difference."""
-    return sum(size > 1 for size in value.shape) > 1
-
-
-def _index_arithmetic(function: Function) -> dict[Value, int]:
-    """The broadcasts and integer tiles that take few ops to make from vectors, with how many."""
-    sizes: dict[Value, int] = {}
-    for op in function.body.walk():
-        if len(op.results) != 1 or not op.result.shape or op.regions or op.kind.reads or op.kind.writes:
-            continue
-        is_integral = not any(value.dtype.is_float for value in (*op.operands, op.result))
-        is_source = op.kind in (ops.iota, ops.strided, ops.broadcast, ops.guarded)
-        if is_source or (is_integral and (op.kind.elementwise or op.kind in (ops.reshape, ops.permute))):
-            size = 1 + sum(sizes.get(x, _LARGEST_INDEX * _is_matrix(x)) for x in op.operands)
-            if size <= _LARGEST_INDEX:
-                sizes[op.result] = size
-    return sizes
-
-
-def _contiguous_axis(pointer: Value, indices: dict[Value, int]) -> int | None:
-    if not _is_matrix(pointer):
-        return None
-    shape, strided = pointer.shape, Strided.of(pointer)
-    axes = range(len(shape))
-    strides = [
-        constant_of(strided.strides[k]) if strided else stride_along(pointer, k, indices) for k in axes
-    ]
-    if strides[own := lane_axis(shape)] in (0, 1):
-        return own if strides[own] else None
-    return next((axis for axis in axes if strides[axis] == 1 and shape[axis] >= TRANSPOSE_BLOCK), None)
 
 
 def _takes_any_order(op: Op) -> bool:
@@ -111,7 +79,7 @@ class _Groups:
         return self._data([*op.operands, *(op.results if op.kind is not ops.reduce else ())])
 
     def _data(self, values: Iterable[Value]) -> list[Value]:
-        return [value for value in values if _is_matrix(value) and value not in self.indices]
+        return [value for value in values if is_matrix(value) and value not in self.indices]
 
     def _root(self, tile: Value) -> Value:
         while (parent := self._parents.get(tile, tile)) is not tile:
@@ -204,7 +172,7 @@ class _Turner(Copier):
         copy, own = self.copies.get(value, value), self._orders.get(value, tuple(range(len(value.shape))))
         if order == own or not value.shape:
             return copy
-        if not _is_matrix(value):
+        if not is_matrix(value):
             return self.b.reshape(copy, _turned(value.shape, order))
         if value in self._groups.indices and (rewritten := self._rewritten(value, order, self.b.block)):
             return rewritten

@@ -27,6 +27,14 @@ _MOVES = (_Tensor.cuda, *_TAKE_PLACE_FROM)
 #: These fill a tensor on the host, and then move it.
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor)
 _SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
+_METHODS = "stride size dim numel data_ptr element_size storage_offset is_contiguous is_floating_point is_neg is_conj"
+_ATTRIBUTES = "shape dtype ndim layout requires_grad device is_cuda is_cpu is_meta is_sparse"
+#: These run no operator and return no tensor. They are most of the calls that a kernel's wrapper makes.
+_QUERIES = {
+    *(getattr(_Tensor, name) for name in _METHODS.split()),
+    *(getattr(_Tensor, name).__get__ for name in _ATTRIBUTES.split()),
+    torch._C._set_grad_enabled,
+}
 
 #: The operators, such as "aten::add.Tensor", for which the program has a CUDA kernel.
 overridden: set[str] = set()
@@ -47,6 +55,8 @@ class Redirection(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return trace(func, args, kwargs or {})
+        if func in _QUERIES:
+            return func(*args, **kwargs) if kwargs else func(*args)
         return run(func, args, kwargs or {}, sys._getframe().f_back)
 
 
