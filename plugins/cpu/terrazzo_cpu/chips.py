@@ -63,7 +63,9 @@ class Chip:
         from terrazzo.codegen.llvm.systems import machine_for
 
         features = ",".join(f"+{feature}" for feature in sorted(self.extensions))
-        return machine_for(self.system, self.machine, self.cpu or self.name, features)
+        machine = machine_for(self.system, self.machine, self.cpu or self.name, features)
+        # x86 scales an index within any access, which is all that strength reduction would give a nest.
+        return machine._replace(reduces_strength=self.machine != "x86_64")
 
 
 _V2 = frozenset(["cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2"])

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from terrazzo.errors import CompilationError
+from terrazzo.host.locks import exclusive
 
 
 class Machine(NamedTuple):
@@ -23,6 +24,8 @@ class Machine(NamedTuple):
     flags: tuple[str, ...] = ()
     #: "small" code is independent of its position, and "large" code holds absolute addresses.
     code_model: str = "small"
+    #: Whether loop strength reduction runs. It can take a third of the code generator's time.
+    reduces_strength: bool = True
 
 
 def optimize(text: str, machine: Machine, libraries: Sequence[str] = (), level: int = 3) -> str:
@@ -59,12 +62,23 @@ def join(texts: Sequence[str], machine: Machine, private: Sequence[str] = ()) ->
 
 def assembly(text: str, machine: Machine, tidy: bool = False) -> str:
     """Like `object_code`."""
-    return _target_machine(machine).emit_assembly(_prepared(text, machine, tidy))
+    return _generate(text, machine, tidy, "emit_assembly")
 
 
 def object_code(text: str, machine: Machine, tidy: bool = False) -> bytes:
     """Generate code for `text` as it is, or with `tidy` after the few passes that a writer's output needs."""
-    return _target_machine(machine).emit_object(_prepared(text, machine, tidy))
+    return _generate(text, machine, tidy, "emit_object")
+
+
+def _generate(text: str, machine: Machine, tidy: bool, method: str) -> Any:
+    """LLVM's options hold for the whole process, so the one for this machine alone is set and put back."""
+    module, llvm = _prepared(text, machine, tidy), _llvm()
+    with exclusive(llvm):
+        try:
+            llvm.set_option("terrazzo", f"-disable-lsr={not machine.reduces_strength}")
+            return getattr(_target_machine(machine), method)(module)
+        finally:
+            llvm.set_option("terrazzo", "-disable-lsr=false")
 
 
 def _prepared(text: str, machine: Machine, tidy: bool) -> Any:

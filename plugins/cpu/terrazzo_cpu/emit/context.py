@@ -15,7 +15,7 @@ from terrazzo.passes import Bound
 from terrazzo.plugin import DebugSites
 
 from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
-from terrazzo_cpu.schedule.steps import Buffer, Dot, Schedule, Step, dense_strides
+from terrazzo_cpu.schedule.steps import Buffer, Dot, Extent, Schedule, Step, dense_strides
 
 SCRATCH = Reg(pointer_to(u8), 1, "%scratch")
 
@@ -59,17 +59,18 @@ class Context:
         stop = self.w.cast(self.scalars[bound.stop], i64)
         return self.w.op(ops.select, self.scalars[bound.guard], stop, size) if bound.guard else stop
 
+    def extent(self, bounds: Extent, size: int, multiple: int = 1) -> Reg:
+        """The greatest of these bounds, rounded up to a multiple of a power of two."""
+        if not bounds or size <= multiple:
+            return index(size)
+        w = self.w
+        stop = w.op(ops.add, w.greatest(self.stop_of(bound, size) for bound in bounds), multiple - 1)
+        return w.op(ops.minimum, w.op(ops.and_, stop, -multiple), size)
+
     def extents(self, step: Step, shape: Shape) -> list[Reg]:
         """How far along each axis a step must go."""
-        w, extents = self.w, [index(size) for size in shape]
-        for axis, bounds in enumerate(step.wanted):
-            multiple = _COLUMN_MULTIPLE if axis == len(shape) - 1 else 1
-            if bounds and shape[axis] > multiple:
-                stop = w.op(
-                    ops.add, w.greatest(self.stop_of(each, shape[axis]) for each in bounds), multiple - 1
-                )
-                extents[axis] = w.op(ops.minimum, w.op(ops.and_, stop, -multiple), shape[axis])
-        return extents
+        multiples = [1] * (len(shape) - 1) + [_COLUMN_MULTIPLE]
+        return list(map(self.extent, step.wanted or [None] * len(shape), shape, multiples))
 
     def layout_of(self, buffer: Buffer) -> tuple[Reg, Strides]:
         return self.borrowed.get(buffer) or (self.start_of(buffer), dense_strides(buffer.type.shape))

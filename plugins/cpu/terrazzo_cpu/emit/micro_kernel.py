@@ -43,6 +43,7 @@ class MicroKernel:
     def emit(self, prefetchers: Sequence[Prefetcher]) -> None:
         w, shape, block = self._w, self._dot.op.result.shape, self._block
         *_, rows, self._columns = self._context.extents(self._dot, shape)
+        self._live_depth = self._context.extent(self._dot.depth, self._depth)
         # A very thin strip has too few sums to hide the latency of an FMA, so all have one of two heights.
         strips = math.ceil(shape[-2] / block.rows)
         short, tall_ones = divmod(shape[-2], strips)
@@ -102,7 +103,7 @@ class MicroKernel:
                     sums[i, j].set(self._multiply_add(element, w.splat(rights[j], lanes), sums[i, j].get()))
 
         self._trickle.begin_run()
-        with w.count(0, self._depth, self._unrolling) as k:
+        with w.count(0, self._live_depth, self._unrolling) as k:
             self._trickle.fetch()
             if self._is_large:
                 w.prefetch(

@@ -98,6 +98,7 @@ class NestEmitter:
         for action in self.actions:
             action.begin_short_rows()
         with self.rows(extents) as row, self._acting_on(row):
+            prefetch.fetch(self, prefetch.rows_ahead(self, row), index(0))
             self.fast_body(self.at(row, index(0), self.size), self.size, {}, self._run_guards)
         for action in self.actions:
             action.end_short_rows(extents[0])

@@ -35,6 +35,7 @@ from terrazzo_cpu.schedule.steps import (
 )
 from terrazzo_cpu.schedule.thin_products import converted_load, is_loaded, may_be_thin
 from terrazzo_cpu.schedule.views import MAX_DEPTH, VIEWS, find_recomputed, regroups, transposes
+from terrazzo_cpu.schedule.zero_padding import depth_extent
 
 #: Ops that run an element or a few at a time, in nests with nothing fused into them.
 SERIAL = (
@@ -224,6 +225,7 @@ class Planner:
         self._demand(left, step)
         self._demand(acc, step)
         assert isinstance(step, Dot)
+        step.depth = depth_extent(op)
         is_streamed = home is block and block in self._loop_bodies and is_loaded(right)
         step.may_be_thin = is_streamed and may_be_thin(op, self._chip, self._extents.bounds_rows(op.result))
         if step.may_be_thin and (load := converted_load(right)) and can_borrow(load):

@@ -164,6 +164,8 @@ class Dot(Step):
     left: Buffer
     left_order: tuple[int, ...]
     panels: Buffer
+    #: Along the summed axis, from where both operands are zero.
+    depth: Extent = None
     #: Whether it has a second way to run, for when few rows are wanted: see `emit/thin_dot.py`.
     may_be_thin: bool = False
     #: The step that fills `panels`, if it is left to the product to run that.
