@@ -1,5 +1,6 @@
 """What fusing, trimming and updating in place must not change."""
 
+import fractions
 import mmap
 
 import ml_dtypes
@@ -263,3 +264,46 @@ def test_code_does_not_grow_with_the_block():
     small, large = (copy_plus_one.warmup(x, x, 5, 1, 1, block, grid=(1,)) for block in (1024, 1 << 20))
     assert small.asm["llir"].count("\n") == large.asm["llir"].count("\n")
     assert " x float>" in large.asm["llir"]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_vectors_of_integers_are_divided_exactly(level, dtype):
+    """Dividends lie at and beside multiples of the divisor, where a rounded reciprocal would go wrong."""
+
+    @terrazzo.jit
+    def kernel(x, y, out):
+        i = tl.program_id(0) * 16 + tl.arange(0, 16)
+        dividend, divisor = tl.load(x + i), tl.load(y + i)
+        tl.store(out + i, dividend // divisor)
+        tl.store(out + 4096 + i, dividend % divisor)
+        tl.store(out + 8192 + i, dividend // 49)
+
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    tops = [min(top, limits.max) for top in (2**12, 2**31 - 1, 2**32 - 1, 2**63 - 1) for _ in range(1024)]
+    y = [int(rng.integers(1, 1 << int(rng.integers(1, top.bit_length())), endpoint=True)) for top in tops]
+    x = [
+        min(max(int(rng.integers(top)) // d * d + int(rng.integers(-1, 2)), 0), top)
+        for top, d in zip(tops, y, strict=True)
+    ]
+    signs = rng.choice([1, -1] if limits.min else [1], (2, 256)).repeat(16, 1).tolist()
+    x, y = (
+        [sign * each for sign, each in zip(*pair, strict=True)] for pair in zip(signs, (x, y), strict=True)
+    )
+    kernel[(256,)](np.array(x, dtype), np.array(y, dtype), out := np.zeros((3, 4096), dtype))
+    quotients = [int(fractions.Fraction(n, d)) for n, d in zip(x, y, strict=True)]
+    remainders = [n - q * d for n, q, d in zip(x, quotients, y, strict=True)]
+    assert out.tolist() == [quotients, remainders, [int(fractions.Fraction(n, 49)) for n in x]]
+
+
+@pytest.mark.parametrize("step", [2, 3, 4])
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64])
+def test_spaced_elements_under_any_mask(level, dtype, step):
+    @terrazzo.jit
+    def kernel(x, live, out, STEP: tl.constexpr):
+        i = tl.arange(0, 50)
+        tl.store(out + i, tl.load(x + i * STEP, tl.load(live + i), other=-1))
+
+    rng = np.random.default_rng(0)
+    x, live = rng.integers(0, 99, 50 * step).astype(dtype), rng.random(50) < 0.7
+    kernel[(1,)](x, live, out := np.zeros(50, dtype), step)
+    np.testing.assert_array_equal(out, np.where(live, x[::step], -1))

@@ -11,6 +11,9 @@ from .expressions import Expressions, Variable, cast
 
 
 class Statements(Expressions):
+    #: The size of the grid, if the kernel has chosen one.
+    programs = None
+
     def __init__(self, seed):
         super().__init__(seed)
         self.lines, self.nesting, self.loops = ["pid = tl.program_id(0)"], 0, 0
@@ -275,7 +278,7 @@ def generate(seed, aliasing=True, style=Statements):
     writer.body()
     writer.publish(writer.variables)
     arguments = writer.arguments if aliasing else dict(map(_unshared, writer.arguments.items()))
-    return Case(seed, "\n".join(writer.lines), arguments, writer.pick([1, 2, 3]))
+    return Case(seed, "\n".join(writer.lines), arguments, writer.programs or writer.pick([1, 2, 3]))
 
 
 def _unshared(argument):

@@ -21,6 +21,8 @@ class Tiled(Statements):
             )
 
     def body(self):
+        if self.chance(0.15):
+            return self.narrow_programs()
         for _ in range(self.pick([1, 1, 2])):
             self.weighted({self.padded_product: 3, self.row_loop: 2, self.scattered_sums: 1})()
             self.statements(self.pick([0, 0, 1]))
@@ -35,9 +37,13 @@ class Tiled(Statements):
         offsets = f"{along(lines, major, shape)} * {pitch} + {along(line, 1 - major, shape)}"
         return f"({self.pick('xy')}_{dtype} + ({shift}) + {offsets})"
 
-    def loaded(self, shape, dtype, shift="0"):
+    def loaded(self, shape, dtype, shift="0", padded_axis=None):
         stored = dtype if dtype in self.dtypes else self.pick(self.dtypes)
         mask = self.mask(shape) if self.chance(0.4) else None
+        if padded_axis is not None:
+            mask = along(
+                f"(tl.arange(0, {shape[padded_axis]}) < m + {self.pick([0, 0, 5])})", padded_axis, shape
+            )
         options = f", {mask}, {self.pick([0, 0, 1])}" if mask else ""
         return f"tl.load({self.matrix(stored, shape, shift=shift)}{options}).to(tl.{dtype})"
 
@@ -64,9 +70,10 @@ class Tiled(Statements):
         acc = self.name(f"tl.full({shape}, {start}, tl.{total})", total, shape)
         with self.counting():
             shift = f"{self.scalars[-1]} * {self.pick([1, inner])}"
+            axes = self.pick([(None, None), (None, None), (1, 0)])
             left, right = (
-                self.name(self.loaded(each, operand, shift), operand, each)
-                for each in ((rows, inner), (inner, columns))
+                self.name(self.loaded(each, operand, shift, axis), operand, each)
+                for each, axis in zip(((rows, inner), (inner, columns)), axes, strict=True)
             )
             if self.chance(0.25):
                 self.pick([self.store, lambda: self.write(acc, shape), self.update])()
@@ -113,3 +120,26 @@ class Tiled(Statements):
             return self.line(call)
         self.name(call, dtype, shape)
         self.variables[-1].used = False
+
+    def narrow_programs(self):
+        """Each takes a few columns. What they read overlaps, and each writes only its own, maybe in place."""
+        width, rows, dtype = self.pick([2, 3, 4, 8]), self.pick([4, 16, 33]), self.pick(self.dtypes)
+        self.programs, period = self.pick([1, 3, 8, 13]), self.pick([None, None, 4, 6])
+        number, shift = (f"pid % {period}", f"pid // {period} * 48") if period else ("pid", "0")
+        self.scalars.remove("pid")
+        self.line(f"x = {number} * {width} + tl.arange(0, {width})[:, None]")
+        self.line(f"at = {shift} + x + tl.arange(0, {rows})[None, :] * 200")
+        mask = self.pick([None, f"x < {self.pick([5, 16, 1000])}"])
+        self.line(f"total = tl.full(({width}, {rows}), {self.pick([0, 1])}, tl.int32)")
+        with self.indented(f"for i in range({self.pick([1, 2, 'm'])}):", "i"):
+            self.line(f"total += tl.load(x_{dtype} + at + i * {self.pick([1, 3, 7])}, {mask}).to(tl.int32)")
+            # Each of these tells one program from the next.
+            spoilers = [
+                "total += pid",
+                "total -= tl.max(total, 0)[None, :]",
+                f"total += tl.arange(0, {width})[:, None]",
+            ]
+            self.line(self.pick([*spoilers, *["total = tl.cumsum(total, 1) % 7", "total *= 2", "pass"] * 3]))
+        self.line(f"old = tl.load(out_{dtype} + at, {mask})")
+        self.line(f"tl.store(out_{dtype} + at, old + total.to(tl.{dtype}), {mask})")
+        self.line(f"tl.store(out_{dtype} - 500 + {shift} + x, tl.sum(total, 1)[:, None], {mask})")

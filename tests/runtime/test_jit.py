@@ -360,3 +360,30 @@ def test_sizes():
         2048,
     ]
     assert [terrazzo.cdiv(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
+
+
+FACTOR = 2
+
+
+class Mode(enum.Enum):
+    PLAIN, SCALED = range(2)
+
+    @property
+    def factor(self):
+        return FACTOR if self is Mode.SCALED else 1
+
+
+def test_an_enum_is_keyed_anew_when_what_its_methods_read_changes(monkeypatch):
+    @terrazzo.jit
+    def kernel(out, MODE: tl.constexpr):
+        tl.store(out, MODE.factor)
+
+    def launch(mode):
+        kernel[(1,)](out := np.zeros(1, np.int32), mode)
+        return out.item()
+
+    assert [launch(mode) for mode in (*Mode, *Mode)] == [1, 2, 1, 2]
+    before = constant_key(Mode.SCALED)
+    monkeypatch.setitem(globals(), "FACTOR", 3)
+    assert constant_key(Mode.SCALED) == constant_key(Mode.SCALED, met=[]) != before
+    assert launch(Mode.SCALED) == 3

@@ -34,13 +34,8 @@ class _Hoister(Copier):
         varying, keeps_indices = set(body.args), self._keeps_indices and self._keeps_indices(body)
         for op in body.ops:
             is_kept = keeps_indices and any(x.shape and not x.dtype.is_float for x in op.results)
-            if (
-                is_kept
-                or op.regions
-                or op.kind.reads
-                or op.kind.writes
-                or not varying.isdisjoint(op.operands)
-            ):
+            stays = op.regions or op.kind.reads or op.kind.writes or is_kept
+            if stays or not varying.isdisjoint(op.operands):
                 varying.update(op.results)
             else:
                 self.b.span = op.span or span

@@ -75,7 +75,8 @@ def constant_key(value: Any, seen: list[int] | None = None, met: list[Any] | Non
 
 def key_and_named(value: Any) -> tuple[str, list[Any]]:
     """Its key, and the @jit functions and the modules in it, of which that text cannot tell everything."""
-    key = constant_key(value, met=(met := []))
+    met: list[Any] = []
+    key = constant_key(value, met=met)
     return key, [each for each in met if isinstance(each, SourceFunction | types.ModuleType)]
 
 
@@ -83,7 +84,8 @@ def _member_key(member: enum.Enum) -> str:
     """The key of an enum's member spells out its class, which takes far longer than a launch."""
     key, guards, _ = _member_keys.get(id(member), ("", None, None))
     if guards is None or not guards.hold():
-        key, guards = constant_key(member, met=(met := [])), Guards()
+        met: list[Any] = []
+        key, guards = constant_key(member, met=met), Guards()
         if all(_guard(guards, each) for each in met) and len(_member_keys) < _MOST_MEMBER_KEYS:
             _member_keys[id(member)] = key, guards, member
     return key

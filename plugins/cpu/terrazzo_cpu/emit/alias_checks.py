@@ -23,7 +23,8 @@ _Hull = tuple[Reg, Reg]
 def are_independent(loops: NestEmitter) -> Reg:
     """Whether no store touches what another access does, other than at the same index."""
     stores = [store.op for store in loops.nest.stores]
-    accesses, alike, hulls = [*loops.nest.loads, *stores], defaultdict(list), {}
+    accesses, alike = [*loops.nest.loads, *stores], defaultdict(list)
+    hulls: dict[Op, _Hull] = {}
     for access in accesses:
         if Strided.of(access.operands[0]) is None:
             alike[frozenset(MaskBounds.of(access.operands[-1]).bounds)].append(access)

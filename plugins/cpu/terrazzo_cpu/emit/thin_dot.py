@@ -35,7 +35,10 @@ def emit_thin_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher])
     if transposer:
         transposer.emit(fetch)
     _start_sums(context, dot, rows, columns)
-    with w.count(0, context.extent(dot.depth, depth), height) as first, w.count(0, columns, vectors * lanes) as column:
+    with (
+        w.count(0, context.extent(dot.depth, depth), height) as first,
+        w.count(0, columns, vectors * lanes) as column,
+    ):
         fetch()
         down = [Coord(w.plus(first, k)) for k in range(height)]
         across = [Coord(w.plus(column, j * lanes), 1) for j in range(vectors)]

@@ -154,7 +154,7 @@ class VectorWriter(ArithmeticWriter):
             self.call_void(name, self.splat(value, pointers.lanes), *self._unbranched(pointers, mask))
 
     def _unbranched(self, pointers: Reg, mask: Reg) -> tuple[Reg, Reg]:
-        """With no instruction, a mask would cost a branch for each lane. Those lanes use the stack instead."""
+        """With no instruction, a mask would cost a branch in each lane. So masked lanes use the stack."""
         dtype = _pointee(pointers)
         if not (mask.known or self.has_scatter(dtype)):
             spare = self.variable(dtype, initial=constant(0, dtype)).address

@@ -1,18 +1,31 @@
 """Let one program do the work of several neighbours, if that makes its rows long enough for vectors.
 
-A tile of 4 by 64 whose short axis is the contiguous one suits a GPU, where neighbouring programs run together.
-If a kernel uses its program's number only in `program_id * 4 + arange(0, 4)`, and nothing mixes the elements
-along that axis, then the same code with `arange(0, 32)` is eight programs in step. The first of each eight
-runs that, and the others do nothing. Programs that do not synchronise may run in any interleaving, and so in
-that one.
+A tile of 4 by 64 whose short axis is the contiguous one suits a GPU, where neighbours run together. If a
+kernel uses its program's number only in `program_id * 4 + arange(0, 4)`, and nothing mixes the elements along
+that axis, then the same code with `arange(0, 32)` is eight programs in step. The first of each eight runs
+that, and the others do nothing. Programs that do not synchronise may run in any interleaving, and so in that.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from terrazzo.ir import Block, Builder, Expr, Function, Op, Shape, Type, Value, constant_of, ops, unbroadcast
+from terrazzo.ir import (
+    Block,
+    Builder,
+    Expr,
+    Function,
+    Op,
+    OpKind,
+    Shape,
+    Type,
+    Value,
+    constant_of,
+    ops,
+    unbroadcast,
+)
 from terrazzo.ir.types import i32, i64
 from terrazzo.passes import CONTROL, Copier, copy_function, find_users, flows, remove_dead_code, source_axes
 
@@ -27,12 +40,14 @@ _PLAIN_ACCESSES = (ops.load, ops.store)
 
 
 class _Indices(NamedTuple):
-    """`program_id(grid_axis) * size + arange(0, size)`, along `axis` of `tile`."""
+    """`program_id(grid_axis) % period * size + arange(0, size)`, along `axis` of `tile`."""
 
     tile: Value
     first: Value
     axis: int
     grid_axis: int
+    #: 0 if no remainder is taken.
+    period: int
 
     @property
     def size(self) -> int:
@@ -44,44 +59,57 @@ class _Mixes(Exception):
 
 
 def coarsen(function: Function) -> Function:
-    sums = (op for op in function.body.ops if op.kind is ops.add and len(op.result.shape) > 1)
-    for indices in filter(None, map(_as_indices, sums)):
-        axes = _varying_axes(function, indices) if indices.size < _SHORT_ROW else None
-        if axes and (programs := _programs_to_join(function, indices, axes)) > 1:
+    every = list(function.body.walk())
+    if not any(op.kind is ops.iota and op.attrs["size"] < _SHORT_ROW for op in every):
+        return function
+    users, numbers = find_users(function.body), [op for op in every if op.kind is ops.program_id]
+    for number in numbers:
+        is_the_only = sum(op.attrs == number.attrs for op in numbers) == 1
+        indices = _indices_from(number, users) if is_the_only else None
+        axes = _varying_axes(every, indices) if indices and indices.size < _SHORT_ROW else None
+        if indices and axes and (programs := _programs_to_join(function, indices, axes)) > 1:
             return remove_dead_code(_joined(function, indices, axes, programs))
     return function
 
 
-def _as_indices(total: Op) -> _Indices | None:
-    for spread, ramp in (total.operands, total.operands[::-1]):
-        first, shape = unbroadcast(spread), total.result.shape
-        product, size = first.defined_by(ops.mul), ramp.type.size
-        if product and not first.shape and size in shape and _origin(ramp).defined_by(ops.iota):
-            program = _origin(product.operands[0]).defined_by(ops.program_id)
-            if program and constant_of(product.operands[1]) == size:
-                return _Indices(total.result, first, shape.index(size), program.attrs["axis"])
-    return None
+def _indices_from(number: Op, users: dict[Value, list[Op | None]]) -> _Indices | None:
+    """The indices, if they are all that the kernel makes of this program number."""
 
+    def user(value: Value, kind: OpKind) -> Op | None:
+        (only, *others) = users[value] or [None]
+        return only if only and only.kind is kind and not others else None
 
-def _origin(value: Value) -> Value:
-    """What it is but for its shape and a wider type."""
-    while value.op and value.op.kind in (ops.cast, ops.reshape) and value.dtype in (i32, i64):
-        value = value.op.operands[0]
-    return value
-
-
-def _varying_axes(function: Function, indices: _Indices) -> dict[Value, int] | None:
-    """The tiles that depend on `indices`, with the axis along which each does. None if they cannot grow."""
-    every, users = list(function.body.walk()), find_users(function.body)
-    numbers = [
-        op.result for op in every if op.kind is ops.program_id and op.attrs["axis"] == indices.grid_axis
-    ]
-    value, *others = numbers
-    while value is not indices.tile:
-        user, *more = users[value] or [None]
-        if others or more or user is None or len(user.results) != 1:
+    value, period = number.result, 0
+    if (cast := user(value, ops.cast)) and cast.result.dtype is i64:
+        value = cast.result
+    if remainder := next((op for op in users[value] if op and op.kind is ops.rem), None):
+        # The quotient is the same for all the programs within a period.
+        period, whole = int(constant_of(remainder.operands[1]) or 0), (value, remainder.operands[1])
+        others = [op for op in users[value] if op is not remainder]
+        if period < 1 or not all(op and op.kind is ops.div and op.operands == whole for op in others):
             return None
-        value = user.result
+        value = remainder.result
+    product = user(value, ops.mul)
+    spread = product and user(product.result, ops.broadcast)
+    total = spread and user(spread.result, ops.add)
+    if not (product and spread and total):
+        return None
+    ramp, size = total.operands[total.operands[0] is spread.result], total.result.type.size
+    while ramp.op and ramp.op.kind in (ops.cast, ops.reshape) and ramp.dtype in (i32, i64):
+        ramp = ramp.op.operands[0]
+    if (
+        not ramp.defined_by(ops.iota)
+        or constant_of(product.operands[1]) != size
+        or size not in total.result.shape
+    ):
+        return None
+    return _Indices(
+        total.result, product.result, total.result.shape.index(size), number.attrs["axis"], period
+    )
+
+
+def _varying_axes(every: list[Op], indices: _Indices) -> dict[Value, int] | None:
+    """The tiles that depend on `indices`, with the axis along which each does. None if they cannot grow."""
     axes = {indices.tile: indices.axis}
     try:
         for _ in range(_MOST_ROUNDS):
@@ -137,7 +165,8 @@ def _programs_to_join(function: Function, indices: _Indices, axes: dict[Value, i
     pointers = [op.operands[0] for op in accesses if op.operands[0] in axes and is_matrix(op.operands[0])]
     gaining = sum(contiguous_axis(pointer, known) == axes[pointer] for pointer in pointers)
     room = _MOST_ELEMENTS // max(tile.type.size for tile in axes)
-    return min(_LONG_ROW // indices.size, _MOST_PROGRAMS, room) if 2 * gaining > len(pointers) else 1
+    most = max(min(_LONG_ROW // indices.size, _MOST_PROGRAMS, room), 1)
+    return math.gcd(most, indices.period) if 2 * gaining > len(pointers) else 1
 
 
 def _joined(function: Function, indices: _Indices, axes: dict[Value, int], programs: int) -> Function:

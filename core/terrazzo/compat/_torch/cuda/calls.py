@@ -27,7 +27,7 @@ _MOVES = (_Tensor.cuda, *_TAKE_PLACE_FROM)
 #: These fill a tensor on the host, and then move it.
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor)
 _SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
-_METHODS = "stride size dim numel data_ptr element_size storage_offset is_contiguous is_floating_point is_neg is_conj"
+_METHODS = "stride size dim numel data_ptr element_size storage_offset is_contiguous is_floating_point is_neg"
 _ATTRIBUTES = "shape dtype ndim layout requires_grad device is_cuda is_cpu is_meta is_sparse"
 #: These run no operator and return no tensor. They are most of the calls that a kernel's wrapper makes.
 _QUERIES = {
