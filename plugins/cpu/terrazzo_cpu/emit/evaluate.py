@@ -239,6 +239,8 @@ class Evaluator:
             otherwise()
             if volatile or self._is_better_looped(pointer, at):
                 result.set(w.gather_compactly(self._pointers(addresses), mask, other, volatile))
+            elif mask.known and addresses.step:
+                result.set(w.load_strided(addresses.base, self.lanes, addresses.step))
             else:
                 result.set(w.gather(self._pointers(addresses), mask, other))
         return result.get()

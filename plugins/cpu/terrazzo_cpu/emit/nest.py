@@ -4,18 +4,18 @@ The body is written twice. The fast one assumes that every guard holds, every la
 every address is within a run: it has no masks, and takes several vectors at once. The careful one assumes
 nothing, and takes what is left: the ends of rows and runs, rows that are masked out, and tiles whose indices
 wrap. Where a nest must go on beyond its masks, a third and very short body takes the part of a row that
-touches no memory.
+touches no memory. Tiles of short rows, and strides that turn out not to be 1, get fast bodies of their own.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg, Variable
 from terrazzo.ir import Op, Value, ops
-from terrazzo.ir.types import i1, i64
+from terrazzo.ir.types import i64
 from terrazzo.passes import Bound, MaskBounds, Strided
 
 from terrazzo_cpu.emit import prefetch
@@ -99,7 +99,9 @@ class NestEmitter:
             action.begin_short_rows()
         with self.rows(extents) as row, self._acting_on(row):
             prefetch.fetch(self, prefetch.rows_ahead(self, row), index(0))
-            self.fast_body(self.at(row, index(0), self.size), self.size, {}, self._run_guards)
+            self.fast_body(
+                self.at(row, index(0), self.size), self.size, {}, [*self._run_guards, *self._unit_strides]
+            )
         for action in self.actions:
             action.end_short_rows(extents[0])
 
@@ -120,15 +122,16 @@ class NestEmitter:
 
     def _is_all_fast(self) -> Reg:
         w, shape = self.w, self.nest.shape
-        tests = [self.context.scalars[guard] for guard in self._run_guards]
+        tests = [self._has_unit_strides(), *(self.context.scalars[guard] for guard in self._run_guards)]
         for row in ([0] * len(shape), [size - 1 for size in shape]):
             start, stop = self.fast_range(tuple(Coord(index(position)) for position in row))
             tests += [w.op(ops.eq, start, 0), w.op(ops.le, self.size, stop)]
         return w.both(*tests)
 
     def _find_assumptions(self) -> None:
-        #: The scalars that the fast body takes to be 1, or true.
         self._conditions: dict[Value, None] = {}
+        #: The lane strides that are likely to be 1.
+        self._unit_strides: dict[Value, None] = {}
         self.bounds: dict[Bound, None] = {}
         #: The pointers that are followed run by run.
         self.run_strides: dict[Value, int] = {}
@@ -141,7 +144,7 @@ class NestEmitter:
             elif (strided := Strided.of(pointer)) and strided.guard:
                 self._conditions[strided.guard] = None
             if unit_stride := likely_unit_stride(pointer):
-                self._conditions[unit_stride] = None
+                self._unit_strides[unit_stride] = None
         #: Those under which they are strided after all.
         self._run_guards = [each.guard for each in map(Strided.of, self.run_strides) if each and each.guard]
         if len(own := [limit for limit in self.nest.tail or () if isinstance(limit, Bound)]) == 1:
@@ -245,8 +248,7 @@ class NestEmitter:
     def fast_range(self, row: Index) -> tuple[Reg, Reg]:
         """The columns of this row for which the assumptions hold."""
         w, scalars = self.w, self.context.scalars
-        tests = (scalars[c] if c.dtype is i1 else w.op(ops.eq, scalars[c], 1) for c in self._conditions)
-        holds = w.both(*(action.may_be_fast() for action in self.actions), *tests)
+        holds = w.both(*(a.may_be_fast() for a in self.actions), *(scalars[c] for c in self._conditions))
         start, stop = index(0), self._wanted_columns
         stop = w.op(ops.minimum, stop, self.limit) if self.limit else stop
         for bound in self.bounds:
@@ -261,19 +263,30 @@ class NestEmitter:
 
     def _fast_steps(self, row: Index, column: Variable, stop: Reg, origins: dict[Value, Reg]) -> None:
         """`origins` has the address that column 0 would have, were each run to reach back to it."""
-        w, lanes = self.w, self.fast_lanes
-        last, ahead = w.op(ops.sub, stop, lanes), prefetch.rows_ahead(self, row)
-        with w.repeat_rotated(lambda: w.op(ops.le, column.get(), last)):
-            prefetch.fetch(self, ahead, current := column.get())
-            self.fast_body(self.at(row, current, lanes), lanes, origins)
-            column.set(w.op(ops.add, current, lanes))
+        w = self.w
 
-    def fast_body(
-        self, at: Index, lanes: int, origins: dict[Value, Reg], guards: Sequence[Value] = ()
-    ) -> None:
+        def steps(lanes: int, ones: Iterable[Value], ahead: list[Reg]) -> None:
+            last = w.op(ops.sub, stop, lanes)
+            with w.repeat_rotated(lambda: w.op(ops.le, column.get(), last)):
+                prefetch.fetch(self, ahead, current := column.get())
+                self.fast_body(self.at(row, current, lanes), lanes, origins, ones)
+                column.set(w.op(ops.add, current, lanes))
+
+        with contextlib.ExitStack() as branch:
+            if self._unit_strides:
+                otherwise = branch.enter_context(w.when(w.op(ops.xor, self._has_unit_strides(), True)))
+                steps(self.lanes, (), [])
+                otherwise()
+            steps(self.fast_lanes, self._unit_strides, prefetch.rows_ahead(self, row))
+
+    def _has_unit_strides(self) -> Reg:
+        return self.w.both(*(self.w.op(ops.eq, self.context.scalars[x], 1) for x in self._unit_strides))
+
+    def fast_body(self, at: Index, lanes: int, origins: dict[Value, Reg], ones: Iterable[Value] = ()) -> None:
+        """`ones` are more scalars that are known to be 1, or true."""
         w = self.w
         assumed = Assumptions(
-            {*self._conditions, *guards}, {(b.start, b.stop, at[b.axis]) for b in self.bounds}
+            {*self._conditions, *ones}, {(b.start, b.stop, at[b.axis]) for b in self.bounds}
         )
         for pointer, origin in origins.items():
             stride = self.run_strides[pointer]

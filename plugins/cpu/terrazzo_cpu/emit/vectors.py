@@ -125,6 +125,16 @@ class VectorWriter(ArithmeticWriter):
         low, high = (self.load(self.offset(pointer, start), lanes) for start in (0, lanes - 1))
         return self.shuffle(low, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)], high)
 
+    def load_strided(self, pointer: Reg, lanes: int, step: Reg) -> Reg:
+        """Lane by lane, which is faster than a gather where the addresses are so easy to tell."""
+        vector = Reg(_pointee(pointer), lanes, "poison")
+        for lane in range(lanes):
+            vector = self.emit(
+                vector.dtype, lanes, f"insertelement {vector}, {self.load(pointer)}, i32 {lane}"
+            )
+            pointer = self.offset(pointer, step)
+        return vector
+
     def load_masked_spaced(self, pointer: Reg, step: int, mask: Reg, other: Reg) -> Reg:
         """Elements a few apart, as rows in which the gaps are masked out. `mask` is a vector."""
         lanes, dtype, result = mask.lanes, other.dtype, self.splat(other, mask.lanes)
