@@ -83,13 +83,14 @@ class Context:
         return as_pointer_to(self.w.offset(SCRATCH, buffer.root.offset), buffer.type.dtype)
 
     def locate(self, pointer: Reg, strides: Strides, at: Index) -> Place:
-        w, offset, constant_part, step = self.w, index(0), 0, 0
+        w, constant_part, step = self.w, 0, 0
         for (first, lane_step), stride in zip(at, strides, strict=True):
             if isinstance(stride, int):
                 first, number = w.terms(first)
                 constant_part, step = constant_part + number * stride, step + lane_step * stride
-            offset = w.op(ops.add, offset, w.op(ops.mul, first, stride))
-        return Place(w.offset(w.offset(pointer, offset), constant_part), step)
+            if first.known != 0:
+                pointer = w.offset(pointer, first if stride == 1 else w.op(ops.mul, first, stride))
+        return Place(w.offset(pointer, constant_part), step)
 
     def place(self, buffer: Buffer, at: Index, shape: Shape | None = None) -> Place:
         """Where an element is. `shape` reads the buffer as if it had that one."""

@@ -10,7 +10,7 @@ from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import ops
 from terrazzo.ir.types import i32
 
-from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
+from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index, Place
 from terrazzo_cpu.emit.denormals import multiply_widened
 from terrazzo_cpu.emit.dot_prefetch import Prefetcher, Trickle
 from terrazzo_cpu.emit.evaluate import Evaluator
@@ -55,19 +55,21 @@ class MicroKernel:
                 branches.enter_context(w.when(w.op(ops.lt, row, rows)))
             if tall_ones:
                 otherwise = branches.enter_context(w.when(w.op(ops.lt, strip, tall_ones)))
-                self._multiply_strip(row, short + 1)
+                self._multiply_strip(row, short + 1, is_rare=2 * tall_ones < strips)
                 otherwise()
-            self._multiply_strip(row, short)
+            self._multiply_strip(row, short, is_rare=2 * tall_ones >= strips)
 
-    def _multiply_strip(self, row: Reg, height: int) -> None:
+    def _multiply_strip(self, row: Reg, height: int, is_rare: bool) -> None:
+        """The rarer height is hardly unrolled, which saves much of the time to compile."""
+        unrolling = math.ceil(self._unrolling / 4) if is_rare else self._unrolling
         w, size, panel = self._w, self._dot.op.result.shape[-1], self._block.columns
         whole = size - size % panel
         for start, stop, width in ((0, whole, panel), (whole, size, size - whole)):
             if start < stop:
                 with w.count(start, w.op(ops.minimum, self._columns, stop), width) as column:
-                    self._multiply_block(row, column, height, width)
+                    self._multiply_block(row, column, height, width, unrolling)
 
-    def _multiply_block(self, row: Reg, column: Reg, height: int, width: int) -> None:
+    def _multiply_block(self, row: Reg, column: Reg, height: int, width: int, unrolling: int) -> None:
         context, w, dot, lanes, packed = self._context, self._w, self._dot, self._block.lanes, self._packed
         dtype, offsets = dot.op.result.dtype, range(0, width, lanes)
         valid = {j: TRUE if j + lanes <= width else w.below(index(j), index(width), lanes) for j in offsets}
@@ -103,19 +105,20 @@ class MicroKernel:
                     sums[i, j].set(self._multiply_add(element, w.splat(rights[j], lanes), sums[i, j].get()))
 
         self._trickle.begin_run()
-        with w.count(0, self._live_depth, self._unrolling) as k:
+        with w.count(0, self._live_depth, unrolling) as k:
             self._trickle.fetch()
             if self._is_large:
                 w.prefetch(
                     w.offset(next_sums, w.op(ops.mul, k, math.ceil(height * width / self._depth))), level=1
                 )
-            for step in range(self._unrolling):
+            for step in range(unrolling):
                 add_products(Coord(w.plus(k, step)))
 
         for key in at if adds_last else ():
             sums[key].set(w.op(ops.add, accumulator(*key), sums[key].get()))
+        corner, pitch = context.place(dot.result, at[0, 0]).pointer, dot.op.result.shape[-1]
         for i, j in at:
-            context.write(context.place(dot.result, at[i, j]), sums[i, j].get(), lanes, valid[j])
+            context.write(Place(w.offset(corner, i * pitch + j), 1), sums[i, j].get(), lanes, valid[j])
 
     def _multiply_add(self, left: Reg, right: Reg, total: Reg) -> Reg:
         if self._packed is None:

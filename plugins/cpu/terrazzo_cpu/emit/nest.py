@@ -118,7 +118,8 @@ class NestEmitter:
         is_short = 1 < self.size == self.fast_lanes and len(self.nest.computed) <= _SHORT_BODY
         has_many = math.prod(self.nest.shape) >= _MANY_ROWS * self.size
         can = len(self._run_guards) == len(self.run_strides) and all(a.has_fast_body for a in self.actions)
-        return is_short and has_many and can
+        # A tile that is all there is borrowed, and then this nest does not run.
+        return is_short and has_many and can and not any(each.buffer.borrowed for each in self.nest.outputs)
 
     def _is_all_fast(self) -> Reg:
         w, shape = self.w, self.nest.shape

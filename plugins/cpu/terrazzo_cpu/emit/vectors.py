@@ -16,6 +16,7 @@ from terrazzo_cpu.products import PackedProduct
 TRUE = constant(True, i1)
 
 
+@functools.lru_cache(maxsize=1024)
 def index(number: int) -> Reg:
     return constant(number, i64)
 
