@@ -11,7 +11,6 @@ from terrazzo.passes.decompose import decompose
 from terrazzo.passes.decompositions import DECOMPOSITIONS
 from terrazzo.passes.rewrite import Copier
 
-CONTROL = (ops.if_, ops.for_, ops.while_)
 #: Ops that only move elements about, and which of their operands the elements come from.
 MOVES = dict.fromkeys([ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.concat], slice(None))
 MOVES |= {ops.select: slice(1, None), ops.guarded: slice(1, None), ops.gather: slice(1)}

@@ -15,7 +15,8 @@ from terrazzo.ir import Block, Builder, Function, Op, Parameter, Trait, Type, Va
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import i32, i64, pointer_to
-from terrazzo.passes.shadows import CONTROL, MOVES, ShadowingCopier, without_scalar_regions
+from terrazzo.passes import CONTROL
+from terrazzo.passes.shadows import MOVES, ShadowingCopier, without_scalar_regions
 
 from terrazzo_cpu.checked.ranges import range_of
 
