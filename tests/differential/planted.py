@@ -100,7 +100,7 @@ IN_TILED_KERNELS = {
         "(*batch, None, columns)",
         "(*batch, rows, columns)",
         HOST,
-        10,
+        18,
     ),
     "the last live row is left out": (
         "terrazzo_cpu.passes.early_bounds",

@@ -107,7 +107,7 @@ def test_loads_of_two_types_that_make_one_factor_have_one_layout():
 
 
 def test_tiles_are_shared_anew_where_they_cannot_all_be_kept(simulate):
-    """Each tile takes 32 KiB and is used twice, and the chip has 99."""
+    """Each tile takes 32 KiB and is used twice, and the chip has 99. So they take turns in one place."""
 
     @terrazzo.jit
     def products(x, out):
@@ -120,5 +120,5 @@ def test_tiles_are_shared_anew_where_they_cannot_all_be_kept(simulate):
     simulate("sm86")
     x, out = np.random.default_rng(0).integers(-2, 3, (4, 128, 128)), np.zeros((128, 128), np.float32)
     kernel = products[(1,)](x.astype(np.float16), out, num_warps=8)
-    assert kernel.metadata.shared == 65536
+    assert kernel.metadata.shared == 32768
     np.testing.assert_array_equal(out, (x[0] + x[2]) @ (x[1] + x[3]))
