@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
-import shlex
+import contextlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
@@ -17,7 +17,7 @@ from terrazzo.plugin.tools import ToolError, dotted
 from terrazzo.runtime.gpu import GPUBackend
 
 from terrazzo_nvidia import ptx, schedules, tools
-from terrazzo_nvidia.chips import WARP_SIZE, chip_for, most_registers
+from terrazzo_nvidia.chips import WARP_SIZE, chip_for
 from terrazzo_nvidia.libcuda import driver_version
 
 if TYPE_CHECKING:
@@ -27,7 +27,11 @@ if TYPE_CHECKING:
     from terrazzo.ir import Function, OpKind
     from terrazzo.passes import Rule
 
+    from terrazzo_nvidia.assembler import Assembler
     from terrazzo_nvidia.writer import PTXWriter
+
+#: LLVM's schedulers that finish with one element before they start on the next.
+_FRUGAL_SCHEDULERS = "list-ilp", "list-burr"
 
 
 @dataclass(frozen=True)
@@ -163,8 +167,11 @@ class CUDABackend(GPUBackend):
         }
 
     def binary_stages(self, options: CUDAOptions) -> list[Stage]:
-        text = Stage("ptx", lambda text, metadata: self._ptx(text, options, metadata), kept=True)
-        cubin = Stage("cubin", lambda text, metadata: self._cubin(text, options, metadata), kept=True)
+        from terrazzo_nvidia.assembler import Assembler
+
+        assembler = Assembler(self._ptxas, self._chip, options.enable_fp_fusion, options.ptx_options)
+        text = Stage("ptx", partial(self._ptx, assembler, options), kept=True)
+        cubin = Stage("cubin", partial(self._cubin, assembler), kept=True)
         return [text] if self._ptxas.is_unobtainable else [text, cubin]
 
     def derived_outputs(self) -> Mapping[str, Callable[[Mapping[str, Any]], str]]:
@@ -200,58 +207,31 @@ class CUDABackend(GPUBackend):
             )
         return requested
 
-    def _ptx(self, llir: str, options: CUDAOptions, metadata: Metadata) -> str:
+    def _ptx(self, assembler: Assembler, options: CUDAOptions, llir: str, metadata: Metadata) -> str:
         from terrazzo.codegen.llvm import machine
         from terrazzo.host.workers import isolated
 
-        version = self._ptx_version(options.ptx_version)
-        text = ptx.without_escaped_quotes(isolated(machine.assembly, llir, self.machine()))
-        text = ptx.with_header(text, version, self._chip.name)
-        if metadata["cluster_size"] > 1:
-            text = ptx.with_explicit_cluster(text)
+        def generate(scheduler: str) -> str:
+            text = isolated(machine.assembly, llir, self.machine()._replace(scheduler=scheduler))
+            text = ptx.without_escaped_quotes(text)
+            text = ptx.with_header(text, self._ptx_version(options.ptx_version), self._chip.name)
+            return ptx.with_explicit_cluster(text) if metadata["cluster_size"] > 1 else text
+
+        text = generate("default")
+        if not self._ptxas.is_unobtainable and not metadata["cluster_may_grow"]:
+            with contextlib.suppress(ToolError):  # the next stage raises it, once the text has been dumped
+                text = assembler.least_spilling(text, map(generate, _FRUGAL_SCHEDULERS), metadata)
         if knobs.nvidia.dump_nvptx:
             print(text)
         return text
 
-    def _cubin(self, text: str, options: CUDAOptions, metadata: Metadata) -> bytes:
-        from terrazzo_nvidia.cubin import Resources, resources
-
-        switches = {
-            "--generate-line-info": not knobs.compilation.disable_line_info,
-            "--fmad=false": not options.enable_fp_fusion,
-            "--opt-level=0": knobs.nvidia.disable_ptxas_opt,
-        }
-        arguments = [f"--gpu-name={self._chip.name}", "--verbose", *(s for s, on in switches.items() if on)]
-        try:
-            arguments += shlex.split(f"{knobs.nvidia.ptxas_options or ''} {options.ptx_options}")
-        except ValueError as error:
-            raise CompilationError(f"cannot read ptx_options or PTXAS_OPTIONS: {error}") from None
-
-        def assemble(text: str) -> tuple[Any, Resources]:
-            try:
-                files = {"kernel.ptx": text.encode()}
-                output = self._ptxas.run([*arguments, *files, "-o", "kernel.cubin"], files, "kernel.cubin")
-            except ToolError as error:
-                raise _located(error, text, metadata["name"]) from None
-            return output, resources(output.product, metadata["symbol"])
-
-        output, needs = assemble(text)
-        most = most_registers(metadata["num_warps"])
-        if needs.local_bytes and needs.registers <= most // 2 and ".maxnreg" not in text:
-            # Where no number of registers avoids a spill, ptxas may settle for very few.
-            output, needs = assemble(text := ptx.with_register_limit(text, most))
-        if "serialized" in output.stderr and "overlap" in metadata["applied_schedule"].split("+"):
+    def _cubin(self, assembler: Assembler, text: str, metadata: Metadata) -> bytes:
+        first = assembler.assemble(text, metadata)
+        if first.is_serialized and "overlap" in metadata["applied_schedule"].split("+"):
             raise Retry(1, 0, "products in flight", "layouts", {"no_overlap": True})
-        if metadata.pop("cluster_may_grow") and needs.local_bytes:
-            raise Retry(needs.local_bytes, 0, "spills", "cluster", {"spills_on": metadata["cluster_size"]})
-        # ptxas saves registers for the sake of another block, but not in these two kinds of kernel.
-        has_wgmma = "wgmma.mma_async" in text
-        if (has_wgmma or metadata["cluster_size"] > 1) and ".maxnreg" not in text:
-            limit = self._chip.limit_for_another_block(
-                needs.registers, metadata["num_warps"], metadata["shared"], 1.1 if has_wgmma else 2
-            )
-            if limit and (tighter := assemble(ptx.with_register_limit(text, limit)))[1].local_bytes == 0:
-                output, needs = (output, needs) if "serialized" in tighter[0].stderr else tighter
+        if metadata.pop("cluster_may_grow") and (spilled := first.needs.local_bytes):
+            raise Retry(spilled, 0, "spills", "cluster", {"spills_on": metadata["cluster_size"]})
+        output, needs = assembler.for_another_block(text, metadata)
         if knobs.nvidia.dump_ptxas_log:
             print(output.stdout + output.stderr)
         if metadata.pop("traded_registers", None) not in (None, needs.registers):
@@ -266,14 +246,3 @@ class CUDABackend(GPUBackend):
             assembler=str(self._ptxas.locate()),
         )
         return output.product
-
-
-def _located(error: ToolError, text: str, kernel: str) -> ToolError:
-    """ptxas's complaint, with the line of PTX that it is about and the kernel's line behind that."""
-    match = re.search(r"kernel\.ptx, line (\d+); (?:error|fatal)", error.message)
-    if match is None:
-        return error
-    line = "".join(text.split("\n")[int(match[1]) - 1 : int(match[1])]).strip()
-    return ToolError(
-        f"{error.message}\nLine {match[1]} is: {line}", ptx.source_of(text, int(match[1]), kernel)
-    )

@@ -26,6 +26,8 @@ class Machine(NamedTuple):
     code_model: str = "small"
     #: Whether loop strength reduction runs. It can take a third of the code generator's time.
     reduces_strength: bool = True
+    #: What orders the instructions before registers are allocated, as `llc -pre-RA-sched` names it.
+    scheduler: str = "default"
 
 
 def optimize(text: str, machine: Machine, libraries: Sequence[str] = (), level: int = 3) -> str:
@@ -71,14 +73,16 @@ def object_code(text: str, machine: Machine, tidy: bool = False) -> bytes:
 
 
 def _generate(text: str, machine: Machine, tidy: bool, method: str) -> Any:
-    """LLVM's options hold for the whole process, so the one for this machine alone is set and put back."""
+    """LLVM's options hold for the whole process, so those for this machine alone are set and put back."""
     module, llvm = _prepared(text, machine, tidy), _llvm()
     with exclusive(llvm):
         try:
             llvm.set_option("terrazzo", f"-disable-lsr={not machine.reduces_strength}")
+            llvm.set_option("terrazzo", f"-pre-RA-sched={machine.scheduler}")
             return getattr(_target_machine(machine), method)(module)
         finally:
             llvm.set_option("terrazzo", "-disable-lsr=false")
+            llvm.set_option("terrazzo", "-pre-RA-sched=default")
 
 
 def _prepared(text: str, machine: Machine, tidy: bool) -> Any:
