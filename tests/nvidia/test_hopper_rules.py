@@ -9,9 +9,9 @@ import tempfile
 import pytest
 from terrazzo import simulator
 from terrazzo.codegen.simt import emitter
-from terrazzo.codegen.simt.ops import CONTROL
 from terrazzo.codegen.simt.passes.pipelining import loops
 from terrazzo.errors import TerrazzoError
+from terrazzo.ir import ops
 from terrazzo_nvidia import lowering, warp_specialization
 from terrazzo_nvidia import producer_queues as producer
 from terrazzo_nvidia.tma import fallback, mbarrier, ordering
@@ -96,7 +96,7 @@ def unordered(conflicts, earlier=None, later=None):
 
 
 def unless_control(needs, _, op, *rest):
-    return needs and op.kind not in CONTROL
+    return needs and op.kind not in ops.CONTROL
 
 
 def unless_box(tests, _, op):

@@ -82,7 +82,7 @@ class _Differentiator(passes.Copier):
         self.tangents: dict[Value, Tangents] = {x: {x: self.b.const(1, x.dtype)} for x in directions}
 
     def copy_op(self, op: Op) -> Sequence[Value]:
-        if op.kind in (ops.if_, ops.for_, ops.while_):
+        if op.kind in ops.CONTROL:
             return self._control_flow(op)
         copies = super().copy_op(op)
         for result, copy in zip(op.results, copies, strict=True):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from terrazzo.ir import numerics, ops, types
+from terrazzo.ir.control_flow import flows
 from terrazzo.ir.nodes import Block, Function, Op, Value
 from terrazzo.ir.parameters import DescriptorPositions, Parameter
 from terrazzo.ir.records import record
@@ -65,6 +66,7 @@ __all__ = [
     "Value",
     "constant_of",
     "define",
+    "flows",
     "has_effects",
     "is_pure",
     "numerics",

@@ -2,7 +2,6 @@
 
 from terrazzo.passes.access import ACCESSES, Bound, MaskBounds, Strided, source_axes
 from terrazzo.passes.combiners import flatten_combiners, identity_of, single_combiner
-from terrazzo.passes.control_flow import CONTROL, flows
 from terrazzo.passes.dce import remove_dead_code
 from terrazzo.passes.decompose import chain_rules, decompose
 from terrazzo.passes.decompositions import DECOMPOSITIONS, PRIMITIVES, decompose_optional_ops
@@ -18,7 +17,6 @@ from terrazzo.passes.waiting import may_wait
 
 __all__ = [
     "ACCESSES",
-    "CONTROL",
     "DECOMPOSITIONS",
     "PRIMITIVES",
     "Bound",
@@ -34,7 +32,6 @@ __all__ = [
     "decompose_optional_ops",
     "find_users",
     "flatten_combiners",
-    "flows",
     "fuse_dot_sums",
     "hoist_invariants",
     "identity_of",

@@ -25,7 +25,7 @@ class _Hoister(Copier):
     def copy_op(self, op: Op) -> Sequence[Value]:
         if op in self._hoisted:
             return self.lookup(op.results)
-        if op.kind in (ops.for_, ops.while_):
+        if op.kind in ops.LOOPS:
             self._hoist_from(op)
         return super().copy_op(op)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.program import Program
-from terrazzo.ir import Block, Op, Value
+from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.ir.nodes import all_blocks, used_values
 
 from terrazzo_nvidia.producer_queues import fork, hold, mbarriers_of, peek, receive, release
@@ -73,7 +73,7 @@ def _last_readers(block: Block) -> dict[Value, tuple[Value, Op]]:
             slots[op.result] = op
         elif op.kind is receive:
             found[op.result] = op.operands[0], op
-        elif op.kind in simt.LOOPS:
+        elif op.kind in ops.LOOPS:
             passed_on.update(op.operands)
         for value in used_values(op):
             if value in slots:

@@ -16,7 +16,7 @@ from terrazzo_nvidia.wgmma.plan import WARPGROUP_ROWS, WARPGROUP_WARPS, choose_m
 
 
 def is_innermost(region: Block) -> bool:
-    return not any(op.kind in simt.LOOPS for op in region.walk())
+    return not any(op.kind in ops.LOOPS for op in region.walk())
 
 
 def ask_for_producers(function: Function, _: Hardware) -> Function:

@@ -41,7 +41,7 @@ class ProductWaits(ABC, Generic[_Product]):
                 block.ops += self._overlap_trips(op)
                 continue
             block.ops.append(op)
-            for region in op.regions if op.kind in simt.CONTROL else ():
+            for region in op.regions if op.kind in ops.CONTROL else ():
                 self.settle(region)
 
     def _needs_memory(self, op: Op, old: _Product, spent: set[Op]) -> bool:

@@ -87,7 +87,7 @@ def insert_proxy_fences(program: Program) -> None:
             elif access := _thread_access(op):
                 by_threads[op] = accesses(op, access == "write", since)
             for region in op.regions:
-                visit(region, since if op.kind in simt.LOOPS else loop_time)
+                visit(region, since if op.kind in ops.LOOPS else loop_time)
 
     visit(body, None)
     fenced = {

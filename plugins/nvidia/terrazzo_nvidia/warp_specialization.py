@@ -80,7 +80,7 @@ def _candidates(block: Block, slots: int, asked: bool, in_loop: bool) -> Iterato
     for op in block.ops:
         if op.kind is tma.load and asked and not tma.is_by_rows(op.operands):
             yield op, max(slots, 2) if in_loop else 1
-        for region in op.regions if op.kind in simt.CONTROL else ():
+        for region in op.regions if op.kind in ops.CONTROL else ():
             hints = dict(op.attrs.get("hints", ()))
             yield from _candidates(
                 region,
@@ -109,7 +109,7 @@ def _keeps_step(body: Block, queues: _Queues, meetings: set[Op]) -> bool:
         is_meeting = op.kind is tma.order and op.attrs["loads"]
         return op in meetings or (is_meeting and constant_of(op.operands[0]) is True)
 
-    loops = (op.regions[-1] for op in body.walk() if op.kind in simt.LOOPS)
+    loops = (op.regions[-1] for op in body.walk() if op.kind in ops.LOOPS)
     trips = (loop.ops for loop in loops if is_innermost(loop))
     return any(not queues.keys().isdisjoint(trip) and any(map(always_meets, trip)) for trip in trips)
 
@@ -167,7 +167,7 @@ class _Slicer:
             if op.kind is tma.tensor_map and old is not self._program.function.body:
                 for load in (x for x in self._queues if x.operands[0] is op.result):
                     e.add(drain, [self._queues[load][load]])  # the last trip's map is about to be overwritten
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 regions = tuple(self.copy(region, region.args) for region in op.regions)
                 e.ops.append(copy_of(op, operands, regions))
             elif self._can_run(op):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from terrazzo.codegen.simt.layouts.layout import Layout
-from terrazzo.codegen.simt.ops import LOOPS, PRODUCTS
-from terrazzo.ir import Block, DType, Op, Value, record
+from terrazzo.codegen.simt.ops import PRODUCTS
+from terrazzo.ir import Block, DType, Op, Value, ops, record
 from terrazzo.passes import ACCESSES
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Hardware:
     def is_crowded(self, body: Block) -> bool:
         """Whether addresses must stay in this loop: hoisted, they would be held all through an inner loop
         of products, which needs the registers."""
-        inner = () if self.rematerializes else (op.regions[-1] for op in body.walk() if op.kind in LOOPS)
+        inner = () if self.rematerializes else (op.regions[-1] for op in body.walk() if op.kind in ops.LOOPS)
         return any(op.kind in PRODUCTS for loop in inner for op in loop.ops)
 
     def transposes(self, element_bytes: int) -> bool:

@@ -26,9 +26,6 @@ from terrazzo.ir import (
 from terrazzo.ir.numerics import Array, numpy_dtype
 from terrazzo.ir.ops.rules import no_results
 
-LOOPS = frozenset({ops.for_, ops.while_})
-CONTROL = LOOPS | {ops.if_}
-
 
 @define(lambda op: op.operands[2].type, name="simt.paired_dot")
 def paired_dot(

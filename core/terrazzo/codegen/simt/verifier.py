@@ -56,6 +56,6 @@ def _laid_out_alike(op: Op) -> Iterator[Sequence[Value]]:
         yield (*op.operands, *op.results)
     elif op.kind is ops.if_:
         yield from zip(op.results, *(region.results for region in op.regions), strict=True)
-    elif op.kind in simt.LOOPS:
+    elif op.kind in ops.LOOPS:
         carried = op.results, op.operands, op.regions[-1].results, *(region.args for region in op.regions)
         yield from zip(*map(reversed, carried), strict=False)

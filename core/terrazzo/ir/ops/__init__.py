@@ -26,7 +26,7 @@ from terrazzo.ir.ops.arithmetic import (
     xor,
 )
 from terrazzo.ir.ops.collective import dot, histogram, map_, reduce, scan
-from terrazzo.ir.ops.control import clock, for_, if_, num_programs, program_id, while_
+from terrazzo.ir.ops.control import CONTROL, LOOPS, clock, for_, if_, num_programs, program_id, while_
 from terrazzo.ir.ops.debug import assert_, assume, extern, hint, host_call, inline_asm, print_
 from terrazzo.ir.ops.math import (
     ceil,

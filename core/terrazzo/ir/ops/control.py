@@ -91,3 +91,7 @@ def while_(*carried: Array, op: Op, machine: Machine) -> list[Array]:
     while machine.run(condition, values)[0]:
         values = machine.run(body, values)
     return values
+
+
+LOOPS = frozenset({for_, while_})
+CONTROL = LOOPS | {if_}

@@ -28,6 +28,7 @@ from terrazzo.ir import (
     numerics,
     ops,
 )
+from terrazzo.ir.nodes import reachable
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import f32, f64, i64
@@ -41,7 +42,7 @@ from terrazzo.runtime.checks.nans import (
     operation_of,
 )
 from terrazzo.runtime.checks.races import unravel
-from terrazzo.runtime.compile.footprint import STORES, closure, flows
+from terrazzo.runtime.compile.footprint import STORES, address_flows
 
 _EXCUSED = i64.highest
 _LANE_BITS = 32
@@ -87,10 +88,10 @@ def find_births(function: Function) -> Function:
 def unexplained_nan(function: Function, store: Span | None, program_id: Any) -> NaNError:
     """The error for a NaN that the interpreter does not make. It lists suspects that lead to the store."""
     sources = defaultdict(list)
-    for value, source in (pair for op in function.body.walk() for pair in flows(op)):
+    for value, source in (pair for op in function.body.walk() for pair in address_flows(op)):
         sources[value].append(source)
     stored = [op.operands[-2] for op in function.body.walk() if op.kind in STORES and op.span == store]
-    behind = {value.op for value in closure(stored, sources.__getitem__) if value.dtype.is_float}
+    behind = {value.op for value in reachable(stored, sources.__getitem__) if value.dtype.is_float}
     suspects = [op for op in function.body.walk() if op in behind and op.kind in _PARTIAL]
     suspects = [op for op in suspects if op.kind is not ops.div or not constant_of(op.operands[1])]
     spans = [*dict.fromkeys(span for op in suspects if (span := authors_span(op.span)))]

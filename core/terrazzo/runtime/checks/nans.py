@@ -151,7 +151,7 @@ class _Follower(shadows.ShadowingCopier):
         return Expr(b, *b.create(kind, [shadow.value], [region], axis=axis))
 
     def copy_op(self, op: Op) -> Sequence[Value]:
-        if op.kind in passes.CONTROL:
+        if op.kind in ops.CONTROL:
             return self.copy_control(op)
         if op.kind in (ops.reduce, ops.scan) and not passes.single_combiner(op):
             return self._copy_with_combiner(op)

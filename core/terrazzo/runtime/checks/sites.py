@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from terrazzo import passes
 from terrazzo.errors import Span
-from terrazzo.ir import Function, Op, constant_of, ops
+from terrazzo.ir import Function, Op, OpKind, constant_of, ops
 from terrazzo.ir.nodes import all_ops
 from terrazzo.runtime.checks.layout import Access
 from terrazzo.runtime.compile.footprint import AddressTracer
 
 _ACQUIRING, _RELEASING = ("acquire", "acq_rel"), ("release", "acq_rel")
-_LOOPS = (ops.for_, ops.while_)
 
 
 class Site(NamedTuple):
@@ -69,7 +68,7 @@ def drop_blind_acquires(function: Function) -> Function:
 
 def find_sites(function: Function, accesses: Iterable[Op]) -> dict[Op, Site]:
     users, tracer = passes.find_users(function.body), AddressTracer(function)
-    in_while, in_loop = (_within(function, kinds) for kinds in ((ops.while_,), _LOOPS))
+    in_while, in_loop = (_within(function, kinds) for kinds in ((ops.while_,), ops.LOOPS))
     after_fence, before_fence = _around_fences(function)
 
     def site_of(op: Op) -> Site:
@@ -110,7 +109,7 @@ def _access(op: Op) -> Access:
     return Access.ATOMIC_READ if changes_nothing else Access.ATOMIC_WRITE
 
 
-def _within(function: Function, kinds: Sequence[Any]) -> set[Op]:
+def _within(function: Function, kinds: Container[OpKind]) -> set[Op]:
     return set(all_ops(op for op in function.body.walk() if op.kind in kinds))
 
 
@@ -120,6 +119,6 @@ def _around_fences(function: Function) -> tuple[set[Op], set[Op]]:
     fences = [position for position, op in enumerate(order) if op.kind is ops.fence]
     if not fences:
         return set(), set()
-    loops = [set(all_ops([op])) for op in order if op.kind in _LOOPS]
+    loops = [set(all_ops([op])) for op in order if op.kind in ops.LOOPS]
     beside = {op for loop in loops if any(order[fence] in loop for fence in fences) for op in loop}
     return {*order[fences[0] :], *beside}, {*order[: fences[-1]], *beside}

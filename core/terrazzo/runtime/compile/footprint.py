@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from terrazzo.ir import Function, Op, Value, constant_of, ops, unbroadcast
+from terrazzo.ir import Function, Op, Value, constant_of, flows, ops, unbroadcast
+from terrazzo.ir.nodes import reachable
 
 STORES = (ops.store, ops.atomic_rmw, ops.atomic_cas)
 HARMLESS = (ops.print_, ops.host_call, ops.assert_, ops.assume, ops.barrier, ops.fence)
-CONTROL = (ops.if_, ops.for_, ops.while_)
 _ADVANCES = (ops.addptr, ops.strided)
 #: These pass on the bits of their sources unchanged.
 _MOVES = (
-    *CONTROL,
+    *ops.CONTROL,
     *(ops.select, ops.guarded, ops.hint, ops.bitcast),
     *(ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.concat, ops.gather),
 )
@@ -66,7 +66,7 @@ def written_parameters(function: Function) -> list[int]:
         return sources[value][:1] if value.op and value.op.kind in _ADVANCES else sources[value]
 
     addresses = [op.operands[0] for op in function.body.walk() if op.kind in STORES]
-    return list(_pointer_positions(function, closure(addresses, bases)))
+    return list(_pointer_positions(function, reachable(addresses, bases)))
 
 
 class AddressTracer:
@@ -81,12 +81,12 @@ class AddressTracer:
                 users[source].append(value)
         pointers = [value for value in (*users, *self._sources) if value.dtype.is_pointer]
         #: The pointers, and the numbers that were computed from them.
-        self._addresses = closure(pointers, users.__getitem__)
+        self._addresses = reachable(pointers, users.__getitem__)
         #: The addresses that were computed from a parameter.
-        self._anchored = closure((x for x in function.body.args if x.dtype.is_pointer), users.__getitem__)
+        self._anchored = reachable((x for x in function.body.args if x.dtype.is_pointer), users.__getitem__)
         #: The results of branches, and the values that loops carry.
         self._carriers = {
-            value for op in function.body.walk() if op.kind in CONTROL for value, _ in flows(op)
+            value for op in function.body.walk() if op.kind in ops.CONTROL for value, _ in address_flows(op)
         }
 
     def trace(self, accesses: Iterable[Op]) -> tuple[tuple[int, ...], bool]:
@@ -100,7 +100,7 @@ class AddressTracer:
                 addresses += given
                 has_own_state = op.kind is not ops.inline_asm and not op.attrs.get("pure")
                 is_opaque |= bool(given) or has_own_state
-        reached = closure(addresses, self._addresses_behind)
+        reached = reachable(addresses, self._addresses_behind)
         return _pointer_positions(self._function, reached), is_opaque or not all(
             map(self._is_traced, reached)
         )
@@ -156,32 +156,18 @@ def _pointer_positions(function: Function, values: set[Value]) -> tuple[int, ...
     return tuple(i for i, x in enumerate(function.body.args) if x in values and x.dtype.is_pointer)
 
 
-def closure(start: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
-    reached, pending = set(), list(start)
-    while pending:
-        if (value := pending.pop()) not in reached:
-            reached.add(value)
-            pending += neighbours(value)
-    return reached
-
-
 def _sources(function: Function) -> dict[Value, list[Value]]:
     sources: dict[Value, list[Value]] = defaultdict(list)
     for op in function.body.walk():
-        for value, source in flows(op):
+        for value, source in address_flows(op):
             sources[value].append(source)
     return sources
 
 
-def flows(op: Op) -> Iterable[tuple[Value, Value]]:
+def address_flows(op: Op) -> Iterable[tuple[Value, Value]]:
     """Pairs of a value that `op` defines and one that it may take an address from."""
-    if op.kind is ops.if_:
-        return [pair for region in op.regions for pair in zip(op.results, region.results, strict=True)]
-    if op.kind is ops.for_ or op.kind is ops.while_:
-        count = len(op.results)
-        holders = [op.results, *[region.args[len(region.args) - count :] for region in op.regions]]
-        givers = [op.operands[len(op.operands) - count :], op.regions[-1].results]
-        carried = [pair for held in holders for given in givers for pair in zip(held, given, strict=True)]
+    if op.kind in ops.CONTROL:
+        carried = [(value, source) for value, sources in flows(op) for source in sources]
         return [*carried, (op.regions[0].args[0], op.operands[0])] if op.kind is ops.for_ else carried
     if op.kind.reads or _drops_address(op):
         return []

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from terrazzo import passes
 from terrazzo.ir import Builder, Expr, Function, Op, Value, ops, types
-from terrazzo.runtime.compile.footprint import CONTROL, HARMLESS, AddressTracer, closure, flows, may_write
+from terrazzo.ir.nodes import reachable
+from terrazzo.runtime.compile.footprint import HARMLESS, AddressTracer, address_flows, may_write
 
 
 def dry_run(function: Function, exposed: Collection[int], changing: Collection[int]) -> Function | None:
@@ -49,12 +50,14 @@ def _steering_reads(function: Function) -> list[Op]:
     """The ops that bring in what addresses, masks, branches, loops or assertions depend on."""
     inputs: dict[Value, list[Value]] = defaultdict(list)
     for op in function.body.walk():
-        for value, source in flows(op):
+        for value, source in address_flows(op):
             inputs[value].append(source)
-        if op.kind not in CONTROL:
+        if op.kind not in ops.CONTROL:
             for result in op.results:
                 inputs[result] += op.operands
-    steering = closure((value for op in function.body.walk() for value in _steering(op)), inputs.__getitem__)
+    steering = reachable(
+        (value for op in function.body.walk() for value in _steering(op)), inputs.__getitem__
+    )
     return [op for op in function.body.walk() if _is_input(op) and not steering.isdisjoint(op.results)]
 
 

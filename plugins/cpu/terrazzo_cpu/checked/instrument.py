@@ -15,7 +15,6 @@ from terrazzo.ir import Block, Builder, Function, Op, Parameter, Trait, Type, Va
 from terrazzo.ir.numerics import Array
 from terrazzo.ir.ops.rules import no_results
 from terrazzo.ir.types import i32, i64, pointer_to
-from terrazzo.passes import CONTROL
 from terrazzo.passes.shadows import MOVES, ShadowingCopier, without_scalar_regions
 
 from terrazzo_cpu.checked.ranges import range_of
@@ -62,7 +61,7 @@ class _Instrumenter(ShadowingCopier):
         self._exact_forms: dict[Value, Value] = {}
 
     def copy_op(self, op: Op) -> Sequence[Value]:
-        if op.kind in CONTROL:
+        if op.kind in ops.CONTROL:
             return self.copy_control(op)
         if op.kind in passes.ACCESSES:
             self._check(op)

@@ -66,7 +66,7 @@ class KernelEmitter:
         self.context = Context(self.w, schedule, self._emit_block, sites)
         self._tails = TailTracker(self.context)
         self._poller = Poller(self.w)
-        loops = [op.regions[-1] for op in function.body.walk() if op.kind in (ops.for_, ops.while_)]
+        loops = [op.regions[-1] for op in function.body.walk() if op.kind in ops.LOOPS]
         self._prefetchers = {
             step: Prefetchers.of(self.context, step)
             for body in loops

@@ -81,7 +81,7 @@ def _brief_trips(loop: Op, trip_work: int) -> int | None:
 def _block_work(block: Block) -> int:
     work = 0
     for op in block.ops:
-        if op.kind in (ops.for_, ops.while_):
+        if op.kind in ops.LOOPS:
             each = _trip_work(op)
             work += each * (_brief_trips(op, each) or 0)
         else:

@@ -23,11 +23,12 @@ from terrazzo.ir import (
     Type,
     Value,
     constant_of,
+    flows,
     ops,
     unbroadcast,
 )
 from terrazzo.ir.types import i32, i64
-from terrazzo.passes import CONTROL, Copier, copy_function, find_users, flows, remove_dead_code, source_axes
+from terrazzo.passes import Copier, copy_function, find_users, remove_dead_code, source_axes
 
 from terrazzo_cpu.passes.contiguity import contiguous_axis, index_arithmetic, is_matrix
 
@@ -126,7 +127,7 @@ def _varying_axes(every: list[Op], indices: _Indices) -> dict[Value, int] | None
 
 
 def _follow(op: Op, axes: dict[Value, int]) -> None:
-    if op.kind in CONTROL:
+    if op.kind in ops.CONTROL:
         for tile, sources in flows(op):
             axes.update((tile, axes[source]) for source in sources if source in axes)
     elif (axis := next((axes[x] for x in op.operands if x in axes), None)) is not None:
@@ -148,7 +149,7 @@ def _require_independent(op: Op, axes: dict[Value, int]) -> None:
         or ((op.kind.reads or op.kind.writes) and not is_plain)
     ):
         raise _Mixes
-    groups = [[tile, *sources] for tile, sources in flows(op)] if op.kind in CONTROL else [[*op.operands]]
+    groups = [[tile, *sources] for tile, sources in flows(op)] if op.kind in ops.CONTROL else [[*op.operands]]
     for group in groups:
         along = {axes[tile] for tile in group if tile in axes}
         for axis in along:
@@ -192,7 +193,7 @@ class _Widener(Copier):
 
     def copy_op(self, op: Op) -> Sequence[Value]:
         b, axes = self.b, self._axes
-        if op.kind in CONTROL:
+        if op.kind in ops.CONTROL:
             return self._copy_control(op)
         if op is self._indices.tile.op:
             ramp = b.cast(b.emit(ops.iota, size=self._live.shape[0]), op.result.dtype)

@@ -12,8 +12,8 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from terrazzo.ir import Block, Builder, Function, Op, Shape, Type, Value, ops
-from terrazzo.passes import ACCESSES, CONTROL, Copier, copy_function, flows, remove_dead_code
+from terrazzo.ir import Block, Builder, Function, Op, Shape, Type, Value, flows, ops
+from terrazzo.passes import ACCESSES, Copier, copy_function, remove_dead_code
 
 from terrazzo_cpu.passes.contiguity import contiguous_axis, index_arithmetic, is_matrix
 from terrazzo_cpu.products import TRANSPOSE_BLOCK
@@ -55,7 +55,7 @@ class _Groups:
         self.indices, self._contiguous = indices, contiguous
         self._parents: dict[Value, Value] = {}
         for op in function.body.walk():
-            if op.kind in CONTROL:
+            if op.kind in ops.CONTROL:
                 for tile, sources in flows(op):
                     self._unite([tile, *sources])
             elif _takes_any_order(op):
@@ -93,7 +93,7 @@ class _Groups:
 
     def _vote(self, block: Block, weight: int) -> None:
         for op in block.ops:
-            if op.kind in CONTROL:
+            if op.kind in ops.CONTROL:
                 for region in op.regions:
                     self._vote(region, weight * (1 if op.kind is ops.if_ else _TRIPS))
             elif op in self._contiguous:
@@ -125,7 +125,7 @@ class _Turner(Copier):
         return [self._get(value, tuple(range(len(value.shape)))) for value in values]
 
     def copy_op(self, op: Op) -> Sequence[Value]:
-        if op.kind in CONTROL:
+        if op.kind in ops.CONTROL:
             return self._copy_control(op)
         is_index = any(result in self._groups.indices for result in op.results)
         order = self._groups.order_of(op) if _takes_any_order(op) and not is_index else None

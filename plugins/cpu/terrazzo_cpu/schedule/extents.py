@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from terrazzo.ir import Function, Op, Value, ops
-from terrazzo.passes import CONTROL, Bound, MaskBounds, flows, source_axes
+from terrazzo.ir import Function, Op, Value, flows, ops
+from terrazzo.passes import Bound, MaskBounds, source_axes
 
 from terrazzo_cpu.own_ops import DOTS, WRITES, transposed_words
 from terrazzo_cpu.schedule.steps import Dot, Extent, Nest, Schedule, Step, Transpose, Wanted
@@ -33,7 +33,7 @@ class Extents:
         for position, op in enumerate(every):
             defined = (*op.results, *(arg for region in op.regions for arg in region.args))
             self._positions.update(dict.fromkeys(defined, position))
-            self._sources.update(flows(op) if op.kind in CONTROL else ())
+            self._sources.update(flows(op) if op.kind in ops.CONTROL else ())
         uses = [use for op in every if _is_root(op) for use in _uses_of_root(op)]
         while uses:
             value, wanted = uses.pop()
@@ -97,7 +97,7 @@ def _join_extents(extents: tuple[Extent, ...]) -> Extent:
 
 def _is_root(op: Op) -> bool:
     """Whether `op` needs its operands whatever is wanted of its results."""
-    makes_scalar = op.kind not in CONTROL and not all(result.shape for result in op.results)
+    makes_scalar = op.kind not in ops.CONTROL and not all(result.shape for result in op.results)
     return op.kind.reads or op.kind.writes or makes_scalar
 
 

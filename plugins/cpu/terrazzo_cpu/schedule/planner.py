@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops
 from terrazzo.ir.nodes import all_blocks
-from terrazzo.passes import CONTROL
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.own_ops import DOTS, float_atomic
@@ -163,7 +162,7 @@ class Planner:
             for inner in op.regions[0].ops:
                 if inner.kind is ops.patch:
                     self._plan_block(inner.regions[0], [])
-        if op.kind in CONTROL:
+        if op.kind in ops.CONTROL:
             self._plan_control(block, op)
         elif op.kind in DOTS:
             self._plan_dot(block, op)

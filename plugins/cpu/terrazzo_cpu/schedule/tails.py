@@ -13,8 +13,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from terrazzo.ir import Block, Function, Op, Value, ops
-from terrazzo.passes import CONTROL, Bound, MaskBounds, flows, single_combiner
+from terrazzo.ir import Block, Function, Op, Value, flows, ops
+from terrazzo.passes import Bound, MaskBounds, single_combiner
 
 from terrazzo_cpu.schedule.steps import Action, Buffer, Nest, Reach, Schedule, Step, Tail
 
@@ -27,7 +27,7 @@ class Tails:
     """Where each tile of a function stops changing along its last axis."""
 
     def __init__(self, function: Function) -> None:
-        controls = [op for op in function.body.walk() if op.kind in CONTROL]
+        controls = [op for op in function.body.walk() if op.kind in ops.CONTROL]
         #: The tiles that pass through a loop or a branch and may have a tail, with what flows into each.
         self.carried = {tile: sources for op in controls for tile, sources in flows(op) if _has_rows(tile)}
         for _ in range(_MOST_ROUNDS):

@@ -96,7 +96,7 @@ def _may_overtake(loop: Loop, parts: _Parts) -> bool:
 
 def _only_computes(op: Op) -> bool:
     """A tensor map has one place in memory, which cannot hold those of two tiles."""
-    has_effects = op.kind.reads or op.kind.writes or op.kind in (*simt.PRODUCTS, tma.tensor_map, *simt.LOOPS)
+    has_effects = op.kind.reads or op.kind.writes or op.kind in (*simt.PRODUCTS, tma.tensor_map, *ops.LOOPS)
     return not has_effects and not any(map(simt.is_buffer, (*op.operands, *op.results)))
 
 

@@ -26,7 +26,7 @@ def wait() -> None:
 def defer_store_waits(program: Program) -> None:
     """Not for a slot of a ring, which is refilled, nor in a cluster, where other blocks may write here."""
     body = program.function.body
-    inside = (op for loop in body.walk() if loop.kind in simt.LOOPS for op in loop.regions[-1].walk())
+    inside = (op for loop in body.walk() if loop.kind in ops.LOOPS for op in loop.regions[-1].walk())
     stores = {op for op in inside if op.kind is tma.store and _buffer(op).kind is simt.share}
     if not stores or program.cluster_size > 1:
         return

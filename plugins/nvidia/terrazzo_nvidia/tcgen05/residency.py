@@ -95,7 +95,7 @@ class _Lowering:
                 self._loop(op)
             else:
                 self._load(*used_values(op))
-                for region in op.regions if op.kind in simt.CONTROL else ():
+                for region in op.regions if op.kind in ops.CONTROL else ():
                     _Lowering(self._program, region, self._handles, {}).run()
                 self._e.ops.append(op)
             for result in self._sums[op]:

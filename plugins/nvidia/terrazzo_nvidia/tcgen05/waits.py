@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.program import Program
-from terrazzo.ir import Block, Op, Value
+from terrazzo.ir import Block, Op, Value, ops
 from terrazzo.ir.nodes import used_values
 
 from terrazzo_nvidia.product_waits import ProductWaits
@@ -73,7 +73,7 @@ class _Waits(ProductWaits[_Product]):
 
     def _needs(self, op: Op, old: _Product, spent: set[Op]) -> bool:
         """Whether `op` must wait for `old`."""
-        if op.kind in simt.CONTROL:
+        if op.kind in ops.CONTROL:
             return any(self._needs(x, old, spent) or x.kind is tcgen05.mma for y in op.regions for x in y.ops)
         if op.kind is tcgen05.load:
             return op.operands[0] is old.mma.operands[2]

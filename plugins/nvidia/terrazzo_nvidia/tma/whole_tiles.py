@@ -54,7 +54,7 @@ def _factors(loop: Op, stages: int) -> list[Op]:
     body, step = loop.regions[0], loop.operands[2]
     if step.dtype not in (i32, i64) or not 0 < (constant_of(step) or 0) <= i32.highest:
         return []
-    if any(must_run(op) or op.kind in simt.LOOPS for op in body.walk()):
+    if any(must_run(op) or op.kind in ops.LOOPS for op in body.walk()):
         return []
     factors = reachable(
         (value for op in body.ops if op.kind in simt.PRODUCTS for value in op.operands[:2]),

@@ -180,7 +180,7 @@ class _Waits(ProductWaits[_Product]):
         """Whether `op` must wait for `old`."""
         if op in self._passed:
             return any(value is old.sum for value in used_values(op))
-        if op.kind in simt.CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
+        if op.kind in ops.CONTROL or self._waits_itself(op) or self._takes_sum(op, old):
             return True
         if old.dot.operands[0].op is None:
             return True  # ptxas would put a carried `a` and the next one in the same registers.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from terrazzo.codegen.simt import ops as simt
 from terrazzo.ir import Function, Op, Value, ops
 from terrazzo.ir.nodes import reachable
 
@@ -27,7 +26,7 @@ class Origins:
         self._joined: dict[Value, list[Value]] = {}
         self._known: dict[Value, Roots] = {}
         for op in function.body.walk():
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 self.record(op)
 
     def record(self, op: Op) -> None:

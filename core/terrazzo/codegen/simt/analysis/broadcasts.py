@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.layouts.views import view_of
 from terrazzo.ir import Function, Shape, Value, ops
 from terrazzo.ir.nodes import reachable
@@ -26,10 +25,10 @@ def wanted_in_copies(function: Function) -> set[Value]:
             relate(*op.results)
         elif op.kind is ops.broadcast:
             broadcast += reduced
-        elif op.kind in simt.CONTROL:
+        elif op.kind in ops.CONTROL:
             for k, result in enumerate(op.results, -len(op.results)):
                 yielded = [region.results[k] for region in op.regions[op.kind is ops.while_ :]]
-                looped = [op.operands[k], *(x.args[k] for x in op.regions)] if op.kind in simt.LOOPS else []
+                looped = [op.operands[k], *(x.args[k] for x in op.regions)] if op.kind in ops.LOOPS else []
                 if result.shape:
                     relate(result, *(x for x in (*yielded, *looped) if not x.defined_by(ops.broadcast)))
         elif reduced and op.results:

@@ -28,10 +28,10 @@ def words_at_dots(program: Program) -> dict[Op, float]:
             if op.kind is ops.dot:
                 found[op] = sum(map(words, live))
             live -= {*op.results}
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 outer = _held(itertools.islice(used_values(op), len(op.operands), None)) - defined_within(op)
                 for region in op.regions:
-                    visit(region, live | outer if op.kind in simt.LOOPS else live)
+                    visit(region, live | outer if op.kind in ops.LOOPS else live)
                 live |= outer
             live |= _held(op.operands)
 

@@ -49,7 +49,7 @@ class _Divider:
             self.b.span = op.span or outer_span
             if op in self._meetings:
                 self.b.create(ops.barrier, ())
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 self._control(op)
             elif op.results or is_once(op):
                 self._compute(op)
@@ -77,7 +77,7 @@ class _Divider:
             return [(x, None) for x in values[:scalars]] + following
 
         def copy(region: Block) -> Block:
-            args = parts(region.args, op.kind in simt.LOOPS)
+            args = parts(region.args, op.kind in ops.LOOPS)
             is_condition = op.kind is ops.while_ and region is op.regions[0]
 
             def fill(*new: Value) -> list[Value]:
@@ -86,7 +86,7 @@ class _Divider:
 
             return self.b.region([Type(x.dtype, self._shape(x.shape, axis)) for x, axis in args], fill)
 
-        operands = self._lookup(parts(op.operands, op.kind in simt.LOOPS))
+        operands = self._lookup(parts(op.operands, op.kind in ops.LOOPS))
         results = self.b.create(op.kind, operands, [copy(region) for region in op.regions], **op.attrs)
         self._parts.update(zip(parts(op.results, True), results, strict=True))
 

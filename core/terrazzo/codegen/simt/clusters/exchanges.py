@@ -69,7 +69,7 @@ def varying_by_block(body: Block) -> set[Value | Op]:
     affected: dict[Value | Op, list[Value | Op]] = defaultdict(list)
     for op in body.walk():
         affected[op] += op.results
-        if op.kind in simt.CONTROL:
+        if op.kind in ops.CONTROL:
             for region in op.regions:
                 for condition in conditions(op):
                     affected[condition] += [*region.args, *region.ops, *op.results]

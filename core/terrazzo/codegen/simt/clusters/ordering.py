@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.clusters.plan import Plan, is_once
 from terrazzo.ir import Block, Op, ops
 from terrazzo.passes import ACCESSES
@@ -42,7 +41,7 @@ def meetings(body: Block, plan: Plan) -> set[Op]:
                 pending = set()
             elif op.kind is ops.if_:
                 pending = set().union(*(visit(region, pending) for region in op.regions))
-            elif op.kind in simt.LOOPS:
+            elif op.kind in ops.LOOPS:
                 # All of the loop's accesses count as pending at its start, which covers the last trip's.
                 pending = meet(op, pending, accesses(x for region in op.regions for x in region.walk()))
                 for region in op.regions:

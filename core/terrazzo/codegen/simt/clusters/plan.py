@@ -12,7 +12,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from terrazzo.codegen.simt import ops as simt
 from terrazzo.codegen.simt.analysis.aliasing import joined_values
 from terrazzo.codegen.simt.analysis.coalescing import acts_once
 from terrazzo.codegen.simt.clusters.parts import Axis, operand_axes, part_shape
@@ -52,7 +51,7 @@ def _can_share(op: Op) -> bool:
     a special register, such as `%smid`."""
     if op.kind is ops.inline_asm and "%" in op.attrs["text"]:
         return False
-    if op.kind in simt.CONTROL or op.kind in (*ACCESSES, ops.barrier, ops.assume):
+    if op.kind in ops.CONTROL or op.kind in (*ACCESSES, ops.barrier, ops.assume):
         return True
     return not must_run(op) and all(is_pure(inner) for region in op.regions for inner in region.ops)
 
@@ -71,7 +70,7 @@ class Plan:
         self._joined: dict[Value, list[Value]] = {}
         roots: list[Part] = []
         for op in function.body.walk():
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 self._joined |= joined_values(op)
                 roots += [(value, None) for value in conditions(op)]
             elif is_once(op):
@@ -135,8 +134,8 @@ class Plan:
     def _work_in(self, block: Block) -> float:
         total = 0.0
         for op in block.ops:
-            if op.kind in simt.CONTROL:
-                total += sum(map(self._work_in, op.regions)) * (_TRIPS if op.kind in simt.LOOPS else 1)
+            if op.kind in ops.CONTROL:
+                total += sum(map(self._work_in, op.regions)) * (_TRIPS if op.kind in ops.LOOPS else 1)
             else:
                 total += sum(self._work_of(op))
         return total

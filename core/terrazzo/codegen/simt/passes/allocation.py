@@ -103,7 +103,7 @@ def live_ranges(
                 ranges[op] = _Range(op, *demand, block, len(loops), now, now)
             needed_again: list[_Range] = []
             for region in op.regions:
-                visit(region, [*loops, needed_again] if op.kind in simt.LOOPS else loops)
+                visit(region, [*loops, needed_again] if op.kind in ops.LOOPS else loops)
             for buffer in needed_again:
                 buffer.end = next(clock)
 

@@ -77,7 +77,7 @@ class Assignment:
             if self._settled:
                 break
         self._widened = self._find_widened(function.body) if self.plans else set()
-        joins = [op for op in function.body.walk() if op.kind in simt.CONTROL]
+        joins = [op for op in function.body.walk() if op.kind in ops.CONTROL]
         if any(x.type.size > 1 and x not in self._joins for op in joins for x in op.results):
             self._demand(function.body, ())
             for op in joins:
@@ -155,7 +155,7 @@ class Assignment:
 
     def _flow(self, block: Block) -> None:
         for op in block.ops:
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 self._flow_through(op)
             elif (home := self._place(op)) is not None:
                 self._anchored[op] = home.layout
@@ -339,7 +339,7 @@ class Assignment:
         self._want(block.results, yields)
         scalar = self.plain(1)
         for op in reversed(block.ops):
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 known = zip(op.results, self.carried(op), strict=True)
                 carried = [layout if x in self._joins or layout.size == 1 else None for x, layout in known]
                 for region in op.regions:

@@ -159,7 +159,7 @@ class _Hazards:
         self.exemptions = {
             op: _Exemptions(op, self._origins, program.hardware)
             for op in program.function.body.walk()
-            if op.kind is ops.for_ and not any(x.kind in simt.LOOPS for x in op.regions[0].walk())
+            if op.kind is ops.for_ and not any(x.kind in ops.LOOPS for x in op.regions[0].walk())
         }
         #: For each ring, the copies into it.
         self._copies: dict[Op, list[Op]] = defaultdict(list)
@@ -190,7 +190,7 @@ class _Hazards:
             elif op.kind is ops.if_:
                 taken, skipped = (self.run(region, pending, exemptions) for region in op.regions)
                 pending = taken | skipped
-            elif op.kind in simt.LOOPS:
+            elif op.kind in ops.LOOPS:
                 pending = self._loop(op, pending)
             elif op.kind in ACCESSES or "offset" in op.notes or simt.owners(op):
                 touched = self._touched(op)

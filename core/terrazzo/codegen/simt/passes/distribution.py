@@ -154,7 +154,7 @@ class _Distributor:
         self._bind(old.args, block.args)
         for op in old.ops:
             self._span = op.span or span
-            if op.kind in simt.CONTROL:
+            if op.kind in ops.CONTROL:
                 self._control(op)
             else:
                 for layout in self._assignment.runs_in(op):

@@ -25,7 +25,7 @@ def regularize(function: Function, _: Hardware) -> Function:
 
 def prepare_loops(function: Function, _: Hardware) -> Function:
     """Carry scalar offsets in place of tiles of pointers, and unroll loops that run once or ask for it."""
-    control = [op for op in function.body.walk() if op.kind in simt.CONTROL]
+    control = [op for op in function.body.walk() if op.kind in ops.CONTROL]
     if control:
         function = passes.carry_offsets(function)
     if any(runs_once(op) or "loop_unroll_factor" in dict(op.attrs.get("hints", ())) for op in control):

@@ -47,7 +47,7 @@ def overlap_chains(program: Program) -> bool:
 def _may_skew(loop: Op, hardware: Hardware) -> bool:
     """The loop is innermost, and its only effects are those that fill rings and wait for them."""
     (body,) = loop.regions
-    effects = {op for op in body.walk() if must_run(op) or op.kind in simt.LOOPS}
+    effects = {op for op in body.walk() if must_run(op) or op.kind in ops.LOOPS}
     on_rings = (op for op in body.ops if op.kind is simt.commit or (op.kind.buffers and _rings_of(op)))
     return effects <= {op for op in on_rings if not hardware.accesses_memory(op)}
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from terrazzo.ir import Op, Value, ops
-
-CONTROL = (ops.if_, ops.for_, ops.while_)
+from terrazzo.ir import ops
+from terrazzo.ir.nodes import Op, Value
 
 
 def flows(op: Op) -> Iterable[tuple[Value, list[Value]]]:
