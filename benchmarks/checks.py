@@ -51,6 +51,8 @@ def workloads(n):
         "add": lambda: vector_add.add(a.ravel(), b.ravel(), out.ravel()),
         "add in place": lambda: vector_add.add(flat := own.ravel(), b.ravel(), flat),
         "rope in place": lambda: kernels.rope[(size // 4096,)](own, turns, turns, own, 32, 32, 64),
+        "interleave": lambda: cooperating.interleave[(blocks // 2,)](a, b, out, 1024),
+        "redundant stores": lambda: cooperating.scale_rows[(n,)](a, b, out, own, n, block),
         "softmax": lambda: softmax.softmax(a, out),
         "softmax of NaNs": lambda: softmax.softmax(spoiled, out),
         "layer norm backward": lambda: cooperating.locked_norm_backward[(n,)](

@@ -93,3 +93,19 @@ def bucket_sort(keys, ends, order, n, BLOCK: tl.constexpr):
 def permute(x, sources, targets, out, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + tl.load(targets + i, i < n), tl.load(x + tl.load(sources + i, i < n), i < n), i < n)
+
+
+@terrazzo.jit
+def interleave(even, odd, out, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + 2 * i, tl.load(even + i))
+    tl.store(out + 2 * i + 1, tl.load(odd + i))
+
+
+@terrazzo.jit
+def scale_rows(x, gain, out, saved_gain, width, BLOCK: tl.constexpr):
+    """Every program also stores the same row of gains."""
+    j = tl.arange(0, BLOCK)
+    gains, at = tl.load(gain + j, j < width), tl.program_id(0) * width + j
+    tl.store(out + at, tl.load(x + at, j < width) * gains, j < width)
+    tl.store(saved_gain + j, gains, j < width)

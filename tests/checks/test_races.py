@@ -328,3 +328,33 @@ def test_verdicts_on_random_programs_are_those_of_the_definition():
         assert bool(found) == expected, programs
         verdicts[expected] += 1
     assert min(verdicts[True], verdicts[False]) >= verdicts.total() // 5
+
+
+@terrazzo.jit
+def stripes(memory, script, sink):
+    kind, start, width, step, count = [tl.load(script + tl.program_id(0) * 5 + k) for k in (0, 1, 2, 3, 4)]
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 256)[None, :]
+    pointers, mask = memory + start + rows * step + columns, (rows < count) & (columns < width)
+    if kind == 1:
+        tl.store(pointers, tl.program_id(0) + 1, mask)
+    else:
+        tl.store(sink + tl.program_id(0), tl.sum(tl.load(pointers, mask)))
+
+
+def test_stripes_race_only_where_they_cross():
+    """Stripes of one period give chunks of the shadow the same cells, until a stray access parts them."""
+    rng, verdicts = np.random.default_rng(0), collections.Counter()
+    for _ in range(200):
+        step, origin = int(rng.choice([8, 24, 64, 256, 512])), rng.integers(512)
+        width = step // 4
+        script = [(rng.integers(2), origin + k * width, width, step, rng.integers(1, 65)) for k in range(3)]
+        script += [(rng.integers(2), origin + rng.integers(40 * step), 1, step, 1) for _ in range(2)]
+        script = rng.permutation(script)
+        touches = np.zeros((2, 1 << 16), int)
+        for kind, start, width, step, count in script:
+            touches[kind, start + np.arange(count)[:, None] * step + np.arange(width)] += 1
+        expected = (touches[1] * (touches.sum(0) - 1)).any()
+        found = race(stripes, (len(script),), zeros(1 << 16, np.int8), ints(*script), zeros(len(script)))
+        assert bool(found) == expected, script
+        verdicts[expected] += 1
+    assert min(verdicts[True], verdicts[False]) >= verdicts.total() // 5

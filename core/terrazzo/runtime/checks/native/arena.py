@@ -4,7 +4,7 @@ The arena moves when it grows. So its objects refer to each other by *handles*, 
 bytes, and an address in it is good only until the next `reserve`.
 """
 
-from ctypes import POINTER, Structure, c_int64, c_uint32, c_uint64, c_void_p, sizeof
+from ctypes import POINTER, Structure, c_int64, c_uint16, c_uint32, c_uint64, c_void_p, sizeof
 from typing import Annotated, Any
 
 from terrazzo.codegen.llvm import clike as c
@@ -25,10 +25,15 @@ _NEIGHBOURS = 8
 class Slot(Structure):
     """A free slot is all zeros. The shadow and the clocks each give the content a meaning."""
 
-    _fields_ = (("key", c_uint64), ("content", c_uint32), ("fineness", c_uint32))
+    _fields_ = (("key", c_uint64), ("content", c_uint32), ("fineness", c_uint16), ("is_shared", c_uint16))
 
 
 SlotPointer = Annotated[Value, POINTER(Slot)]
+
+
+def state_of(slot: Value) -> Value:
+    """A pointer to all of a slot but its key, as one number."""
+    return slot.at.content.cast(POINTER(c_uint64))
 
 
 def shifted_right(value: Value, count: Any) -> Value:
@@ -63,7 +68,7 @@ def at(m: Value, handle: Value, ctype: Any) -> Value:
     return (m.arena.data + handle.cast(c_int64) * _UNIT).cast(POINTER(ctype))
 
 
-def home_slot(m: Value, key: Value) -> Value:
+def _home_slot(m: Value, key: Value) -> Value:
     """Where `key` is, unless another came first. One tensor's keys are consecutive, and do not collide."""
     return at(m, m.table, Slot) + (key & (m.slots - 1))
 
@@ -73,7 +78,7 @@ def _probe(m: Value, key: Value) -> Value:
     step = shifted_right(key // _NEIGHBOURS * _GOLDEN_RATIO, 32) | 1  # odd, so that it comes to every slot
     index = c.local(c_uint64, key)
     with c.loop():
-        slot = home_slot(m, index.value)
+        slot = _home_slot(m, index.value)
         c.break_if((slot.key == key) | (slot.key == 0))
         index.value += step
     return slot
@@ -87,7 +92,7 @@ def resize_table(m: MonitorPointer, slots: U64) -> Bool:
     c.clear(at(m, m.table, Slot), size)
     with c.for_(0, old_slots) as index, c.if_((old := old_table[index]).key):
         new = _probe(m, old.key)
-        new.key, new.content, new.fineness = old.key, old.content, old.fineness
+        new.key, state_of(new).value = old.key, state_of(old).value
     return c.as_value(True)
 
 
@@ -101,3 +106,15 @@ def find_slot(m: MonitorPointer, key: U64, room: I64) -> SlotPointer:
         slot.key = key
         m.filled += 1
     return slot
+
+
+def quickly_find_slot(m: Value, key: Value, room: int, failure: Any) -> Value:
+    """`find_slot`, with no call if the key's home is its own or free. See `reserve` for `failure`."""
+    slot = c.local(POINTER(Slot), home := _home_slot(m, key))
+    with c.if_((home.key == 0) & (m.filled * 2 < m.slots)):
+        home.key = key
+        m.filled += 1
+    with c.if_((home.key != key) | (m.arena.used + room > m.arena.capacity), likely=False):
+        slot.value = find_slot(m, key, room)
+        c.return_if(slot.value == 0, failure)
+    return slot.value

@@ -12,15 +12,15 @@ from terrazzo.runtime.checks.native import journal
 from terrazzo.runtime.checks.native.arena import MonitorPointer, allocate, reserve, resize_table
 from terrazzo.runtime.checks.native.clocks import end_epoch, synchronize
 from terrazzo.runtime.checks.native.histories import History
-from terrazzo.runtime.checks.native.shadow import Cursor
+from terrazzo.runtime.checks.native.shadow import CHUNK, Cursor
 
 #: A null address stands for a lane that is masked.
 Addresses = Annotated[Value, POINTER(c_uint64)]
 
 #: A program is taken to be waiting after 256 polls of one address, or after a million of any.
 _PATIENCE, _REPEATED_POLL = 1 << 20, 1 << 12
-#: Elements that are at most this many bytes apart are taken together, and not as a run each.
-_WIDEST_SPACING = 64
+#: Runs are taken together if they are at most this many bytes apart, or this many times their length.
+_WIDEST_SPACING, _SPARSEST = 64, 4
 
 
 @c.function
@@ -110,16 +110,18 @@ def touch_box(
             start.value += c.minimum(step, 0) * (count - 1)
             length.value *= count
             counts[axis].value = 1
+    with c.if_(counts[2].value == 1):  # the innermost axis that is left goes last
+        counts[2].value, steps[2].value, counts[1].value = counts[1].value, steps[1].value, 1
     runs, width, last = _Runs(m), length.value.cast(c_uint64), counts[2].value - 1
-    is_aligned = ((start.value | step0 | step1 | step2) & (width - 1)) == 0
-    is_spaced = (width == duties.width) & is_aligned & (step2 > 0) & (step2 <= _WIDEST_SPACING)
+    step, is_near = steps[2].value.cast(c_uint64), (last > 0) & (steps[2].value > length.value)
+    is_near &= step <= c.minimum(c.maximum(width * _SPARSEST, _WIDEST_SPACING), CHUNK)
     with c.for_(0, counts[0].value) as i, c.for_(0, counts[1].value) as j:
         row = start.value + (i * step0 + j * step1)
-        with c.if_(is_spaced) as else_:
-            runs.touch_spaced(row, row + last * step2 + width, width, step2.cast(c_uint64))
+        with c.if_(is_near) as else_:
+            runs.touch_spaced(row, row + last * step + width, width, step)
             else_()
             with c.for_(0, last + 1) as k:
-                runs.touch(row + k * step2, row + k * step2 + width)
+                runs.touch(row + k * step, row + k * step + width)
     return c.as_value(Reply.GO)
 
 

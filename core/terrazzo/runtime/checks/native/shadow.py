@@ -3,7 +3,8 @@
 Memory is cut into chunks, and only one that is touched gets a slot in the hash table. A chunk has
 `2 ** fineness` cells of equal size, each with the handle of a history, and has no more than the accesses to
 it need. The slot's content is the only cell, or else the handle of them all. So a long run of addresses costs
-one cell for each chunk, and neighbouring bytes are still told apart where a kernel does so.
+one cell for each chunk, and neighbouring bytes are still told apart where a kernel does so. Chunks that were
+accessed in one pattern share their cells, until one of them is accessed in another.
 """
 
 from ctypes import POINTER, c_uint8, c_uint32, c_uint64, c_void_p, sizeof
@@ -14,20 +15,19 @@ from terrazzo.runtime.checks.layout import Reply
 from terrazzo.runtime.checks.native.arena import (
     Handle,
     MonitorPointer,
-    Slot,
     SlotPointer,
     allocate,
     at,
-    find_slot,
-    home_slot,
+    quickly_find_slot,
     shifted_right,
+    state_of,
 )
 from terrazzo.runtime.checks.native.histories import History, advance, report
 
 _CHUNK_BITS = 9
-_CHUNK = 1 << _CHUNK_BITS
+CHUNK = 1 << _CHUNK_BITS
 #: What one access can allocate for one chunk: a history for each byte, and cells of every fineness.
-_ROOM = _CHUNK * (sizeof(History) + 3 * sizeof(c_uint32))
+_ROOM = CHUNK * (sizeof(History) + 3 * sizeof(c_uint32))
 
 
 def _cells(m: Value, slot: Value) -> Value:
@@ -35,20 +35,20 @@ def _cells(m: Value, slot: Value) -> Value:
 
 
 def _chunk_end(address: Value) -> Value:
-    return (address | (_CHUNK - 1)) + 1
+    return (address | (CHUNK - 1)) + 1
 
 
 def _splits_a_cell(slot: Value, edges: Value) -> Value:
-    return (edges & shifted_right(c.as_value(_CHUNK - 1, c_uint64), slot.fineness)) != 0
+    return (edges & shifted_right(c.as_value(CHUNK - 1, c_uint64), slot.fineness)) != 0
 
 
 @c.function
 def refine(m: MonitorPointer, slot: SlotPointer, edges: U64) -> None:
-    """Split the cells, until each address that has been or-ed into `edges` starts one."""
+    """Give the slot cells of its own, so fine that each address or-ed into `edges` starts one."""
     coarse, before = _cells(m, slot), slot.fineness
     with c.loop():
-        slot.fineness += 1
         c.break_if(~_splits_a_cell(slot, edges))
+        slot.fineness += 1
     count, splits = c.as_value(1, c_uint64) << slot.fineness, slot.fineness - before
     fine = at(m, handle := allocate(m, size := count * sizeof(c_uint32)), c_uint32)
     with c.if_((before == 0) & (coarse[0] == 0)) as else_:
@@ -56,7 +56,7 @@ def refine(m: MonitorPointer, slot: SlotPointer, edges: U64) -> None:
         else_()
         with c.for_(0, count) as k:
             fine[k] = coarse[shifted_right(k, splits)]
-    slot.content = handle
+    slot.content, slot.is_shared = handle, False
 
 
 @c.function
@@ -87,7 +87,7 @@ class Cursor:
         position = c.local(c_uint64, start)
         with c.loop():
             stop = c.minimum(_chunk_end(position.value), end)
-            cell, size = self._cell_at(position.value, edges=position.value | stop)
+            cell, size = self._cell_at(self._slot_of(position.value), position.value, position.value | stop)
             with c.loop():
                 address = position.value
                 new_bytes = None if values is None else values.cast(c_void_p) + (address - start)
@@ -100,20 +100,40 @@ class Cursor:
             c.break_if(stop >= end)
 
     def touch_spaced(self, start: Value, end: Value, width: Value, step: Value) -> None:
-        """Like `touch`, for elements that start every `step` bytes. Each must be aligned to its `width`."""
-        position = c.local(c_uint64, start)
+        """Like `touch`, for runs of `width` bytes that start every `step`, which is at most a chunk."""
+        is_periodic = c.as_value(CHUNK, c_uint64) % step == 0
+        run, first = c.local(c_uint64, start), c.local(c_uint64, start)
+        before, after = c.local(c_uint64, -1), c.local(c_uint64, 0)
         with c.loop():
-            stop = c.minimum(_chunk_end(position.value), end)
-            cell, size = self._cell_at(position.value, edges=width)
-            cells_apart = step // size
+            slot, stop = self._slot_of(first.value), c.minimum(_chunk_end(first.value), end)
+            is_alike, old = is_periodic & (stop - first.value == CHUNK), state_of(slot).value
+            with c.if_(is_alike & (old == before.value)) as else_:
+                state_of(slot).value = after.value
+                run.value += CHUNK
+                else_()
+                self._touch_runs(slot, first.value, stop, run, width, step)
+                with c.if_(is_alike):
+                    slot.is_shared = slot.fineness != 0
+                    before.value, after.value = old, state_of(slot).value
+            first.value = stop
+            c.break_if(stop >= end)
+
+    def _touch_runs(
+        self, slot: Value, first: Value, stop: Value, run: Value, width: Value, step: Value
+    ) -> None:
+        """Their bytes from `first` up to `stop`. It moves `run` on to the first that is not done with."""
+        cell, size = self._cell_at(slot, first, edges=run.value | width | step)
+        bits = (_CHUNK_BITS - slot.fineness).cast(c_uint64)
+        with c.loop():
+            address, end = c.local(c_uint64, c.maximum(run.value, first)), run.value + width
             with c.loop():
-                self._update(cell.value, position.value, size, None)
-                with c.if_(size != width, likely=False), c.for_(1, width // size) as k:
-                    self._update(cell.value + k, position.value + size * k, size, None)
-                cell.value += cells_apart
-                position.value += step
-                c.break_if(position.value >= stop)
-            c.break_if(position.value >= end)
+                c.break_if(address.value >= c.minimum(end, stop))
+                self._update(
+                    cell.value + shifted_right(address.value - first, bits), address.value, size, None
+                )
+                address.value += size
+            c.break_if(end > stop)
+            run.value += step
 
     def _repeat(self, cell: Value, position: Value, size: Value, stop: Value) -> None:
         """Move on four cells at a time, for as long as they have the last history."""
@@ -126,22 +146,17 @@ class Cursor:
             cell.value += 4
             position.value += size * 4
 
-    def _cell_at(self, address: Value, edges: Value) -> tuple[Value, Value]:
+    def _cell_at(self, slot: Value, address: Value, edges: Value) -> tuple[Value, Value]:
         """A variable that points to the cell of `address`, and a cell's size. See `refine` for `edges`."""
-        m, slot = self._m, self._slot_of(address)
-        with c.if_(_splits_a_cell(slot, edges), likely=False):
+        m = self._m
+        with c.if_(_splits_a_cell(slot, edges) | (slot.is_shared != 0), likely=False):
             refine(m, slot, edges)
         bits = (_CHUNK_BITS - slot.fineness).cast(c_uint64)
-        cell = _cells(m, slot) + shifted_right(address % _CHUNK, bits)
+        cell = _cells(m, slot) + shifted_right(address % CHUNK, bits)
         return c.local(POINTER(c_uint32), cell), c.as_value(1, c_uint64) << bits
 
     def _slot_of(self, address: Value) -> Value:
-        m, key = self._m, address // _CHUNK + 1
-        slot = c.local(POINTER(Slot), home_slot(m, key))
-        with c.if_((slot.value.key != key) | (m.arena.used + _ROOM > m.arena.capacity), likely=False):
-            slot.value = find_slot(m, key, _ROOM)
-            c.return_if(slot.value == 0, Reply.STOP)
-        return slot.value
+        return quickly_find_slot(self._m, address // CHUNK + 1, _ROOM, Reply.STOP)
 
     def _update(self, cell: Value, address: Value, size: Value, new_bytes: Value | None) -> None:
         m, handle = self._m, cell.value
