@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 #: Launches through Python between two recordings: enough to repay one. It is prime, so that the variants
 #: of a kernel that are used in turn each get theirs.
-LAUNCHES_PER_RECORDING = 211
+LAUNCHES_PER_RECORDING = 67
 _MAX_RECIPES = 8
 
 

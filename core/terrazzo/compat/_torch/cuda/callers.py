@@ -15,7 +15,12 @@ PROGRAM_MARK = "_is_the_programs"
 
 def package_of(namespace: dict[str, Any]) -> str:
     """The top-level package of the code that has these globals. A plugin counts as terrazzo."""
-    package = (namespace.get("__name__") or "").partition(".")[0]
+    return _package(namespace.get("__name__") or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _package(module: str) -> str:
+    package = module.partition(".")[0]
     return "terrazzo" if package.startswith("terrazzo_") else package
 
 

@@ -19,7 +19,8 @@ from terrazzo.compat._torch.cuda import sides
 from terrazzo.compat._torch.cuda.callers import is_program, package_of
 from terrazzo.compat._torch.cuda.dtypes import AS_ON_CUDA
 from terrazzo.compat._torch.cuda.generators import Generator
-from terrazzo.compat._torch.cuda.sides import CPU, GPU, is_hosts, names_cuda, tensors_in
+from terrazzo.compat._torch.cuda.queries import QUERIES
+from terrazzo.compat._torch.cuda.sides import CPU, GPU, PLAIN, is_hosts, names_cuda, tensors_in
 
 _Tensor = torch._C.TensorBase
 _TAKE_PLACE_FROM = (_Tensor.to, _Tensor.type_as)
@@ -27,14 +28,11 @@ _MOVES = (_Tensor.cuda, *_TAKE_PLACE_FROM)
 #: These fill a tensor on the host, and then move it.
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor)
 _SHARE_WITH_NUMPY = (_Tensor.numpy, torch.Tensor.__array__)
-_METHODS = "stride size dim numel data_ptr element_size storage_offset is_contiguous is_floating_point is_neg"
-_ATTRIBUTES = "shape dtype ndim layout requires_grad device is_cuda is_cpu is_meta is_sparse"
-#: These run no operator and return no tensor. They are most of the calls that a kernel's wrapper makes.
-_QUERIES = {
-    *(getattr(_Tensor, name) for name in _METHODS.split()),
-    *(getattr(_Tensor, name).__get__ for name in _ATTRIBUTES.split()),
-    torch._C._set_grad_enabled,
-}
+#: Calls that have none of these keywords, of functions other than these, stay on their tensors' side.
+_PLACING = frozenset({"device", "generator", "pin_memory"})
+_SPECIAL = {*_MOVES, *_FROM_DATA, *_SHARE_WITH_NUMPY, *AS_ON_CUDA}
+_SPECIAL |= {_Tensor.cpu, _Tensor.pin_memory, _Tensor.record_stream}
+_OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 
 #: The operators, such as "aten::add.Tensor", for which the program has a CUDA kernel.
 overridden: set[str] = set()
@@ -55,7 +53,7 @@ class Redirection(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return trace(func, args, kwargs or {})
-        if func in _QUERIES:
+        if func in QUERIES:
             return func(*args, **kwargs) if kwargs else func(*args)
         return run(func, args, kwargs or {}, sys._getframe().f_back)
 
@@ -67,6 +65,8 @@ def trace(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None = None) -> Any:
     """With no `caller`, the call is the program's."""
+    if _stays_on_gpu(func, args, kwargs):
+        return _call(func, args, kwargs, _is_terrazzos_own(caller))
     inputs = [*tensors_in((*args, *kwargs.values()))]
     from_host = _reads_the_host(func, inputs)
     if func in _SHARE_WITH_NUMPY:  # which would make any memory look like the host's
@@ -84,13 +84,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None =
 
     is_move = func in _FROM_DATA or (func in _MOVES and asked is not None and is_hosts(args[0]) != asked)
     since = torch.autograd._get_sequence_nr()
-    # This is `sides.working`, which is too slow for every call.
-    outer, sides.work.on_host = sides.work.on_host, on_host or is_move or _is_terrazzos_own(caller)
-    try:
-        result = call(*args, **kwargs)
-    finally:
-        sides.work.on_host = outer
-
+    result = _call(call, args, kwargs, on_host or is_move or _is_terrazzos_own(caller))
     if asked is not None:
         result = sides.placed(result, inputs, on_host=asked)
     if on_host:
@@ -99,6 +93,22 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None =
             if from_host and is_hosts(output):
                 sides.mark_backward(output, since)
     return result
+
+
+def _stays_on_gpu(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """The usual call, told apart quickly: it works on a tensor on the GPU, and names no device."""
+    if not (args and type(args[0]) in PLAIN and _PLACING.isdisjoint(kwargs)) or func in _SPECIAL:
+        return False
+    return _Tensor.dim(args[0]) > 0 and not is_hosts(args[0])
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any], on_host: bool) -> Any:
+    """Within `sides.working`, which is too slow for every call."""
+    outer, sides.work.on_host = sides.work.on_host, on_host
+    try:
+        return func(*args, **kwargs)
+    finally:
+        sides.work.on_host = outer
 
 
 def _reads_the_host(func: Any, inputs: list[Any]) -> bool:
@@ -138,8 +148,7 @@ def _is_overridden(operators: str) -> bool:
 
 
 def _is_custom_operator(func: Any) -> bool:
-    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return is_operator and not str(func).startswith(("aten.", "prims."))
+    return isinstance(func, _OPERATORS) and not str(func).startswith(("aten.", "prims."))
 
 
 def _on_cpu(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from terrazzo.compat._torch.cuda.callers import is_program
-from terrazzo.compat._torch.cuda.sides import CPU, GPU
+from terrazzo.compat._torch.cuda.queries import DISGUISES, ORIGINALS
+from terrazzo.compat._torch.cuda.sides import CPU
 
 
 def adapt_rules(trace_rules: ModuleType) -> None:
@@ -38,7 +39,8 @@ def adapt_classes(variables: ModuleType) -> None:
 
 def adapt_tensors(variables: ModuleType) -> None:
     """Every traced tensor seems to the program to be on the GPU."""
-    for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
+    variables.all_tensor_attrs.update(ORIGINALS)
+    for name, answer in DISGUISES.items():
         truth = getattr(variables.TensorVariable, f"method_attr_{name}", lambda self, tx: None)
 
         def attribute(self: Any, tx: Any, truth: Any = truth, answer: Any = answer) -> Any:

@@ -13,22 +13,17 @@ from torch.utils._device import DeviceContext, _device_constructors
 from terrazzo.compat._torch.cuda import sides
 from terrazzo.compat._torch.cuda.callers import called_by_program
 from terrazzo.compat._torch.cuda.calls import Redirection, back_in_the_program, run, trace
-from terrazzo.compat._torch.cuda.sides import GPU, is_hosts, seems_cuda, tensors_in
+from terrazzo.compat._torch.cuda.queries import answer_queries
+from terrazzo.compat._torch.cuda.sides import is_hosts, seems_cuda, tensors_in
 
 
 def redirect_calls() -> None:
-    for name, answer in (("is_cuda", True), ("is_cpu", False), ("device", GPU)):
-        setattr(torch.Tensor, name, _disguised(name, answer))
+    answer_queries()
     torch.Tensor.get_device = _get_device
     _redirect_threads()
     _redirect_backward()
     _redirect_default_device()
     _redirect_redispatch()
-
-
-def _disguised(name: str, answer: object) -> property:
-    truth = getattr(torch._C.TensorBase, name).__get__
-    return property(lambda self: answer if called_by_program() and seems_cuda(self) else truth(self))
 
 
 def _get_device(self: Any) -> int:

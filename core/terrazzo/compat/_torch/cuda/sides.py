@@ -11,8 +11,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+#: The classes that override nothing.
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 #: The key of the mark, among a storage's attributes and in the metadata of an autograd node.
 _MARK = "_is_the_hosts"
 _is_cpu = torch._C.TensorBase.is_cpu.__get__
@@ -34,9 +38,9 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
 
 def storage_of(tensor: Any) -> Any:
     """None for a tensor that has no memory of its own on the CPU."""
-    with torch._C.DisableTorchFunction():
-        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # inside torch.func's transforms
-            tensor = torch._C._functorch.get_unwrapped(tensor)
+    with DisableTorchFunction():
+        while is_functorch_wrapped_tensor(tensor):  # inside torch.func's transforms
+            tensor = get_unwrapped(tensor)
         try:
             return tensor.untyped_storage() if _is_cpu(tensor) else None
         except NotImplementedError:  # it is sparse
@@ -44,14 +48,20 @@ def storage_of(tensor: Any) -> Any:
 
 
 def is_hosts(tensor: Any) -> bool:
-    storage = storage_of(tensor)
-    # Memory that NumPy, a file or another process shares cannot be resized.
-    return storage is not None and getattr(storage, _MARK, not storage.resizable())
+    return (storage := storage_of(tensor)) is not None and _is_marked(storage)
+
+
+def _is_marked(storage: Any) -> bool:
+    """Memory that NumPy, a file or another process shares cannot be resized, and needs no mark."""
+    on_host = vars(storage).get(_MARK)
+    return not storage.resizable() if on_host is None else on_host
 
 
 def seems_cuda(tensor: Any) -> bool:
-    with torch._C.DisableTorchFunction():
-        return _is_cpu(tensor) and not is_hosts(tensor)
+    if (storage := storage_of(tensor)) is not None:
+        return not _is_marked(storage)
+    with DisableTorchFunction():
+        return _is_cpu(tensor)
 
 
 def mark(tensor: Any, on_host: bool) -> None:
@@ -70,13 +80,14 @@ def restore_storage(storage: Any, location: str) -> Any:
 
 def placed(result: Any, inputs: list[Any], on_host: bool) -> Any:
     """`result` on the side that was asked for: a copy, if it shares memory with the other."""
-    if not isinstance(result, torch.Tensor) or storage_of(result) is None:
+    if not isinstance(result, torch.Tensor) or (storage := storage_of(result)) is None:
         return result
-    is_shared = is_hosts(result) or any(torch._C._is_alias_of(result, tensor) for tensor in inputs)
-    if is_shared and is_hosts(result) != on_host:
+    was_hosts = _is_marked(storage)
+    if was_hosts != on_host and (was_hosts or any(torch._C._is_alias_of(result, x) for x in inputs)):
         result = _copy(result, on_host)
-    mark(result, on_host)
-    if result.grad_fn and inputs and is_hosts(inputs[0]) != on_host and _MARK not in result.grad_fn.metadata:
+    else:
+        vars(storage).setdefault(_MARK, on_host)
+    if inputs and result.grad_fn and is_hosts(inputs[0]) != on_host and _MARK not in result.grad_fn.metadata:
         # The gradient crosses back.
         result.grad_fn.metadata[_MARK] = True
         result.grad_fn.register_hook(lambda gradients, _: tuple(_copy(x, not on_host) for x in gradients))
@@ -85,7 +96,7 @@ def placed(result: Any, inputs: list[Any], on_host: bool) -> Any:
 
 def _copy(tensor: Any, on_host: bool) -> Any:
     if tensor is not None:
-        with torch._C.DisableTorchFunction(), working(on_host=True):
+        with DisableTorchFunction(), working(on_host=True):
             tensor = tensor.clone()
         mark(tensor, on_host)
     return tensor
