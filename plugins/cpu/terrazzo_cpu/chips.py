@@ -54,6 +54,10 @@ class Chip:
         return self.features >= AMX
 
     @property
+    def has_ldexp(self) -> bool:
+        return "avx512f" in self.features
+
+    @property
     def system(self) -> str:
         """The one that code is for: this system, if it runs on such processors here, and else Linux."""
         return self.own_system or (system.name if self.machine == system.machine else "linux")

@@ -12,6 +12,8 @@ from terrazzo.ir.types import f16, f32
 from terrazzo.passes import DECOMPOSITIONS, Rule, single_combiner
 
 from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.own_ops import ldexp
+from terrazzo_cpu.passes.bfloat import cast_bfloat
 from terrazzo_cpu.passes.coarsening import coarsen
 from terrazzo_cpu.passes.early_bounds import bound_early
 from terrazzo_cpu.passes.early_reductions import reduce_early
@@ -37,6 +39,7 @@ def legalize(function: Function, chip: Chip) -> Function:
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
     own: dict[OpKind, Rule] = {ops.dot: widen_operands, ops.atomic_rmw: spell_out_update}
+    own |= {ops.cast: cast_bfloat} | (math.exponential_rules(ldexp) if chip.has_ldexp else {})
     tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)

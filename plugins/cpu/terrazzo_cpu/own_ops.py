@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from terrazzo.ir import Op, Trait, Type, define, numerics, ops
 from terrazzo.ir.numerics import Array
-from terrazzo.ir.types import i32
+from terrazzo.ir.types import bf16, i32
 
 from terrazzo_cpu.products import PACKED_PRODUCTS
 
@@ -40,6 +40,18 @@ def float_atomic(
 ) -> Array:
     """`atomic_rmw`, with a region that makes the new element from the old one and the value."""
     return ops.atomic_rmw.meaning(pointer, value, mask, update=update, op=op, machine=machine)
+
+
+@define(lambda op: Type(bf16, op.operands[0].shape), Trait.ELEMENTWISE, name="cpu.upper_half")
+def upper_half(word: Array) -> Array:
+    """The bf16 in the upper half of a u32."""
+    return np.asarray(word >> 16, np.uint16).view(numerics.numpy_dtype(bf16))
+
+
+@define(lambda op: op.operands[0].type, Trait.ELEMENTWISE, name="cpu.ldexp")
+def ldexp(x: Array, exponent: Array) -> Array:
+    """`x * 2**exponent` in f32, rounded once, for a whole `exponent`."""
+    return np.asarray(x * np.exp2(exponent, dtype=np.float64), np.float32)
 
 
 DOTS = (ops.dot, packed_dot)

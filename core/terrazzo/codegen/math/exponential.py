@@ -15,7 +15,7 @@ from terrazzo.codegen.math.floats import (
     sign_bit,
     split_constant,
 )
-from terrazzo.ir import Expr
+from terrazzo.ir import Expr, OpKind
 from terrazzo.ir.types import f32, f64
 
 # fmt: off
@@ -74,6 +74,20 @@ def exp2(x: Expr) -> Expr:
     shifted = x + shifter
     root = power_of_two(bits_of(shifted), x.dtype)
     return polynomial(x - (shifted - shifter), (1.0, *_EXP2[x.dtype])) * root * root
+
+
+def exp_by_ldexp(ldexp: OpKind, x: Expr) -> Expr:
+    """For f32. One instruction reaches the denormals and infinity, so the polynomial has half the range."""
+    n, _ = nearest_integer((bounded := at_most(x, 89.0)) * float(1 / LN2))
+    head, tail = split_constant(LN2, f32)
+    near_one = polynomial(n * -tail + (n * -head + bounded), (1.0, 1.0, *_EXPM1[f32]))
+    return (x < -104.0).where(0.0, near_one.apply(ldexp, n))
+
+
+def exp2_by_ldexp(ldexp: OpKind, x: Expr) -> Expr:
+    n, _ = nearest_integer(bounded := at_most(x, 128.0))
+    coefficients = [each * float(LN2) ** power for power, each in enumerate((1.0, 1.0, *_EXPM1[f32]))]
+    return (x < -151.0).where(0.0, polynomial(bounded - n, coefficients).apply(ldexp, n))
 
 
 def _expm1_parts(x: Expr, shift: int = 0) -> tuple[Expr, Expr]:

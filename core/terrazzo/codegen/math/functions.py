@@ -7,6 +7,7 @@ from collections.abc import Callable
 from terrazzo.codegen.math import erf, exponential, logarithm, power, remainder, trigonometric
 from terrazzo.codegen.math.narrow import NARROW_FLOATS, compute_in_f32
 from terrazzo.ir import Builder, Expr, Op, OpKind, Value, ops
+from terrazzo.ir.types import f32
 from terrazzo.passes import Rule
 
 
@@ -38,3 +39,13 @@ MATH_RULES: dict[OpKind, Rule] = {
     ops.rem: formula_rule(remainder.fmod),
     ops.rsqrt: formula_rule(lambda x: 1.0 / x.apply(ops.sqrt)),
 }
+
+
+def exponential_rules(ldexp: OpKind) -> dict[OpKind, Rule]:
+    """For a target with an op that gives `x * 2**n` for two f32. They leave other types alone."""
+    formulas = {ops.exp: exponential.exp_by_ldexp, ops.exp2: exponential.exp2_by_ldexp}
+
+    def rule(b: Builder, op: Op) -> Value | None:
+        return formulas[op.kind](ldexp, Expr(b, op.operands[0])).value if op.result.dtype is f32 else None
+
+    return dict.fromkeys(formulas, rule)

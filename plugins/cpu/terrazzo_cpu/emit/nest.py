@@ -29,7 +29,7 @@ from terrazzo_cpu.schedule.lane_strides import lane_stride, likely_unit_stride, 
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
-_UNROLLING = ((48, 4), (100, 2))
+_UNROLLING = ((80, 4), (160, 2))
 _SHORT_BODY = 24
 _MANY_ROWS = 16
 

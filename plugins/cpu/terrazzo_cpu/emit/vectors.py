@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 
 from terrazzo.codegen.llvm import ArithmeticWriter, Reg, Variable, constant, constants, type_name, type_suffix
 from terrazzo.ir import DType, ops
-from terrazzo.ir.types import bf16, f32, f64, i1, i32, i64, pointer_to, u8, u64
+from terrazzo.ir.types import bf16, f32, f64, i1, i16, i32, i64, pointer_to, u8, u64
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.products import PackedProduct
 
 TRUE = constant(True, i1)
+_CURRENT_ROUNDING = 4
 
 
 @functools.lru_cache(maxsize=1024)
@@ -254,6 +255,23 @@ class VectorWriter(ArithmeticWriter):
     def _quotient(self, dividend: Reg, reciprocal: Reg) -> Reg:
         ratio = self.instruction("fmul", self.cast(dividend, f64), reciprocal)
         return self.convert("fptosi" if dividend.dtype.is_signed else "fptoui", ratio, dividend.dtype)
+
+    def _op_upper_half(self, word: Reg) -> Reg:
+        """As a shuffle, which takes two registers at once. LLVM would shift and truncate each."""
+        halves = self.emit(bf16, 2 * word.lanes, f"bitcast {word} to {type_name(bf16, 2 * word.lanes)}")
+        return self.shuffle(halves, range(1, halves.lanes, 2))
+
+    def _op_ldexp(self, x: Reg, exponent: Reg) -> Reg:
+        """LLVM has a name for it only on one register."""
+        if x.lanes > (native := self.native_lanes(f32)):
+            halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+            low, high = (self._op_ldexp(self.shuffle(x, k), self.shuffle(exponent, k)) for k in halves)
+            return self.shuffle(low, range(x.lanes), high)
+        picks = [lane % x.lanes for lane in range(native)]
+        whole = (self.splat(y, native) if y.lanes == 1 else self.shuffle(y, picks) for y in (x, exponent))
+        rest = constant(0, f32, native), constant(-1, i16), constant(_CURRENT_ROUNDING, i32)
+        scaled = self.call("llvm.x86.avx512.mask.scalef.ps.512", f32, native, *whole, *rest)
+        return self.shuffle(scaled, range(x.lanes))
 
     def extremum(self, name: str, lhs: Reg, rhs: Reg, propagate_nan: bool) -> Reg:
         """LLVM's own propagation of NaN also orders zeros, which takes x86 twice the instructions."""
