@@ -58,6 +58,11 @@ class Chip:
         return "avx512f" in self.features
 
     @property
+    def divides_slowly(self) -> bool:
+        """Whether its divider is much narrower than its vectors."""
+        return self.vector_bytes > 32
+
+    @property
     def system(self) -> str:
         """The one that code is for: this system, if it runs on such processors here, and else Linux."""
         return self.own_system or (system.name if self.machine == system.machine else "linux")

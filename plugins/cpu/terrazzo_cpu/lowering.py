@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from terrazzo import passes
 from terrazzo.codegen import math
 from terrazzo.errors import CompilationError
-from terrazzo.ir import Builder, Function, Kind, Op, OpKind, Type, Value, ops
-from terrazzo.ir.types import f16, f32
+from terrazzo.ir import Builder, Expr, Function, Kind, Op, OpKind, Type, Value, ops, unbroadcast
+from terrazzo.ir.types import f16, f32, i32, i64
 from terrazzo.passes import DECOMPOSITIONS, Rule, single_combiner
 
 from terrazzo_cpu.chips import Chip
@@ -39,7 +39,8 @@ def legalize(function: Function, chip: Chip) -> Function:
     native = {(f16, f32, "rtne"), (f32, f16, "rtne")} if chip.converts_f16 else set()
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
     own: dict[OpKind, Rule] = {ops.dot: widen_operands, ops.atomic_rmw: spell_out_update}
-    own |= {ops.cast: cast_bfloat} | (math.exponential_rules(ldexp) if chip.has_ldexp else {})
+    own |= {ops.cast: cast_bfloat, ops.eq: _compare_narrowly, ops.ne: _compare_narrowly}
+    own |= math.exponential_rules(ldexp) if chip.has_ldexp else {}
     tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)
@@ -54,6 +55,17 @@ def _combine_in_f32(b: Builder, op: Op) -> Value | None:
     region = b.region([Type(f32)] * 2, lambda lhs, rhs: [b.emit(combiner.kind, lhs, rhs, **combiner.attrs)])
     (wide,) = b.create(op.kind, [b.cast(op.operands[0], f32)], [region], **op.attrs)
     return b.cast(wide, dtype)
+
+
+def _compare_narrowly(b: Builder, op: Op) -> Value | None:
+    """`offsets == label` has widened a tile for the sake of one number, which is narrowed instead."""
+    for tile, number in (op.operands, op.operands[::-1]):
+        cast, number = tile.defined_by(ops.cast), unbroadcast(number)
+        if cast and (cast.operands[0].dtype, tile.dtype) == (i32, i64) and number.type.size < tile.type.size:
+            narrow = Expr(b, number).cast(i32)
+            equal = Expr(b, cast.operands[0]).eq(narrow) & narrow.cast(i64).eq(number)
+            return (equal if op.kind is ops.eq else ~equal).value
+    return None
 
 
 def _tile_assumption(b: Builder, op: Op) -> Sequence[Value] | None:

@@ -153,11 +153,8 @@ class _RowReduction(_Combining):
         )
 
     def _fold(self, values: list[Reg], lanes: int) -> list[Reg]:
-        while (half := values[0].lanes // 2) >= lanes:
-            low, high = (
-                [self.w.shuffle(v, range(start, start + half)) for v in values] for start in (0, half)
-            )
-            values = self.combine(low, high)
+        while values[0].lanes > lanes:
+            values = self.combine(*zip(*map(self.w.halves, values), strict=True))
         return values
 
 

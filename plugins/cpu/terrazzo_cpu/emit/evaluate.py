@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import Op, Value, ops
-from terrazzo.ir.types import i1, i32, i64, u8, u32, u64
+from terrazzo.ir.types import f32, i1, i32, i64, u8, u32, u64
 from terrazzo.passes import source_axes
 
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
+from terrazzo_cpu.emit.division import divide_by_scalar
 from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.schedule.steps import dense_strides
 
@@ -40,6 +41,8 @@ class Assumptions:
     runs: dict[tuple[Value, Index], tuple[Reg, int]] = field(default_factory=dict)
     #: Whether no access of the nest has a live lane.
     masked_out: bool = False
+    #: Whether the divider would keep the rest of the work waiting.
+    waits_for_divider: bool = False
 
 
 class Evaluator:
@@ -111,6 +114,10 @@ class Evaluator:
         operands = []
         for operand in op.operands:
             operands.append(self.get(operand, at))
+        if kind is ops.div and self._assumed.waits_for_divider:
+            dividend, divisor = operands
+            if dividend.dtype is f32 and divisor.lanes == 1 < dividend.lanes:
+                return divide_by_scalar(w, dividend, divisor)
         return self.context.apply(op, operands, self.valid)
 
     def _position(self, coord: Coord) -> Reg:

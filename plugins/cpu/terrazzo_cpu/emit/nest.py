@@ -22,6 +22,7 @@ from terrazzo_cpu.emit import prefetch
 from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.bands import band_height, emit_band
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
+from terrazzo_cpu.emit.division import waits_for_divider
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.run_lengths import measure_runs
 from terrazzo_cpu.emit.vectors import TRUE, index
@@ -289,6 +290,7 @@ class NestEmitter:
         assumed = Assumptions(
             {*self._conditions, *ones}, {(b.start, b.stop, at[b.axis]) for b in self.bounds}
         )
+        assumed.waits_for_divider = waits_for_divider(self.nest, w.chip)
         for pointer, origin in origins.items():
             stride = self.run_strides[pointer]
             assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, stride)), stride

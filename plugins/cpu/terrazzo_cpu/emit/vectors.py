@@ -57,6 +57,10 @@ class VectorWriter(ArithmeticWriter):
             ops.lt, self.ramp(constant(0, i32), 1, lanes), self.cast(self.op(ops.sub, stop, first), i32)
         )
 
+    def halves(self, vector: Reg) -> list[Reg]:
+        half = vector.lanes // 2
+        return [self.shuffle(vector, range(start, start + half)) for start in (0, half)]
+
     def both(self, *conditions: Reg) -> Reg:
         result = TRUE
         for condition in conditions:
@@ -264,8 +268,7 @@ class VectorWriter(ArithmeticWriter):
     def _op_ldexp(self, x: Reg, exponent: Reg) -> Reg:
         """LLVM has a name for it only on one register."""
         if x.lanes > (native := self.native_lanes(f32)):
-            halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-            low, high = (self._op_ldexp(self.shuffle(x, k), self.shuffle(exponent, k)) for k in halves)
+            low, high = map(self._op_ldexp, self.halves(x), self.halves(exponent))
             return self.shuffle(low, range(x.lanes), high)
         picks = [lane % x.lanes for lane in range(native)]
         whole = (self.splat(y, native) if y.lanes == 1 else self.shuffle(y, picks) for y in (x, exponent))

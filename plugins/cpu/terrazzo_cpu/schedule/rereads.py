@@ -1,4 +1,4 @@
-"""Find the nests that end the work on a row, during which the next row can be fetched."""
+"""Find, among the nests that work on a row, the one during which the next row is to be fetched."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from terrazzo.ir import Block, Shape, Value
 
 from terrazzo_cpu.schedule.lane_strides import argument_of
 from terrazzo_cpu.schedule.steps import Nest, Schedule
+
+#: A nest of so many ops leaves memory idle, and so is a better time than the last one, which stores.
+_BUSY_OPS = 12
 
 
 def note_earlier_reads(schedule: Schedule) -> None:
@@ -22,4 +25,10 @@ def note_earlier_reads(schedule: Schedule) -> None:
     for alike in rows.values():
         *earlier, last = alike
         again = [load for load in last.loads if first_read[argument_of(load.operands[0])] < alike[0].position]
-        schedule.read_earlier[last] = [load for nest in earlier for load in nest.loads] + again
+        busy = [nest for nest in earlier[1:] if len(nest.computed) > _BUSY_OPS]
+        host = max([last, *busy], key=lambda nest: len(nest.computed))
+        schedule.read_earlier[last] = again
+        for nest in earlier:
+            schedule.read_earlier.setdefault(host if nest.position < host.position else last, []).extend(
+                nest.loads
+            )

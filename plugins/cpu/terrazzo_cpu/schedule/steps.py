@@ -201,7 +201,7 @@ class Schedule:
     #: The tiles that a `Tail` may name, and the buffers whose written extent is tracked at run time.
     carried_tails: set[Value] = field(default_factory=set)
     short: list[Buffer] = field(default_factory=list)
-    #: For the last nest over a row, the loads whose data was fetched before it began.
+    #: For a late nest over a row, the loads whose data was fetched before it began.
     read_earlier: dict[Nest, list[Op]] = field(default_factory=dict)
     scratch_bytes: int = 0
 
