@@ -40,13 +40,13 @@ class CPUBackend(Backend):
         from terrazzo_cpu import lowering
 
         checks = [name for name in ("check", "check_races", "check_nans") if getattr(knobs.runtime, name)]
-        # The checks must see each program apart.
-        structure = Stage(
-            "structure", lambda function, _: lowering.structure(function, may_coarsen=not checks)
-        )
+        regroups = not checks  # the checks must see each program apart, and whole
+        structure = Stage("structure", lambda function, _: lowering.structure(function, may_coarsen=regroups))
         return [
             *(_with_checks(structure, checks) if checks else [structure]),
-            Stage("legalize", lambda function, _: lowering.legalize(function, self._chip)),
+            Stage(
+                "legalize", lambda function, _: lowering.legalize(function, self._chip, may_split=regroups)
+            ),
             Stage("llir", lambda function, metadata: self._emit(function, options, metadata), kept=True),
             Stage(
                 "obj", lambda text, _: machine.object_code(text, self._chip.for_llvm, tidy=True), kept=True
@@ -78,6 +78,7 @@ class CPUBackend(Backend):
             symbol=symbol,
             system=self._chip.system,
             scratch=scratch,
+            meeting_bytes=function.attrs.get("meeting_bytes", 0),
             shared=max(scratch, 1),
             n_regs=self._chip.vector_registers,
             n_spills=0,

@@ -20,6 +20,7 @@ from terrazzo_cpu.passes.early_reductions import reduce_early
 from terrazzo_cpu.passes.float_atomics import spell_out_update
 from terrazzo_cpu.passes.operands import pack_operands, widen_operands
 from terrazzo_cpu.passes.orientation import orient
+from terrazzo_cpu.passes.splitting import split_loop
 from terrazzo_cpu.passes.straightening import straighten
 
 
@@ -32,7 +33,7 @@ def structure(function: Function, may_coarsen: bool = True) -> Function:
     return passes.remove_dead_code(function)
 
 
-def legalize(function: Function, chip: Chip) -> Function:
+def legalize(function: Function, chip: Chip, may_split: bool = True) -> Function:
     """Tiles in the order that suits memory, and arithmetic that the chip has instructions for."""
     # Which axis is last decides whether a sum is better taken early.
     function = bound_early(reduce_early(orient(function)))
@@ -44,7 +45,9 @@ def legalize(function: Function, chip: Chip) -> Function:
     tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)
-    return passes.remove_dead_code(passes.hoist_invariants(function))
+    function = passes.remove_dead_code(passes.hoist_invariants(function))
+    # After hoisting, which shows what a counter gains to be the same in each trip.
+    return split_loop(function) if may_split else function
 
 
 def _combine_in_f32(b: Builder, op: Op) -> Value | None:

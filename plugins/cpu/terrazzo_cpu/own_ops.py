@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from terrazzo.ir import Op, Trait, Type, define, numerics, ops
 from terrazzo.ir.numerics import Array
-from terrazzo.ir.types import bf16, i32
+from terrazzo.ir.types import bf16, i32, pointer_to, u8
 
 from terrazzo_cpu.products import PACKED_PRODUCTS
 
@@ -52,6 +52,12 @@ def upper_half(word: Array) -> Array:
 def ldexp(x: Array, exponent: Array) -> Array:
     """`x * 2**exponent` in f32, rounded once, for a whole `exponent`."""
     return np.asarray(x * np.exp2(exponent, dtype=np.float64), np.float32)
+
+
+@define(lambda op: Type(pointer_to(u8)), Trait.READS, name="cpu.meeting_place")
+def meeting_place() -> Array:
+    """The memory that the turns of a split program share. There is none for a program that runs whole."""
+    return np.zeros((), np.uint64)
 
 
 DOTS = (ops.dot, packed_dot)

@@ -20,10 +20,10 @@ from terrazzo.ir import Builder, Expr, Function, Op, Value, constant_of, ops, un
 from terrazzo.ir.types import i1, i32, i64
 from terrazzo.passes import Strided
 
-from terrazzo_cpu.checked.boxes import Box, or_else
 from terrazzo_cpu.checked.instrument import check
 from terrazzo_cpu.checked.ranges import fold
 from terrazzo_cpu.checked.table import Table
+from terrazzo_cpu.passes.boxes import Box, or_else
 
 #: With strides below this, the corners of a box cannot wrap past each other.
 _MAX_STRIDE = 1 << 36

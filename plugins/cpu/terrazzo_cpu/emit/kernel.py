@@ -5,6 +5,7 @@ The function runs one program, and has no Python in it:
     int32 kernel(const void *args, void *scratch, const int32 grid[3], int32 x, int32 y, int32 z)
 
 Each argument starts its own 8 bytes of `args`. The result is 0, or the number of the assertion that failed.
+A `z` beyond the grid is for `passes/splitting.py`, and `grid` is then a whole `pool.abi.Grid`.
 """
 
 from __future__ import annotations
@@ -32,7 +33,8 @@ from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tail_tracker import TailTracker
 from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.emit.vectors import VectorWriter, as_pointer_to, get_all, set_all
-from terrazzo_cpu.own_ops import float_atomic
+from terrazzo_cpu.own_ops import float_atomic, meeting_place
+from terrazzo_cpu.pool.abi import Grid
 from terrazzo_cpu.schedule import make_schedule
 from terrazzo_cpu.schedule.steps import Action, Control, Dot, Nest, Scalar, Transpose
 
@@ -113,6 +115,9 @@ class KernelEmitter:
             return effects.PROGRAM_ID[op.attrs["axis"]]
         if op.kind is ops.num_programs:
             return self.w.load(self.w.offset(_GRID, op.attrs["axis"]))
+        if op.kind is meeting_place:
+            place = self.w.offset(as_pointer_to(_GRID, u8), Grid.meeting_place.offset)
+            return self.w.load(as_pointer_to(place, op.result.dtype))
         return Evaluator(self.context).compute(op, ())
 
     def _control(self, op: Op) -> None:

@@ -19,8 +19,8 @@ from terrazzo.passes import Strided
 from terrazzo.runtime.checks.layout import Reply, Start
 from terrazzo.runtime.checks.sites import Site, find_sites
 
-from terrazzo_cpu.checked.boxes import Box, or_else
 from terrazzo_cpu.checked.instrument import PROBE
+from terrazzo_cpu.passes.boxes import Box, or_else
 from terrazzo_cpu.schedule.steps import dense_strides
 
 _PARAMETERS = {"monitor": u8, "watched": u8, "lanes": i64}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from ctypes import c_char_p, c_int64, c_uint64, c_void_p
+from ctypes import c_char_p, c_int64, c_uint32, c_uint64, c_void_p
 
 from terrazzo.plugin import Metadata
 
@@ -30,11 +30,25 @@ class Order(enum.IntEnum):
     ONE_AT_A_TIME = 2
 
 
+class Turn(enum.IntEnum):
+    """The z of the calls that run a lone program in chunks: see `passes/splitting.py`."""
+
+    SCOUT = 1
+    FIRST_CHUNK = 2
+
+
+class Grid(ctypes.Structure):
+    """The first word of the meeting place is the number of chunks."""
+
+    _fields_ = (("extents", c_uint32 * 3), ("meeting_place", c_void_p))
+
+
 class Kernel(ctypes.Structure):
     _fields_ = (
         ("function", c_void_p),
         ("cost", c_uint64),  # nanoseconds per program, as last measured
         ("scratch_bytes", c_uint64),  # for each thread
+        ("meeting_bytes", c_uint64),  # 0 unless a lone program can run in chunks
         ("cooperative", c_int64),  # whether all programs must run at once
         ("order", c_int64),
         ("crash_message", c_char_p),
@@ -48,6 +62,7 @@ class Kernel(ctypes.Structure):
         return cls(
             cost=1 << 40,
             scratch_bytes=-(-metadata["scratch"] // _PAGE) * _PAGE,
+            meeting_bytes=0 if waits or order else metadata.get("meeting_bytes", 0),
             cooperative=metadata["cooperative"],
             order=Order.ONE_AT_A_TIME if waits else order,
         )

@@ -1,20 +1,29 @@
 """The pool's entry: check a launch, choose its threads, and run it to its end."""
 
-from ctypes import POINTER, c_int32
+from ctypes import POINTER, c_int32, c_int64
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
-from terrazzo.codegen.llvm.clike import I32, Value
+from terrazzo.codegen.llvm.clike import I32, Bool, Value
 from terrazzo.codegen.llvm.systems.calls import OS
 from terrazzo.ir import ops
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu.chips import CACHE_LINE
-from terrazzo_cpu.pool.abi import MOST_HELPERS, NO_MEMORY, TOO_FEW_THREADS, TOO_MANY_PROGRAMS, Kernel, Order
+from terrazzo_cpu.pool.abi import (
+    MOST_HELPERS,
+    NO_MEMORY,
+    TOO_FEW_THREADS,
+    TOO_MANY_PROGRAMS,
+    Kernel,
+    Order,
+    Turn,
+)
 from terrazzo_cpu.pool.helpers import start_surplus
 from terrazzo_cpu.pool.programs import (
     Counter,
     Launch,
+    LaunchPointer,
     may_wait,
     now,
     record_cost,
@@ -43,14 +52,18 @@ def launch_grid(
     programs, threads, cooperative = x * y * z, record.setting, kernel.cooperative != 0
     c.return_if((c.apply(ops.mulhi, x * y, z) != 0) | (programs >= 2**62), TOO_MANY_PROGRAMS)
     c.return_if(cooperative & (programs > MOST_HELPERS), TOO_FEW_THREADS)
-    with c.if_((scratch := thread_scratch(size := kernel.scratch_bytes * threads)) == 0):
+    slices = kernel.scratch_bytes * threads
+    with c.if_((scratch := thread_scratch(size := slices + kernel.meeting_bytes)) == 0):
         record.detail = size
         c.return_(NO_MEMORY)
     launch = c.local(
         Launch, align=CACHE_LINE, kernel=kernel, record=record, scratch=scratch, programs=programs
     )
     for axis, extent in enumerate(extents):
-        launch.grid[axis] = extent
+        launch.grid.extents[axis] = extent
+    with c.if_((programs == 1) & (kernel.meeting_bytes != 0)):
+        launch.grid.meeting_place = scratch + slices
+        c.return_(run_in_turns(launch))
 
     def finish_on_this_thread() -> None:
         with c.if_((launch.probed < programs) & (launch.status == 0)):
@@ -67,11 +80,29 @@ def launch_grid(
         run(launch, scratch, 0, probed)
         with c.if_(_is_small(record_cost(launch, started, probed), programs)):
             finish_on_this_thread()
-    _run_in_parts(launch, threads, alone=(threads == 1) | (was_small & waits))
+    run_in_parts(launch, (threads == 1) | (was_small & waits))
     return launch.status
 
 
-def _run_in_parts(launch: Value, threads: Value, alone: Value) -> None:
+@c.unoptimized
+@c.function
+def run_in_turns(launch: LaunchPointer) -> I32:
+    """The grid has one program, so the number of a turn is its z."""
+    chunks = launch.grid.meeting_place.cast(POINTER(c_int64))
+    chunks.value = 0
+    run(launch, launch.scratch, Turn.SCOUT, Turn.FIRST_CHUNK)
+    with c.if_((chunks.value != 0) & (launch.status == 0)):
+        launch.probed, launch.programs = Turn.FIRST_CHUNK, (last := chunks.value + Turn.FIRST_CHUNK)
+        run_in_parts(launch, launch.record.setting == 1)
+        with c.if_(launch.status == 0):
+            run(launch, launch.scratch, last, last + 1)
+    launch.record.detail = 0  # the program that failed, if it did
+    return launch.status
+
+
+@c.function
+def run_in_parts(launch: LaunchPointer, alone: Bool) -> None:
+    threads = launch.record.setting
     launch.parts = c.select(launch.kernel.order == Order.ANY, c.minimum(threads, _MOST_PARTS), 1)
     launch.taken = c.local(Counter * _MOST_PARTS, align=CACHE_LINE)
     c.clear(launch.taken, launch.parts * CACHE_LINE)

@@ -9,7 +9,7 @@ from terrazzo.codegen.llvm.systems.calls import OS, Opaque
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu.chips import CACHE_LINE
-from terrazzo_cpu.pool.abi import Kernel, Order, Settings
+from terrazzo_cpu.pool.abi import Grid, Kernel, Order, Settings
 
 #: A count in its first word, with a cache line to itself.
 Counter = c_int64 * (CACHE_LINE // 8)
@@ -26,7 +26,7 @@ class Launch(Structure):
         # assertion failed, or the bytes that were lacking.
         ("record", POINTER(LaunchRecord)),
         ("scratch", c_void_p),  # a slice for each thread
-        ("grid", c_uint32 * 3),
+        ("grid", Grid),
         ("programs", c_int64),
         ("probed", c_int64),  # programs that ran before the launch was shared
         ("joined", c_int32),  # threads that have taken a slice of scratch
@@ -102,7 +102,7 @@ def thread_scratch(size: U64) -> Pointer:
 def run(launch: LaunchPointer, scratch: Pointer, first: U64, end: I64) -> None:
     """Run the programs from `first` up to `end`, which is greater."""
     kernel, arguments, grid = launch.kernel.function, launch.record.arguments, launch.grid
-    width, height = grid[0], grid[1]
+    width, height = grid.extents[0], grid.extents[1]
     number, row = c.local(c_int64, first), first // width
     x, y, z = (c.local(c_uint32, start) for start in (first % width, row % height, row // height))
     OS.set_local(key := launch_key.value, launch)
