@@ -20,6 +20,8 @@ class ActionEmitter:
     max_lanes = 64
     max_vectors = 4
     has_fast_body = True
+    #: Whether a step may start at any column, and have any of its lanes left out.
+    takes_any_lanes = False
     #: Whether it can take a band of rows side by side, before it takes what is left of each.
     takes_bands = False
 

@@ -37,7 +37,7 @@ class Assumptions:
     scalars: set[Value] = field(default_factory=set)
     #: The start and stop of an interval, and the coordinate that lies in it.
     intervals: set[tuple[Value, Value, Coord]] = field(default_factory=set)
-    #: For a pointer at an index, the address of the first lane and the step to the next.
+    #: For a pointer or an integer at an index, the first lane and the step to the next.
     runs: dict[tuple[Value, Index], tuple[Reg, int]] = field(default_factory=dict)
     #: Whether no access of the nest has a live lane.
     masked_out: bool = False
@@ -71,7 +71,9 @@ class Evaluator:
             return constant(1, value.dtype) if value in self._assumed.scalars else self.context.scalars[value]
         reg = self._known.get((value, at))
         if reg is None:
-            if value.op and self._is_evaluated_here(value):
+            if not value.dtype.is_pointer and (run := self._assumed.runs.get((value, at))):
+                reg = self.w.ramp(*run, self.lanes)
+            elif value.op and self._is_evaluated_here(value):
                 reg = self.compute(value.op, at)
             else:
                 reg = self._read(value, at, value)

@@ -3,8 +3,8 @@
 The body is written twice. The fast one assumes that every guard holds, every lane is inside every bound, and
 every address is within a run: it has no masks, and takes several vectors at once. The careful one assumes
 nothing, and takes what is left: the ends of rows and runs, rows that are masked out, and tiles whose indices
-wrap. Where a nest must go on beyond its masks, a third and very short body takes the part of a row that
-touches no memory. Tiles of short rows, and strides that turn out not to be 1, get fast bodies of their own.
+wrap. `row` says which runs where. Tiles of short rows, and strides that turn out not to be 1, get fast bodies
+of their own.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from terrazzo.codegen.llvm import Reg, Variable
-from terrazzo.ir import Op, Value, ops
+from terrazzo.codegen.llvm import Reg
+from terrazzo.ir import Op, Value, constant_of, ops
 from terrazzo.ir.types import i64
 from terrazzo.passes import Bound, MaskBounds, Strided
 
@@ -24,14 +24,20 @@ from terrazzo_cpu.emit.bands import band_height, emit_band
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.division import waits_for_divider
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.run_lengths import measure_runs
+from terrazzo_cpu.emit.row import SHORT_BODY, RowEmitter
+from terrazzo_cpu.emit.run_lengths import divisions_in, within
 from terrazzo_cpu.emit.vectors import TRUE, index
-from terrazzo_cpu.schedule.lane_strides import lane_stride, likely_unit_stride, run_stride
+from terrazzo_cpu.schedule.lane_strides import (
+    lane_stride,
+    likely_unit_stride,
+    piecewise_guards,
+    run_stride,
+    stride_along,
+)
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
 _UNROLLING = ((80, 4), (160, 2))
-_SHORT_BODY = 24
 _MANY_ROWS = 16
 
 
@@ -50,9 +56,9 @@ class NestEmitter:
         self.limit = limit
         self.axis = lane_axis(nest.shape)
         self.size = nest.shape[self.axis] if nest.shape else 1
-        self._accesses = [*nest.loads, *(store.op for store in nest.stores)] if nest.shape else []
+        self.accesses = [*nest.loads, *(store.op for store in nest.stores)] if nest.shape else []
         #: Whether masked stores are the nest's only effect, so that it may skip what they mask out.
-        self._only_stores = not nest.outputs and all(a.scans_rows or a in nest.stores for a in nest.actions)
+        self.only_stores = not nest.outputs and all(a.scans_rows or a in nest.stores for a in nest.actions)
         self._others = [
             emitter_for(action)(self, action) for action in nest.actions if action not in nest.stores
         ]
@@ -60,6 +66,7 @@ class NestEmitter:
         self.actions = self._others + self._stores
         self._find_assumptions()
         self._choose_lanes()
+        self._plan_short_runs()
 
     def emit(self) -> None:
         w = self.w
@@ -69,10 +76,8 @@ class NestEmitter:
         #: Where the loop over a row ends. With a limit, the last element stands for all that follow.
         self.extent = self._wanted_columns = extents[self.axis] if extents else index(1)
         if self.limit:
-            self.extent = w.op(
-                ops.minimum, w.op(ops.add, self.limit, int(not self._only_stores)), self.extent
-            )
-        if self._only_stores and self.nest.stores:
+            self.extent = w.op(ops.minimum, w.op(ops.add, self.limit, int(not self.only_stores)), self.extent)
+        if self.only_stores and self.nest.stores:
             live = zip(*(self.live_extents(store.op) for store in self.nest.stores), strict=True)
             extents = list(map(w.greatest, live))
         self._emit_rows(extents)
@@ -93,7 +98,10 @@ class NestEmitter:
                 first = loops.enter_context(w.count(0, extents[0], height))
                 done, extents[0] = emit_band(self, first, height), w.op(ops.add, first, height)
             with self.rows(extents, first) as row, self._acting_on(row):
-                self._emit_row(row, done)
+                if self.size == 1:
+                    self.body(row, Evaluator(self.context, 1, self.nest.computed))
+                else:
+                    RowEmitter(self, row, done).emit()
 
     def _emit_short_rows(self, extents: list[Reg]) -> None:
         for action in self.actions:
@@ -101,7 +109,7 @@ class NestEmitter:
         with self.rows(extents) as row, self._acting_on(row):
             prefetch.fetch(self, prefetch.rows_ahead(self, row), index(0))
             self.fast_body(
-                self.at(row, index(0), self.size), self.size, {}, [*self._run_guards, *self._unit_strides]
+                self.at(row, index(0), self.size), self.size, {}, [*self._run_guards, *self.unit_strides]
             )
         for action in self.actions:
             action.end_short_rows(extents[0])
@@ -116,7 +124,7 @@ class NestEmitter:
 
     def _has_short_rows(self) -> bool:
         """Whether a row is one fast step, which takes less time than finding out that it is."""
-        is_short = 1 < self.size == self.fast_lanes and len(self.nest.computed) <= _SHORT_BODY
+        is_short = 1 < self.size == self.fast_lanes and len(self.nest.computed) <= SHORT_BODY
         has_many = math.prod(self.nest.shape) >= _MANY_ROWS * self.size
         can = len(self._run_guards) == len(self.run_strides) and all(a.has_fast_body for a in self.actions)
         # A tile that is all there is borrowed, and then this nest does not run.
@@ -124,7 +132,7 @@ class NestEmitter:
 
     def _is_all_fast(self) -> Reg:
         w, shape = self.w, self.nest.shape
-        tests = [self._has_unit_strides(), *(self.context.scalars[guard] for guard in self._run_guards)]
+        tests = [self.has_unit_strides(), *(self.context.scalars[guard] for guard in self._run_guards)]
         for row in ([0] * len(shape), [size - 1 for size in shape]):
             start, stop = self.fast_range(tuple(Coord(index(position)) for position in row))
             tests += [w.op(ops.eq, start, 0), w.op(ops.le, self.size, stop)]
@@ -133,11 +141,11 @@ class NestEmitter:
     def _find_assumptions(self) -> None:
         self._conditions: dict[Value, None] = {}
         #: The lane strides that are likely to be 1.
-        self._unit_strides: dict[Value, None] = {}
+        self.unit_strides: dict[Value, None] = {}
         self.bounds: dict[Bound, None] = {}
         #: The pointers that are followed run by run.
         self.run_strides: dict[Value, int] = {}
-        for access in self._accesses:
+        for access in self.accesses:
             pointer, mask = access.operands[0], MaskBounds.of(access.operands[-1])
             self.bounds.update(dict.fromkeys(mask.bounds))
             self._conditions.update(dict.fromkeys(mask.conditions))
@@ -146,11 +154,15 @@ class NestEmitter:
             elif (strided := Strided.of(pointer)) and strided.guard:
                 self._conditions[strided.guard] = None
             if unit_stride := likely_unit_stride(pointer):
-                self._unit_strides[unit_stride] = None
+                self.unit_strides[unit_stride] = None
         #: Those under which they are strided after all.
         self._run_guards = [each.guard for each in map(Strided.of, self.run_strides) if each and each.guard]
         if len(own := [limit for limit in self.nest.tail or () if isinstance(limit, Bound)]) == 1:
             self.bounds[own[0]._replace(axis=self.axis)] = None
+        if self.run_strides:  # a guard that holds only within one period would fail in most tiles
+            masks = (access.operands[-1] for access in self.accesses)
+            doubtful = piecewise_guards(masks, self.context.schedule.recomputed)
+            self.bounds = {bound: None for bound in self.bounds if bound.guard not in doubtful}
         self._conditions.update((bound.guard, None) for bound in self.bounds if bound.guard)
 
     def _choose_lanes(self) -> None:
@@ -165,9 +177,24 @@ class NestEmitter:
         weight = len(nest.computed) * (4 if any(value.dtype.bits == 64 for value in values) else 1)
         vectors = [next((count for limit, count in _UNROLLING if weight <= limit), 1)]
         vectors += [action.max_vectors for action in self.actions]
-        if any(lane_stride(access.operands[0], recomputed) not in (0, 1) for access in self._accesses):
+        if any(lane_stride(access.operands[0], recomputed) not in (0, 1) for access in self.accesses):
             vectors = [1]
         self.fast_lanes = min(self.lanes * min(vectors), most)
+
+    def _plan_short_runs(self) -> None:
+        """Where periods end within fast steps, much of a row would be left to the careful body."""
+        recomputed, nest = self.context.schedule.recomputed, self.nest
+        divisions = divisions_in(self.run_strides, self.axis, recomputed)
+        periods = [constant_of(each.op.operands[1]) for each in divisions if each.op]
+        buffers = [*nest.reads, *(output.buffer for output in nest.outputs)]
+        can_start_anywhere = not any(buffer.panel or buffer.borrowed for buffer in buffers)
+        self.has_partial_steps = (
+            any(period is None or period % self.fast_lanes for period in periods)
+            and can_start_anywhere
+            and all(action.takes_any_lanes for action in self.actions)
+        )
+        #: The quotients and remainders that are followed run by run too.
+        self.run_terms = {x: stride_along(x, self.axis, recomputed) or 0 for x in divisions}
 
     def live_extents(self, access: Op) -> list[Reg]:
         """Along each axis, the index from which an access is surely masked out."""
@@ -188,65 +215,6 @@ class NestEmitter:
     def at(self, row: Index, column: Reg, lanes: int) -> Index:
         return (*row[: self.axis], Coord(column, int(lanes > 1)), *row[self.axis + 1 :]) if row else ()
 
-    def _emit_row(self, row: Index, first_column: Reg) -> None:
-        w = self.w
-        if self.size == 1:
-            self._body(row, Evaluator(self.context, 1, self.nest.computed))
-            return
-        column = w.variable(i64, initial=first_column)
-        if not all(action.has_fast_body for action in self.actions):
-            self._careful_steps(row, column, self.extent)
-            return
-        start, stop = self.fast_range(row)
-        live = self._live_extent(row)
-        if start.known == 0 and not self.run_strides:
-            self._fast_steps(row, column, stop, {})
-            if stop.known != self.size or self.size % self.fast_lanes:
-                self._careful_steps(row, column, live)
-        else:
-            with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), live)):
-                self._emit_run(row, column, start, stop, live)
-        if live is not self.extent:
-            self._careful_steps(row, column, self.extent, Assumptions(masked_out=True))
-
-    def _emit_run(self, row: Index, column: Variable, start: Reg, stop: Reg, end: Reg) -> None:
-        """Go up to `start`, or else to the end of the shortest run."""
-        w, current, origins = self.w, column.get(), {}
-        addresses, length = measure_runs(self.context, self.run_strides, self.at(row, current, 2))
-        for address, (pointer, stride) in zip(addresses, self.run_strides.items(), strict=True):
-            origins[pointer] = w.offset(address, w.op(ops.mul, current, -stride))
-        end = w.op(ops.minimum, end, w.op(ops.add, current, length))
-        if any(output.buffer.panel for output in self.nest.outputs):
-            # A step must not straddle two panels.
-            start = w.op(ops.add, w.op(ops.maximum, start, current), self.fast_lanes - 1)
-            start = w.op(ops.and_, start, -self.fast_lanes)
-        inside = w.op(ops.le, start, current)
-        self._fast_steps(row, column, w.op(ops.select, inside, w.op(ops.minimum, stop, end), 0), origins)
-        self._careful_steps(row, column, w.op(ops.select, inside, end, w.op(ops.minimum, start, end)))
-
-    def _live_extent(self, row: Index) -> Reg:
-        """The column from which no access has a live lane, if there can be many such columns."""
-        w, masks = self.w, [MaskBounds.of(access.operands[-1]).bounds for access in self._accesses]
-        bounded = self.nest.tail and all(isinstance(limit, Bound) for limit in self.nest.tail)
-        skipped = bounded and all(bound.axis == self.axis for bound in self.bounds)
-        if (
-            skipped
-            or self._only_stores
-            or not (masks and all(masks))
-            or len(self.nest.computed) > _SHORT_BODY
-        ):
-            return self.extent
-        live = index(0)
-        for bounds in masks:
-            end = self.extent
-            for bound in bounds:
-                stop = self.context.stop_of(bound, self.nest.shape[bound.axis])
-                if bound.axis != self.axis:
-                    stop = w.op(ops.select, w.op(ops.lt, row[bound.axis].first, stop), end, 0)
-                end = w.op(ops.minimum, end, stop)
-            live = w.op(ops.maximum, live, end)
-        return live
-
     def fast_range(self, row: Index) -> tuple[Reg, Reg]:
         """The columns of this row for which the assumptions hold."""
         w, scalars = self.w, self.context.scalars
@@ -263,53 +231,30 @@ class NestEmitter:
                 holds = w.both(holds, after_start, w.op(ops.lt, position, end))
         return start, w.op(ops.select, holds, stop, 0)
 
-    def _fast_steps(self, row: Index, column: Variable, stop: Reg, origins: dict[Value, Reg]) -> None:
-        """`origins` has the address that column 0 would have, were each run to reach back to it."""
-        w = self.w
+    def has_unit_strides(self) -> Reg:
+        return self.w.both(*(self.w.op(ops.eq, self.context.scalars[x], 1) for x in self.unit_strides))
 
-        def steps(lanes: int, ones: Iterable[Value], ahead: list[Reg]) -> None:
-            last = w.op(ops.sub, stop, lanes)
-            with w.repeat_rotated(lambda: w.op(ops.le, column.get(), last)):
-                prefetch.fetch(self, ahead, current := column.get())
-                self.fast_body(self.at(row, current, lanes), lanes, origins, ones)
-                column.set(w.op(ops.add, current, lanes))
+    def fast_body(
+        self, at: Index, lanes: int, origins: dict[Value, Reg], ones: Iterable[Value] = (), valid: Reg = TRUE
+    ) -> None:
+        """`origins` has what each run would be in column 0, were it to reach back that far.
 
-        with contextlib.ExitStack() as branch:
-            if self._unit_strides:
-                otherwise = branch.enter_context(w.when(w.op(ops.xor, self._has_unit_strides(), True)))
-                steps(self.lanes, (), [])
-                otherwise()
-            steps(self.fast_lanes, self._unit_strides, prefetch.rows_ahead(self, row))
-
-    def _has_unit_strides(self) -> Reg:
-        return self.w.both(*(self.w.op(ops.eq, self.context.scalars[x], 1) for x in self._unit_strides))
-
-    def fast_body(self, at: Index, lanes: int, origins: dict[Value, Reg], ones: Iterable[Value] = ()) -> None:
-        """`ones` are more scalars that are known to be 1, or true."""
-        w = self.w
+        `ones` are more scalars that are known to be 1, or true.
+        """
+        w, strides = self.w, self.run_strides | self.run_terms
         assumed = Assumptions(
             {*self._conditions, *ones}, {(b.start, b.stop, at[b.axis]) for b in self.bounds}
         )
-        assumed.waits_for_divider = waits_for_divider(self.nest, w.chip)
-        for pointer, origin in origins.items():
-            stride = self.run_strides[pointer]
-            assumed.runs[pointer, at] = w.offset(origin, w.op(ops.mul, at[self.axis].first, stride)), stride
-        self._body(at, Evaluator(self.context, lanes, self.nest.computed, TRUE, assumed), fast=True)
-
-    def _careful_steps(
-        self, row: Index, column: Variable, stop: Reg, assumed: Assumptions | None = None
-    ) -> None:
-        w, lanes = self.w, self.lanes
-        with w.repeat_rotated(lambda: w.op(ops.lt, column.get(), stop)):
-            current = column.get()
-            valid = w.below(current, index(self.size), lanes) if self.size % lanes else TRUE
-            self._body(
-                self.at(row, current, lanes),
-                Evaluator(self.context, lanes, self.nest.computed, valid, assumed),
+        assumed.waits_for_divider = valid is TRUE and waits_for_divider(self.nest, w.chip)
+        for value, origin in origins.items():
+            first = w.advance(origin, w.op(ops.mul, at[self.axis].first, strides[value]))
+            assumed.runs[value, at if value in self.run_strides else within(value, at)] = (
+                first,
+                strides[value],
             )
-            column.set(w.op(ops.add, current, lanes))
+        self.body(at, Evaluator(self.context, lanes, self.nest.computed, valid, assumed), fast=True)
 
-    def _body(self, at: Index, evaluator: Evaluator, fast: bool = False) -> None:
+    def body(self, at: Index, evaluator: Evaluator, fast: bool = False) -> None:
         # Everything is read before anything is written, since an output may replace what it is made from.
         for action in self._others:
             action.act(evaluator, at, fast)

@@ -2,52 +2,89 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 
 from terrazzo.codegen.llvm import Reg
 from terrazzo.ir import Value, ops
 from terrazzo.ir.types import i64
 from terrazzo.passes import Strided
 
-from terrazzo_cpu.emit.context import Context, Index
+from terrazzo_cpu.emit.context import ORIGIN, Context, Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.vectors import index
+from terrazzo_cpu.emit.vectors import get_all, index, set_all
 from terrazzo_cpu.schedule.lane_strides import stride_along
 
 #: Longer than any row. A 64-bit dividend must be this far from wrapping.
 _ENDLESS = 1 << 60
 
 
-def measure_runs(context: Context, pointers: Iterable[Value], at: Index) -> tuple[list[Reg], Reg]:
-    """Their addresses at one index, and how many elements from there, at least one, keep to their strides."""
-    w, shared, addresses, lengths = context.w, _Measurer(context), [], []
-    for pointer in pointers:
-        if (strided := Strided.of(pointer)) is None or strided.guard is None:
-            addresses.append(shared.measure(pointer, at))
-            continue
-        address, length = w.variable(pointer.dtype), w.variable(i64, initial=index(_ENDLESS))
-        with w.when(context.scalars[strided.guard]) as otherwise:
-            address.set(Evaluator(context, assumed=Assumptions({strided.guard})).get(pointer, at))
+def measure_runs(
+    context: Context, pointers: Collection[Value], at: Index, terms: Iterable[Value] = ()
+) -> tuple[list[Reg], Reg]:
+    """The pointers and then the `terms` at one index, and how many elements from there keep to their strides.
+
+    That is at least one. The terms are among `divisions_in` the pointers.
+    """
+    w = context.w
+    guards = {x: strided.guard for x in pointers if (strided := Strided.of(x)) and strided.guard}
+    results = [w.variable(value.dtype) for value in (*pointers, *terms)] + [w.variable(i64)]
+
+    def measure(trusted: Collection[Value]) -> None:
+        measurer, evaluator = _Measurer(context), Evaluator(context, assumed=Assumptions({*guards.values()}))
+        addresses = [evaluator.get(x, at) if x in trusted else measurer.measure(x, at) for x in pointers]
+        numbers = [measurer.evaluator.get(term, within(term, at)) for term in terms]
+        set_all(results, [*addresses, *numbers, measurer.length])
+
+    with contextlib.ExitStack() as branch:
+        if guards:
+            otherwise = branch.enter_context(w.when(w.both(*(context.scalars[x] for x in guards.values()))))
+            measure(guards)
             otherwise()
-            address.set((own := _Measurer(context)).measure(pointer, at))
-            length.set(own.length)
-        addresses.append(address.get())
-        lengths.append(length.get())
-    return addresses, functools.reduce(functools.partial(w.op, ops.minimum), lengths, shared.length)
+        measure(())
+    *firsts, length = get_all(results)
+    return firsts, length
+
+
+def divisions_in(pointers: Iterable[Value], axis: int, recomputed: Container[Value]) -> list[Value]:
+    """The quotients and remainders along the lanes that a run of these pointers has within one period."""
+    found: dict[Value, None] = {}
+
+    @functools.cache
+    def visit(value: Value, rank: int) -> None:
+        op = value.op
+        if op is None or value not in recomputed or len(value.shape) != rank or value.shape[axis] == 1:
+            return
+        if op.kind in (ops.div, ops.rem) and stride_along(op.operands[0], axis, recomputed):
+            found[value] = None
+        if op.kind is ops.guarded:
+            visit(op.operands[2], rank)
+        elif op.kind is ops.broadcast or (op.kind.elementwise and op.kind is not ops.select):
+            for operand in op.operands:
+                visit(operand, rank)
+
+    for pointer in pointers:
+        visit(pointer, len(pointer.shape))
+    return [*found]
+
+
+def within(value: Value, at: Index) -> Index:
+    """The index of the element that is broadcast to `at`."""
+    return tuple(ORIGIN if size == 1 else coord for size, coord in zip(value.shape, at, strict=True))
 
 
 class _Measurer:
     """Pointers that share their divisions, as those of a stencil do, are measured with each done once."""
 
     def __init__(self, context: Context) -> None:
-        self._evaluator, self._seen = Evaluator(context), set[tuple[Value, Index]]()
+        self.evaluator, self._seen = Evaluator(context), set[tuple[Value, Index]]()
         self.length = index(_ENDLESS)
 
     def measure(self, pointer: Value, at: Index) -> Reg:
-        for limit in _limits(self._evaluator, pointer, at, self._seen):
-            self.length = self._evaluator.w.op(ops.minimum, self.length, limit)
-        return self._evaluator.get(pointer, at)
+        for limit in _limits(self.evaluator, pointer, at, self._seen):
+            self.length = self.evaluator.w.op(ops.minimum, self.length, limit)
+        return self.evaluator.get(pointer, at)
 
 
 def _limits(evaluator: Evaluator, value: Value, at: Index, seen: set[tuple[Value, Index]]) -> Iterator[Reg]:

@@ -24,6 +24,8 @@ from terrazzo_cpu.schedule.steps import Action, Nest
 class StoreEmitter(ActionEmitter):
     """Takes all of a nest's stores, since it must have every value before it stores the first."""
 
+    takes_any_lanes = True
+
     def __init__(self, loops: NestEmitter, action: Action) -> None:
         super().__init__(loops, action)
         self._stores = loops.nest.stores
@@ -63,12 +65,13 @@ class StoreEmitter(ActionEmitter):
         values = {store: evaluator.get(store.inputs[1], at) for store in self._stores}
         masks = {store: w.both(evaluator.get(store.inputs[2], at), evaluator.valid) for store in self._stores}
         if fast or self.action.staging is None:
+            partners = self._partners if fast and evaluator.valid.known else {}
             for store in self._stores:
-                if fast and (odd := self._partners.get(store)):
+                if odd := partners.get(store):
                     picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
                     woven = w.shuffle(w.splat(values[store], lanes), picks, w.splat(values[odd], lanes))
                     w.store(evaluator.first_address(store.inputs[0], at), woven)
-                elif not (fast and store in self._partners.values()):
+                elif store not in partners.values():
                     evaluator.store(store.inputs[0], at, values[store], masks[store])
             return
         with w.when(self._independent, likely=True) as otherwise:

@@ -74,6 +74,12 @@ class VectorWriter(ArithmeticWriter):
         elements = index(elements) if isinstance(elements, int) else elements
         return pointer if elements.known == 0 else self.op(ops.addptr, pointer, elements)
 
+    def advance(self, first: Reg, distance: Reg) -> Reg:
+        """A pointer or an integer, by an i64."""
+        if first.dtype.is_pointer:
+            return self.offset(first, distance)
+        return self.op(ops.add, first, self.cast(distance, first.dtype))
+
     def prefetch(self, pointer: Reg, level: int) -> None:
         """For reading, into the cache of that level."""
         self.call_void("llvm.prefetch.p0", pointer, *(constant(number, i32) for number in (0, 4 - level, 1)))

@@ -6,9 +6,10 @@ period. Each is made of *runs*, within which the stride is constant.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from terrazzo.ir import Op, Value, constant_of, ops
+from terrazzo.ir.nodes import reachable
 from terrazzo.ir.types import i1
 from terrazzo.passes import Strided, source_axes
 
@@ -99,6 +100,13 @@ def _is_piecewise(value: Value, recomputed: Container[Value]) -> bool:
     if value.op is None or value not in recomputed:
         return False
     return value.op.kind in _PIECEWISE or any(_is_piecewise(each, recomputed) for each in value.op.operands)
+
+
+def piecewise_guards(masks: Iterable[Value], recomputed: Container[Value]) -> set[Value]:
+    """The guards of those terms that are intervals only in a tile that lies within one piece."""
+    terms = reachable(masks, lambda x: x.op.operands if x.op and x.shape and x.dtype is i1 else ())
+    guarded = (op for term in terms if (op := term.defined_by(ops.guarded)))
+    return {op.operands[0] for op in guarded if _is_piecewise(op.operands[2], recomputed)}
 
 
 def can_share_nest(access: Op, store: Op, recomputed: Container[Value]) -> bool:
