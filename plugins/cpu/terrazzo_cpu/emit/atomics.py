@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from terrazzo.codegen.llvm import Reg, Variable, constant
-from terrazzo.ir import ops
+from terrazzo.ir import Op, ops
 from terrazzo.ir.types import i1, i64
 
-from terrazzo_cpu.emit.context import Index
+from terrazzo_cpu.emit.context import Context, Index
 from terrazzo_cpu.emit.effects import SerialEmitter
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
@@ -21,16 +21,13 @@ _WIDEST_BYTES = 16
 
 class AtomicEmitter(SerialEmitter):
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, (pointer, *values, mask), attrs = self.w, self.inputs(evaluator, at), self.op.attrs
-        dtype = values[0].dtype
-        old = w.variable(dtype, initial=constant(0, dtype))
+        w, (pointer, *values, mask) = self.w, self.inputs(evaluator, at)
+        old = w.variable(values[0].dtype, initial=constant(0, values[0].dtype))
         with w.when(mask):
             if self.op.kind is ops.atomic_cas:
-                old.set(_compare_and_swap(w, pointer, values[0], values[1], attrs["ordering"])[0])
+                old.set(_compare_and_swap(w, pointer, values[0], values[1], self.op.attrs["ordering"])[0])
             else:
-                update = "u" * (attrs["update"] in ("min", "max") and not dtype.is_signed) + attrs["update"]
-                instruction = f"atomicrmw {update} {pointer}, {values[0]} {_ORDERINGS[attrs['ordering']]}"
-                old.set(w.emit(dtype, 1, instruction))
+                old.set(update(self.context, self.op, pointer, values[0]))
         self.set_result(at, old.get())
 
 
@@ -49,7 +46,7 @@ class FloatAtomicEmitter(SerialEmitter):
         old = w.variable(values.dtype, lanes, constant(0, values.dtype))
         if lanes == 1:
             with w.when(mask):
-                old.set(self._update(pointers, values))
+                old.set(update(self.context, self.op, pointers, values))
         else:
             self._update_together(*evaluator.as_row(self.action.inputs[0], at), pointers, values, mask, old)
         self.set_result(at, old.get(), evaluator.valid)
@@ -62,24 +59,30 @@ class FloatAtomicEmitter(SerialEmitter):
             ops.and_, w.op(ops.bitcast, first, dtype=i64), values.lanes * values.dtype.bytes - 1
         )
         with w.when(w.both(consecutive, w.op(ops.eq, misalignment, 0), w.all_of(mask))) as otherwise:
-            old.set(self._update(first, values))
+            old.set(update(self.context, self.op, first, values))
             otherwise()
             addresses, each = w.spill(pointers), w.spill(values)
             with w.each_lane(mask) as lane:
                 w.store(
-                    w.offset(old.address, lane), self._update(w.pick(addresses, lane), w.pick(each, lane))
+                    w.offset(old.address, lane),
+                    update(self.context, self.op, w.pick(addresses, lane), w.pick(each, lane)),
                 )
 
-    def _update(self, pointer: Reg, value: Reg) -> Reg:
-        """Returns what was there. The first guess may be torn, which the swap then finds."""
-        w = self.w
-        seen, pending = w.spill(w.load(pointer, value.lanes, volatile=True)), w.spill(TRUE)
-        with w.repeat(pending.get):
-            (new,) = self.context.combine(self.op, [guess := seen.get()], [value])
-            found, swapped = _compare_and_swap(w, pointer, guess, new, self.op.attrs["ordering"])
-            seen.set(found)
-            pending.set(w.op(ops.xor, swapped, True))
-        return seen.get()
+
+def update(context: Context, op: Op, pointer: Reg, value: Reg) -> Reg:
+    """Returns what was there."""
+    w, name, ordering = context.w, op.attrs["update"], op.attrs["ordering"]
+    if op.kind is ops.atomic_rmw:
+        name = "u" * (name in ("min", "max") and not value.dtype.is_signed) + name
+        return w.emit(value.dtype, 1, f"atomicrmw {name} {pointer}, {value} {_ORDERINGS[ordering]}")
+    # The first guess may be torn, which the swap then finds.
+    seen, pending = w.spill(w.load(pointer, value.lanes, volatile=True)), w.spill(TRUE)
+    with w.repeat(pending.get):
+        (new,) = context.combine(op, [guess := seen.get()], [value])
+        found, swapped = _compare_and_swap(w, pointer, guess, new, ordering)
+        seen.set(found)
+        pending.set(w.op(ops.xor, swapped, True))
+    return seen.get()
 
 
 def _compare_and_swap(

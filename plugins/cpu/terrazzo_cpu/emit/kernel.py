@@ -29,6 +29,7 @@ from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.matrix import emit_dot
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.polling import Poller
+from terrazzo_cpu.emit.scattered_sums import ScatteredSumsEmitter
 from terrazzo_cpu.emit.store import StoreEmitter
 from terrazzo_cpu.emit.tail_tracker import TailTracker
 from terrazzo_cpu.emit.transpose import TransposeEmitter
@@ -57,6 +58,8 @@ _EMITTERS: dict[OpKind, type[ActionEmitter]] = {
 
 
 def _emitter_for(action: Action) -> type[ActionEmitter]:
+    if action.staging and action.op.kind is not ops.store:
+        return ScatteredSumsEmitter
     return _EMITTERS.get(action.op.kind) or combining_emitter(action)
 
 

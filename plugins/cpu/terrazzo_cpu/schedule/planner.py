@@ -10,8 +10,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from terrazzo.ir import Block, Function, Op, Shape, Value, has_effects, ops
+from terrazzo.ir import Block, Function, Op, Shape, Type, Value, has_effects, ops
 from terrazzo.ir.nodes import all_blocks
+from terrazzo.ir.types import i64
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.own_ops import DOTS, float_atomic
@@ -47,6 +48,7 @@ SERIAL = (
     ops.clock,
     ops.fence,
 )
+_FEWEST_SCATTERED, _MOST_WAITING_SUMS = 32, 1024
 
 
 @dataclass
@@ -189,12 +191,24 @@ class Planner:
         if action.scans_rows:
             nest.computed.update(dict.fromkeys(op.results))
             nest.outputs += [Output(result, self._buffer(result)) for result in op.results]
+        elif self._scatters_sums(op):
+            slots = min(1 << inputs[0].type.size.bit_length() - 1, _MOST_WAITING_SUMS)
+            action.staging = Buffer(Type(i64, (3, slots)), block)
+            nest.writes.append(action.staging)
         else:
             nest.writes += [self._buffer(result) for result in op.results if result.shape]
         # A store with a constant stride may be put off past its nest, and then needs its address again.
         may_wait = op.kind is ops.store and lane_stride(inputs[0], self._schedule.recomputed) is not None
         for position, value in enumerate(inputs):
             self._demand(value, nest, fusable=op.kind not in SERIAL and not (may_wait and position != 1))
+
+    def _scatters_sums(self, op: Op) -> bool:
+        """Narrow floats are left out, since their sum would depend much on which lanes met."""
+        if op.kind not in (ops.atomic_rmw, float_atomic) or op.attrs["update"] != "add":
+            return False
+        is_many = op.result.type.size >= _FEWEST_SCATTERED and op.result.dtype.bits >= 32
+        is_scattered = is_many and lane_stride(op.operands[0], self._schedule.recomputed) in (None, 0)
+        return is_scattered and op.result not in self._demands and op.result not in self._schedule.buffers
 
     def _plan_control(self, block: Block, op: Op) -> None:
         self._loop_bodies.update(op.regions if op.kind is not ops.if_ else ())

@@ -101,7 +101,8 @@ class Action:
     inputs: tuple[Value, ...]
     #: Which operand of a `print` this prints.
     operand: int = 0
-    #: Where a store's values wait, should it turn out to overlap another access of its nest.
+    #: Where a store's values wait, should it turn out to overlap another access of its nest. For an
+    #: atomic, where its sums do: see `emit/scattered_sums.py`.
     staging: Buffer | None = None
 
     @property
