@@ -6,20 +6,22 @@ import contextlib
 import sys
 
 from .compare import examine_each, minimised
+from .dealt import Dealt
 from .kernels import Statements, generate
 from .tiled import Tiled
 
 #: How many kernels one process judges.
 BATCH = 250
+STYLES = {"any": Statements, "tiled": Tiled, "dealt": Dealt}
 
 parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
 parser.add_argument("first", type=int, help="the first seed")
 parser.add_argument("count", type=int, help="how many kernels to generate")
 parser.add_argument("--no-shrink", action="store_true", help="print only the seed and the kind of each fault")
 parser.add_argument("--only", nargs="+", default=(), metavar="STAGE", help="try only these passes and chips")
-parser.add_argument("--tiled", action="store_true", help="write kernels like those tuned for a GPU")
+parser.add_argument("--style", choices=STYLES, default="any", help="of the kernels")
 arguments = parser.parse_args()
-style = Tiled if arguments.tiled else Statements
+style = STYLES[arguments.style]
 
 tally = collections.Counter()
 seeds = range(arguments.first, arguments.first + arguments.count)

@@ -1,20 +1,24 @@
 """Runs a case in the interpreter, after each pass, on the CPU and on simulated GPUs, and compares."""
 
 import contextlib
+import ctypes
 import functools
 import multiprocessing
 import traceback
+from ctypes import byref, c_int32, c_void_p
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import terrazzo.language as tl
 from terrazzo import frontend, interpreter, ir, knobs, passes
+from terrazzo.codegen.llvm import host
 from terrazzo.errors import CompilationError, OutOfResources
 from terrazzo.plugin import Target
 from terrazzo_cpu.backend import CPUBackend
 from terrazzo_cpu.chips import CHIPS
 from terrazzo_cpu.driver import CPUDriver
+from terrazzo_cpu.pool.abi import Grid, Turn
 
 from ..cpu.levels import LEVELS, LIKE_AMX, add_like_v4
 from .cases import REACH, Case, Pointer
@@ -23,6 +27,7 @@ from .oracle import Unspecified, with_checks
 from .shrink import shrink
 
 PATIENCE_SECONDS = 120
+REVERSED = "reversed chunks"
 #: Code for these is only compiled, and only for some of the seeds.
 FOREIGN = [name for name in CHIPS if name not in LEVELS]
 
@@ -119,8 +124,9 @@ def _report(sender, case, rewrites, only):
         runs = {name: functools.partial(_after_pass, rewrite) for name, rewrite in rewrites.items()}
         fused = _has_one_answer(case, function, fused=True)  # as users get it, wherever that can be judged
         runs |= {chip: functools.partial(_on_cpu, chip, fused=fused) for chip in [*LEVELS, LIKE_AMX]}
+        runs[REVERSED] = _with_chunks_reversed
         runs |= {vendor: functools.partial(simulated, vendor, fused=fused) for vendor in SIMULATORS}
-        stages = [stage for stage in runs if stage in only or not (only or stage == LIKE_AMX)]
+        stages = [stage for stage in runs if stage in only or not (only or stage in (LIKE_AMX, REVERSED))]
         if SIMULATORS.keys() & stages and not _has_one_answer(case, function, on_gpu=True):
             stages = [stage for stage in stages if stage not in SIMULATORS]
             if not stages:
@@ -215,6 +221,29 @@ def _on_cpu(chip, case, function, fused=False):
         knobs.runtime.num_threads = 1  # so that programs run in order, as they do in the interpreter
         launcher = CPUDriver().load(*_compiled(chip, function, fused), 0)
         launcher((case.programs, 1, 1), 0, values)
+    return buffers
+
+
+def _with_chunks_reversed(case, function):
+    """On one thread the pool runs a split loop in order, which would hide a dependence that was missed."""
+    code, metadata, _ = _compiled(LEVELS[0], function, fused=False)
+    if case.programs > 1 or not metadata["meeting_bytes"]:
+        return _on_cpu(LEVELS[0], case, function)
+    buffers, values, _ = case.memory()
+    library, arguments = host.load(code, [metadata["symbol"]]), np.array(values, np.int64)
+    kernel = ctypes.CFUNCTYPE(c_int32, *[c_void_p] * 3, *[c_int32] * 3)(library[metadata["symbol"]])
+    meeting, scratch = (
+        np.zeros(metadata["meeting_bytes"] // 8, np.int64),
+        np.empty(metadata["scratch"] + 64, "B"),
+    )
+    grid = Grid((1, 1, 1), meeting.ctypes.data)
+    call = functools.partial(
+        kernel, arguments.ctypes.data, -(-scratch.ctypes.data // 64) * 64, byref(grid), 0, 0
+    )
+    call(Turn.SCOUT)
+    chunks = range(Turn.FIRST_CHUNK, Turn.FIRST_CHUNK + int(meeting[0]))
+    for turn in (*reversed(chunks), chunks.stop) if chunks else ():
+        call(turn)
     return buffers
 
 

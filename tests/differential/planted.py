@@ -10,7 +10,8 @@ import inspect
 import sys
 from types import CodeType, FunctionType
 
-from .compare import LEVELS, examine_each
+from .compare import LEVELS, REVERSED, examine_each
+from .dealt import Dealt
 from .kernels import Statements, generate
 from .tiled import Tiled
 
@@ -160,11 +161,57 @@ IN_TILED_KERNELS = {
     ),
     "masked neighbours share a swap": (f"{CPU}.atomics", "w.all_of(mask)", "w.any_of(mask)", HOST, 13),
 }
-MISCOMPILES |= IN_TILED_KERNELS
+#: And for those of `Dealt`.
+IN_DEALT_KERNELS = {
+    "trips are taken to be independent": (
+        "terrazzo_cpu.passes.independence",
+        "if one in stores or other in stores",
+        "if one in stores and other in stores",
+        REVERSED,
+        41,
+    ),
+    "a chunk loads what another has stored": (
+        "terrazzo_cpu.passes.independence",
+        " & hull.misses(whole[store])",
+        "",
+        HOST,
+        2,
+    ),
+    "each chunk counts the first sum": (
+        "terrazzo_cpu.passes.splitting",
+        ".value) != 0",
+        ".value) is None",
+        HOST,
+        5,
+    ),
+    "a chunk's counter starts afresh": (
+        "terrazzo_cpu.passes.splitting",
+        "counter + first",
+        "counter + 0 * first",
+        HOST,
+        5,
+    ),
+    "a partial step outruns its run": (f"{CPU}.row", "w.below(current, stop, lanes)", "TRUE", HOST, 24),
+    "a careful step goes over old lanes": (
+        f"{CPU}.row",
+        "w.below(current, done, lanes)",
+        "w.below(current, current, lanes)",
+        HOST,
+        65,
+    ),
+    "a waiting sum is dropped": (
+        f"{CPU}.scattered_sums",
+        "            self._add(slot)",
+        "            pass",
+        HOST,
+        6,
+    ),
+}
+MISCOMPILES |= IN_TILED_KERNELS | IN_DEALT_KERNELS
 
 
 def style_for(name):
-    return Tiled if name in IN_TILED_KERNELS else Statements
+    return Tiled if name in IN_TILED_KERNELS else Dealt if name in IN_DEALT_KERNELS else Statements
 
 
 def _changes(old, new):

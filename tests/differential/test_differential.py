@@ -7,7 +7,8 @@ from terrazzo import passes
 from terrazzo.ir import ops
 
 from .cases import Case, Pointer
-from .compare import FOREIGN, LEVELS, LIKE_AMX, PASSES, examine, examine_each, minimised
+from .compare import FOREIGN, LEVELS, LIKE_AMX, PASSES, REVERSED, examine, examine_each, minimised
+from .dealt import Dealt
 from .gpus import SIMULATORS
 from .kernels import generate
 from .planted import MISCOMPILES, planted, style_for
@@ -37,6 +38,13 @@ def test_kernels_tiled_for_a_gpu_agree(first):
     verdicts = list(examine_each(cases, only=["the CPU's passes", *LEVELS[-2:], LIKE_AMX]))
     assert [verdict for verdict in verdicts if verdict.is_fault] == []
     assert sum(verdict.outcome == "agreed" for verdict in verdicts) >= 6
+
+
+def test_kernels_that_deal_out_work_agree():
+    cases = [generate(seed, style=Dealt) for seed in range(16)]
+    verdicts = list(examine_each(cases, only=["the CPU's passes", *LEVELS[-2:], REVERSED]))
+    assert [verdict for verdict in verdicts if verdict.is_fault] == []
+    assert sum(verdict.outcome == "agreed" for verdict in verdicts) >= 12
 
 
 @pytest.mark.parametrize("name", MISCOMPILES)
