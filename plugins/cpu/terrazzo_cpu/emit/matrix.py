@@ -11,11 +11,10 @@ from terrazzo_cpu.emit.context import Context, Coord, Index
 from terrazzo_cpu.emit.denormals import may_meet_denormals
 from terrazzo_cpu.emit.dot_prefetch import Prefetcher, Prefetchers
 from terrazzo_cpu.emit.micro_kernel import MicroKernel
-from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.thin_dot import emit_thin_dot
 from terrazzo_cpu.emit.transpose import TransposeEmitter
 from terrazzo_cpu.products import PACKED_PRODUCTS, THIN_ROWS
-from terrazzo_cpu.schedule.steps import Dot, Nest
+from terrazzo_cpu.schedule.steps import Dot, Transpose
 
 
 def emit_dot(context: Context, dot: Dot, prefetchers: Prefetchers) -> None:
@@ -27,9 +26,7 @@ def emit_dot(context: Context, dot: Dot, prefetchers: Prefetchers) -> None:
             otherwise = branch.enter_context(w.when(w.op(ops.le, context.extents(dot, shape)[0], THIN_ROWS)))
             emit_thin_dot(context, dot, prefetchers.right)
             otherwise()
-        if isinstance(dot.packing, Nest):
-            NestEmitter(context, dot.packing).emit()
-        elif dot.packing:
+        if isinstance(dot.packing, Transpose):
             TransposeEmitter(context, dot.packing).emit()
         matrix = tuple(Coord(branch.enter_context(w.count(0, size))) for size in shape[:-2])
         _multiply_panels(context, dot, matrix, [*prefetchers.right, *prefetchers.left])

@@ -16,8 +16,9 @@ from terrazzo.codegen.llvm import Reg
 from terrazzo_cpu.emit.context import Context, Coord
 from terrazzo_cpu.emit.dot_prefetch import Bursts, Prefetcher
 from terrazzo_cpu.emit.evaluate import Evaluator
+from terrazzo_cpu.emit.micro_kernel import right_operand
 from terrazzo_cpu.emit.transpose import TransposeEmitter
-from terrazzo_cpu.schedule.steps import Dot, Nest, Transpose
+from terrazzo_cpu.schedule.steps import Dot, Transpose
 
 #: The vectors across a block. Each is a chain of dependent additions.
 _VECTORS = 2
@@ -42,7 +43,7 @@ def emit_thin_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher])
         fetch()
         down = [Coord(w.plus(first, k)) for k in range(height)]
         across = [Coord(w.plus(column, j * lanes), 1) for j in range(vectors)]
-        block = {at: _right_operand(context, dot, at, lanes) for at in itertools.product(down, across)}
+        block = {at: right_operand(context, dot, at, lanes) for at in itertools.product(down, across)}
         with w.count(0, rows) as row:
             places = {j: context.place(dot.result, (Coord(row), j)) for j in across}
             sums = {j: w.load(place.pointer, lanes) for j, place in places.items()}
@@ -53,14 +54,6 @@ def emit_thin_dot(context: Context, dot: Dot, prefetchers: Sequence[Prefetcher])
                 sums = {j: w.multiply_add(factor, block[k, j], total) for j, total in sums.items()}
             for j, total in sums.items():
                 w.store(places[j].pointer, total)
-
-
-def _right_operand(context: Context, dot: Dot, at: tuple[Coord, Coord], lanes: int) -> Reg:
-    if isinstance(dot.packing, Nest):
-        return context.w.splat(
-            Evaluator(context, lanes, dot.packing.computed).get(dot.op.operands[1], at), lanes
-        )
-    return context.w.load(context.place(dot.panels, at).pointer, lanes)
 
 
 def _start_sums(context: Context, dot: Dot, rows: Reg, columns: Reg) -> None:

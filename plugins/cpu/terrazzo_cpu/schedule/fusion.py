@@ -21,8 +21,9 @@ from terrazzo_cpu.schedule.tails import Tails
 _MOST_OPS = 64
 _MOST_ACTIONS = 4
 _MOST_OVERLAP_TESTS = 32
-#: The ops that make a `dot`'s starting value are written once for each register of its block.
-_MOST_STARTING_OPS = 2
+#: The ops that make a `dot`'s starting value are written once for each register of its block, and those that
+#: make its right operand once for each across it.
+_MOST_STARTING_OPS, _MOST_PACKING_OPS = 2, 8
 #: Those after a transposition are written once for each element of a 32-bit word.
 _MOST_CONVERTING_OPS = 32
 _MOST_STEPS_BACK = 300
@@ -168,9 +169,12 @@ class _Fuser:
             self._absorb(done, dot, nest, Reach.SAME_ELEMENT)
 
     def _absorb_packing(self, done: list[Step], dot: Dot) -> None:
-        """A thin product can then do without the panels, or fetch the next operand while they are filled."""
-        step = done[-1] if done and dot.may_be_thin else None
-        if isinstance(step, Nest | Transpose) and step.writes == [dot.panels] and not _has_accesses(step):
+        """The product then fills the panels as it goes. If thin it does without, or fetches meanwhile."""
+        step = done[-1] if done else None
+        if not isinstance(step, Nest | Transpose) or step.writes != [dot.panels] or _has_accesses(step):
+            return
+        is_light = isinstance(step, Nest) and len(step.computed) <= _MOST_PACKING_OPS
+        if dot.may_be_thin or (is_light and dot.op.kind is ops.dot):
             dot.packing = step
             dot.writes.append(dot.panels)
             del dot.reads[dot.panels]

@@ -241,7 +241,7 @@ class Planner:
         step.depth = depth_extent(op)
         is_streamed = home is block and block in self._loop_bodies and is_loaded(right)
         step.may_be_thin = is_streamed and may_be_thin(op, self._chip, self._extents.bounds_rows(op.result))
-        if step.may_be_thin and (load := converted_load(right)) and can_borrow(load):
+        if home is block and op.kind is ops.dot and (load := converted_load(right)) and can_borrow(load):
             self._alone.add(load.result)
         if home is block:
             self._copy(block, right, panels)
