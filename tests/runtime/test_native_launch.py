@@ -212,3 +212,32 @@ def test_a_descriptor_is_read_at_each_launch(zeros):
     descriptor.block_shape[1] = 8
     assert python_launches(fill, lambda: fill[(1,)](descriptor, 9)) == 1
     assert second.tolist() == [[9] * 8, [0] * 8] * 2
+
+
+def fill(out, count, BLOCK: tl.constexpr, value):
+    i = tl.arange(0, BLOCK)
+    tl.store(out + i, value, i < count)
+
+
+@pytest.mark.parametrize("constants", [(), (32,)])
+def test_a_compiled_kernel_is_replayed_only_for_what_fits_it(zeros, constants):
+    compiled = terrazzo.jit(fill)[(1,)](out := zeros(40), 16, 32, 1.5)
+    for _ in range(LAUNCHES_PER_RECORDING):
+        compiled[(1,)](out, 16, *constants, 1.5)
+    assert compiled[(1,)](other := zeros(40), 32, *constants, 2.5) is None
+    assert other.tolist() == [2.5] * 32 + [0] * 8
+    assert compiled.relauncher.shortcut._launches == LAUNCHES_PER_RECORDING
+    misfits = [(out, 17, *constants), (out[1:], 16, *constants), (zeros(40, "float32"), 16, *constants)]
+    for args in [*misfits, (out, 2**32, *constants), (out, 16, 64)]:
+        with pytest.raises(ValueError, match="it was compiled as"):
+            compiled[(1,)](*args, 1.5)
+
+
+def test_the_launcher_for_pytorch_is_replayed_and_still_calls_its_hooks(zeros):
+    compiled, heard = terrazzo.jit(fill)[(1,)](out := zeros(40), 16, 32, 1.5), []
+    run = compiled.run
+    for value in range(LAUNCHES_PER_RECORDING + 3):
+        run(1, 1, 1, 0, None, None, None, None, None, out, 32, float(value))
+    assert out[31] == value and compiled.relauncher.trusted_shortcut._launches == LAUNCHES_PER_RECORDING
+    run(1, 1, 1, 0, None, None, "facts", heard.append, None, out, 16, 0.5)
+    assert heard == ["facts"] and out[15:17].tolist() == [0.5, value]

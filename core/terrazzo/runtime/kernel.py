@@ -283,14 +283,20 @@ class CompiledKernel:
         return functools.partial(relaunch, self._launch, grid if callable(grid) else complete_grid(grid))
 
     def _launch(self, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        relauncher, is_plain = self.relauncher, not kwargs and type(grid) is tuple
+        if is_plain and (replay := relauncher.shortcut.launch):
+            replay(grid, *args)
+            return
         stream = kwargs.pop("stream", None) if kwargs and "stream" not in self.src.arg_names else None
-        self.launch(grid, *self.relauncher.bind(args, kwargs), stream)
+        self.launch(grid, *(bound := relauncher.bind(args, kwargs)), stream)
+        if is_plain and relauncher.shortcut.is_due():
+            relauncher.record(self, bound[0], args, is_trusted=False)
 
     @property
     def run(self) -> Callable[..., None]:
         """The launcher in the form that PyTorch calls, which trusts the arguments to fit the signature."""
         self._init_handles()
-        bind = self.relauncher.bind_trusted
+        relauncher, shortcut = self.relauncher, self.relauncher.trusted_shortcut
 
         def run(
             x: int,
@@ -304,9 +310,14 @@ class CompiledKernel:
             exit_hook: Callable[..., Any] | None,
             *args: Any,
         ) -> None:
-            at, values, arguments = bind(args)
             hooks = (enter_hook, exit_hook, metadata) if enter_hook or exit_hook else ()
+            if shortcut.launch and not hooks:
+                shortcut.launch((x, y, z), *args)
+                return
+            at, values, arguments = relauncher.bind_trusted(args)
             self.launch((x, y, z), at, values, arguments, stream or 0, hooks)
+            if shortcut.is_due():
+                relauncher.record(self, at, args, is_trusted=True)
 
         return run
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from terrazzo.host.locks import unforked
+from terrazzo.plugin import Driver
 from terrazzo.runtime.arguments.paths import argument_name
 from terrazzo.runtime.arguments.placement import Placement, slots
 from terrazzo.runtime.arguments.tensors import is_tensor_type
 from terrazzo.runtime.driver import device_running
 from terrazzo.runtime.relaunch.options import require_options
 from terrazzo.runtime.relaunch.signature import ABSENT, Misfit, Signature, WrongArgument
+from terrazzo.runtime.replay import Shortcut
 
 if TYPE_CHECKING:
     from terrazzo.runtime.kernel import CompiledKernel
@@ -37,6 +40,8 @@ class Relauncher:
             for given in (variables, not_constexprs, everything)
         }
         self._placements: dict[tuple[Any, ...], Placement] = {}
+        #: For the calls that `bind` takes with no keywords, and for those of `bind_trusted`.
+        self.shortcut, self.trusted_shortcut = Shortcut(), Shortcut()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As None: devices cannot leave the process, and PyTorch pickles a kernel's whole `__dict__`."""
@@ -82,6 +87,36 @@ class Relauncher:
             args = self._complete(args)
         parts, values, _, _ = self._signature.read(*args)
         return self._placements.get(parts) or self._place(parts), values, args
+
+    @unforked()
+    def record(self, kernel: CompiledKernel, at: Placement, args: Sequence[Any], is_trusted: bool) -> None:
+        """Have native code replay a launch that has just been made, if it can."""
+        from terrazzo.runtime.replay.relaunches import record_relaunch
+
+        def python_path(grid: Any, /, *args: Any) -> None:
+            bound = self.bind_trusted(args) if is_trusted else self.bind(args, {})
+            kernel.launch(grid, *bound, hooks=() if is_trusted else None)
+            if shortcut.is_due():
+                self.record(kernel, bound[0], args, is_trusted)
+
+        shortcut = self.trusted_shortcut if is_trusted else self.shortcut
+        # A trusted call names its stream, and native code takes the current one.
+        has_streams = at.device and type(at.device.driver).get_current_stream is not Driver.get_current_stream
+        if not (is_trusted and has_streams) and (positions := self._positions(args, is_trusted)) is not None:
+            shortcut.add(lambda: record_relaunch(kernel, at, self._signature, positions, args), python_path)
+
+    def _positions(self, args: Sequence[Any], is_trusted: bool) -> list[int] | None:
+        """Of the parameters that `args` are for. None if other values might be read in another way."""
+        names = self._signature.arg_names
+        if any(parameter.is_variadic for parameter in self._signature.parameters):
+            return None
+        if is_trusted or len(args) == len(names):
+            return [k for k in range(len(names)) if k not in dict(self._omitted[len(args)])]
+        try:
+            self._signature.bind(args, {})
+        except Misfit:
+            return None
+        return [*map(names.index, self._signature.positional_names(len(args), ())[: len(args)])]
 
     def _complete(self, args: Sequence[Any]) -> list[Any]:
         if len(args) not in self._omitted:

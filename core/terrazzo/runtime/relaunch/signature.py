@@ -157,7 +157,7 @@ class Signature:
         self._fitting: set[tuple[Any, ...]] = set()
         self._beyond_specs = [(at, *test) for at, p in enumerate(parameters) if (test := _quick_test(p.form))]
         self._variadic = next((at for at, parameter in enumerate(parameters) if parameter.is_variadic), None)
-        #: What `_positional_names` has found, by its arguments.
+        #: What `positional_names` has found, by its arguments.
         self._call_forms: dict[tuple[Any, ...], list[str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -230,7 +230,7 @@ class Signature:
         if (rest := self._variadic) is not None and len(args) >= rest:
             args = (*args[:rest], tuple(args[rest:]))
         if kwargs or len(args) != len(self.parameters):
-            names = self._positional_names(len(args), kwargs)
+            names = self.positional_names(len(args), kwargs)
             if names is not self.arg_names:
                 args, kwargs = (), dict(zip(names, args, strict=False), **kwargs)
         return self.fit(args, kwargs)
@@ -238,10 +238,10 @@ class Signature:
     def left_open(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[int]:
         """The positions of the parameters that a call that binds gives no value, not even by default."""
         count = len(args) if self._variadic is None or len(args) < self._variadic else self._variadic + 1
-        given = {*self._positional_names(count, kwargs)[:count], *kwargs}
+        given = {*self.positional_names(count, kwargs)[:count], *kwargs}
         return {at for at, p in enumerate(self.parameters) if p.default is ABSENT and p.name not in given}
 
-    def _positional_names(self, count: int, keywords: Iterable[str]) -> list[str]:
+    def positional_names(self, count: int, keywords: Iterable[str]) -> list[str]:
         """Positional arguments are for the parameters in order, as under `@jit`.
 
         Only if that leaves a run-time parameter with nothing are they for those that are not constexprs.

@@ -70,15 +70,21 @@ class Shortcut:
         tuning: Tuning | None = None,
     ) -> None:
         """Add a recipe for `called[grid](*args, **kwargs)`, if native code can do all that it does."""
-        from terrazzo.runtime.replay.builtin import native_launcher
         from terrazzo.runtime.replay.calls import record_call
-        from terrazzo.runtime.replay.recipe import Unsupported
 
         def python_path(grid: Any, /, *args: Any, **kwargs: Any) -> Any:
             return called.run(*args, grid=grid, warmup=False, **kwargs)
 
+        self.add(lambda: record_call(args, kwargs, route, tuning), python_path)
+
+    @unforked()
+    def add(self, record: Callable[[], Recipe], python_path: Callable[..., Any]) -> None:
+        """`python_path` takes what `launch` does, for the calls that fit no recipe."""
+        from terrazzo.runtime.replay.builtin import native_launcher
+        from terrazzo.runtime.replay.recipe import Unsupported
+
         try:
-            self._recipes = [record_call(args, kwargs, route, tuning), *self._recipes][:_MAX_RECIPES]
+            self._recipes = [record(), *self._recipes][:_MAX_RECIPES]
         except Unsupported:
             return
         self.launch = native_launcher(self._recipes, python_path)

@@ -36,7 +36,7 @@ def record_call(
     given = dict(zip(names, enumerate([*args, *kwargs.values()]), strict=True))
     if tuning:
         for name in given.keys() & tuning.keys:
-            _equal(recipe, *given[name], by_value=True)
+            require_equal(recipe, *given[name], by_value=True)
         for name, value in tuning.keywords.items():
             _require_immutable(value)
             if name in defaults:
@@ -47,16 +47,16 @@ def record_call(
         elif isinstance(part, Spec):
             _variable(recipe, *given.pop(param.name), param, part)
         else:
-            _equal(recipe, *given.pop(param.name))
+            require_equal(recipe, *given.pop(param.name))
     for position, option in given.values():
-        _equal(recipe, position, option)
+        require_equal(recipe, position, option)
     recipe.require(route.guards)
     if tuning:
         recipe.add(Code.ASSIGN, *map(recipe.keep, tuning.assignment))
     return recipe.finish(len(args), tuple(kwargs), defaults, [x if x in defaults else None for x in names])
 
 
-def _equal(recipe: Recipe, position: int, value: Any, by_value: bool = False) -> None:
+def require_equal(recipe: Recipe, position: int, value: Any, by_value: bool = False) -> None:
     """A constant float must be that very object, since 0.0 equals -0.0."""
     _require_immutable(value)
     recipe.argument(position, value)
@@ -82,10 +82,10 @@ def _variable(recipe: Recipe, position: int, value: Any, param: KernelParam, par
     if not part.element:  # which holds too for a tensor that an annotation has made a number
         recipe.push_number(value, part.type, Fact.FITS_I32 | is_one | aligned)
     else:
-        _tensor(recipe, value, aligned)
+        push_tensor(recipe, value, aligned)
 
 
-def _tensor(recipe: Recipe, tensor: Any, facts: int) -> None:
+def push_tensor(recipe: Recipe, tensor: Any, facts: int) -> None:
     if is_plain_torch_type(type(tensor)):
         _device(recipe, tensor)
     elif not is_array_type(type(tensor)):
@@ -107,7 +107,7 @@ def _descriptor(recipe: Recipe, position: int, descriptor: TensorDescriptor, par
             recipe.add(Code.ELEMENT, index, len(items))
             yield int(item)
 
-    _tensor(recipe, recipe.member(position, descriptor, "base"), Fact.IS_ALIGNED)
+    push_tensor(recipe, recipe.member(position, descriptor, "base"), Fact.IS_ALIGNED)
     unit = element_bytes(element_name(view_of(descriptor.base).dtype))
     for name, limit in ("shape", 2**31), ("strides", REGULAR_STRIDE_BYTES // unit):
         for _ in elements(name):
