@@ -309,3 +309,27 @@ def test_a_benchmark_does_not_flush_the_hosts_caches():
     driver = triton.runtime.driver.active
     driver.clear_cache(cache := driver.get_empty_cache_for_benchmark())
     assert cache.nbytes < 1 << 15 and not cache.any()
+
+
+def test_other_modes_and_subclasses_are_shown_queries_as_torchs_own_functions():
+    shown = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            shown.append(func)
+            return func(*args, **(kwargs or {}))
+
+    class Padded(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return 99 if func is torch.Tensor.numel else super().__torch_function__(func, types, args, kwargs)
+
+    x = torch.ones(2, 3, device="cuda")
+    with Watcher():
+        assert (x.shape, x.stride(dim=0)) == ((2, 3), 3)
+    assert shown == [torch._C.TensorBase.shape.__get__, torch._C.TensorBase.stride]
+    assert (x.numel(), x.as_subclass(Padded).numel()) == (6, 99)
+    assert x.contiguous() is x and x.T.contiguous().stride() == (2, 1)
+    assert torch.nn.LazyLinear(4, device="cuda")(x).shape == (2, 4)
+    with pytest.raises(AttributeError):
+        x.dtype = torch.int8
