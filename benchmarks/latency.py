@@ -100,6 +100,7 @@ def launch_cost(tuned=False):
 def in_new_process(cache, function, *arguments):
     command = [sys.executable, __file__, function.__name__, *map(str, arguments)]
     environment = os.environ | {"TERRAZZO_CACHE_DIR": cache}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     return float(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 

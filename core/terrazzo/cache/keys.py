@@ -7,6 +7,10 @@ import functools
 import hashlib
 import os
 import sys
+from collections.abc import Collection
+
+#: Parts of the core that have no say in what is cached, and would take every process time to read.
+_WRITE_NO_CODE = frozenset({"_survey", "cli", "simulator", "testing"})
 
 
 def digest(*parts: object) -> str:
@@ -28,7 +32,8 @@ def source_digest(module_name: str) -> str:
         file = getattr(package, "__file__", None) or ""
     root = os.path.dirname(file)
     state = hashlib.sha256(str(getattr(package, "__version__", "")).encode())
-    for path in _source_files(root) if hasattr(package, "__path__") else [file]:
+    left_out = _WRITE_NO_CODE if package.__name__ == "terrazzo" else ()
+    for path in _source_files(root, left_out) if hasattr(package, "__path__") else [file]:
         try:
             with open(path, "rb", buffering=0) as source:
                 state.update(os.fsencode(path[len(root) :]) + b"\0" + source.read())
@@ -37,14 +42,14 @@ def source_digest(module_name: str) -> str:
     return state.hexdigest()
 
 
-def _source_files(root: str) -> list[str]:
+def _source_files(root: str, left_out: Collection[str]) -> list[str]:
     paths = []
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        subfolders[:] = {*subfolders} - {"__pycache__", *(left_out if folder == root else ())}
         paths += [os.path.join(folder, name) for name in names if name.endswith((".py", ".ll"))]
     return sorted(paths)
 
 
 def compiler_key() -> str:
-    """Changes whenever terrazzo's own code does."""
+    """Changes whenever the code of terrazzo's compiler does."""
     return source_digest("terrazzo")

@@ -14,8 +14,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from terrazzo.errors import IRError
 from terrazzo.ir.nodes import Block, Op
@@ -37,8 +36,7 @@ class Trait(enum.Flag):
     WRITES = enum.auto()
 
 
-@dataclass(frozen=True)
-class BufferEffect:
+class BufferEffect(NamedTuple):
     """What an op does to those of its operands that are buffers in shared memory: "read", "write" or "".
 
     An asynchronous access `starts` in one op, which must follow other threads' earlier accesses. It `ends`

@@ -5,8 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -28,8 +27,7 @@ class Kind(enum.Flag):
     ANY = BITS | FLOAT | FLOAT8 | POINTER
 
 
-@dataclass(frozen=True)
-class FloatFormat:
+class FloatFormat(NamedTuple):
     """How a float is encoded. `nan` is the encoding of the NaN that conversions produce."""
 
     exponent_bits: int

@@ -42,7 +42,7 @@ class Place(NamedTuple):
     step: int
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Context:
     w: VectorWriter
     schedule: Schedule

@@ -29,7 +29,7 @@ class _Addresses(NamedTuple):
     step: Reg | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Assumptions:
     """What is true throughout one part of a row."""
 

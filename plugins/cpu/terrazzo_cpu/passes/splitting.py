@@ -35,7 +35,7 @@ _MOST_CHUNKS, _FEWEST_TRIPS = 32, 64
 _MOST_ACCESSES, _MOST_SUMS = 16, 1 << 18
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class _Loop:
     op: Op
     earlier_loads: list[Op]

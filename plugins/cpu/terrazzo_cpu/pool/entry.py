@@ -100,6 +100,7 @@ def run_in_turns(launch: LaunchPointer) -> I32:
     return launch.status
 
 
+@c.unoptimized
 @c.function
 def run_in_parts(launch: LaunchPointer, alone: Bool) -> None:
     threads = launch.record.setting

@@ -124,6 +124,7 @@ def run(launch: LaunchPointer, scratch: Pointer, first: U64, end: I64) -> None:
     OS.set_local(key, None)
 
 
+@c.unoptimized
 @c.function
 def drain(launch: LaunchPointer, scratch: Pointer, part: I64, shares: U64) -> I64:
     """Run a part's programs until none is left, and return how many this thread ran.
@@ -152,6 +153,7 @@ def record_cost(launch: LaunchPointer, started: I64, programs: U64) -> U64:
     return cost
 
 
+@c.unoptimized
 @c.function
 def work(launch: LaunchPointer, thread: U64) -> None:
     """Drain every part, starting from the thread's own. The first thread to join measures the cost."""

@@ -68,6 +68,7 @@ def spawn(body: Pointer, argument: Pointer) -> Bool:
     return OS.spawn(body, argument)
 
 
+@c.unoptimized
 @c.function
 def wait_until_equal(launch: LaunchPointer, count: Count, goal: Count) -> None:
     looks = c.local(c_uint32, 0)

@@ -35,7 +35,7 @@ def fuse_steps(schedule: Schedule, tails: Tails) -> None:
         fuser.fuse_block(block)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class _Fuser:
     schedule: Schedule
     tails: Tails

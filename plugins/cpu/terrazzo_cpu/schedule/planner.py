@@ -51,7 +51,7 @@ SERIAL = (
 _FEWEST_SCATTERED, _MOST_WAITING_SUMS = 32, 1024
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Demand:
     """What is known of a tile's uses."""
 

@@ -20,7 +20,7 @@ Extent: TypeAlias = "tuple[Bound, ...] | None"
 Wanted: TypeAlias = "tuple[Extent, ...]"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Buffer:
     """A tile in the thread's scratch memory, in row-major order."""
 
@@ -74,7 +74,7 @@ class Output(NamedTuple):
     origin: int = 0
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Step:
     #: Steps run in increasing order of position.
     position: int
@@ -93,7 +93,7 @@ class Step:
         self.reads[buffer] = max(reach, self.reads.get(buffer, reach))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Action:
     """What a nest does with each element of `inputs`: a store, a reduction, a scan or another effect."""
 
@@ -111,7 +111,7 @@ class Action:
         return self.op.kind is ops.scan and self.op.attrs["axis"] == lane_axis(self.inputs[0].shape)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Nest(Step):
     """One loop nest over `shape`. For each index it takes every action, and writes every output.
 
@@ -151,14 +151,14 @@ class Nest(Step):
         )
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Scalar(Step):
     """An op that gives one scalar."""
 
     op: Op
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Dot(Step):
     op: Op
     #: The left operand's buffer, and for each axis of the operand, which of the buffer's it is.
@@ -177,7 +177,7 @@ class Dot(Step):
         return self.writes[0]
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Transpose(Step):
     """Makes the permutation `moved` of the tile in `source`, and writes that or a tile computed from it."""
 
@@ -186,14 +186,14 @@ class Transpose(Step):
     output: Output
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Control(Step):
     """A loop or a branch. The tiles that it carries or yields are in its results' buffers."""
 
     op: Op
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Schedule:
     steps: dict[Block, list[Step]] = field(default_factory=dict)
     buffers: dict[Value, Buffer] = field(default_factory=dict)
