@@ -14,7 +14,8 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from terrazzo.errors import IRError
 from terrazzo.ir.nodes import Block, Op
@@ -36,7 +37,8 @@ class Trait(enum.Flag):
     WRITES = enum.auto()
 
 
-class BufferEffect(NamedTuple):
+@dataclass(frozen=True)
+class BufferEffect:
     """What an op does to those of its operands that are buffers in shared memory: "read", "write" or "".
 
     An asynchronous access `starts` in one op, which must follow other threads' earlier accesses. It `ends`

@@ -91,7 +91,7 @@ class Relauncher:
     @unforked()
     def record(self, kernel: CompiledKernel, at: Placement, args: Sequence[Any], is_trusted: bool) -> None:
         """Have native code replay a launch that has just been made, if it can."""
-        from terrazzo.runtime.replay.relaunches import record_relaunch
+        from terrazzo.runtime.relaunch.recording import record_relaunch
 
         def python_path(grid: Any, /, *args: Any) -> None:
             bound = self.bind_trusted(args) if is_trusted else self.bind(args, {})
