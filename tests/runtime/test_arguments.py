@@ -198,7 +198,7 @@ def test_wrong_calls(add):
         add[(1,)](x, terrazzo.MockTensor(tl.float64), 4)
 
 
-@pytest.mark.parametrize("grid", [4, (), (1, 1, 1, 1), (1.0,), None, (-1,), (1, 2**31), "1"])
+@pytest.mark.parametrize("grid", [4, (), (1, 1, 1, 2), (1.0,), None, (-1,), (1, 2**31), "1"])
 def test_a_wrong_grid(add, grid):
     with pytest.raises((TypeError, ValueError), match="the grid"):
         add[grid](np.zeros(4), np.zeros(4), 4)
@@ -206,7 +206,13 @@ def test_a_wrong_grid(add, grid):
 
 def test_grids(mode, add):
     x = np.zeros(40)
-    for grid in ([3], (np.int64(3), 1), lambda meta: (terrazzo.cdiv(meta["n"], meta["BLOCK"]), 1, 1), (3, 0)):
+    for grid in (
+        [3],
+        (3, 1, 1, 1),
+        (np.int64(3), 1),
+        lambda meta: (terrazzo.cdiv(meta["n"], meta["BLOCK"]), 1, 1),
+        (3, 0),
+    ):
         add[grid](x, x, 40)
     assert x.tolist() == [3] * 40
 

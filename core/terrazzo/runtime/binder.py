@@ -165,9 +165,11 @@ def _each(items: Sequence[str]) -> str:
 
 
 def complete_grid(grid: Any) -> Grid:
-    """Three extents, from the one to three that a launch gives."""
+    """Three extents, from the one to three that a launch gives. Libraries also append a fourth of 1."""
     try:
         count = len(grid)
+        if count > 3 and all(extent == 1 for extent in grid[3:]):
+            grid = grid[:3]
         x, y, z = (grid[0], 1, 1) if count == 1 else (grid[0], grid[1], 1) if count == 2 else grid
         if not type(x) is type(y) is type(z) is int:
             x, y, z = operator.index(x), operator.index(y), operator.index(z)
