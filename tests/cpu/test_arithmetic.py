@@ -1,5 +1,7 @@
 """The CPU's own short cuts in arithmetic give what the plain ops do."""
 
+import fractions
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -71,3 +73,27 @@ def test_offsets_equal_a_wide_label_only_in_all_its_bits(level, label):
     out = np.empty(64, np.int32)
     kernel[(1,)](np.int64([label]), out)
     np.testing.assert_array_equal(out, np.where(np.arange(64) - 8 == label, 1, 2))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])
+def test_integers_are_divided_by_any_one_number(level, dtype):
+    @terrazzo.jit
+    def kernel(x, divisors, out):
+        i, row = tl.arange(0, 64), tl.program_id(0)
+        dividend, divisor = tl.load(x + i), tl.load(divisors + row)
+        tl.store(out + row * 128 + i, dividend // divisor)
+        tl.store(out + row * 128 + 64 + i, dividend % divisor)
+
+    def wrapped(numbers):
+        return np.array([number % 2**64 for number in numbers], np.uint64).astype(dtype)
+
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    divisors = wrapped([1, -1, 2, 7, -7, 49, 2**31 - 1, 2**31 + 1, 2**40 + 1, low or 3, high])
+    for x in wrapped(range(0, 64 * 49, 49)), wrapped([low, high, low + 1, high - 1, *range(-30, 30)]):
+        kernel[(len(divisors),)](x, divisors, out := np.zeros((len(divisors), 2, 64), dtype))
+        for divisor, (quotients, remainders) in zip(divisors.tolist(), out, strict=True):
+            exact = [int(fractions.Fraction(n, divisor)) for n in x.tolist()]
+            np.testing.assert_array_equal(quotients, wrapped(exact))
+            np.testing.assert_array_equal(
+                remainders, wrapped(n - q * divisor for n, q in zip(x.tolist(), exact, strict=True))
+            )

@@ -8,11 +8,12 @@ import sys
 from .compare import examine_each, minimised
 from .dealt import Dealt
 from .kernels import Statements, generate
+from .short import Short
 from .tiled import Tiled
 
 #: How many kernels one process judges.
 BATCH = 250
-STYLES = {"any": Statements, "tiled": Tiled, "dealt": Dealt}
+STYLES = {"any": Statements, "tiled": Tiled, "dealt": Dealt, "short": Short}
 
 parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
 parser.add_argument("first", type=int, help="the first seed")

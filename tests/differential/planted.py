@@ -13,10 +13,11 @@ from types import CodeType, FunctionType
 from .compare import LEVELS, REVERSED, examine_each
 from .dealt import Dealt
 from .kernels import Statements, generate
+from .short import Short
 from .tiled import Tiled
 
 PASSES, SIMT, CPU = "terrazzo.passes", "terrazzo.codegen.simt", "terrazzo_cpu.emit"
-HOST = LEVELS[0]
+HOST, WIDE = LEVELS[0], LEVELS[-1]
 
 #: The module, some text that is in it once, what takes its place, and a stage and a seed that show it.
 MISCOMPILES = {
@@ -207,11 +208,20 @@ IN_DEALT_KERNELS = {
         6,
     ),
 }
-MISCOMPILES |= IN_TILED_KERNELS | IN_DEALT_KERNELS
+#: And of `Short`.
+IN_SHORT_KERNELS = {
+    "a short row loses its mask": (f"{CPU}.nest", "ones, bounds=bounds)", "ones)", WIDE, 0),
+    "masked stores are woven together": (f"{CPU}.store", " and masks[even].known", "", WIDE, 12),
+    "a divisor of -1 is taken for 1": (f"{CPU}.vectors", "return signed,", "return quotients,", HOST, 1),
+    "a stride of -1 is taken for 0": (f"{CPU}.vectors", "ops.eq, step, 0)", "ops.le, step, 0)", HOST, 14),
+    "a careful step trusts its guard": (f"{CPU}.accesses", "evaluator.get(guard)", "w.both()", HOST, 8),
+}
+_STYLES = {Tiled: IN_TILED_KERNELS, Dealt: IN_DEALT_KERNELS, Short: IN_SHORT_KERNELS}
+MISCOMPILES |= IN_TILED_KERNELS | IN_DEALT_KERNELS | IN_SHORT_KERNELS
 
 
 def style_for(name):
-    return Tiled if name in IN_TILED_KERNELS else Dealt if name in IN_DEALT_KERNELS else Statements
+    return next((style for style, names in _STYLES.items() if name in names), Statements)
 
 
 def _changes(old, new):

@@ -12,6 +12,7 @@ from .dealt import Dealt
 from .gpus import SIMULATORS
 from .kernels import generate
 from .planted import MISCOMPILES, planted, style_for
+from .short import Short
 from .tiled import Tiled
 
 pytestmark = pytest.mark.needs("fork")
@@ -40,8 +41,9 @@ def test_kernels_tiled_for_a_gpu_agree(first):
     assert sum(verdict.outcome == "agreed" for verdict in verdicts) >= 6
 
 
-def test_kernels_that_deal_out_work_agree():
-    cases = [generate(seed, style=Dealt) for seed in range(16)]
+@pytest.mark.parametrize("style", [Dealt, Short])
+def test_kernels_that_deal_out_work_agree(style):
+    cases = [generate(seed, style=style) for seed in range(16)]
     verdicts = list(examine_each(cases, only=["the CPU's passes", *LEVELS[-2:], REVERSED]))
     assert [verdict for verdict in verdicts if verdict.is_fault] == []
     assert sum(verdict.outcome == "agreed" for verdict in verdicts) >= 12

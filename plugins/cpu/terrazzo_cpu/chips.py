@@ -58,6 +58,11 @@ class Chip:
         return "avx512f" in self.features
 
     @property
+    def has_mask_registers(self) -> bool:
+        """Without them a masked store is slow, and narrow elements have none."""
+        return self.masked_bits == 8
+
+    @property
     def divides_slowly(self) -> bool:
         """Whether its divider is much narrower than its vectors."""
         return self.vector_bytes > 32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from terrazzo.ir.types import i1, i64
 from terrazzo.passes import MaskBounds, Strided
 
 from terrazzo_cpu.emit.run_lengths import measure_runs
-from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, index, set_all
+from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, get_all, index, set_all
 
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
@@ -26,10 +27,10 @@ def are_independent(loops: NestEmitter) -> Reg:
     accesses, alike = [*loops.nest.loads, *stores], defaultdict(list)
     hulls: dict[Op, _Hull] = {}
     for access in accesses:
-        if Strided.of(access.operands[0]) is None:
+        if access.operands[0] in loops.run_strides or Strided.of(access.operands[0]) is None:
             alike[frozenset(MaskBounds.of(access.operands[-1]).bounds)].append(access)
     for group in alike.values():
-        found = _hulls_of_runs(loops, [access.operands[0] for access in group], loops.live_extents(group[0]))
+        found = _hulls(loops, [access.operands[0] for access in group], loops.live_extents(group[0]))
         hulls.update(zip(group, found, strict=True))
     footprints = {access: _Footprint(loops, access, hulls.get(access)) for access in accesses}
     tests = [footprint.is_known for footprint in footprints.values()]
@@ -46,6 +47,24 @@ def _spanned(w: VectorWriter, first: Reg, strides: list[Reg], extents: list[Reg]
         highest = w.op(ops.add, highest, reach)
     start, end = (w.op(ops.bitcast, w.offset(first, offset), dtype=i64) for offset in (lowest, highest))
     return start, end
+
+
+def _strided_hull(loops: NestEmitter, strided: Strided, extents: list[Reg]) -> _Hull:
+    scalars = loops.context.scalars
+    return _spanned(loops.w, scalars[strided.base], [scalars[stride] for stride in strided.strides], extents)
+
+
+def _hulls(loops: NestEmitter, pointers: list[Value], extents: list[Reg]) -> list[_Hull]:
+    """Of pointers that are made of runs. Those that have guards may turn out to be strided."""
+    w, strided = loops.w, [each for each in map(Strided.of, pointers) if each]
+    if len(strided) < len(pointers):
+        return _hulls_of_runs(loops, pointers, extents)
+    ends = [w.variable(i64) for _ in 2 * pointers]
+    with w.when(w.both(*(loops.context.scalars[each.guard] for each in strided if each.guard))) as otherwise:
+        set_all(ends, itertools.chain(*(_strided_hull(loops, each, extents) for each in strided)))
+        otherwise()
+        set_all(ends, itertools.chain(*_hulls_of_runs(loops, pointers, extents)))
+    return list(zip(get_all(ends[::2]), get_all(ends[1::2]), strict=True))
 
 
 def _hulls_of_runs(loops: NestEmitter, pointers: list[Value], extents: list[Reg]) -> list[_Hull]:
@@ -77,23 +96,10 @@ class _Footprint:
         guard = self._strided.guard if self._strided else None
         self._is_strided = self._scalars[guard] if guard else TRUE
         self.is_known = TRUE if self._pointer in loops.run_strides else self._is_strided
-        self._start, self._end = hull or self._hull()
-
-    def _hull(self) -> _Hull:
-        assert self._strided is not None
-        if self._pointer not in self._loops.run_strides:
-            return self._strided_hull()
-        start, end = hull = self._w.variable(i64), self._w.variable(i64)
-        with self._w.when(self._is_strided) as otherwise:
-            set_all(hull, self._strided_hull())
-            otherwise()
-            set_all(hull, _hulls_of_runs(self._loops, [self._pointer], self._extents)[0])
-        return start.get(), end.get()
-
-    def _strided_hull(self) -> _Hull:
-        assert self._strided is not None
-        strides = [self._scalars[stride] for stride in self._strided.strides]
-        return _spanned(self._w, self._scalars[self._strided.base], strides, self._extents)
+        if hull is None:
+            assert self._strided is not None
+            hull = _strided_hull(loops, self._strided, self._extents)
+        self._start, self._end = hull
 
     def is_independent_of(self, other: _Footprint) -> Reg:
         w = self._w

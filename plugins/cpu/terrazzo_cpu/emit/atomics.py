@@ -6,11 +6,13 @@ from terrazzo.codegen.llvm import Reg, Variable, constant
 from terrazzo.ir import Op, ops
 from terrazzo.ir.types import i1, i64
 
+from terrazzo_cpu.emit.accesses import Access
 from terrazzo_cpu.emit.context import Context, Index
 from terrazzo_cpu.emit.effects import SerialEmitter
 from terrazzo_cpu.emit.evaluate import Evaluator
 from terrazzo_cpu.emit.nest import NestEmitter
 from terrazzo_cpu.emit.vectors import TRUE, VectorWriter
+from terrazzo_cpu.own_ops import float_atomic
 from terrazzo_cpu.schedule.lane_strides import lane_stride
 from terrazzo_cpu.schedule.steps import Action
 
@@ -20,36 +22,32 @@ _WIDEST_BYTES = 16
 
 
 class AtomicEmitter(SerialEmitter):
-    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, (pointer, *values, mask) = self.w, self.inputs(evaluator, at)
-        old = w.variable(values[0].dtype, initial=constant(0, values[0].dtype))
-        with w.when(mask):
-            if self.op.kind is ops.atomic_cas:
-                old.set(_compare_and_swap(w, pointer, values[0], values[1], self.op.attrs["ordering"])[0])
-            else:
-                old.set(update(self.context, self.op, pointer, values[0]))
-        self.set_result(at, old.get())
-
-
-class FloatAtomicEmitter(SerialEmitter):
-    """A compare-and-swap costs the same at any width, so aligned neighbours share one."""
+    """A compare-and-swap costs the same at any width, so aligned neighbours of a float share one."""
 
     def __init__(self, loops: NestEmitter, action: Action) -> None:
         super().__init__(loops, action)
-        pointer, value, _ = action.inputs
-        if pointer.shape and lane_stride(pointer, self.context.schedule.recomputed) in (1, None):
+        pointer, value, *_ = action.inputs
+        may_be_row = pointer.shape and lane_stride(pointer, self.context.schedule.recomputed) in (1, None)
+        if self.op.kind is float_atomic and may_be_row:
             self.max_lanes = _WIDEST_BYTES // value.dtype.bytes
 
     def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, lanes, (pointers, values, mask) = self.w, evaluator.lanes, self.inputs(evaluator, at)
+        w, lanes, (pointers, *values, mask) = self.w, evaluator.lanes, self.inputs(evaluator, at)
         mask = w.splat(w.both(mask, evaluator.valid), lanes)
-        old = w.variable(values.dtype, lanes, constant(0, values.dtype))
+        old = w.variable(values[0].dtype, lanes, constant(0, values[0].dtype))
         if lanes == 1:
             with w.when(mask):
-                old.set(update(self.context, self.op, pointers, values))
+                old.set(self.update_one(pointers, *values))
         else:
-            self._update_together(*evaluator.as_row(self.action.inputs[0], at), pointers, values, mask, old)
+            self._update_together(
+                *Access(evaluator, self.action.inputs[0], at).as_row(), pointers, values[0], mask, old
+            )
         self.set_result(at, old.get(), evaluator.valid)
+
+    def update_one(self, pointer: Reg, *values: Reg) -> Reg:
+        if self.op.kind is ops.atomic_cas:
+            return _compare_and_swap(self.w, pointer, values[0], values[1], self.op.attrs["ordering"])[0]
+        return update(self.context, self.op, pointer, *values)
 
     def _update_together(
         self, consecutive: Reg, first: Reg, pointers: Reg, values: Reg, mask: Reg, old: Variable
@@ -64,8 +62,7 @@ class FloatAtomicEmitter(SerialEmitter):
             addresses, each = w.spill(pointers), w.spill(values)
             with w.each_lane(mask) as lane:
                 w.store(
-                    w.offset(old.address, lane),
-                    update(self.context, self.op, w.pick(addresses, lane), w.pick(each, lane)),
+                    w.offset(old.address, lane), self.update_one(w.pick(addresses, lane), w.pick(each, lane))
                 )
 
 

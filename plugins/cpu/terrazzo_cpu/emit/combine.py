@@ -189,7 +189,7 @@ class _RowScan(_Combining):
 class _AcrossRows(_Combining):
     """Combines each row with the result for the rows before it, which is in the result's buffer."""
 
-    takes_bands = True
+    takes_bands = takes_any_lanes = True
 
     def __init__(self, loops: NestEmitter, action: Action) -> None:
         super().__init__(loops, action)

@@ -5,28 +5,20 @@ What is the same in every lane stays a scalar, so the row part of an address or 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import Op, Value, ops
-from terrazzo.ir.types import f32, i1, i32, i64, u8, u32, u64
+from terrazzo.ir.types import f32, i1, i32, u8, u32, u64
 from terrazzo.passes import source_axes
 
+from terrazzo_cpu.emit.accesses import Access
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.division import divide_by_scalar
-from terrazzo_cpu.emit.vectors import TRUE, index
+from terrazzo_cpu.emit.vectors import TRUE
 from terrazzo_cpu.schedule.steps import dense_strides
-
-
-class _Addresses(NamedTuple):
-    """A scalar pointer, and in each lane an offset from it, if there is one."""
-
-    base: Reg
-    offsets: Reg | None = None
-    #: The distance from each lane to the next, where that is known without looking at the offsets.
-    step: Reg | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -62,18 +54,19 @@ class Evaluator:
         #: Which lanes are inside the tile.
         self.valid = valid
         self._computed = computed
-        self._assumed = assumed or Assumptions()
-        self.masked_out = self._assumed.masked_out
+        self.assumed = assumed or Assumptions()
+        self.masked_out = self.assumed.masked_out
         self._known: dict[tuple[Value, Index], Reg] = {}
+        self._divisions: dict[tuple[Reg, Reg], tuple[Reg, Reg]] = {}
 
     def get(self, value: Value, at: Index = ()) -> Reg:
         if not value.shape:
-            return constant(1, value.dtype) if value in self._assumed.scalars else self.context.scalars[value]
+            return constant(1, value.dtype) if value in self.assumed.scalars else self.context.scalars[value]
         reg = self._known.get((value, at))
         if reg is None:
-            if not value.dtype.is_pointer and (run := self._assumed.runs.get((value, at))):
+            if not value.dtype.is_pointer and (run := self.assumed.runs.get((value, at))):
                 reg = self.w.ramp(*run, self.lanes)
-            elif value.op and self._is_evaluated_here(value):
+            elif value.op and self.evaluates(value):
                 reg = self.compute(value.op, at)
             else:
                 reg = self._read(value, at, value)
@@ -83,7 +76,14 @@ class Evaluator:
     def define(self, value: Value, at: Index, reg: Reg) -> None:
         self._known[value, at] = reg
 
-    def _is_evaluated_here(self, value: Value) -> bool:
+    def for_branch(self) -> Evaluator:
+        """One that knows what this does, and whose findings this does not learn."""
+        branch = copy.copy(self)
+        branch._known, branch._divisions = dict(self._known), dict(self._divisions)
+        return branch
+
+    def evaluates(self, value: Value) -> bool:
+        """Or else reads it from its buffer."""
         return value in self._computed or value in self.context.schedule.recomputed
 
     def _read(self, stored: Value, at: Index, seen_as: Value) -> Reg:
@@ -101,14 +101,14 @@ class Evaluator:
         if kind is ops.iota:
             return self._position(at[0])
         if kind is ops.interval:
-            if (op.operands[0], op.operands[1], at[0]) in self._assumed.intervals:
+            if (op.operands[0], op.operands[1], at[0]) in self.assumed.intervals:
                 return TRUE
             start, stop, position = self.get(op.operands[0]), self.get(op.operands[1]), self._position(at[0])
             return w.both(
                 TRUE if start.known == 0 else w.op(ops.le, start, position), w.op(ops.lt, position, stop)
             )
         if kind is ops.strided:
-            return self._pointers(self._strided(op, at))
+            return Access(self, op.result, at).pointers()
         if kind is ops.gather:
             return self._gather(op, at)
         if kind is ops.load:
@@ -116,10 +116,14 @@ class Evaluator:
         operands = []
         for operand in op.operands:
             operands.append(self.get(operand, at))
-        if kind is ops.div and self._assumed.waits_for_divider:
+        if kind in (ops.div, ops.rem) and operands[1].lanes == 1 < operands[0].lanes:
             dividend, divisor = operands
-            if dividend.dtype is f32 and divisor.lanes == 1 < dividend.lanes:
+            if dividend.dtype is f32 and self.assumed.waits_for_divider:
                 return divide_by_scalar(w, dividend, divisor)
+            if not dividend.dtype.is_float and divisor.known is None:
+                if (dividend, divisor) not in self._divisions:
+                    self._divisions[dividend, divisor] = w.divide_all_by(dividend, divisor)
+                return self._divisions[dividend, divisor][kind is ops.rem]
         return self.context.apply(op, operands, self.valid)
 
     def _position(self, coord: Coord) -> Reg:
@@ -129,7 +133,7 @@ class Evaluator:
         """If `op` only rearranges or chooses, the element of its operand that it gives."""
         if op.kind is ops.guarded:
             guard, structured, general = op.operands
-            return structured if guard in self._assumed.scalars else general, at
+            return structured if guard in self.assumed.scalars else general, at
         if op.kind is ops.slice_:
             axis, step = op.attrs["axis"], op.attrs["step"]
             first = self.w.op(ops.add, self.w.op(ops.mul, at[axis].first, step), op.attrs["start"])
@@ -161,110 +165,10 @@ class Evaluator:
             loaded = w.gather(w.splat(pointers, self.lanes), inside, zero)
         return w.op(ops.ne, loaded, 0) if source.dtype is i1 else loaded
 
-    def _strided(self, op: Op, at: Index) -> _Addresses:
-        w, (base, *strides) = self.w, (self.get(operand) for operand in op.operands)
-        offset = step = index(0)
-        for coord, stride in zip(at, strides, strict=True):
-            offset = w.op(ops.add, offset, w.op(ops.mul, coord.first, stride))
-            step = w.op(ops.add, step, w.op(ops.mul, stride, coord.step))
-        return self._stepping(w.offset(base, offset), step)
-
-    def _stepping(self, first: Reg, step: Reg) -> _Addresses:
-        if step.known == 0 or self.lanes == 1:
-            return _Addresses(first)
-        return _Addresses(first, self.w.op(ops.mul, self.w.ramp(index(0), 1, self.lanes), step), step)
-
-    def first_address(self, pointer: Value, at: Index) -> Reg:
-        """Of a pointer that is known to step evenly here."""
-        return self._addresses(pointer, at).base
-
-    def _addresses(self, pointer: Value, at: Index) -> _Addresses:
-        """Keeps the offsets narrow and apart from the base, so that testing them is cheap."""
-        w, op = self.w, pointer.op
-        if run := self._assumed.runs.get((pointer, at)):
-            return self._stepping(run[0], index(run[1]))
-        if op is not None and pointer.shape and self._is_evaluated_here(pointer):
-            if op.kind is ops.strided:
-                return self._strided(op, at)
-            if (view := self.look_through(op, at)) is not None:
-                return self._addresses(*view)
-            if op.kind is ops.addptr:
-                addresses, offset = self._addresses(op.operands[0], at), self.get(op.operands[1], at)
-                if offset.lanes == 1:
-                    return addresses._replace(base=w.offset(addresses.base, offset))
-                if addresses.offsets is not None:
-                    offset = w.op(ops.add, w.cast(addresses.offsets, i64), w.cast(offset, i64))
-                return _Addresses(addresses.base, offset if offset.dtype.bits >= 32 else w.cast(offset, i32))
-        return _Addresses(self.get(pointer, at))
-
-    def _pointers(self, addresses: _Addresses) -> Reg:
-        return (
-            addresses.base if addresses.offsets is None else self.w.offset(addresses.base, addresses.offsets)
-        )
-
-    def as_row(self, pointer: Value, at: Index) -> tuple[Reg, Reg]:
-        return self._as_row(self._addresses(pointer, at))
-
-    def _as_row(self, addresses: _Addresses) -> tuple[Reg, Reg]:
-        """Whether the lanes' addresses are consecutive, and the first of them."""
-        w, (base, offsets, step) = self.w, addresses
-        if step is not None:
-            return w.op(ops.eq, step, 1), base
-        if offsets is None or base.lanes > 1:
-            pointers = w.splat(self._pointers(addresses), self.lanes)
-            first = w.lane(pointers, 0)
-            return w.all_of(w.op(ops.eq, pointers, w.offset(first, w.ramp(index(0), 1, self.lanes)))), first
-        start = w.lane(offsets, 0)
-        in_step = w.all_of(w.op(ops.eq, offsets, w.ramp(start, 1, self.lanes)))
-        return w.both(in_step, w.op(ops.le, start, start.dtype.highest - self.lanes)), w.offset(base, start)
-
-    def _is_better_looped(self, pointer: Value, at: Index) -> bool:
-        """A loop is shorter than a gather's expansion, and will do for a pointer that is mostly strided."""
-        guarded, element = pointer.defined_by(ops.guarded), pointer.dtype.pointee
-        has_instruction = element is not None and self.w.has_scatter(element)
-        assumed = guarded is None or guarded.operands[0] in self._assumed.scalars
-        return not (has_instruction or assumed or (pointer, at) in self._assumed.runs)
-
     def _load(self, op: Op, at: Index) -> Reg:
-        w, pointer, volatile = self.w, op.operands[0], op.attrs["volatile"]
+        pointer, other, mask = op.operands
+        filler = self.get(other, at)
         if self.masked_out:
-            return self.get(op.operands[1], at)
-        other, mask = self.get(op.operands[1], at), w.both(self.get(op.operands[2], at), self.valid)
-        addresses = self._addresses(pointer, at)
-        if addresses.offsets is None and addresses.base.lanes == 1:
-            loaded = w.load_row(addresses.base, 1, w.any_of(mask), w.lane(other, 0), volatile)
-            return loaded if mask.lanes == other.lanes == 1 else w.op(ops.select, mask, loaded, other)
-        step = None if volatile or addresses.step is None else addresses.step.known
-        if mask.known and step in (-1, 2):
-            return w.load_spaced(addresses.base, self.lanes, int(step))
-        if step in (2, 3, 4) and w.has_masked_access(other.dtype):
-            return w.load_masked_spaced(addresses.base, int(step), w.splat(mask, self.lanes), other)
-        consecutive, first = self._as_row(addresses)
-        if consecutive.known:
-            return w.load_row(first, self.lanes, mask, other, volatile)
-        result = w.variable(other.dtype, self.lanes)
-        with w.when(consecutive) as otherwise:
-            result.set(w.load_row(first, self.lanes, mask, other, volatile))
-            otherwise()
-            if volatile or self._is_better_looped(pointer, at):
-                result.set(w.gather_compactly(self._pointers(addresses), mask, other, volatile))
-            elif mask.known and addresses.step:
-                result.set(w.load_strided(addresses.base, self.lanes, addresses.step))
-            else:
-                result.set(w.gather(self._pointers(addresses), mask, other))
-        return result.get()
-
-    def store(self, pointer: Value, at: Index, value: Reg, mask: Reg) -> None:
-        w, addresses = self.w, self._addresses(pointer, at)
-        if self.lanes == 1:
-            w.store_row(addresses.base, value, mask)
-            return
-        value, (consecutive, first) = w.splat(value, self.lanes), self._as_row(addresses)
-        if consecutive.known:
-            w.store_row(first, value, mask)
-            return
-        with w.when(consecutive) as otherwise:
-            w.store_row(first, value, mask)
-            otherwise()
-            scatter = w.scatter_compactly if self._is_better_looped(pointer, at) else w.scatter
-            scatter(w.splat(self._pointers(addresses), self.lanes), value, mask)
+            return filler
+        live = self.w.both(self.get(mask, at), self.valid)
+        return Access(self, pointer, at).load(live, filler, op.attrs["volatile"])

@@ -20,7 +20,7 @@ from terrazzo.plugin import DebugSites
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.emit import effects
 from terrazzo_cpu.emit.action import ActionEmitter
-from terrazzo_cpu.emit.atomics import AtomicEmitter, FloatAtomicEmitter
+from terrazzo_cpu.emit.atomics import AtomicEmitter
 from terrazzo_cpu.emit.borrowing import borrowing
 from terrazzo_cpu.emit.combine import combining_emitter
 from terrazzo_cpu.emit.context import Context
@@ -46,7 +46,7 @@ _EMITTERS: dict[OpKind, type[ActionEmitter]] = {
     ops.store: StoreEmitter,
     ops.atomic_rmw: AtomicEmitter,
     ops.atomic_cas: AtomicEmitter,
-    float_atomic: FloatAtomicEmitter,
+    float_atomic: AtomicEmitter,
     ops.histogram: effects.HistogramEmitter,
     ops.print_: effects.PrintEmitter,
     ops.extern: effects.ExternEmitter,

@@ -10,7 +10,6 @@ of their own.
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from terrazzo.codegen.llvm import Reg
@@ -24,7 +23,7 @@ from terrazzo_cpu.emit.bands import band_height, emit_band
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.division import waits_for_divider
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
-from terrazzo_cpu.emit.row import SHORT_BODY, RowEmitter
+from terrazzo_cpu.emit.row import RowEmitter
 from terrazzo_cpu.emit.run_lengths import divisions_in, within
 from terrazzo_cpu.emit.vectors import TRUE, index
 from terrazzo_cpu.schedule.lane_strides import (
@@ -34,11 +33,11 @@ from terrazzo_cpu.schedule.lane_strides import (
     run_stride,
     stride_along,
 )
+from terrazzo_cpu.schedule.short_rows import has_short_rows, masks_short_rows
 from terrazzo_cpu.schedule.steps import Action, Nest, lane_axis
 
 #: How many vectors the fast body takes at once, by the most ops that it may then have.
 _UNROLLING = ((80, 4), (160, 2))
-_MANY_ROWS = 16
 
 
 class NestEmitter:
@@ -88,10 +87,12 @@ class NestEmitter:
         w = self.w
         with contextlib.ExitStack() as loops:
             if self._has_short_rows():
-                if (is_all_fast := self._is_all_fast()).known:
-                    return self._emit_short_rows(extents)
+                masks = masks_short_rows(self.nest, w.chip)
+                bounds = [bound for bound in self.bounds if not (masks and bound.axis == self.axis)]
+                if (is_all_fast := self._is_all_fast(bounds)).known:
+                    return self._emit_short_rows(extents, bounds)
                 otherwise = loops.enter_context(w.when(is_all_fast))
-                self._emit_short_rows(extents)
+                self._emit_short_rows(extents, bounds)
                 otherwise()
             first = done = index(0)
             if (height := band_height(self)) > 1:
@@ -103,14 +104,13 @@ class NestEmitter:
                 else:
                     RowEmitter(self, row, done).emit()
 
-    def _emit_short_rows(self, extents: list[Reg]) -> None:
+    def _emit_short_rows(self, extents: list[Reg], bounds: list[Bound]) -> None:
         for action in self.actions:
             action.begin_short_rows()
         with self.rows(extents) as row, self._acting_on(row):
             prefetch.fetch(self, prefetch.rows_ahead(self, row), index(0))
-            self.fast_body(
-                self.at(row, index(0), self.size), self.size, {}, [*self._run_guards, *self.unit_strides]
-            )
+            at, ones = self.at(row, index(0), self.size), [*self._run_guards, *self.unit_strides]
+            self.fast_body(at, self.size, {}, ones, bounds=bounds)
         for action in self.actions:
             action.end_short_rows(extents[0])
 
@@ -123,18 +123,14 @@ class NestEmitter:
             action.end_row(row)
 
     def _has_short_rows(self) -> bool:
-        """Whether a row is one fast step, which takes less time than finding out that it is."""
-        is_short = 1 < self.size == self.fast_lanes and len(self.nest.computed) <= SHORT_BODY
-        has_many = math.prod(self.nest.shape) >= _MANY_ROWS * self.size
         can = len(self._run_guards) == len(self.run_strides) and all(a.has_fast_body for a in self.actions)
-        # A tile that is all there is borrowed, and then this nest does not run.
-        return is_short and has_many and can and not any(each.buffer.borrowed for each in self.nest.outputs)
+        return can and self.size == self.fast_lanes and has_short_rows(self.nest, self.w.chip)
 
-    def _is_all_fast(self) -> Reg:
+    def _is_all_fast(self, bounds: list[Bound]) -> Reg:
         w, shape = self.w, self.nest.shape
         tests = [self.has_unit_strides(), *(self.context.scalars[guard] for guard in self._run_guards)]
         for row in ([0] * len(shape), [size - 1 for size in shape]):
-            start, stop = self.fast_range(tuple(Coord(index(position)) for position in row))
+            start, stop = self.fast_range(tuple(Coord(index(position)) for position in row), bounds)
             tests += [w.op(ops.eq, start, 0), w.op(ops.le, self.size, stop)]
         return w.both(*tests)
 
@@ -207,21 +203,25 @@ class NestEmitter:
     @contextlib.contextmanager
     def rows(self, extents: Sequence[Reg], first: Reg | int = 0) -> Iterator[Index]:
         with contextlib.ExitStack() as loops:
-            yield tuple(
-                ORIGIN if axis == self.axis else Coord(loops.enter_context(self.w.count(first, extent)))
+            counters = {
+                axis: Coord(loops.enter_context(self.w.count(first, extent)))
                 for axis, extent in enumerate(extents)
+                if axis != self.axis
+            }
+            yield tuple(
+                counters.get(k, ORIGIN) if size > 1 else ORIGIN for k, size in enumerate(self.nest.shape)
             )
 
     def at(self, row: Index, column: Reg, lanes: int) -> Index:
         return (*row[: self.axis], Coord(column, int(lanes > 1)), *row[self.axis + 1 :]) if row else ()
 
-    def fast_range(self, row: Index) -> tuple[Reg, Reg]:
-        """The columns of this row for which the assumptions hold."""
+    def fast_range(self, row: Index, bounds: Iterable[Bound] | None = None) -> tuple[Reg, Reg]:
+        """The columns of this row for which the assumptions hold, or those with only some of the bounds."""
         w, scalars = self.w, self.context.scalars
         holds = w.both(*(a.may_be_fast() for a in self.actions), *(scalars[c] for c in self._conditions))
         start, stop = index(0), self._wanted_columns
         stop = w.op(ops.minimum, stop, self.limit) if self.limit else stop
-        for bound in self.bounds:
+        for bound in self.bounds if bounds is None else bounds:
             first, end = w.cast(scalars[bound.start], i64), w.cast(scalars[bound.stop], i64)
             if bound.axis == self.axis:
                 start, stop = w.op(ops.maximum, start, first), w.op(ops.minimum, stop, end)
@@ -235,16 +235,21 @@ class NestEmitter:
         return self.w.both(*(self.w.op(ops.eq, self.context.scalars[x], 1) for x in self.unit_strides))
 
     def fast_body(
-        self, at: Index, lanes: int, origins: dict[Value, Reg], ones: Iterable[Value] = (), valid: Reg = TRUE
+        self,
+        at: Index,
+        lanes: int,
+        origins: dict[Value, Reg],
+        ones: Iterable[Value] = (),
+        valid: Reg = TRUE,
+        bounds: Iterable[Bound] | None = None,
     ) -> None:
         """`origins` has what each run would be in column 0, were it to reach back that far.
 
         `ones` are more scalars that are known to be 1, or true.
         """
         w, strides = self.w, self.run_strides | self.run_terms
-        assumed = Assumptions(
-            {*self._conditions, *ones}, {(b.start, b.stop, at[b.axis]) for b in self.bounds}
-        )
+        intervals = {(b.start, b.stop, at[b.axis]) for b in (self.bounds if bounds is None else bounds)}
+        assumed = Assumptions({*self._conditions, *ones}, intervals)
         assumed.waits_for_divider = valid is TRUE and waits_for_divider(self.nest, w.chip)
         for value, origin in origins.items():
             first = w.advance(origin, w.op(ops.mul, at[self.axis].first, strides[value]))

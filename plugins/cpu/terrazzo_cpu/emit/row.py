@@ -24,12 +24,11 @@ from terrazzo_cpu.emit.context import Index
 from terrazzo_cpu.emit.evaluate import Assumptions, Evaluator
 from terrazzo_cpu.emit.run_lengths import measure_runs
 from terrazzo_cpu.emit.vectors import TRUE, index
+from terrazzo_cpu.schedule.short_rows import SHORT_BODY
 
 if TYPE_CHECKING:
     from terrazzo_cpu.emit.nest import NestEmitter
 
-#: In ops. A longer body is not worth writing once more.
-SHORT_BODY = 24
 #: Fewer elements than this are gathered with their neighbours.
 _SHORTEST_RUN = 4
 

@@ -1,7 +1,7 @@
 """An atomic add to scattered addresses, whose result is unused: each address gets the sum of its lanes.
 
 Lanes often share addresses, as in a histogram. The sums wait in a direct-mapped table, so an address that
-is not at hand has been fetched by the time of its atomic.
+is not at hand has been fetched by the time of its atomic. Floats that turn out to lie in a row do not wait.
 """
 
 from __future__ import annotations
@@ -10,14 +10,12 @@ from terrazzo.codegen.llvm import Reg, constant
 from terrazzo.ir import ops
 from terrazzo.ir.types import i64
 
-from terrazzo_cpu.emit.atomics import update
+from terrazzo_cpu.emit.atomics import AtomicEmitter, update
 from terrazzo_cpu.emit.context import Index
-from terrazzo_cpu.emit.effects import SerialEmitter
-from terrazzo_cpu.emit.evaluate import Evaluator
-from terrazzo_cpu.emit.vectors import as_pointer_to, index
+from terrazzo_cpu.emit.vectors import TRUE, as_pointer_to, index
 
 
-class ScatteredSumsEmitter(SerialEmitter):
+class ScatteredSumsEmitter(AtomicEmitter):
     """The table's rows have each slot's address or 0, each slot's sum, and the slots that are in use."""
 
     def begin(self) -> None:
@@ -30,19 +28,21 @@ class ScatteredSumsEmitter(SerialEmitter):
         with w.count(0, self._slots, lanes) as slot:
             w.store(w.offset(self._addresses, slot), constant(0, i64, lanes))
 
-    def act(self, evaluator: Evaluator, at: Index, fast: bool) -> None:
-        w, (pointer, value, mask) = self.w, self.inputs(evaluator, at)
-        with w.when(mask):
-            address = w.op(ops.bitcast, pointer, dtype=i64)
-            slot = w.op(ops.and_, w.op(ops.shr, address, value.dtype.bytes.bit_length() - 1), self._slots - 1)
-            total, holder = w.offset(self._sums, slot), w.load(w.offset(self._addresses, slot))
-            with w.when(w.op(ops.eq, holder, address)) as otherwise:
-                w.store(total, w.op(ops.add, w.load(total), value))
-                otherwise()
-                self._vacate(slot, holder)
-                w.store(w.offset(self._addresses, slot), address)
-                w.store(total, value)
-                w.prefetch(pointer, level=1)
+    def update_one(self, pointer: Reg, *values: Reg) -> Reg:
+        """What it returns is unused."""
+        w, (value,), address = self.w, values, self.w.op(ops.bitcast, pointer, dtype=i64)
+        slot = w.op(ops.and_, w.op(ops.shr, address, value.dtype.bytes.bit_length() - 1), self._slots - 1)
+        total, holder = w.offset(self._sums, slot), w.load(w.offset(self._addresses, slot))
+        with w.when(w.op(ops.eq, holder, address)) as otherwise:
+            w.store(total, w.op(ops.add, w.load(total), value))
+            otherwise()
+            self._vacate(slot, holder)
+            w.store(w.offset(self._addresses, slot), address)
+            w.store(total, value)
+            w.prefetch(pointer, level=1)
+        return value
+
+    def set_result(self, at: Index, reg: Reg, valid: Reg = TRUE) -> None: ...
 
     def _vacate(self, slot: Reg, holder: Reg) -> None:
         w = self.w

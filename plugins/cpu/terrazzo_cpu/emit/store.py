@@ -11,6 +11,7 @@ from terrazzo.codegen.llvm import Reg
 from terrazzo.ir import ops
 from terrazzo.passes import MaskBounds, Strided
 
+from terrazzo_cpu.emit.accesses import Access
 from terrazzo_cpu.emit.action import ActionEmitter
 from terrazzo_cpu.emit.alias_checks import are_independent
 from terrazzo_cpu.emit.context import Index
@@ -65,14 +66,14 @@ class StoreEmitter(ActionEmitter):
         values = {store: evaluator.get(store.inputs[1], at) for store in self._stores}
         masks = {store: w.both(evaluator.get(store.inputs[2], at), evaluator.valid) for store in self._stores}
         if fast or self.action.staging is None:
-            partners = self._partners if fast and evaluator.valid.known else {}
+            partners = {even: odd for even, odd in self._partners.items() if fast and masks[even].known}
             for store in self._stores:
                 if odd := partners.get(store):
                     picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
                     woven = w.shuffle(w.splat(values[store], lanes), picks, w.splat(values[odd], lanes))
-                    w.store(evaluator.first_address(store.inputs[0], at), woven)
+                    w.store(Access(evaluator, store.inputs[0], at).first_address(), woven)
                 elif store not in partners.values():
-                    evaluator.store(store.inputs[0], at, values[store], masks[store])
+                    Access(evaluator, store.inputs[0], at).store(values[store], masks[store])
             return
         with w.when(self._independent, likely=True) as otherwise:
             for store in self._stores:
@@ -82,9 +83,8 @@ class StoreEmitter(ActionEmitter):
                     if strided and strided.guard and pointer not in self.loops.run_strides
                     else set()
                 )
-                Evaluator(self.context, lanes, assumed=Assumptions(tested)).store(
-                    pointer, at, values[store], masks[store]
-                )
+                trusting = Evaluator(self.context, lanes, assumed=Assumptions(tested))
+                Access(trusting, pointer, at).store(values[store], masks[store])
             otherwise()
             for store in self._stores:
                 assert store.staging is not None
@@ -112,4 +112,4 @@ class _StagedStore(ActionEmitter):
         (pointer, _, mask), staging = self.action.inputs, self.action.staging
         assert staging is not None
         value = self.context.read(staging, self.context.place(staging, at), evaluator.lanes)
-        evaluator.store(pointer, at, value, self.w.both(evaluator.get(mask, at), evaluator.valid))
+        Access(evaluator, pointer, at).store(value, self.w.both(evaluator.get(mask, at), evaluator.valid))

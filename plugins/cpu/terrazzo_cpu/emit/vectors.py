@@ -139,13 +139,13 @@ class VectorWriter(ArithmeticWriter):
 
     def load_strided(self, pointer: Reg, lanes: int, step: Reg) -> Reg:
         """Lane by lane, which is faster than a gather where the addresses are so easy to tell."""
-        vector = Reg(_pointee(pointer), lanes, "poison")
-        for lane in range(lanes):
-            vector = self.emit(
-                vector.dtype, lanes, f"insertelement {vector}, {self.load(pointer)}, i32 {lane}"
-            )
-            pointer = self.offset(pointer, step)
-        return vector
+        result = self.spill(vector := self.splat(self.load(pointer), lanes))
+        with self.when(self.op(ops.xor, self.op(ops.eq, step, 0), True)):
+            for lane in range(1, lanes):
+                element = self.load(pointer := self.offset(pointer, step))
+                vector = self.emit(vector.dtype, lanes, f"insertelement {vector}, {element}, i32 {lane}")
+            result.set(vector)
+        return result.get()
 
     def load_masked_spaced(self, pointer: Reg, step: int, mask: Reg, other: Reg) -> Reg:
         """Elements a few apart, as rows in which the gaps are masked out. `mask` is a vector."""
@@ -241,7 +241,7 @@ class VectorWriter(ArithmeticWriter):
         return result if product.accumulates else self.op(ops.add, total, result)
 
     def divide_integers(self, name: str, lhs: Reg, rhs: Reg) -> Reg:
-        """No CPU divides integer vectors, so they go through f64. Most often only the dividend varies."""
+        """No CPU divides integer vectors, so they go through f64. An unknown `rhs` may be a scalar."""
         multiplies = rhs.known is not None and (lhs.dtype.bits < 64 or int(rhs.known).bit_count() == 1)
         if lhs.lanes == 1 or multiplies:
             return super().divide_integers(name, lhs, rhs)
@@ -262,8 +262,16 @@ class VectorWriter(ArithmeticWriter):
             quotient = result.get()
         return quotient if name == "div" else self.op(ops.sub, lhs, self.op(ops.mul, quotient, rhs))
 
+    def divide_all_by(self, dividends: Reg, divisor: Reg) -> tuple[Reg, Reg]:
+        """The quotients and the remainders of integers. The divisors that could trap are mended just once."""
+        negates = self.op(ops.eq, divisor, -1) if divisor.dtype.is_signed else constant(False, i1)
+        safe = self.op(ops.select, self.op(ops.or_, negates, self.op(ops.eq, divisor, 0)), 1, divisor)
+        quotients = self.divide_integers("div", dividends, safe)
+        signed = self.op(ops.select, negates, self.op(ops.sub, 0, quotients), quotients)
+        return signed, self.op(ops.sub, dividends, self.op(ops.mul, quotients, safe))
+
     def _quotient(self, dividend: Reg, reciprocal: Reg) -> Reg:
-        ratio = self.instruction("fmul", self.cast(dividend, f64), reciprocal)
+        ratio = self.instruction("fmul", self.cast(dividend, f64), self.splat(reciprocal, dividend.lanes))
         return self.convert("fptosi" if dividend.dtype.is_signed else "fptoui", ratio, dividend.dtype)
 
     def _op_upper_half(self, word: Reg) -> Reg:

@@ -35,6 +35,8 @@ from terrazzo_cpu.passes.contiguity import contiguous_axis, index_arithmetic, is
 #: Rows of fewer elements than the first of these are made as long as the second.
 _SHORT_ROW, _LONG_ROW = 16, 32
 _MOST_PROGRAMS = 8
+#: A few rows no longer than this take less time than the rest of a program.
+_TINY_ROW = 64
 _MOST_ELEMENTS = 1 << 14
 _MOST_ROUNDS = 4
 _PLAIN_ACCESSES = (ops.load, ops.store)
@@ -167,7 +169,8 @@ def _programs_to_join(function: Function, indices: _Indices, axes: dict[Value, i
     gaining = sum(contiguous_axis(pointer, known) == axes[pointer] for pointer in pointers)
     room = _MOST_ELEMENTS // max(tile.type.size for tile in axes)
     most = max(min(_LONG_ROW // indices.size, _MOST_PROGRAMS, room), 1)
-    return math.gcd(most, indices.period) if 2 * gaining > len(pointers) else 1
+    is_tiny = pointers and max(tile.type.size for tile in axes) <= _TINY_ROW * indices.size
+    return math.gcd(most, indices.period) if is_tiny or 2 * gaining > len(pointers) else 1
 
 
 def _joined(function: Function, indices: _Indices, axes: dict[Value, int], programs: int) -> Function:

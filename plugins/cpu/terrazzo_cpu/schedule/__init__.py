@@ -25,7 +25,7 @@ def make_schedule(function: Function, chip: Chip) -> Schedule:
     fuse_steps(schedule, tails)
     update_in_place(schedule)
     borrow_tiles(schedule)
-    trim_nests(tails, schedule)
+    trim_nests(tails, schedule, chip)
     note_earlier_reads(schedule)
     allocate(schedule, function.body)
     return schedule

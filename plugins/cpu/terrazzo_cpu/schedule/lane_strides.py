@@ -29,7 +29,7 @@ def run_stride(pointer: Value, recomputed: Container[Value]) -> int | None:
     step, strided = stride_along(pointer, axis, recomputed), Strided.of(pointer)
     if step is None or strided is None:
         return step
-    return step if constant_of(strided.strides[axis]) == step and _is_piecewise(pointer, recomputed) else None
+    return step if constant_of(strided.strides[axis]) == step and is_piecewise(pointer, recomputed) else None
 
 
 def lane_stride(pointer: Value, recomputed: Container[Value]) -> int | None:
@@ -96,17 +96,17 @@ def _combined(op: Op, strides: list[int]) -> int | None:
     return None
 
 
-def _is_piecewise(value: Value, recomputed: Container[Value]) -> bool:
+def is_piecewise(value: Value, recomputed: Container[Value]) -> bool:
     if value.op is None or value not in recomputed:
         return False
-    return value.op.kind in _PIECEWISE or any(_is_piecewise(each, recomputed) for each in value.op.operands)
+    return value.op.kind in _PIECEWISE or any(is_piecewise(each, recomputed) for each in value.op.operands)
 
 
 def piecewise_guards(masks: Iterable[Value], recomputed: Container[Value]) -> set[Value]:
     """The guards of those terms that are intervals only in a tile that lies within one piece."""
     terms = reachable(masks, lambda x: x.op.operands if x.op and x.shape and x.dtype is i1 else ())
     guarded = (op for term in terms if (op := term.defined_by(ops.guarded)))
-    return {op.operands[0] for op in guarded if _is_piecewise(op.operands[2], recomputed)}
+    return {op.operands[0] for op in guarded if is_piecewise(op.operands[2], recomputed)}
 
 
 def can_share_nest(access: Op, store: Op, recomputed: Container[Value]) -> bool:

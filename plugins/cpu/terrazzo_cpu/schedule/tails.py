@@ -16,6 +16,8 @@ from collections.abc import Iterable
 from terrazzo.ir import Block, Function, Op, Value, flows, ops
 from terrazzo.passes import Bound, MaskBounds, single_combiner
 
+from terrazzo_cpu.chips import Chip
+from terrazzo_cpu.schedule.short_rows import masks_short_rows
 from terrazzo_cpu.schedule.steps import Action, Buffer, Nest, Reach, Schedule, Step, Tail
 
 _COUNTABLE = (ops.add, ops.maximum, ops.minimum, ops.and_, ops.or_)
@@ -107,7 +109,7 @@ def _has_plain_rows(nest: Nest) -> bool:
     return nest.outputs_whole_tiles and bool(nest.shape) and nest.shape[-1] > 1
 
 
-def trim_nests(tails: Tails, schedule: Schedule) -> None:
+def trim_nests(tails: Tails, schedule: Schedule, chip: Chip) -> None:
     steps = schedule.leaves()
     schedule.carried_tails = set(tails.carried)
     carried = dict.fromkeys(schedule.buffers[tile].root for tile in tails.carried)
@@ -115,7 +117,7 @@ def trim_nests(tails: Tails, schedule: Schedule) -> None:
     readers: dict[Buffer, list[tuple[Step, Tail]]] = defaultdict(list)
     for step in sorted(steps, key=lambda step: -step.position):
         tail = None
-        if isinstance(step, Nest):
+        if isinstance(step, Nest) and not masks_short_rows(step, chip):
             tail = tails.of_nest(step)
             if (
                 tail == ()
