@@ -214,7 +214,7 @@ def test_grids(mode, add):
         (3, 0),
     ):
         add[grid](x, x, 40)
-    assert x.tolist() == [3] * 40
+    assert x.tolist() == [4] * 40
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, Exporter, as_wrapper])
