@@ -101,7 +101,6 @@ ALL = [
         public("fla.modules.norm.l2norm:l2norm"),
         lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6),
         trains=True,
-        aside=True,
     ),
     Workload(
         "gated delta 2x256x4x64",
@@ -111,6 +110,14 @@ ALL = [
         gated_attention,
         trains=True,
         compiles=False,
+    ),
+    Workload("simple GLA 1x1024x6x32", F16, sequences(1, 1024, 6, 32), SIMPLE, gated_attention, aside=True),
+    Workload(
+        "gated delta 3x192x2x96",
+        BF16,
+        sequences(3, 192, 2, 96, delta=True),
+        DELTA,
+        gated_attention,
         aside=True,
     ),
 ]

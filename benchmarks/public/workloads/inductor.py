@@ -72,6 +72,11 @@ def gated(x, gain, cos):
     return (F.silu(gate) * value).unflatten(-1, (-1, 64)).transpose(1, 2) * cos
 
 
+def excitation(x, weight):
+    """Squeeze and excitation, as in MobileNet."""
+    return x + F.hardswish(x) * (x.mean((2, 3)) @ weight).sigmoid()[..., None, None]
+
+
 def compiled(title, dtype, inputs, function, dynamic=False, **more):
     def ours():
         return torch.compile(function, dynamic=dynamic, options={"cpu_backend": "triton"})
@@ -99,9 +104,19 @@ ALL = [
         trains=True,
     ),
     compiled("adam 1024x1024", F32, lambda r: [r(1024, 1024) for _ in range(4)], adam),
+    compiled("decoder 4x64x48x48", F32, lambda r: (r(4, 64, 48, 48), r(64)), decoder, trains=True),
+    compiled("gated 4x256x2048", BF16, lambda r: (r(4, 256, 2048), r(2048), r(256, 64)), gated),
+    compiled("transformer 8x100x192", F32, transformer_inputs(8, 100, 192), transformer, True),
     compiled(
-        "decoder 4x64x48x48", F32, lambda r: (r(4, 64, 48, 48), r(64)), decoder, trains=True, aside=True
+        "excitation 16x96x28x28",
+        F32,
+        lambda r: (r(16, 96, 28, 28), r(96, 96, scale=0.1)),
+        excitation,
+        trains=True,
+        aside=True,
     ),
-    compiled("gated 4x256x2048", BF16, lambda r: (r(4, 256, 2048), r(2048), r(256, 64)), gated, aside=True),
-    compiled("transformer 8x100x192", F32, transformer_inputs(8, 100, 192), transformer, True, aside=True),
+    compiled(
+        "transformer 3x77x512", F32, transformer_inputs(3, 77, 512), transformer, trains=True, aside=True
+    ),
+    compiled("norm and gelu 9000x200", BF16, rows(9000, 200), between_products, True, aside=True),
 ]

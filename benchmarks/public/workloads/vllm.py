@@ -92,6 +92,8 @@ ALL = [
     paged_attention(2, 512, 512, 8, 4, BF16),
     experts(4, 8, 2048, 1024, BF16),
     experts(256, 8, 1024, 1024, F32),
-    paged_attention(16, 1, 400, 14, 7, F16, aside=True),
-    experts(48, 16, 768, 2048, BF16, aside=True),
+    paged_attention(16, 1, 400, 14, 7, F16),
+    experts(48, 16, 768, 2048, BF16),
+    paged_attention(1, 768, 768, 6, 3, F16, aside=True),
+    experts(100, 4, 1408, 1024, F32, aside=True),
 ]
