@@ -1,6 +1,5 @@
 """The instruction sets that tests can run code for on this machine."""
 
-import dataclasses
 import re
 
 from terrazzo_cpu.chips import AMX, CHIPS, Chip, host_chip, runs_here
@@ -52,11 +51,9 @@ def add_like_v4(monkeypatch):
     host, widest, module = host_chip(), CHIPS[WIDEST], VectorWriter.module
     fields = ("vector_bytes", "vector_registers", "masked_bits", "packed_products")
     shape = {field: getattr(widest, field) for field in fields}
-    like_v4 = dataclasses.replace(
-        host, name=LIKE_V4, cpu=host.for_llvm.cpu, features=host.features - AMX, **shape
-    )
+    like_v4 = host._replace(name=LIKE_V4, cpu=host.for_llvm.cpu, features=host.features - AMX, **shape)
     monkeypatch.setitem(CHIPS, LIKE_V4, like_v4)
-    monkeypatch.setitem(CHIPS, LIKE_AMX, dataclasses.replace(like_v4, name=LIKE_AMX))
+    monkeypatch.setitem(CHIPS, LIKE_AMX, like_v4._replace(name=LIKE_AMX))
     has_amx = Chip.has_amx.fget
     monkeypatch.setattr(Chip, "has_amx", property(lambda chip: chip.name == LIKE_AMX or has_amx(chip)))
 

@@ -9,8 +9,8 @@ import os
 import sys
 from collections.abc import Collection
 
-#: Parts of the core that have no say in what is cached, and would take every process time to read.
-_WRITE_NO_CODE = frozenset({"_survey", "cli", "simulator", "testing"})
+#: Folders of the core, at any depth, with no say in what is cached. Reading them would slow every start.
+_WRITE_NO_CODE = frozenset({"_survey", "_torch", "aot", "cli", "simulator", "testing", "torch", "tuning"})
 
 
 def digest(*parts: object) -> str:
@@ -45,7 +45,7 @@ def source_digest(module_name: str) -> str:
 def _source_files(root: str, left_out: Collection[str]) -> list[str]:
     paths = []
     for folder, subfolders, names in os.walk(root):
-        subfolders[:] = {*subfolders} - {"__pycache__", *(left_out if folder == root else ())}
+        subfolders[:] = {*subfolders} - {"__pycache__", *left_out}
         paths += [os.path.join(folder, name) for name in names if name.endswith((".py", ".ll"))]
     return sorted(paths)
 

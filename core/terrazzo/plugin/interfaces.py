@@ -302,7 +302,7 @@ class Driver(abc.ABC):
         yield lambda fn: time_once(fn, self.synchronize)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     """A plugin's hardware. The factories are called on first use, so that importing a plugin is cheap."""
 

@@ -29,7 +29,7 @@ _SECTION = re.compile(r"^\[terrazzo\]\s*$(.*?)(?=^\[|\Z)", re.MULTILINE | re.DOT
 _ENTRY = re.compile(r"^\s*([^\s=#;]+)\s*=\s*([\w.]+)", re.MULTILINE)
 
 
-@dataclass
+@dataclass(eq=False)
 class Plugin:
     """One entry point. It is in use unless it is `disabled` or has a `problem`."""
 

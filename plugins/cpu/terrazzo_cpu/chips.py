@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Set
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from terrazzo.errors import TargetError
 from terrazzo.host.systems import system
@@ -18,8 +17,7 @@ CACHE_LINE = 64
 AMX = frozenset(["amx-tile", "amx-int8", "amx-bf16"])
 
 
-@dataclass(frozen=True)
-class Chip:
+class Chip(NamedTuple):
     name: str
     machine: str
     #: LLVM's features, which a host must have to run the code.
@@ -40,8 +38,7 @@ class Chip:
 
     def extended(self, suffix: str, features: Set[str], *products: str) -> Chip:
         """The same chip with more instructions for products."""
-        return replace(
-            self,
+        return self._replace(
             name=f"{self.cpu or self.name}-{suffix}",
             cpu=self.cpu or self.name,
             features=self.features | features,
@@ -92,7 +89,7 @@ _BF16 = _VNNI.extended("bf16", {"avx512bf16"}, "vdpbf16ps")
 _M1 = Chip(
     "apple-m1", "aarch64", _NEON | {"lse", "dotprod"}, 16, 32, packed_products=("sdot",), own_system="macos"
 )
-_M2 = replace(_M1, name="apple-m2", features=_M1.features | {"bf16", "i8mm"})
+_M2 = _M1._replace(name="apple-m2", features=_M1.features | {"bf16", "i8mm"})
 
 #: Each machine's chips, from the least to the most capable.
 CHIPS = {
@@ -108,7 +105,7 @@ CHIPS = {
         Chip("neoverse-v2", "aarch64", _NEON | {"sve2", "lse", "dotprod"}, 16, 32, packed_products=("sdot",)),
         _M1,
         _M2,
-        replace(_M2, name="apple-m4", features=_M2.features | {"sme2"}),
+        _M2._replace(name="apple-m4", features=_M2.features | {"sme2"}),
     )
 }
 
