@@ -307,3 +307,18 @@ def test_spaced_elements_under_any_mask(level, dtype, step):
     x, live = rng.integers(0, 99, 50 * step).astype(dtype), rng.random(50) < 0.7
     kernel[(1,)](x, live, out := np.zeros(50, dtype), step)
     np.testing.assert_array_equal(out, np.where(live, x[::step], -1))
+
+
+@pytest.mark.parametrize("width", [2, 4, 16, 64])
+@pytest.mark.parametrize("dtypes", [(np.int32, np.int8), (np.int64, np.int16), (np.int64, np.int32)])
+def test_a_narrowed_column_is_stored_without_its_neighbours(level, dtypes, width):
+    @terrazzo.jit
+    def kernel(x, out, sums, rows, WIDTH: tl.constexpr):
+        r, c = tl.arange(0, 32)[:, None], tl.arange(0, WIDTH)[None, :]
+        value = tl.load(x + r * WIDTH + c) * 3
+        tl.store(out + r * WIDTH + c, value, (c < 1) & (r < rows))
+        tl.store(sums + r, tl.sum(value, 1)[:, None])
+
+    x, out = np.full((32, width), -1, dtypes[0]), np.zeros((32, width), dtypes[1])
+    kernel[(1,)](x, out, np.zeros(32, np.int64), 32, width)
+    assert out.tolist() == [[-3] + [0] * (width - 1)] * 32

@@ -122,6 +122,8 @@ class VectorWriter(ArithmeticWriter):
                 return
             otherwise()
             if self.has_masked_access(value.dtype):
+                # With a constant mask of one lane, LLVM 22 drops a truncation and stores too much (#179489).
+                mask = mask if value.dtype in (f32, f64) else self._opaque(mask)
                 self.call_void(
                     f"llvm.masked.store.{type_suffix(value.dtype, value.lanes)}.p0", value, pointer, mask
                 )
@@ -129,6 +131,15 @@ class VectorWriter(ArithmeticWriter):
                 values = self.spill(value)
                 with self.each_lane(mask) as lane:
                     self.store(self.offset(pointer, lane), self.pick(values, lane))
+
+    def _opaque(self, mask: Reg) -> Reg:
+        word = self.emit(u64, 1, f'call i64 asm "", "=r,0"({self._as_word(mask)}) nounwind memory(none)')
+        bits = word if mask.lanes == 64 else self.emit(u64, 1, f"trunc {word} to i{mask.lanes}")
+        return self.emit(i1, mask.lanes, f"bitcast i{mask.lanes} {bits.ref} to {mask.type}")
+
+    def _as_word(self, mask: Reg) -> Reg:
+        bits = self.emit(u64, 1, f"bitcast {mask} to i{mask.lanes}")
+        return bits if mask.lanes == 64 else self.emit(u64, 1, f"zext i{mask.lanes} {bits.ref} to i64")
 
     def load_spaced(self, pointer: Reg, lanes: int, step: int) -> Reg:
         """Elements `step` apart, which is -1 or 2, reading nothing beyond the first and the last."""
@@ -211,10 +222,7 @@ class VectorWriter(ArithmeticWriter):
             with self.when(mask):
                 yield index(0)
             return
-        bits = f"i{mask.lanes} {self.emit(u64, 1, f'bitcast {mask} to i{mask.lanes}').ref}"
-        left = self.variable(
-            u64, initial=self.emit(u64, 1, f"{'zext' if mask.lanes < 64 else 'bitcast'} {bits} to i64")
-        )
+        left = self.variable(u64, initial=self._as_word(mask))
         with self.repeat(lambda: self.op(ops.ne, left.get(), 0)):
             current = left.get()
             yield self.cast(self.intrinsic("cttz", current, TRUE), i64)
