@@ -86,6 +86,20 @@ def test_a_mistake_is_found_before_the_program_starts(run, words, status, messag
 
 @pytest.mark.usefixtures("_plugins")
 @pytest.mark.needs("ptxas")
+def test_a_grid_that_is_too_large_does_not_fit(run):
+    code = """if True:
+        from kernels import fill, np
+        for grid in [(1, 65535), lambda _: (1, 65536), (0, 1 << 20)]:
+            fill[grid](np.zeros(4, np.float32), 1.0)
+    """
+    done = run("--compile-for", "sm90,gfx942", "-c", code, status=1)
+    assert "the grid (1, 65536, 1) of fill is too large" in done.stderr
+    assert done.stderr.count("is too large") == 1
+    assert done.stderr.endswith("Does not fit on sm90: fill\n")
+
+
+@pytest.mark.usefixtures("_plugins")
+@pytest.mark.needs("ptxas")
 def test_every_config_is_reported_and_saved(run, write, tmp_path):
     write(
         "main.py",

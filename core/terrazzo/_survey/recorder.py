@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from terrazzo._survey import findings, request
 from terrazzo._survey.findings import Finding, Variant
@@ -14,12 +15,14 @@ from terrazzo.cache.keys import digest
 from terrazzo.errors import LocatedError, TerrazzoError
 from terrazzo.host.locks import unforked
 from terrazzo.host.workers import compile_workers
+from terrazzo.plugin.gpu.launcher import grid_error
+from terrazzo.plugin.interfaces import Grid
 from terrazzo.runtime.arguments.validity import Validity
 from terrazzo.runtime.autotuner import Autotuner
 from terrazzo.runtime.compile.asynchronous import AsyncCompileMode
 from terrazzo.runtime.compile.compiler import INERT_OPTIONS, Compilation
 from terrazzo.runtime.compile.specialization import Specialization
-from terrazzo.runtime.driver import driver, make_backend
+from terrazzo.runtime.driver import driver, make_backend, simulated_chip
 from terrazzo.runtime.jit import JITFunction
 from terrazzo.runtime.kernel import CompiledKernel
 from terrazzo.runtime.mode import launch_mode
@@ -32,7 +35,8 @@ from terrazzo.runtime.tuning.sandbox import in_trial
 if TYPE_CHECKING:  # importing `request` may be what has led here
     from terrazzo._survey.request import Chip
 
-    _Builds = Callable[[Chip, AsyncCompileMode], Iterable["_Build"]]
+    #: Starts compiling for a chip, and gives what waits for each variant.
+    _Builds = Callable[[Chip, AsyncCompileMode], Iterable[Callable[[], Variant]]]
 
 #: The function of the launch that is under way, whose inner layers and trials need no record of their own.
 _covered: contextvars.ContextVar[JITFunction | None] = contextvars.ContextVar("covered", default=None)
@@ -55,17 +59,27 @@ def _around(method: Callable[..., Any], context: Callable[..., Any]) -> Any:
     return wrapped
 
 
+class _Outcome(NamedTuple):
+    variant: Variant
+    #: For a GPU's kernel, the most programs along each axis.
+    largest_grid: Grid | None = None
+
+
 class _Build:
     """A variant on its way. `validity` is None if the front end refused it."""
 
-    def __init__(self, src: ASTSource, wait: Callable[[], Variant], validity: Validity | None = None) -> None:
+    def __init__(
+        self, src: ASTSource, wait: Callable[[], _Outcome], validity: Validity | None = None
+    ) -> None:
         #: Holding it keeps its function's `id` from being used again.
         self._src = src
         self._wait, self.validity = wait, validity
 
-    def result(self) -> Variant:
-        variant = self._wait()
-        self._wait = lambda: variant  # which lets go of the kernel
+    def result(self, grid: Grid | None = None) -> Variant:
+        variant, largest = outcome = self._wait()
+        self._wait = lambda: outcome  # which lets go of the kernel
+        if grid and largest and 0 not in grid and any(map(operator.gt, grid, largest)):
+            return _refused(variant._replace(usage=None), grid_error(self._src.fn.__name__, grid, largest))
         return variant
 
 
@@ -83,9 +97,10 @@ class Recorder:
             return
         hooks = needs_hooks(args, kwargs)
 
-        def builds(chip: Chip, pool: AsyncCompileMode) -> Iterator[_Build]:
+        def builds(chip: Chip, pool: AsyncCompileMode) -> Iterator[Callable[[], Variant]]:
             for launch in launches_through(kernel, args, dict(kwargs), hooks):
-                yield self._of_launch(launch, chip, pool)
+                grid = None if kwargs.get("warmup") else launch.grid()
+                yield functools.partial(self._of_launch(launch, chip, pool).result, grid)
 
         with self._recording(fn, builds, digest(fn.src, "trials") if in_trial.get() else None):
             yield
@@ -97,8 +112,11 @@ class Recorder:
         if type(src) is not ASTSource or src.fn is _covered.get() or compilation.backend.target.warp_size > 1:
             yield
             return
-        family = digest(src.fn.src, repr(src.types()))
-        with self._recording(src.fn, lambda chip, pool: [self._start(src, options, chip, pool)], family):
+
+        def builds(chip: Chip, pool: AsyncCompileMode) -> Iterator[Callable[[], Variant]]:
+            yield self._start(src, options, chip, pool).result
+
+        with self._recording(src.fn, builds, digest(src.fn.src, repr(src.types()))):
             yield
 
     @contextlib.contextmanager
@@ -137,17 +155,18 @@ class Recorder:
             compilation = Compilation(src, chip.target, options)
             compilation.identify()
         except Exception as error:
-            refused = _refused(variant, error)
+            refused = _Outcome(_refused(variant, error))
             return _Build(src, lambda: refused)
         future = pool.submit(compilation, lambda _: None)
 
-        def wait() -> Variant:
+        def wait() -> _Outcome:
             try:
                 kernel = future.result()
             except Exception as error:
-                return _refused(variant, error)
+                return _Outcome(_refused(variant, error))
             assert kernel is not None
-            return self._finished(variant, kernel)
+            limits = simulated_chip(chip.target).limits(kernel.metadata) if chip.is_gpu else None
+            return _Outcome(self._finished(variant, kernel), limits.grid if limits else None)
 
         return _Build(src, wait, compilation.validity)
 
@@ -164,7 +183,7 @@ def _start_all(builds: _Builds, chip: Chip, pool: AsyncCompileMode) -> list[Call
     """Pruning, heuristics and constexpr functions may ask which GPU they have, and may fail on it."""
     with driver.showing(chip) if chip.is_gpu else contextlib.nullcontext():
         try:
-            return [build.result for build in builds(chip, pool)]
+            return list(builds(chip, pool))
         except Exception as error:
             refused = _refused(Variant({}, {}), error)
             return [lambda: refused]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from terrazzo.plugin.interfaces import Grid
 from terrazzo.runtime.arguments.descriptor import TensorDescriptor
 from terrazzo.runtime.arguments.paths import follow, leaves
 from terrazzo.runtime.arguments.placement import slots
@@ -24,10 +25,13 @@ class Launch(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
-    def is_empty(self) -> bool:
+    def grid(self) -> Grid:
         grid, (_, _, arguments, _) = self.kwargs["grid"], self._bound()
         named = dict(zip(self.kernel.arg_names, arguments, strict=True))
-        return 0 in complete_grid(grid(named) if callable(grid) else grid)
+        return complete_grid(grid(named) if callable(grid) else grid)
+
+    def is_empty(self) -> bool:
+        return 0 in self.grid()
 
     def compile(self) -> Any:
         return self.kernel.run(*self.args, **self.kwargs | {"warmup": True})
