@@ -12,6 +12,8 @@ _BRANCH = re.compile(r"(?:@\S+ )?(?:BRA|BRX|CALL\.REL|s_c?branch)")
 _UNCONDITIONAL = re.compile(r"BRA `|BRX|EXIT|RET|s_branch|s_endpgm")
 MATRIX = re.compile(r"\b(?:(?:UTC)?[HIQDO]G?MMA\b|v_mfma|v_wmma)")
 _SHAPE = re.compile(r"(\d+)x(\d+)x(\d+)|MMA\.(16|8)(8)(\d+)")
+_ACCESS = re.compile(r"\b(?:LD[GS]|ST[GS]|global_|buffer_(?:load|store)|flat_|ds_)")
+_PART_OF_ATOMIC = re.compile(r"\.CAS\b|cmpswap|s_ff1_")
 BARRIER = re.compile(r"\b(?:BAR\.|s_barrier\b)")
 
 
@@ -60,6 +62,12 @@ def _only_waits(loop):
     return len(loop) < 16 and any("TRYWAIT" in text or "UTCATOMSWS" in text for text in loop)
 
 
+def _is_one_atomic(loop):
+    """Whether it only repeats a compare-and-swap, or sums a wave's lanes for one atomic."""
+    has_other_accesses = any(_ACCESS.search(text) and "_atomic_" not in text for text in loop)
+    return not has_other_accesses and any(_PART_OF_ATOMIC.search(text) for text in loop)
+
+
 def kernel_and_main_loop(text):
     """The instructions that can be reached, and those of the main loop.
 
@@ -67,7 +75,8 @@ def kernel_and_main_loop(text):
     """
     instructions, labels = _instructions(text)
     everything, loops = _loops(instructions, labels)
-    loops = [loop for loop in loops if not _only_waits([instructions[at] for at in loop])]
+    texts = ([instructions[at] for at in loop] for loop in loops)
+    loops = [loop for loop, x in zip(loops, texts, strict=True) if not (_only_waits(x) or _is_one_atomic(x))]
     products = {at for at in everything if MATRIX.search(instructions[at])}
     busy = [loop for loop in loops if loop & products]
     innermost = [loop for loop in busy if not any(other < loop for other in busy)]

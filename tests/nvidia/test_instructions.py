@@ -181,9 +181,9 @@ def update(x, y, old, NAME: tl.constexpr, SEM: tl.constexpr, SCOPE: tl.constexpr
     ("name", "reference", "dtype", "sem", "scope", "pattern"),
     [
         ("add", np.add, np.float32, "relaxed", "gpu", r"gpu\.relaxed\.add(\.v4)?\.f32"),
-        ("add", np.add, np.float16, "acquire", "cta", r"cta\.acquire\.add\.noftz\.f16x2"),
-        ("add", np.add, BF16, "release", "sys", r"sys\.release\.add\.noftz\.bf16x2|release\.sys\.cas\.b16"),
-        ("max", np.fmax, np.float32, "acq_rel", "gpu", r"gpu\.acq_rel\.max\.s32"),
+        ("add", np.add, np.float16, "acquire", "cta", r"cta\.\w+\.add\.noftz\.f16x2"),
+        ("add", np.add, BF16, "release", "sys", r"sys\.\w+\.add\.noftz\.bf16x2|sys\.cas\.b16"),
+        ("max", np.fmax, np.float32, "acq_rel", "gpu", r"gpu\.\w+\.max\.s32"),
         ("min", np.fmin, np.float64, "relaxed", "sys", r"sys\.relaxed\.max\.u64"),
         ("xchg", lambda x, y: y, np.int64, "relaxed", "gpu", r"exch\.b64"),
     ],
@@ -197,6 +197,21 @@ def test_atomics(mode, name, reference, dtype, sem, scope, pattern):
     assert (x == np.where(live, reference(before, y), before)).all() and (old == before * live).all()
     assert re.search(rf"atom\.global\S*({pattern})", compiled.asm["ptx"])
     assert (".v4.f32" in compiled.asm["ptx"]) == ((mode, name, dtype) == ("sm90", "add", np.float32))
+
+
+@pytest.mark.archs("sm90")
+@pytest.mark.parametrize("scope", ["cta", "gpu", "sys"])
+@pytest.mark.parametrize("sem", ["relaxed", "acquire", "release", "acq_rel"])
+def test_the_atomics_of_a_thread_share_their_fences(mode, sem, scope):
+    def ordering(num_warps):
+        x, y, old = np.ones((3, 512), np.int32)
+        ptx = update[(1,)](x, y, old, "atomic_add", sem, scope, num_warps=num_warps).asm["ptx"]
+        assert (x[:496] == 2).all()
+        return re.findall(r"fence\.\w+\.\w+|atom\.global\.\w+\.\w+", ptx)
+
+    before, after = ([f"fence.acq_rel.{scope}"] * (sem in (x, "acq_rel")) for x in ("release", "acquire"))
+    assert ordering(4) == [*before, *[f"atom.global.{scope}.relaxed"] * 4, *after]
+    assert ordering(16) == [f"atom.global.{scope}.{sem}"]
 
 
 @pytest.mark.archs("sm80", "gfx942", "gfx1100")
@@ -223,13 +238,42 @@ def test_of_many_lanes_only_one_finds_the_nan_in_memory(mode):
     assert x[0] == 63 and np.isnan(old).sum() == 1
 
 
+@pytest.mark.archs("sm80", "sm90", "gfx942")
+def test_atomic_add_is_exact_around_the_denormals(mode):
+    sizes = 2.0 ** np.array([-np.inf, -149, -127, -126, -125, -103, -102, -101, -100, 0, np.inf])
+    specials = RNG(0).permutation(np.float32([*sizes, *-sizes]))
+    for nudged in (specials, np.nextafter(specials, np.float32(0))):
+        before, y = (np.resize(each, 512) for each in np.meshgrid(nudged, specials))
+        x, old, live = before.copy(), np.ones_like(y), np.arange(512) < 496
+        update[(1,)](x, y, old, "atomic_add", "acq_rel", "gpu")
+        with np.errstate(invalid="ignore"):
+            expected = np.where(live, before + y, before)
+        np.testing.assert_array_equal(x, expected)
+        assert (np.signbit(x) == np.signbit(expected))[~np.isnan(x)].all()
+        np.testing.assert_array_equal(old, np.where(live, before, 0))
+
+
+@pytest.mark.archs("sm80", "sm90")
+def test_lanes_that_add_denormals_to_one_place_take_turns(mode):
+    @terrazzo.jit
+    def count(x, y, old):
+        i = tl.arange(0, 128)
+        tl.store(old + i, tl.atomic_add(x + i * 0, tl.load(y + i)))
+
+    x, y, old = np.zeros(1, np.float32), np.full(128, 2.0**-149, np.float32), np.zeros(128, np.float32)
+    count[(1,)](x, y, old)
+    assert x[0] == 2.0**-142 and sorted(old.view(np.int32)) == list(range(128))
+    count[(1,)](x, y, old, enable_reflect_ftz=True)
+    assert x[0] == 0
+
+
 @pytest.mark.peer
 def test_atomic_add_keeps_denormals_with_an_assembler_that_can(peer, simulate, monkeypatch):
     simulate("sm90")
     monkeypatch.setenv("TERRAZZO_PTXAS_PATH", str(peer.package / "backends/nvidia/bin/ptxas-blackwell"))
     x, y, old = np.full((3, 512), 2.0**-140, np.float32)
-    update[(1,)](x, y, old, "atomic_add", "relaxed", "gpu")
-    assert (x[:496] == 2.0**-139).all()
+    compiled = update[(1,)](x, y, old, "atomic_add", "relaxed", "gpu")
+    assert (x[:496] == 2.0**-139).all() and ".cas." not in compiled.asm["ptx"]
 
 
 @terrazzo.jit

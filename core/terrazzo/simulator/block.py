@@ -87,6 +87,8 @@ class Block:
         self.state: dict[Any, Any] = {}
         #: Counts the accesses with which a program may be waiting for another. Enough of them yield its turn.
         self.polls = 0
+        #: The sites of compare-and-swaps, which one update may have to repeat.
+        self.swap_sites: set[str] = set()
         #: The kernel's string attributes in LLVM.
         self.attributes = launch.attributes
         #: What models want done when the last thread has ended, the latest first.
@@ -207,6 +209,8 @@ class Block:
     ) -> Array:
         """Thread by thread, replace `old` by `update(old, *operands)`. Returns `old`, of their type."""
         self.polls += 1
+        if len(operands) == 2:
+            self.swap_sites.add(self.site)
         result = np.zeros_like(operands[0])
         width = result[:1].nbytes
         for memory, threads, where in self._route(space, pointers, width, mask, 0):

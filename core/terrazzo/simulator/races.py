@@ -75,7 +75,8 @@ class GlobalRaces:
 
     def _is_one_operation(self, earlier: _Access, later: _Access) -> bool:
         """The elements of one store or atomic take several instructions, and may take effect in any order."""
-        if earlier.kind != later.kind or earlier.site is later.site:
+        is_next_trip = earlier.site is later.site and later.site not in self._block.swap_sites
+        if earlier.kind != later.kind or is_next_trip:
             return False
         return self._block.span_of(earlier.site) == self._block.span_of(later.site)
 

@@ -17,7 +17,7 @@ from terrazzo.ir.numerics import Number
 from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, i1, i16, i32, i64, u32
 from terrazzo.plugin.gpu.report_writer import ReportWriter
 
-from terrazzo_nvidia import clusters, memory, multicast, producer_queues, proxy_fences
+from terrazzo_nvidia import atomics, clusters, memory, multicast, producer_queues, proxy_fences
 from terrazzo_nvidia.assembly import COLLECTIVE, AssemblyWriter, constraint, operand_list
 from terrazzo_nvidia.chips import BLOCK_REGISTERS, WARP_SIZE
 from terrazzo_nvidia.matrix import mma
@@ -63,7 +63,7 @@ class PTXWriter(AssemblyWriter, HalfArithmetic, ReportWriter):
     copy_async, commit_copies, await_copies = memory.copy_async, memory.commit_copies, memory.await_copies
     block_rank, cluster_barrier = clusters.block_rank, clusters.cluster_barrier
     load_from_block, meet_cluster = clusters.load_from_block, clusters.meet_cluster
-    atomic_width, atomic_rmw, atomic_cas = memory.atomic_width, memory.atomic_rmw, memory.atomic_cas
+    atomic_width, atomic_rmw, atomic_cas = atomics.atomic_width, atomics.atomic_rmw, atomics.atomic_cas
 
     def begin(self, function: Function) -> list[Reg]:
         self.passed_maps = map_emitter.passed_maps(function)

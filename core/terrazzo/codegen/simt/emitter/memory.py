@@ -7,6 +7,7 @@ which a `speculation` fails leaves all its elements to a third path, in `narrow`
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -147,21 +148,43 @@ def _store(context: Context, op: Op) -> None:
                 w.store_global(op, pointer, mask, w.pack([values[k]]))
 
 
+@contextlib.contextmanager
+def _sharing_fences(context: Context, op: Op, groups: Sequence[_Group]) -> Iterator[Op]:
+    """Gives the op that each group is to be. An atomic that orders memory waits for all those before it,
+    which a tile's need not. So they are relaxed, with one fence before them and one after."""
+    w, ordering = context.w, op.attrs["ordering"]
+    if ordering == "relaxed" or len(groups) == 1:
+        yield op
+        return
+    is_live = context.any_of(group.mask for group in groups)
+
+    def fence(side: str) -> None:
+        if ordering in (side, "acq_rel"):
+            with w.when(is_live):
+                w.fence(side, op.attrs["scope"])
+
+    fence("release")
+    yield Op(op.kind, op.operands, op.attrs | {"ordering": "relaxed"}, span=op.span)
+    fence("acquire")
+
+
 def _atomic_rmw(context: Context, op: Op) -> Sequence[Tile]:
     w, values, result = context.w, context.tiles[op.operands[1]], Tile()
-    for pointer, mask, offsets, _ in _groups(context, op, _acting(context, op), w.atomic_width(op)):
-        result.update(
-            zip(offsets, w.atomic_rmw(op, pointer, mask, [values[k] for k in offsets]), strict=True)
-        )
+    groups = _groups(context, op, _acting(context, op), w.atomic_width(op))
+    with _sharing_fences(context, op, groups) as each:
+        for pointer, mask, offsets, _ in groups:
+            olds = w.atomic_rmw(each, pointer, mask, [values[k] for k in offsets])
+            result.update(zip(offsets, olds, strict=True))
     return [result]
 
 
 def _atomic_cas(context: Context, op: Op) -> Sequence[Tile]:
     w, dtype, result = context.w, op.result.dtype, Tile()
-    bits = types.integer(dtype.bits)
-    for pointer, mask, (k,), _ in _groups(context, op, _acting(context, op), 1):
-        expected, value = (w.op(ops.bitcast, tile[k], dtype=bits) for tile in context.operands(op)[1:3])
-        result[k] = w.op(ops.bitcast, w.atomic_cas(op, pointer, mask, expected, value), dtype=dtype)
+    bits, groups = types.integer(dtype.bits), _groups(context, op, _acting(context, op), 1)
+    with _sharing_fences(context, op, groups) as each:
+        for pointer, mask, (k,), _ in groups:
+            expected, value = (w.op(ops.bitcast, tile[k], dtype=bits) for tile in context.operands(op)[1:3])
+            result[k] = w.op(ops.bitcast, w.atomic_cas(each, pointer, mask, expected, value), dtype=dtype)
     return [result]
 
 

@@ -188,6 +188,10 @@ class ThreadWriter(KernelText, abc.ABC):
 
         return self.choose(mask, run, lambda: [constant(0, value.dtype)])[0]
 
+    def fence(self, ordering: str, scope: str) -> None:
+        """Make the relaxed atomics that follow a "release", or those that came before an "acquire"."""
+        self.do(f"fence {self._scope(scope)}{ordering}")
+
     def _ordering(self, op: Op) -> str:
         return f"{self._scope(op.attrs['scope'])}{_ORDERINGS[op.attrs['ordering']]}"
 
