@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 from terrazzo import interpreter, passes
-from terrazzo.ir import Block, Builder, Expr, Function, Parameter, Type, ops, verify
-from terrazzo.ir.types import f32, i8, i32, i64, pointer_to, u8, u32, u64
+from terrazzo.ir import Block, Builder, Expr, Function, Parameter, Type, constant_of, ops, verify
+from terrazzo.ir.types import f32, i1, i8, i32, i64, pointer_to, u8, u32, u64
 
 SHAPE = (4, 6)
 
@@ -98,3 +98,12 @@ def test_a_pointer_advanced_in_nested_loops_and_branches_is_strided():
     (load,) = (op for op in after.body.walk() if op.kind is ops.load)
     assert passes.Strided.of(load.operands[0]) and passes.MaskBounds.of(load.operands[2]).complete
     assert observed(after, [4096, 4]) == observed(before, [4096, 4])
+
+
+@pytest.mark.parametrize(("otherwise", "stops"), [(False, [3, 5]), (True, [])])
+def test_a_choice_of_false_is_a_conjunction(otherwise, stops):
+    b = Builder(Block([]))
+    rows = [b.emit(ops.interval, b.const(0, i32), b.const(stop, i32), size=8) for stop in (3, 5)]
+    mask = passes.MaskBounds.of(b.emit(ops.select, *rows, b.const(otherwise, i1, (8,))))
+    assert [constant_of(bound.stop) for bound in mask.bounds] == stops
+    assert mask.complete == bool(stops)

@@ -62,8 +62,8 @@ class MaskBounds:
                 found.conditions += [] if constant_of(term) else [term]
             elif op is None:
                 found.complete = False
-            elif op.kind is ops.and_:
-                pending += [(operand, axes, guard) for operand in reversed(op.operands)]
+            elif op.kind is ops.and_ or (op.kind is ops.select and constant_of(op.operands[2]) == 0):
+                pending += [(operand, axes, guard) for operand in reversed(op.operands[:2])]
             elif op.kind is ops.guarded and guard is None:
                 pending.append((op.operands[1], axes, op.operands[0]))
             elif op.kind is ops.interval and term.shape[0] == mask.shape[axes[0]]:
