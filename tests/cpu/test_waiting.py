@@ -92,6 +92,36 @@ def test_a_failure_ends_the_programs_that_wait(mode, faulty):
 
 
 @terrazzo.jit
+def take_turns(lock, total, opener, HOW: tl.constexpr):
+    """The lock starts out taken, and is the opener's."""
+    me = tl.program_id(0)
+    if me != opener:
+        if HOW == "cas":
+            while tl.atomic_cas(lock, 0, 1) == 1:
+                pass
+        else:
+            while tl.atomic_xchg(lock, 1) == 1:
+                pass
+    tl.store(total, tl.load(total) + me + 1)
+    tl.atomic_xchg(lock, 0)
+
+
+@pytest.mark.parametrize("how", ["cas", "xchg"])
+@pytest.mark.parametrize("opener", [0, 17, 49])
+def test_a_lock_needs_no_order_whoever_frees_it_first(opener, how):
+    lock, total = np.ones(1, np.int32), np.zeros(1, np.int32)
+    with knobs.runtime.scope():
+        knobs.runtime.num_threads = 3
+        compiled = take_turns[(50,)](lock, total, opener, how)
+    assert total[0] == 50 * 51 // 2 and not compiled.metadata.ordered
+
+
+@pytest.mark.parametrize("how", ["add", "cas", "volatile", "load"])
+def test_programs_that_wait_for_a_flag_start_in_order(how):
+    assert rotate.warmup(np.int64, np.int32, how, grid=(1,)).metadata.ordered
+
+
+@terrazzo.jit
 def patient(flags, seen, timeout):
     tl.store(seen + tl.arange(0, 2), tl.atomic_poll(flags + tl.arange(0, 2), 1, timeout_ns=timeout))
 

@@ -61,6 +61,7 @@ class CPUBackend(Backend):
         from terrazzo.passes import may_wait
 
         from terrazzo_cpu.emit.kernel import KernelEmitter
+        from terrazzo_cpu.schedule.program_order import starts_in_order
 
         emitter = KernelEmitter(function, self._chip, options.enable_fp_fusion, DebugSites(metadata))
         scratch = emitter.context.schedule.scratch_bytes
@@ -83,7 +84,7 @@ class CPUBackend(Backend):
             n_regs=self._chip.vector_registers,
             n_spills=0,
             cooperative=options.launch_cooperative_grid,
-            ordered=_reads_in_a_while(function),
+            ordered=starts_in_order(function),
             waits=any(map(may_wait, function.body.walk())),
             prints=any(op.kind is ops.print_ for op in function.body.walk()),
         )
@@ -144,11 +145,3 @@ def _with_checks(structure: Stage, checks: list[str]) -> list[Stage]:
         return function
 
     return [Stage("instrument", prepare), structure, Stage("check", complete)]
-
-
-def _reads_in_a_while(function: Function) -> bool:
-    """Such programs start in order, so that one can wait for an earlier one by any means."""
-    from terrazzo.ir import ops
-
-    loops = (op for op in function.body.walk() if op.kind is ops.while_)
-    return any(op.kind.reads for loop in loops for region in loop.regions for op in region.walk())

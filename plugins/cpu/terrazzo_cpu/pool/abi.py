@@ -20,16 +20,6 @@ MOST_HELPERS = 8192
 _PAGE = 4096
 
 
-class Order(enum.IntEnum):
-    """How a kernel's programs must be started."""
-
-    ANY = 0
-    #: A program may wait for an earlier one.
-    INCREASING = 1
-    #: A program may also wait for a later one.
-    ONE_AT_A_TIME = 2
-
-
 class Turn(enum.IntEnum):
     """The z of the calls that run a lone program in chunks: see `passes/splitting.py`."""
 
@@ -50,21 +40,24 @@ class Kernel(ctypes.Structure):
         ("scratch_bytes", c_uint64),  # for each thread
         ("meeting_bytes", c_uint64),  # 0 unless a lone program can run in chunks
         ("cooperative", c_int64),  # whether all programs must run at once
-        ("order", c_int64),
+        ("ordered", c_int64),  # whether they must start in increasing order
+        ("waits", c_int64),  # whether one may wait for any other, so that none may be set aside for later
         ("crash_message", c_char_p),
     )
 
     @classmethod
     def of(cls, metadata: Metadata) -> Kernel:
         """With neither pointer set. Until a kernel has been timed, it counts as slow."""
-        order = Order.INCREASING if metadata["ordered"] else Order.ANY
-        waits = metadata.get("waits") or metadata["cooperative"]
+        ordered, waits = (
+            bool(metadata.get(name) or metadata["cooperative"]) for name in ("ordered", "waits")
+        )
         return cls(
             cost=1 << 40,
             scratch_bytes=-(-metadata["scratch"] // _PAGE) * _PAGE,
-            meeting_bytes=0 if waits or order else metadata.get("meeting_bytes", 0),
+            meeting_bytes=0 if waits or ordered else metadata.get("meeting_bytes", 0),
             cooperative=metadata["cooperative"],
-            order=Order.ONE_AT_A_TIME if waits else order,
+            ordered=ordered,
+            waits=waits,
         )
 
 

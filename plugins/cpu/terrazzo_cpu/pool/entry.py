@@ -16,7 +16,6 @@ from terrazzo_cpu.pool.abi import (
     TOO_FEW_THREADS,
     TOO_MANY_PROGRAMS,
     Kernel,
-    Order,
     Turn,
 )
 from terrazzo_cpu.pool.helpers import start_surplus
@@ -24,7 +23,6 @@ from terrazzo_cpu.pool.programs import (
     Counter,
     Launch,
     LaunchPointer,
-    may_wait,
     now,
     record_cost,
     run,
@@ -70,7 +68,7 @@ def launch_grid(
             run(launch, scratch, launch.probed, programs)
         c.return_(launch.status)
 
-    waits = may_wait(kernel)
+    waits = kernel.waits != 0
     with c.if_(((threads == 1) & ~waits) | (programs == 1)):
         finish_on_this_thread()
     was_small = ~cooperative & _is_small(kernel.at.cost.load("monotonic"), programs)
@@ -104,7 +102,7 @@ def run_in_turns(launch: LaunchPointer) -> I32:
 @c.function
 def run_in_parts(launch: LaunchPointer, alone: Bool) -> None:
     threads = launch.record.setting
-    launch.parts = c.select(launch.kernel.order == Order.ANY, c.minimum(threads, _MOST_PARTS), 1)
+    launch.parts = c.select(launch.kernel.ordered == 0, c.minimum(threads, _MOST_PARTS), 1)
     launch.taken = c.local(Counter * _MOST_PARTS, align=CACHE_LINE)
     c.clear(launch.taken, launch.parts * CACHE_LINE)
     with c.if_((launch.kernel.cooperative != 0) & (launch.programs > threads)):

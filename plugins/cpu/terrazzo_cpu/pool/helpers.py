@@ -7,7 +7,7 @@ A program could free another only before it began to wait, or ended. Either star
 counts as stuck when it has gone on waiting from one call to the next within the present epoch.
 """
 
-from ctypes import POINTER, c_uint64
+from ctypes import POINTER, c_int64, c_uint64
 from typing import Annotated
 
 from terrazzo.codegen.llvm import clike as c
@@ -15,7 +15,15 @@ from terrazzo.codegen.llvm.clike import I32, Value
 from terrazzo.codegen.llvm.systems.calls import OS, locked
 
 from terrazzo_cpu.pool.abi import MOST_HELPERS, NO_MEMORY
-from terrazzo_cpu.pool.programs import LaunchPointer, current_launch, fail, poll_launch, run, thread_scratch
+from terrazzo_cpu.pool.programs import (
+    LaunchPointer,
+    bounds_of_part,
+    current_launch,
+    fail,
+    poll_launch,
+    run,
+    thread_scratch,
+)
 from terrazzo_cpu.pool.sharing import mutex, spawn
 
 
@@ -28,10 +36,13 @@ def _next_epoch(launch: Value) -> None:
 @c.unoptimized
 @c.function
 def helper(launch: LaunchPointer) -> None:
-    """Run the next program, if there still is one."""
+    """Run the first program that has not started, if there still is one."""
     with c.if_(scratch := thread_scratch(size := launch.kernel.scratch_bytes)) as else_:
-        with c.if_((program := launch.taken[0].atomic("add", 1, "monotonic")) < launch.programs):
-            run(launch, scratch, program, program + 1)
+        with c.for_(0, launch.parts.cast(c_int64)) as part:
+            start, stop = bounds_of_part(launch, part)
+            with c.if_((program := start + launch.taken[part].atomic("add", 1, "monotonic")) < stop):
+                run(launch, scratch, program, program + 1)
+                c.break_()
         else_()
         fail(launch, NO_MEMORY, size)
     with locked(mutex):
@@ -41,9 +52,12 @@ def helper(launch: LaunchPointer) -> None:
 
 def _start_helpers(launch: Value, wanted: Value) -> None:
     """With the mutex held. Fewer start if programs or threads run out."""
-    left = launch.programs - launch.taken[0].load("monotonic")
+    left = c.local(c_int64, 0)
+    with c.for_(0, launch.parts.cast(c_int64)) as part:
+        start, stop = bounds_of_part(launch, part)
+        left.value += c.maximum(stop - start - launch.taken[part].load("monotonic"), 0)
     room = MOST_HELPERS - launch.at.helpers.load("monotonic")
-    with c.for_(0, c.minimum(c.minimum(wanted, room), left)):
+    with c.for_(0, c.minimum(c.minimum(wanted, room), left.value)):
         c.break_if(~spawn(helper, launch))
         launch.at.helpers.atomic("add", 1, "monotonic")
 

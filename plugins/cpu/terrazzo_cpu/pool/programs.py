@@ -9,7 +9,7 @@ from terrazzo.codegen.llvm.systems.calls import OS, Opaque
 from terrazzo.plugin.launch_record import LaunchRecord
 
 from terrazzo_cpu.chips import CACHE_LINE
-from terrazzo_cpu.pool.abi import Grid, Kernel, Order, Settings
+from terrazzo_cpu.pool.abi import Grid, Kernel, Settings
 
 #: A count in its first word, with a cache line to itself.
 Counter = c_int64 * (CACHE_LINE // 8)
@@ -54,8 +54,9 @@ def current_launch() -> Value:
     return OS.get_local(launch_key.value).cast(POINTER(Launch))
 
 
-def may_wait(kernel: Value) -> Value:
-    return kernel.order == Order.ONE_AT_A_TIME
+def bounds_of_part(launch: Value, part: Value) -> tuple[Value, Value]:
+    size = ((launch.programs + launch.parts - 1) // launch.parts).cast(c_int64)
+    return c.maximum(size * part, launch.probed), c.minimum(size * part + size, launch.programs)
 
 
 def fail(launch: Value, status: Value | int, detail: Value) -> None:
@@ -132,8 +133,7 @@ def drain(launch: LaunchPointer, scratch: Pointer, part: I64, shares: U64) -> I6
     It takes one of `shares` equal shares of what is left each time. So batches get shorter toward the end,
     and threads finish together.
     """
-    size = ((launch.programs + launch.parts - 1) // launch.parts).cast(c_int64)
-    start, stop = c.maximum(size * part, launch.probed), c.minimum(size * part + size, launch.programs)
+    start, stop = bounds_of_part(launch, part)
     taken, count = launch.taken[part], c.local(c_int64, 0)
     with c.loop():
         left = stop - start - taken.load("monotonic")
@@ -160,7 +160,7 @@ def work(launch: LaunchPointer, thread: U64) -> None:
     kernel, parts, threads = launch.kernel, launch.parts, launch.record.setting
     rank = launch.at.joined.atomic("add", 1, "monotonic")
     scratch = launch.scratch + rank * kernel.scratch_bytes
-    shares = c.select(may_wait(kernel), -1, threads // parts * 3)  # 2^64 - 1 shares are one program each
+    shares = c.select(kernel.waits != 0, -1, threads // parts * 3)  # 2^64 - 1 shares are one program each
     started, count = now(), c.local(c_int64, 0)
     with c.for_(0, parts) as visited:
         count.value += drain(launch, scratch, (thread + visited) % parts, shares)
