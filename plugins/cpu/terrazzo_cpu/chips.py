@@ -55,6 +55,13 @@ class Chip(NamedTuple):
         return "avx512f" in self.features
 
     @property
+    def permutation(self) -> str:
+        """LLVM's name for the instruction, if any, that picks 32-bit lanes by the low bits of indices."""
+        if self.vector_bytes == 64:
+            return "x86.avx512.permvar.si.512" if "avx512f" in self.features else ""
+        return "x86.avx2.permd" if "avx2" in self.features else ""
+
+    @property
     def has_mask_registers(self) -> bool:
         """Without them a masked store is slow, and narrow elements have none."""
         return self.masked_bits == 8

@@ -18,6 +18,7 @@ from terrazzo_cpu.passes.coarsening import coarsen
 from terrazzo_cpu.passes.early_bounds import bound_early
 from terrazzo_cpu.passes.early_reductions import reduce_early
 from terrazzo_cpu.passes.float_atomics import spell_out_update
+from terrazzo_cpu.passes.joins import JOIN_RULES
 from terrazzo_cpu.passes.operands import pack_operands, widen_operands
 from terrazzo_cpu.passes.orientation import orient
 from terrazzo_cpu.passes.splitting import split_loop
@@ -42,7 +43,14 @@ def legalize(function: Function, chip: Chip, may_split: bool = True) -> Function
     own: dict[OpKind, Rule] = {ops.dot: widen_operands, ops.atomic_rmw: spell_out_update}
     own |= {ops.cast: cast_bfloat, ops.eq: _compare_narrowly, ops.ne: _compare_narrowly}
     own |= math.exponential_rules(ldexp) if chip.has_ldexp else {}
-    tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
+    tables = [
+        packed,
+        own,
+        JOIN_RULES,
+        math.NARROW_FLOAT_RULES,
+        math.MATH_RULES,
+        math.conversion_rules(native),
+    ]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)
     function = passes.remove_dead_code(passes.hoist_invariants(function))

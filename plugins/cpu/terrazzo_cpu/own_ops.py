@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from terrazzo.ir import Op, Trait, Type, define, numerics, ops
+from terrazzo.ir import DType, Op, Shape, Trait, Type, define, numerics, ops
 from terrazzo.ir.numerics import Array
-from terrazzo.ir.types import bf16, i32, pointer_to, u8
+from terrazzo.ir.types import bf16, i32, integer, pointer_to, u8
 
 from terrazzo_cpu.products import PACKED_PRODUCTS
 
@@ -46,6 +46,22 @@ def float_atomic(
 def upper_half(word: Array) -> Array:
     """The bf16 in the upper half of a u32."""
     return np.asarray(word >> 16, np.uint16).view(numerics.numpy_dtype(bf16))
+
+
+def _pair_type(op: Op) -> Type:
+    return Type(integer(2 * op.operands[0].dtype.bits, signed=False), op.operands[0].shape)
+
+
+@define(_pair_type, Trait.ELEMENTWISE, name="cpu.pair")
+def pair(first: Array, second: Array) -> Array:
+    """The integer whose bytes in memory are those of both."""
+    return np.stack([first, second], -1).view(f"u{2 * first.itemsize}")[..., 0]
+
+
+@define(lambda op: Type(op.attrs["dtype"], op.attrs["shape"]), name="cpu.unpaired")
+def unpaired(pairs: Array, *, dtype: DType, shape: Shape) -> Array:
+    """The bytes of a tile, as one of twice as many elements."""
+    return np.ascontiguousarray(pairs).view(numerics.numpy_dtype(dtype)).reshape(shape)
 
 
 @define(lambda op: op.operands[0].type, Trait.ELEMENTWISE, name="cpu.ldexp")

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from terrazzo.codegen.math.floats import binade, bits_of, flip_sign, format_of, sign_bit, smallest_normal
 from terrazzo.ir import Builder, DType, Expr, Kind, Op, OpKind, Value, ops, types
-from terrazzo.ir.types import bf16, f8e5, f16, f32, f64, u16, u32
+from terrazzo.ir.types import bf16, f8e4nv, f8e5, f16, f32, f64, i8, i16, u16, u32
 from terrazzo.passes import Rule
 
 #: The source, the target and the rounding of a cast. An exact cast is listed as "rtne".
@@ -56,6 +56,8 @@ def _convert(x: Expr, target: DType, rounding: str, native: Collection[Cast]) ->
     source = x.dtype
     if source is f8e5 and (target is f16 or (f16, target, "rtne") in native):
         return (bits_of(x).cast(u16) << 8).bitcast(f16).cast(target)
+    if source is f8e4nv and target is f32 and (f16, f32, "rtne") in native:
+        return _e4m3_as_f16(x).cast(f32) * 256
     if target is f32:
         return _truncate_f64(x) if source is f64 else _from_bf16(x) if source is bf16 else _decode(x)
     if source is f32:
@@ -96,6 +98,12 @@ def _integer_to_odd(n: Expr) -> Expr:
 
 def _from_bf16(x: Expr) -> Expr:
     return (bits_of(x).cast(u32) << 16).bitcast(f32)
+
+
+def _e4m3_as_f16(x: Expr) -> Expr:
+    """A 256th of its value. The exponent's top bit starts as the sign, and ends up set only in a NaN."""
+    code = (x.bitcast(i8).cast(i16) << 7).bitcast(u16)
+    return (code ^ (code + 0x80) & 0x4000).bitcast(f16)
 
 
 def _upper_half(word: Expr) -> Expr:

@@ -11,6 +11,7 @@ from terrazzo.ir.types import i32, i64
 from terrazzo.passes import Strided
 
 from terrazzo_cpu.emit.context import Index
+from terrazzo_cpu.emit.tables import can_look_up, largest_index, lies_in_one_page, look_up
 from terrazzo_cpu.emit.vectors import index
 from terrazzo_cpu.schedule.lane_strides import is_piecewise
 
@@ -64,6 +65,8 @@ class Access:
             return w.load_spaced(addresses.base, lanes, int(step))
         if step in (2, 3, 4) and w.has_masked_access(other.dtype):
             return w.load_masked_spaced(addresses.base, int(step), w.splat(mask, lanes), other)
+        if not volatile and (looked_up := self._load_from_table(addresses, mask, other)):
+            return looked_up
         consecutive, first = self._as_row(addresses)
         if consecutive.known:
             return w.load_row(first, lanes, mask, other, volatile)
@@ -77,6 +80,21 @@ class Access:
                 result.set(w.load_strided(addresses.base, lanes, addresses.step))
             else:
                 result.set(w.gather(self._pointers(addresses), mask, other))
+        return result.get()
+
+    def _load_from_table(self, addresses: _Addresses, mask: Reg, other: Reg) -> Reg | None:
+        """If the pointer is one address plus small indices, such as the codes of a quantised weight."""
+        w, (table, indices, step), op = self._w, addresses, self._pointer.defined_by(ops.addptr)
+        if not (op and indices) or step or (largest := largest_index(op.operands[1])) is None:
+            return None
+        is_one_table = table.lanes == 1 and self._addresses(op.operands[0], self._at).offsets is None
+        if not (is_one_table and can_look_up(w, other.dtype, entries := largest + 1, indices.lanes)):
+            return None
+        result = w.variable(other.dtype, self._lanes)
+        with w.when(w.both(lies_in_one_page(w, table, entries), w.any_of(mask)), likely=True) as otherwise:
+            result.set(w.op(ops.select, mask, look_up(w, table, entries, indices), other))
+            otherwise()
+            result.set(w.gather_compactly(self._pointers(addresses), mask, other))
         return result.get()
 
     def store(self, value: Reg, mask: Reg) -> None:

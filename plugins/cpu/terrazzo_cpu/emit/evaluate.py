@@ -17,8 +17,10 @@ from terrazzo.passes import source_axes
 from terrazzo_cpu.emit.accesses import Access
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.division import divide_by_scalar
+from terrazzo_cpu.emit.tables import can_look_up, look_up
 from terrazzo_cpu.emit.vectors import TRUE
-from terrazzo_cpu.schedule.steps import dense_strides
+from terrazzo_cpu.own_ops import unpaired
+from terrazzo_cpu.schedule.steps import Buffer, dense_strides
 
 
 @dataclass(eq=False, repr=False)
@@ -88,6 +90,8 @@ class Evaluator:
 
     def _read(self, stored: Value, at: Index, seen_as: Value) -> Reg:
         buffer = self.context.schedule.buffers[stored]
+        if seen_as.dtype is not stored.dtype:
+            buffer = Buffer(seen_as.type, buffer.owner, home=buffer)
         return self.context.read(
             buffer, self.context.place(buffer, at, seen_as.shape), self.lanes, self.valid
         )
@@ -96,7 +100,7 @@ class Evaluator:
         w, kind = self.w, op.kind
         if (view := self.look_through(op, at)) is not None:
             return self.get(*view)
-        if kind is ops.reshape:
+        if kind is ops.reshape or kind is unpaired:
             return self._read(op.operands[0], at, op.result)
         if kind is ops.iota:
             return self._position(at[0])
@@ -153,7 +157,12 @@ class Evaluator:
         unsigned = w.cast(picked, u64 if picked.dtype.bits == 64 else u32)
         inside = w.both(w.op(ops.lt, unsigned, source.shape[axis]), self.valid)
         row = self.context.place(buffer, (*at[:axis], ORIGIN, *at[axis + 1 :]))
-        offsets = w.op(ops.mul, w.cast(picked, i32), dense_strides(source.shape)[axis])
+        stride, entries = dense_strides(source.shape)[axis], source.shape[axis]
+        if (row.step, stride) == (0, 1) and can_look_up(w, source.dtype, entries, picked.lanes):
+            return w.op(
+                ops.select, inside, look_up(w, row.pointer, entries, picked), constant(0, source.dtype)
+            )
+        offsets = w.op(ops.mul, w.cast(picked, i32), stride)
         offsets = w.op(ops.add, offsets, w.ramp(constant(0, i32), row.step, self.lanes))
         pointers, zero = (
             w.offset(row.pointer, offsets),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from terrazzo.codegen.llvm import ArithmeticWriter, Reg, Variable, constant, constants, type_name, type_suffix
 from terrazzo.ir import DType, ops
-from terrazzo.ir.types import bf16, f32, f64, i1, i16, i32, i64, pointer_to, u8, u64
+from terrazzo.ir.types import bf16, f32, f64, i1, i16, i32, i64, integer, pointer_to, u8, u64
 
 from terrazzo_cpu.chips import Chip
 from terrazzo_cpu.products import PackedProduct
@@ -286,6 +286,12 @@ class VectorWriter(ArithmeticWriter):
         """As a shuffle, which takes two registers at once. LLVM would shift and truncate each."""
         halves = self.emit(bf16, 2 * word.lanes, f"bitcast {word} to {type_name(bf16, 2 * word.lanes)}")
         return self.shuffle(halves, range(1, halves.lanes, 2))
+
+    def _op_pair(self, first: Reg, second: Reg) -> Reg:
+        lanes, dtype = first.lanes, integer(2 * first.dtype.bits, signed=False)
+        first, second = (self.splat(each, 2) if lanes == 1 else each for each in (first, second))
+        both = self.shuffle(first, [lane // 2 + lane % 2 * first.lanes for lane in range(2 * lanes)], second)
+        return self.emit(dtype, lanes, f"bitcast {both} to {type_name(dtype, lanes)}")
 
     def _op_ldexp(self, x: Reg, exponent: Reg) -> Reg:
         """LLVM has a name for it only on one register."""

@@ -6,11 +6,11 @@ from terrazzo.ir import Function, Op, Value, ops
 from terrazzo.ir.nodes import reachable
 from terrazzo.passes import source_axes
 
-from terrazzo_cpu.own_ops import transposed_words
+from terrazzo_cpu.own_ops import transposed_words, unpaired
 from terrazzo_cpu.products import TRANSPOSE_BLOCK
 from terrazzo_cpu.schedule.lane_strides import run_stride
 
-VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded)
+VIEWS = (ops.broadcast, ops.reshape, ops.permute, ops.slice_, ops.guarded, unpaired)
 #: The longest chain of ops in one nest. It bounds the emitter's recursion, and the size of LLVM's blocks.
 MAX_DEPTH = 100
 
@@ -65,7 +65,7 @@ def _view_depth(value: Value, recomputed: set[Value]) -> int:
 
 def regroups(op: Op) -> bool:
     """Whether `op` is a reshape that no mapping of axes describes. It reads its operand's buffer as is."""
-    return op.kind is ops.reshape and source_axes(op) is None
+    return op.kind is unpaired or (op.kind is ops.reshape and source_axes(op) is None)
 
 
 def transposes(op: Op) -> bool:
