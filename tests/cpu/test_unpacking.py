@@ -62,6 +62,27 @@ def test_a_table_at_the_end_of_memory(level, dtype, mask, width):
         assert (out[1] == np.take_along_axis(np.pad(table, [(0, 0), (1, 0)]), codes, 1)).all()
 
 
+@terrazzo.jit
+def take_near(x, out, first, n, WHICH: tl.constexpr):
+    at = tl.arange(0, 256)
+    near = at // 2, at ^ 1, tl.abs(at - 37), (at * 7 // 4).to(tl.int64), (at // 3 + 30).to(tl.uint32)
+    tl.store(out + at, tl.load(x + first + near[WHICH], at < n, 5))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("which", range(5))
+def test_neighbours_between_pages_that_cannot_be_read(level, which, dtype):
+    memory = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.uint8)
+    for page in (0, 2):
+        protect(memory.ctypes.data + page * mmap.PAGESIZE)
+    x, at = memory[mmap.PAGESIZE : -mmap.PAGESIZE].view(dtype), np.arange(250)
+    indices = [at // 2, at ^ 1, abs(at - 37), at * 7 // 4, at // 3 + 30][which]
+    x[:] = random(0, x.shape, dtype)
+    for first in (-int(indices.min()), 21, len(x) - 1 - int(indices.max())):
+        take_near[(1,)](x, out := np.zeros(256, dtype), first, 250, which)
+        assert (out[:250] == x[first + indices]).all() and (out[250:] == 5).all()
+
+
 def test_a_table_that_no_lane_wants_is_not_read(level):
     @terrazzo.jit
     def unwanted(codes, address, out, n):

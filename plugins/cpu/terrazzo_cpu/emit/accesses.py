@@ -11,7 +11,7 @@ from terrazzo.ir.types import i32, i64
 from terrazzo.passes import Strided
 
 from terrazzo_cpu.emit.context import Index
-from terrazzo_cpu.emit.tables import can_look_up, largest_index, lies_in_one_page, look_up
+from terrazzo_cpu.emit.tables import Table, largest_index
 from terrazzo_cpu.emit.vectors import index
 from terrazzo_cpu.schedule.lane_strides import is_piecewise
 
@@ -65,8 +65,9 @@ class Access:
             return w.load_spaced(addresses.base, lanes, int(step))
         if step in (2, 3, 4) and w.has_masked_access(other.dtype):
             return w.load_masked_spaced(addresses.base, int(step), w.splat(mask, lanes), other)
-        if not volatile and (looked_up := self._load_from_table(addresses, mask, other)):
-            return looked_up
+        if not volatile and (table := self._small_table(addresses)):
+            pointers = self._pointers(addresses)
+            return table.load(w, mask, other, lambda: w.gather_compactly(pointers, mask, other))
         consecutive, first = self._as_row(addresses)
         if consecutive.known:
             return w.load_row(first, lanes, mask, other, volatile)
@@ -74,28 +75,30 @@ class Access:
         with w.when(consecutive) as otherwise:
             result.set(w.load_row(first, lanes, mask, other, volatile))
             otherwise()
-            if volatile or self._is_better_looped():
-                result.set(w.gather_compactly(self._pointers(addresses), mask, other, volatile))
-            elif mask.known and addresses.step:
-                result.set(w.load_strided(addresses.base, lanes, addresses.step))
-            else:
-                result.set(w.gather(self._pointers(addresses), mask, other))
+            result.set(self._load_scattered(addresses, mask, other, volatile))
         return result.get()
 
-    def _load_from_table(self, addresses: _Addresses, mask: Reg, other: Reg) -> Reg | None:
+    def _load_scattered(self, addresses: _Addresses, mask: Reg, other: Reg, volatile: bool) -> Reg:
+        w, (base, offsets, step) = self._w, addresses
+        if volatile or self._is_better_looped():
+            return w.gather_compactly(self._pointers(addresses), mask, other, volatile)
+        if mask.known and step:
+            return w.load_strided(base, self._lanes, step)
+
+        def gather() -> Reg:
+            return w.gather(self._pointers(addresses), mask, other)
+
+        table = Table.around(w, base, offsets) if offsets and base.lanes == 1 and not step else None
+        return table.load(w, mask, other, gather) if table else gather()
+
+    def _small_table(self, addresses: _Addresses) -> Table | None:
         """If the pointer is one address plus small indices, such as the codes of a quantised weight."""
-        w, (table, indices, step), op = self._w, addresses, self._pointer.defined_by(ops.addptr)
+        (base, indices, step), op = addresses, self._pointer.defined_by(ops.addptr)
         if not (op and indices) or step or (largest := largest_index(op.operands[1])) is None:
             return None
-        is_one_table = table.lanes == 1 and self._addresses(op.operands[0], self._at).offsets is None
-        if not (is_one_table and can_look_up(w, other.dtype, entries := largest + 1, indices.lanes)):
-            return None
-        result = w.variable(other.dtype, self._lanes)
-        with w.when(w.both(lies_in_one_page(w, table, entries), w.any_of(mask)), likely=True) as otherwise:
-            result.set(w.op(ops.select, mask, look_up(w, table, entries, indices), other))
-            otherwise()
-            result.set(w.gather_compactly(self._pointers(addresses), mask, other))
-        return result.get()
+        is_one_table = base.lanes == 1 and self._addresses(op.operands[0], self._at).offsets is None
+        table = Table(base, largest + 1, indices)
+        return table if is_one_table and table.fits(self._w) else None
 
     def store(self, value: Reg, mask: Reg) -> None:
         w, value = self._w, self._w.splat(value, self._lanes)

@@ -17,7 +17,7 @@ from terrazzo.passes import source_axes
 from terrazzo_cpu.emit.accesses import Access
 from terrazzo_cpu.emit.context import ORIGIN, Context, Coord, Index
 from terrazzo_cpu.emit.division import divide_by_scalar
-from terrazzo_cpu.emit.tables import can_look_up, look_up
+from terrazzo_cpu.emit.tables import Table
 from terrazzo_cpu.emit.vectors import TRUE
 from terrazzo_cpu.own_ops import unpaired
 from terrazzo_cpu.schedule.steps import Buffer, dense_strides
@@ -157,11 +157,9 @@ class Evaluator:
         unsigned = w.cast(picked, u64 if picked.dtype.bits == 64 else u32)
         inside = w.both(w.op(ops.lt, unsigned, source.shape[axis]), self.valid)
         row = self.context.place(buffer, (*at[:axis], ORIGIN, *at[axis + 1 :]))
-        stride, entries = dense_strides(source.shape)[axis], source.shape[axis]
-        if (row.step, stride) == (0, 1) and can_look_up(w, source.dtype, entries, picked.lanes):
-            return w.op(
-                ops.select, inside, look_up(w, row.pointer, entries, picked), constant(0, source.dtype)
-            )
+        stride, table = dense_strides(source.shape)[axis], Table(row.pointer, source.shape[axis], picked)
+        if (row.step, stride) == (0, 1) and source.dtype is not i1 and table.fits(w):
+            return w.op(ops.select, inside, table.look_up(w), constant(0, source.dtype))
         offsets = w.op(ops.mul, w.cast(picked, i32), stride)
         offsets = w.op(ops.add, offsets, w.ramp(constant(0, i32), row.step, self.lanes))
         pointers, zero = (
