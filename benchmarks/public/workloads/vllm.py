@@ -1,4 +1,4 @@
-"""vLLM's attention and experts, through its own wrappers."""
+"""vLLM's attention, experts and quantised weights, through its own wrappers."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from workloads import BF16, F16, F32, Workload, public
 
-PAGE, WIDTH = 16, 128
+PAGE, WIDTH, GROUP = 16, 128, 128
+QUANTISED = "model_executor.layers.quantization"
 
 
 def loaded(path):
@@ -86,6 +87,43 @@ def experts(tokens, count, n, k, dtype, top=2, **more):
     return Workload(f"experts {tokens}x{count}x{n}x{k}", dtype, inputs, ours, eager, compiles=False, **more)
 
 
+def awq(tokens, n, k):
+    """A product with weights of four bits, which are packed eight to a word in an order of AWQ's own."""
+
+    def inputs(random):
+        words, zeros = (torch.randint(1 << 31, (rows, n // 8), dtype=torch.int32) for rows in (k, k // GROUP))
+        return random(tokens, k), words, random(k // GROUP, n, scale=0.01), zeros
+
+    def ours():
+        multiply = loaded(f"{QUANTISED}.awq_triton:awq_gemm_triton")
+        return lambda *operands: multiply(*operands, 8)
+
+    def eager(x, words, scales, zeros):
+        shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32)
+        codes, zeros = ((each[..., None] >> shifts & 15).flatten(1) for each in (words, zeros))
+        weights = (codes.view(-1, GROUP, n) - zeros[:, None]) * scales[:, None]
+        return (x.float() @ weights.view(k, n).float()).to(x.dtype)
+
+    return Workload(f"AWQ {tokens}x{n}x{k}", F16, inputs, ours, eager)
+
+
+def block_scaled(tokens, n, k):
+    def inputs(random):
+        a, b = (random(rows, k).to(torch.float8_e4m3fn) for rows in (tokens, n))
+        return a, b, torch.rand(tokens, k // GROUP), torch.rand(n // GROUP, k // GROUP)
+
+    def ours():
+        multiply = loaded(f"{QUANTISED}.utils.fp8_utils:w8a8_triton_block_scaled_mm")
+        return lambda *operands: multiply(*operands, [GROUP, GROUP], BF16)
+
+    def eager(a, b, a_scales, b_scales):
+        a = a.float().view(tokens, -1, GROUP) * a_scales[..., None]
+        b = b.float().view(n // GROUP, GROUP, -1, GROUP) * b_scales[:, None, :, None]
+        return (a.view(tokens, k) @ b.view(n, k).T).to(BF16)
+
+    return Workload(f"fp8 product {tokens}x{n}x{k}", BF16, inputs, ours, eager)
+
+
 ALL = [
     paged_attention(8, 1, 1024, 16, 4, BF16),
     paged_attention(4, 1, 512, 8, 1, F32),
@@ -94,6 +132,9 @@ ALL = [
     experts(256, 8, 1024, 1024, F32),
     paged_attention(16, 1, 400, 14, 7, F16),
     experts(48, 16, 768, 2048, BF16),
+    awq(4, 2048, 2048),
+    awq(256, 2048, 2048),
+    block_scaled(16, 2048, 2048),
     paged_attention(1, 768, 768, 6, 3, F16, aside=True),
     experts(100, 4, 1408, 1024, F32, aside=True),
 ]
