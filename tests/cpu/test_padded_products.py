@@ -40,6 +40,17 @@ def test_a_row_is_the_same_among_any_number_of_others(level, dtype, order):
         np.testing.assert_array_equal(multiply(a[:rows], b), whole[:rows])
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_what_an_earlier_launch_left_in_scratch_changes_no_bit(level, order):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=shape).astype(ml_dtypes.bfloat16) for shape in [(15, 75), (75, 42)])
+    b, results = np.asarray(b, order=order), []
+    for leftover in (1, 1e-39):
+        multiply(a, np.full((75, 122), leftover, b.dtype, order))
+        results.append(multiply(a, b))
+    np.testing.assert_array_equal(*results)
+
+
 def test_addresses_are_computed_for_rows_that_are_not_stored(level):
     """Their loads still happen, and would fault at an address made of rubbish."""
 

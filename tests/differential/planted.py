@@ -99,8 +99,8 @@ IN_TILED_KERNELS = {
     "a masked tile is borrowed": (f"{CPU}.borrowing", "w.both(*tests)", "w.both()", HOST, 8),
     "a product skips the rows of its right operand": (
         "terrazzo_cpu.schedule.extents",
-        "(*batch, None, columns)",
-        "(*batch, rows, columns)",
+        "(*batch, None, panels)",
+        "(*batch, rows, panels)",
         HOST,
         18,
     ),

@@ -15,7 +15,7 @@ from terrazzo.passes import Bound
 from terrazzo.plugin import DebugSites
 
 from terrazzo_cpu.emit.vectors import TRUE, VectorWriter, as_pointer_to, index
-from terrazzo_cpu.schedule.steps import Buffer, Dot, Extent, Schedule, Step, dense_strides
+from terrazzo_cpu.schedule.steps import PANEL_COLUMNS, Buffer, Dot, Extent, Schedule, Step, dense_strides
 
 SCRATCH = Reg(pointer_to(u8), 1, "%scratch")
 
@@ -69,8 +69,11 @@ class Context:
 
     def extents(self, step: Step, shape: Shape) -> list[Reg]:
         """How far along each axis a step must go."""
-        multiples = [1] * (len(shape) - 1) + [_COLUMN_MULTIPLE]
-        return list(map(self.extent, step.wanted or [None] * len(shape), shape, multiples))
+        extents = []
+        for axis, bounds in enumerate(step.wanted or [None] * len(shape)):
+            are_columns = axis == len(shape) - 1 or any(bound.axis == PANEL_COLUMNS for bound in bounds or ())
+            extents.append(self.extent(bounds, shape[axis], _COLUMN_MULTIPLE if are_columns else 1))
+        return extents
 
     def layout_of(self, buffer: Buffer) -> tuple[Reg, Strides]:
         return self.borrowed.get(buffer) or (self.start_of(buffer), dense_strides(buffer.type.shape))

@@ -14,7 +14,7 @@ from terrazzo.ir import Function, Op, Value, flows, ops
 from terrazzo.passes import Bound, MaskBounds, source_axes
 
 from terrazzo_cpu.own_ops import DOTS, WRITES, transposed_words
-from terrazzo_cpu.schedule.steps import Dot, Extent, Nest, Schedule, Step, Transpose, Wanted
+from terrazzo_cpu.schedule.steps import PANEL_COLUMNS, Dot, Extent, Nest, Schedule, Step, Transpose, Wanted
 
 _MOST_BOUNDS = 2
 _Use = tuple[Value, Wanted]
@@ -114,7 +114,8 @@ def _uses(op: Op, wanted: Wanted) -> list[_Use]:
     kind, operands = op.kind, op.operands
     if kind in DOTS:
         *batch, rows, columns = wanted
-        return list(zip(operands, [(*batch, rows, None), (*batch, None, columns), wanted], strict=True))
+        panels = columns and tuple(bound._replace(axis=PANEL_COLUMNS) for bound in columns)
+        return list(zip(operands, [(*batch, rows, None), (*batch, None, panels), wanted], strict=True))
     if kind is transposed_words:
         return [(operands[0], (wanted[1], None))]
     if kind in (ops.reduce, ops.scan, ops.slice_):

@@ -16,6 +16,9 @@ Tail: TypeAlias = "tuple[Bound | Value, ...] | None"
 
 #: Along one axis, nothing uses a tile from the greatest of these bounds on; None if all of it may be used.
 Extent: TypeAlias = "tuple[Bound, ...] | None"
+#: In place of the axis of such a bound, if it is of a right operand's columns. Those are wanted to the end of
+#: a panel, also in a tile where they are still rows: denormal rubbish would slow a product, or reroute it.
+PANEL_COLUMNS = -2
 #: An extent for each axis.
 Wanted: TypeAlias = "tuple[Extent, ...]"
 
