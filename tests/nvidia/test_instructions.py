@@ -181,9 +181,9 @@ def update(x, y, old, NAME: tl.constexpr, SEM: tl.constexpr, SCOPE: tl.constexpr
     ("name", "reference", "dtype", "sem", "scope", "pattern"),
     [
         ("add", np.add, np.float32, "relaxed", "gpu", r"gpu\.relaxed\.add(\.v4)?\.f32"),
-        ("add", np.add, np.float16, "acquire", "cta", r"cta\.\w+\.add\.noftz\.f16x2"),
-        ("add", np.add, BF16, "release", "sys", r"sys\.\w+\.add\.noftz\.bf16x2|sys\.cas\.b16"),
-        ("max", np.fmax, np.float32, "acq_rel", "gpu", r"gpu\.\w+\.max\.s32"),
+        ("add", np.add, np.float16, "acquire", "cta", r"cta\.acquire\.add\.noftz\.f16x2"),
+        ("add", np.add, BF16, "release", "sys", r"sys\.release\.add\.noftz\.bf16x2|release\.sys\.cas\.b16"),
+        ("max", np.fmax, np.float32, "acq_rel", "gpu", r"gpu\.acq_rel\.max\.s32"),
         ("min", np.fmin, np.float64, "relaxed", "sys", r"sys\.relaxed\.max\.u64"),
         ("xchg", lambda x, y: y, np.int64, "relaxed", "gpu", r"exch\.b64"),
     ],
@@ -192,9 +192,12 @@ def test_atomics(mode, name, reference, dtype, sem, scope, pattern):
     before, y = RNG(0).integers(-9, 10, (2, 512)).astype(dtype)
     if name in ("max", "min"):
         y[:3] = np.nan, -np.inf, np.inf
-    x, old, live = before.copy(), np.ones_like(y), np.arange(512) < 496
-    compiled = update[(1,)](x, y, old, f"atomic_{name}", sem, scope)
-    assert (x == np.where(live, reference(before, y), before)).all() and (old == before * live).all()
+    # An instruction has its own ordering only where a thread has just one, as in the second launch.
+    width = 1 if name != "add" or (mode, dtype) == ("sm80", BF16) else 4 if dtype is np.float32 else 2
+    for num_warps in (4, 16 // width):
+        x, old, live = before.copy(), np.ones_like(y), np.arange(512) < 496
+        compiled = update[(1,)](x, y, old, f"atomic_{name}", sem, scope, num_warps=num_warps)
+        assert (x == np.where(live, reference(before, y), before)).all() and (old == before * live).all()
     assert re.search(rf"atom\.global\S*({pattern})", compiled.asm["ptx"])
     assert (".v4.f32" in compiled.asm["ptx"]) == ((mode, name, dtype) == ("sm90", "add", np.float32))
 
