@@ -42,15 +42,9 @@ def legalize(function: Function, chip: Chip, may_split: bool = True) -> Function
     packed: dict[OpKind, Rule] = {ops.dot: lambda b, dot: pack_operands(b, dot, chip)}
     own: dict[OpKind, Rule] = {ops.dot: widen_operands, ops.atomic_rmw: spell_out_update}
     own |= {ops.cast: cast_bfloat, ops.eq: _compare_narrowly, ops.ne: _compare_narrowly}
+    own |= JOIN_RULES
     own |= math.exponential_rules(ldexp) if chip.has_ldexp else {}
-    tables = [
-        packed,
-        own,
-        JOIN_RULES,
-        math.NARROW_FLOAT_RULES,
-        math.MATH_RULES,
-        math.conversion_rules(native),
-    ]
+    tables = [packed, own, math.NARROW_FLOAT_RULES, math.MATH_RULES, math.conversion_rules(native)]
     rules = passes.chain_rules(*tables, {} if chip.has_fma else math.SOFT_FMA_RULES)
     function = passes.decompose(function, rules)
     function = passes.remove_dead_code(passes.hoist_invariants(function))

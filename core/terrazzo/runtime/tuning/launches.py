@@ -26,9 +26,10 @@ class Launch(NamedTuple):
     kwargs: dict[str, Any]
 
     def grid(self) -> Grid:
-        grid, (_, _, arguments, _) = self.kwargs["grid"], self._bound()
-        named = dict(zip(self.kernel.arg_names, arguments, strict=True))
-        return complete_grid(grid(named) if callable(grid) else grid)
+        if callable(grid := self.kwargs["grid"]):
+            _, _, arguments, _ = self._bound()
+            grid = grid(dict(zip(self.kernel.arg_names, arguments, strict=True)))
+        return complete_grid(grid)
 
     def is_empty(self) -> bool:
         return 0 in self.grid()

@@ -66,8 +66,9 @@ class Access:
         if step in (2, 3, 4) and w.has_masked_access(other.dtype):
             return w.load_masked_spaced(addresses.base, int(step), w.splat(mask, lanes), other)
         if not volatile and (table := self._small_table(addresses)):
-            pointers = self._pointers(addresses)
-            return table.load(w, mask, other, lambda: w.gather_compactly(pointers, mask, other))
+            return table.load(
+                w, mask, other, lambda: w.gather_compactly(self._pointers(addresses), mask, other)
+            )
         consecutive, first = self._as_row(addresses)
         if consecutive.known:
             return w.load_row(first, lanes, mask, other, volatile)

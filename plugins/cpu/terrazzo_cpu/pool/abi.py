@@ -48,9 +48,8 @@ class Kernel(ctypes.Structure):
     @classmethod
     def of(cls, metadata: Metadata) -> Kernel:
         """With neither pointer set. Until a kernel has been timed, it counts as slow."""
-        ordered, waits = (
-            bool(metadata.get(name) or metadata["cooperative"]) for name in ("ordered", "waits")
-        )
+        ordered = metadata["ordered"] or metadata["cooperative"]
+        waits = metadata.get("waits") or metadata["cooperative"]
         return cls(
             cost=1 << 40,
             scratch_bytes=-(-metadata["scratch"] // _PAGE) * _PAGE,
